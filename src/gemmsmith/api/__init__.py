@@ -1,0 +1,1 @@
+"""The public operations, and the path from a call to a launch."""

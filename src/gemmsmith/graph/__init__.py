@@ -1,0 +1,1 @@
+"""What a fused function computes: dtypes, the tracer, its graph and NumPy evaluation."""

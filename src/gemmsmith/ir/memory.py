@@ -1,0 +1,120 @@
+"""Pointers. Offsets are in bytes, and no load or store assumes any alignment."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir as llvm
+
+from gemmsmith.ir.control import Variable, when
+from gemmsmith.ir.lanes import first_lanes, lane_numbers, part
+from gemmsmith.ir.module import builder, in_prologue, machine_has
+from gemmsmith.ir.operations import call, select
+from gemmsmith.ir.types import I8, I32, I64, PTR, Type
+from gemmsmith.ir.values import Int, Number, Value, as_value, constant
+
+CACHE_LINE = 64
+
+
+class Pointer:
+    """An address at run time."""
+
+    __slots__ = ("address",)
+
+    def __init__(self, address: Value) -> None:
+        self.address = address
+
+    def __add__(self, offset: Int) -> Pointer:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        moved = builder().gep(self.address.ll, [as_value(offset).ll], source_etype=I8.ll)
+        return Pointer(Value(moved, PTR))
+
+    @property
+    def is_null(self) -> Value:
+        return self.address == Value(llvm.Constant(PTR.ll, None), PTR)
+
+    def load(self, type: Type, count: Int | None = None) -> Value:
+        """Read a value. With `count`, touch only that many lanes and give zeros in the rest."""
+        if count is None or type.lanes == 1:
+            return Value(builder().load(self.address.ll, align=1, typ=type.ll), type)
+        mask, zeros = first_lanes(count, type.lanes), constant(0, type)
+        name = f"llvm.masked.load.{type.suffix}.p0"
+        return call(name, type, self.address, constant(1, I32), mask, zeros)
+
+    def store(self, number: Number, count: Int | None = None) -> None:
+        """Write a value, or with `count` only that many of its lanes."""
+        value = as_value(number)
+        if count is None or value.type.lanes == 1:
+            builder().store(value.ll, self.address.ll, align=1)
+        elif machine_has("masked stores"):
+            name = f"llvm.masked.store.{value.type.suffix}.p0"
+            mask = first_lanes(count, value.type.lanes)
+            call(name, None, value, self.address, constant(1, I32), mask)
+        else:
+            self._store_by_halves(value, as_value(count))
+
+    def _store_by_halves(self, value: Value, count: Value) -> None:
+        """One plain store for each bit of `count`. AVX2's masked store is microcoded on AMD."""
+        with when(count == value.type.lanes):
+            self.store(value)
+        position = Variable(self.address)
+        while value.type.lanes > 1:
+            half = value.type.lanes // 2
+            low, wanted = part(value, 0, half), (count & half) != 0
+            with when(wanted):
+                Pointer(position.value).store(low)
+                position.value = (Pointer(position.value) + half * low.type.itemsize).address
+            value = select(wanted, part(value, half, half), low)
+
+    def gather(self, type: Type, stride: Int, count: Int | None = None) -> Value:
+        """`load`, for lanes that lie `stride` bytes apart."""
+        if type.lanes == 1:
+            return self.load(type)
+        addresses, mask = self._lanes(type.lanes, stride, count)
+        name = f"llvm.masked.gather.{type.suffix}.{addresses.type.suffix}"
+        return call(name, type, addresses, constant(1, I32), mask, constant(0, type))
+
+    def scatter(self, value: Value, stride: Int, count: Int | None = None) -> None:
+        """`store`, for lanes that lie `stride` bytes apart."""
+        if value.type.lanes == 1:
+            self.store(value)
+        elif count is None:
+            for lane in range(value.type.lanes):
+                (self + lane * stride).store(value[lane])
+        else:
+            addresses, mask = self._lanes(value.type.lanes, stride, count)
+            name = f"llvm.masked.scatter.{value.type.suffix}.{addresses.type.suffix}"
+            call(name, None, value, addresses, constant(1, I32), mask)
+
+    def _lanes(self, lanes: int, stride: Int, count: Int | None) -> tuple[Value, Value]:
+        start = Value(builder().ptrtoint(self.address.ll, I64.ll), I64)
+        numbers, type = start + lane_numbers(lanes, I64) * stride, PTR.vector(lanes)
+        addresses = Value(builder().inttoptr(numbers.ll, type.ll), type)
+        return addresses, first_lanes(lanes if count is None else count, lanes)
+
+    def load_pointer(self) -> Pointer:
+        return Pointer(self.load(PTR))
+
+    def prefetch(self, *, level: int = 1) -> None:
+        """Ask for this line in the cache of that level. Any address is safe."""
+        read, locality, data = (constant(flag, I32) for flag in (0, 4 - level, 1))
+        call("llvm.prefetch.p0", None, self.address, read, locality, data)
+
+
+def stack(size: Int) -> Pointer:
+    """Bytes on the stack, which last until the function returns."""
+    if isinstance(size, Value):
+        return _aligned(builder().alloca(I8.ll, size.ll))
+    with in_prologue():
+        return _aligned(builder().alloca(I8.ll, size))
+
+
+def _aligned(slot: Any) -> Pointer:
+    slot.align = CACHE_LINE
+    slot.type = PTR.ll  # llvmlite would remember the element type, and refuse to store others
+    return Pointer(Value(slot, PTR))
+
+
+def null() -> Pointer:
+    return Pointer(Value(llvm.Constant(PTR.ll, None), PTR))

@@ -1,0 +1,38 @@
+"""Links object code into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from llvmlite import binding as llvm
+
+_serial_numbers = itertools.count()
+
+
+@cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return immortal(llvm.create_lljit_compiler())
+
+
+def load(code: bytes, exports: Sequence[str], python_api: Sequence[str] = ()) -> dict[str, int]:
+    """The addresses of `exports`. The code may call the C library and `python_api`."""
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in python_api:
+        address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+        library.import_symbol(name, address)
+    for name in exports:
+        library.export_symbol(name)
+    linked = immortal(library.link(_linker(), f"gemmsmith.{next(_serial_numbers)}"))
+    return {name: linked[name] for name in exports}
+
+
+def immortal(thing: Any) -> Any:
+    """Keep an object past the interpreter's shutdown, when native threads may still use it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing

@@ -29,7 +29,7 @@ class Fit(NamedTuple):
     weight: Callable[[Real], Real]
     interval: tuple[float, float]
     degree: int
-    fixed: tuple[float, ...] = ()
+    fixed: tuple[Real, ...] = ()
 
 
 def rounded(number: Real, bits: int) -> float:
@@ -85,7 +85,7 @@ def solve(fit: Fit, precision: int) -> tuple[list[float], float]:
     columns = [weights * points**power for power in range(fit.degree + 1)]
     basis = orthonormal(columns[::-1])
     residual = weights * np.array([fit.function(x) for x in points])
-    found = list(fit.fixed)
+    found = [rounded(mp.mpf(number), precision) for number in fit.fixed]
     for power, column in enumerate(columns):
         if power == len(found):
             # Only the last vector of the basis has any of this power in it.
@@ -110,9 +110,10 @@ def gelu_tail(tail: Callable[[Real], Real], limit: float, degree: int, root: int
     """P with tail(a) = P(a)^root. GELU's error is absolute, but relative near 0."""
     return Fit(
         lambda a: mp.root(tail(a), root),
-        lambda a: root * max(a, 0.5) * tail(a) / mp.root(tail(a), root),
+        lambda a: root * max(a, 1) * tail(a) / mp.root(tail(a), root),
         (0, limit),
         degree,
+        (mp.root(0.5, root),),
     )
 
 

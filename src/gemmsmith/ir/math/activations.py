@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from gemmsmith.ir.math.coefficients import EXP, EXPM1, GELU, GELU_TANH
-from gemmsmith.ir.math.exponential import SATURATION, reduce, scaled_exp
+from gemmsmith.ir.math.exponential import SATURATION, precise_exp, reduce
 from gemmsmith.ir.math.floats import at_least, at_most, exponent_bias
 from gemmsmith.ir.math.logarithm import log1p
 from gemmsmith.ir.math.polynomials import Table, polynomial
@@ -30,7 +30,7 @@ def silu(x: Value) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    return at_least(x, 0) + log1p(scaled_exp(-absolute(x), 0))
+    return at_least(x, 0) + log1p(precise_exp(-absolute(x)))
 
 
 def gelu(x: Value) -> Value:
@@ -46,7 +46,7 @@ def gelu_tanh(x: Value) -> Value:
     x = at_least(x, -SATURATION[64])
     slope = 2 * math.sqrt(2 / math.pi)
     twice_u = x * multiply_add(x * x, 0.044715 * slope, slope)
-    return _times_sigmoid(x, at_least(twice_u, -SATURATION[64] - 5))
+    return _times_sigmoid(x, at_least(twice_u, -SATURATION[64]))
 
 
 def _relu_minus_tail(x: Value, table: Table) -> Value:
@@ -64,10 +64,10 @@ def _relu_minus_tail(x: Value, table: Table) -> Value:
 
 
 def _scaled_denominator(x: Value, table: Table) -> Value:
-    """(1 + e^-x) 2^-_HEADROOM, for x no lower than about `-SATURATION`."""
+    """(1 + e^-x) 2^-_HEADROOM, for x no lower than `-SATURATION`."""
     headroom = _HEADROOM[x.type.bits]
     # From 40 on, e^-x is nothing beside 1 in either format.
-    n, r = reduce(-at_most(x, 40), exponent_bias(x.type) - headroom)
+    n, r = reduce(at_most(x, 40), exponent_bias(x.type) - headroom, negate=True)
     return multiply_add(polynomial(r, table), n.power_of_two(), 2.0**-headroom)
 
 

@@ -13,7 +13,7 @@ from gemmsmith.ir.math.floats import (
     exponent_bias,
     nearest_whole,
 )
-from gemmsmith.ir.math.polynomials import Table, polynomial
+from gemmsmith.ir.math.polynomials import polynomial
 from gemmsmith.ir.operations import absolute, copysign, multiply_add, select
 from gemmsmith.ir.values import Value
 
@@ -21,21 +21,26 @@ from gemmsmith.ir.values import Value
 SATURATION = {32: 110.0, 64: 755.0}
 
 
-def reduce(x: Value, bias: int) -> tuple[Whole, Value]:
-    """n and r with x = n log(2) + r, for |x| up to `SATURATION`."""
+def reduce(x: Value, bias: int, *, negate: bool = False) -> tuple[Whole, Value]:
+    """n and r with x = n log(2) + r, for |x| up to `SATURATION`.
+
+    `negate` reduces -x at no cost. LLVM would move a caller's own negation into the clamp before
+    it, which then takes three instructions instead of one.
+    """
     high, low = LN_2[x.type.bits]
-    n = nearest_whole(x, 1 / math.log(2), bias)
-    return n, multiply_add(n.value, -low, multiply_add(n.value, -high, x))
+    n = nearest_whole(x, (-1 if negate else 1) / math.log(2), bias)
+    return n, multiply_add(n.value, -low, multiply_add(n.value, -high, -x if negate else x))
 
 
 def exp(x: Value) -> Value:
-    return scaled_exp(x, 0, EXP)
+    n, r = reduce(_saturated(x), 2 * exponent_bias(x.type))
+    return _scale(polynomial(r, EXP), n)
 
 
-def scaled_exp(x: Value, exponent: int, table: Table = EXPM1) -> Value:
-    """e^x 2^exponent. By default it takes a term more than `exp`, to leave its caller some ULP."""
+def precise_exp(x: Value, exponent: int = 0) -> Value:
+    """e^x 2^exponent, with half the error of `exp`, for callers that add errors of their own."""
     n, r = reduce(_saturated(x), 2 * exponent_bias(x.type) + exponent)
-    return _scale(polynomial(r, table), n)
+    return _scale(polynomial(r, EXPM1), n)
 
 
 def exp_nonpositive(x: Value) -> Value:

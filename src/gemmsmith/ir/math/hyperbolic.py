@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from gemmsmith.ir.math.coefficients import SINH, TANH
-from gemmsmith.ir.math.exponential import scaled_exp
+from gemmsmith.ir.math.exponential import precise_exp
 from gemmsmith.ir.math.floats import clamp, exponent_bias, nearest_whole
 from gemmsmith.ir.math.logarithm import log1p
 from gemmsmith.ir.math.polynomials import odd_polynomial
@@ -31,12 +31,12 @@ def tanh(x: Value) -> Value:
 
 
 def sinh(x: Value) -> Value:
-    half = scaled_exp(absolute(x), -1)
+    half = precise_exp(absolute(x), exponent=-1)
     return select(absolute(x) < 1, odd_polynomial(x, SINH), copysign(half - 0.25 / half, x))
 
 
 def cosh(x: Value) -> Value:
-    half = scaled_exp(absolute(x), -1)
+    half = precise_exp(absolute(x), exponent=-1)
     return half + 0.25 / half
 
 

@@ -6,14 +6,14 @@ import math
 from fractions import Fraction
 
 from gemmsmith.ir.math.coefficients import LN_2, LOG, LOG10_2, LOG_TAIL
-from gemmsmith.ir.math.exponential import scaled_exp
+from gemmsmith.ir.math.exponential import exp_of_sum
 from gemmsmith.ir.math.floats import exact_product, exact_sum, exponent_bias, fraction_bits
 from gemmsmith.ir.math.polynomials import Table, polynomial
 from gemmsmith.ir.operations import (
-    absolute,
     copysign,
     fused_multiply_add,
     greater,
+    lesser,
     multiply_add,
     select,
 )
@@ -46,8 +46,9 @@ def log1p(x: Value) -> Value:
 
 
 def logaddexp(x: Value, y: Value) -> Value:
-    distance = select(x == y, 0, absolute(x - y))  # equal infinities have no difference
-    return greater(x, y) + log1p(scaled_exp(-distance, 0))
+    larger, smaller = greater(x, y), lesser(y, x)  # in opposite orders, so that a NaN is in one
+    ratio = exp_of_sum(*exact_sum(smaller, -larger))
+    return larger + log1p(select(x == y, 1, ratio))  # equal infinities have no difference
 
 
 def log_as_sum(x: Value) -> tuple[Value, Value]:

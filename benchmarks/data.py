@@ -1,0 +1,43 @@
+"""Recipes for operands, which take no memory until their row runs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+Recipe = Callable[[np.random.Generator], Array]
+
+ALIGNMENT = 64
+
+
+def normal(*shape: int, scale: float = 1.0, dtype: DTypeLike = np.float32) -> Recipe:
+    return lambda rng: (scale * rng.standard_normal(shape)).astype(dtype)
+
+
+def weights(depth: int, columns: int) -> Recipe:
+    """A right operand that keeps the product near 1, where activations do their real work."""
+    return normal(depth, columns, scale=depth**-0.5)
+
+
+def unit_rows(rows: int, depth: int) -> Recipe:
+    def recipe(rng: np.random.Generator) -> Array:
+        x = normal(rows, depth)(rng)
+        return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+    return recipe
+
+
+def make(recipes: Mapping[str, Recipe]) -> dict[str, Array]:
+    rng = np.random.default_rng(0)
+    return {name: aligned(recipe(rng)) for name, recipe in recipes.items()}
+
+
+def aligned(x: Array) -> Array:
+    """A row-major copy on a cache line's boundary, as the frameworks' own allocators give."""
+    memory = np.empty(x.nbytes + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    copy = memory[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy

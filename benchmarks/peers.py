@@ -1,0 +1,175 @@
+"""Turns a function into a contender, set up as a skilled user of its library would.
+
+A library is imported only when its contender is prepared. So a function that needs PyTorch, JAX
+or faiss is given that module as its first argument, ahead of the operands.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from benchmarks.data import aligned
+from benchmarks.machine import CORES
+from benchmarks.row import Contender, Entry, Function, Inputs
+
+DISTRIBUTIONS = {
+    "numpy": "numpy",
+    "torch": "torch",
+    "torch.compile": "torch",
+    "jax": "jax",
+    "onnxruntime": "onnxruntime",
+    "faiss": "faiss-cpu",
+    "scikit-learn": "scikit-learn",
+}
+NAMES = list(DISTRIBUTIONS)
+
+
+def numpy(function: Function, variant: str = "") -> Contender:
+    def prepare(inputs: Inputs) -> Entry:
+        return Entry(partial(function, *inputs.arrays.values()))
+
+    return Contender("numpy", prepare, variant)
+
+
+def torch_eager(function: Function, variant: str = "") -> Contender:
+    def prepare(inputs: Inputs) -> Entry:
+        torch = import_torch()
+        tensors = map(torch.from_numpy, inputs.arrays.values())
+        return Entry(partial(function, torch, *tensors), torch.inference_mode)
+
+    return Contender("torch", prepare, variant)
+
+
+def torch_compile(function: Function, variant: str = "", *, autotune: bool = False) -> Contender:
+    """With `autotune`, Inductor may generate the product itself and fuse the epilogue into it."""
+
+    def prepare(inputs: Inputs) -> Entry:
+        torch = import_torch()
+        from torch._dynamo import config as dynamo
+        from torch._inductor import config as inductor
+
+        tensors = {name: torch.from_numpy(x) for name, x in inputs.arrays.items()}
+        frozen = {name: tensors.pop(name) for name in inputs.constant}
+        order = list(inputs.arrays)
+
+        class Layer(torch.nn.Module):
+            """Inductor freezes and prepacks only the parameters of a module."""
+
+            def __init__(self) -> None:
+                super().__init__()
+                for name, tensor in frozen.items():
+                    setattr(self, name, torch.nn.Parameter(tensor, requires_grad=False))
+
+            def forward(self, **given: Any) -> Any:
+                operands = [given[name] if name in given else getattr(self, name) for name in order]
+                return function(torch, *operands)
+
+        mode = "max-autotune" if autotune else None
+        compiled = partial(torch.compile, fullgraph=True, dynamic=False, mode=mode)
+        if frozen:
+            call = partial(compiled(Layer()), **tensors)
+        else:
+            call = partial(compiled(function), torch, *tensors.values())
+        with (
+            torch.inference_mode(),
+            warnings.catch_warnings(action="ignore", category=UserWarning),  # Inductor's own
+            dynamo.patch(recompile_limit=256),  # rows share functions, and each shape is a compile
+            inductor.patch(
+                freezing=bool(frozen),
+                autotune_num_choices_displayed=0,
+                max_autotune_report_choices_stats=False,
+            ),
+        ):
+            call()
+        return Entry(call, torch.inference_mode)
+
+    return Contender("torch.compile", prepare, variant)
+
+
+def import_torch() -> Any:
+    import torch
+
+    torch.set_num_threads(CORES)
+    return torch
+
+
+def jax_jit(function: Function, variant: str = "") -> Contender:
+    def prepare(inputs: Inputs) -> Entry:
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_enable_x64", any(x.itemsize == 8 for x in inputs.arrays.values()))
+        arrays = [jax.device_put(x) for x in inputs.arrays.values()]
+        compiled = jax.jit(partial(function, jax))
+        if isinstance(compiled(*arrays), jax.Array):
+            return Entry(lambda: compiled(*arrays).block_until_ready())
+        return Entry(lambda: jax.block_until_ready(compiled(*arrays)))
+
+    return Contender("jax", prepare, variant)
+
+
+def onnx_runtime(nodes: str, variant: str = "") -> Contender:
+    """`nodes` is in ONNX's text syntax. It names the operands, and its last node gives the results.
+
+    Constant operands become initializers, which ONNX Runtime prepacks.
+    """
+
+    def prepare(inputs: Inputs) -> Entry:
+        import onnx
+        import onnxruntime
+
+        header = '<ir_version: 10, opset_import: ["": 21]>'
+        model = onnx.parser.parse_model(f"{header} row () => () {{ {nodes} }}")
+        graph, feed = model.graph, {}
+        for name, x in inputs.arrays.items():
+            if name in inputs.constant:
+                graph.initializer.append(onnx.numpy_helper.from_array(x, name))
+            else:
+                element = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+                graph.input.append(onnx.helper.make_tensor_value_info(name, element, x.shape))
+                feed[name] = x
+        results = list(graph.node[-1].output)
+        graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, results))
+
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+        options.intra_op_num_threads = CORES
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+        return Entry(partial(session.run, results, feed))
+
+    return Contender("onnxruntime", prepare, variant)
+
+
+def faiss(function: Function, variant: str = "") -> Contender:
+    def prepare(inputs: Inputs) -> Entry:
+        import faiss
+
+        return Entry(partial(function, faiss, *inputs.arrays.values()))
+
+    return Contender("faiss", prepare, variant)
+
+
+def scikit_learn(fit: Callable[..., Callable[[], Any]], variant: str = "") -> Contender:
+    """`fit(*operands)` sets up an estimator, and returns the call to time."""
+
+    def prepare(inputs: Inputs) -> Entry:
+        import sklearn
+
+        unchecked = partial(sklearn.config_context, assume_finite=True)
+        return Entry(fit(*inputs.arrays.values()), unchecked)
+
+    return Contender("scikit-learn", prepare, variant)
+
+
+def with_transposed_weights(contender: Contender) -> Contender:
+    """The same contender, its constants stored column by column as `nn.Linear` keeps them."""
+
+    def prepare(inputs: Inputs) -> Entry:
+        stored = {name: aligned(inputs.arrays[name].T).T for name in inputs.constant}
+        return contender.prepare(Inputs({**inputs.arrays, **stored}, inputs.constant))
+
+    variant = ", ".join(filter(None, [contender.variant, "transposed weights"]))
+    return Contender(contender.library, prepare, variant)

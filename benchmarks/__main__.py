@@ -3,13 +3,14 @@
 import argparse
 import sys
 
-from benchmarks import fused, limits, peers, plain, startup
+from benchmarks import fused, limits, peers, plain, reduce, startup
 from benchmarks.race import Disqualified, race
 from benchmarks.report import Report
 
 GROUPS = {
     "plain": plain.ROWS,
     "fused": fused.ROWS,
+    "reduce": reduce.ROWS,
 }
 NAMES = [*GROUPS, "startup", "limits", *(row.name for rows in GROUPS.values() for row in rows)]
 

@@ -23,7 +23,7 @@ from gemmsmith.ir.lanes import (
     transpose_squares,
 )
 from gemmsmith.ir.memory import CACHE_LINE, Pointer, null, stack
-from gemmsmith.ir.module import Machine, Module, machine_has
+from gemmsmith.ir.module import Machine, Module, machine_has, machine_is
 from gemmsmith.ir.operations import (
     absolute,
     call,
@@ -98,6 +98,7 @@ __all__ = [
     "lesser",
     "loop",
     "machine_has",
+    "machine_is",
     "map_leaves",
     "multiply_add",
     "null",

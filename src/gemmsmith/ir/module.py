@@ -27,6 +27,10 @@ class Machine(NamedTuple):
     features: str = ""
     traits: tuple[str, ...] = ()
 
+    @property
+    def family(self) -> str:
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
 
 class Module:
     """A set of functions that are compiled together."""
@@ -100,6 +104,10 @@ def current() -> Function:
 
 def builder() -> Any:
     return _open.get().builder
+
+
+def machine_is(family: str) -> bool:
+    return current().module.machine.family == family
 
 
 def machine_has(trait: str) -> bool:

@@ -16,7 +16,7 @@ def map_leaves(record: Record, change: Callable[[Any], Any]) -> Record:
         fields = [map_leaves(field, change) for field in record]
         rebuilt = tuple(fields) if kind is tuple else kind(*fields)  # type: ignore[assignment]
     elif hasattr(kind, "__dataclass_fields__"):
-        names = kind.__dataclass_fields__
+        names = kind.__match_args__
         rebuilt = kind(*[map_leaves(getattr(record, name), change) for name in names])
     else:
         rebuilt = change(record)

@@ -1,0 +1,77 @@
+"""Sorts a call's arguments into arrays, which are traced, and values, which stay concrete."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from gemmsmith.api.arrays import as_array, is_array_like
+from gemmsmith.api.packed import Packed
+from gemmsmith.graph.traced import Traced
+
+_BY_EQUALITY = (type(None), bool, int, str, bytes, range, type, np.dtype, MethodType)
+_BY_SPELLING = (float, complex, np.generic, slice)  # 0.0 equals -0.0, and NaN equals nothing
+
+
+class InsideTrace(Exception):  # noqa: N818
+    """An argument is traced, so the call is part of a larger fused function."""
+
+
+def describe(value: Any, arrays: list[Any]) -> Hashable:
+    """All that a trace and its plan depend on. The arrays found are added to `arrays`."""
+    kind = type(value)
+    if kind is np.ndarray and value.dtype.isnative:
+        arrays.append(value)
+        return value.shape, value.strides, value.dtype
+    if kind is Packed:
+        arrays.append(value)
+        return Packed, value.shape, value.dtype
+    if _is_sequence(value):
+        return kind, *[describe(item, arrays) for item in value]
+    if kind is dict:
+        return kind, *[(key, describe(item, arrays)) for key, item in value.items()]
+    if isinstance(value, _BY_EQUALITY):
+        return kind, value
+    if isinstance(value, _BY_SPELLING):
+        return kind, value.tobytes() if isinstance(value, np.generic) else repr(value)
+    if kind is Traced:
+        raise InsideTrace
+    if isinstance(value, np.matrix):
+        raise TypeError("np.matrix gives `*` another meaning; convert it with np.asarray")
+    if is_array_like(value):
+        return describe(as_array(value, f"array argument {len(arrays) + 1}"), arrays)
+    if isinstance(value, set | frozenset):
+        return kind, frozenset(value)
+    return _Itself(value)
+
+
+def substitute(value: Any, arrays: Iterator[Any]) -> Any:
+    """`value` with each array that `describe` finds replaced by the next of `arrays`."""
+    kind = type(value)
+    if _is_sequence(value):
+        return getattr(kind, "_make", kind)([substitute(item, arrays) for item in value])
+    if kind is dict:
+        return {key: substitute(item, arrays) for key, item in value.items()}
+    return next(arrays) if is_array_like(value) else value
+
+
+def _is_sequence(value: Any) -> bool:
+    return type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make"))
+
+
+class _Itself:
+    """Equal only for the very same object, which it keeps alive so that none can take its place."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Itself and other.value is self.value

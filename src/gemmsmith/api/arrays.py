@@ -1,0 +1,72 @@
+"""Checks the arrays that users hand over."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gemmsmith.graph import dtypes
+from gemmsmith.graph.nodes import Shape
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+
+def is_array_like(value: Any) -> bool:
+    kind = type(value)
+    return not issubclass(kind, np.generic) and any(
+        hasattr(kind, mark)
+        for mark in ("__array__", "__array_interface__", "__dlpack__", "toarray")
+    )
+
+
+def as_array(value: Any, what: str) -> Array:
+    """A plain array of a supported dtype in native byte order, copied only if it must be."""
+    _refuse_look_alike(value, what)
+    array = np.asarray(value)
+    return array.astype(dtypes.supported(array.dtype, what), copy=False)
+
+
+def _refuse_look_alike(value: Any, what: str) -> None:
+    """These convert to plain arrays without complaint, but lose what they mean on the way."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return
+    name = f"{kind.__module__}.{kind.__name__}"
+    if any(base.__name__ == "MaskedArray" for base in kind.__mro__):
+        raise TypeError(f"{what} is a masked array, whose mask would be lost; use `.filled()`")
+    if hasattr(kind, "toarray") or hasattr(kind, "todense"):
+        raise TypeError(f"{what} is a sparse array ({name}); only dense arrays are supported")
+    own_arithmetic = issubclass(kind, np.ndarray) and (
+        kind.__array_ufunc__ is not np.ndarray.__array_ufunc__
+    )
+    if own_arithmetic or hasattr(kind, "__torch_function__") or hasattr(kind, "__dask_graph__"):
+        raise TypeError(f"{what} is a {name}, not a NumPy array; convert it with np.asarray")
+
+
+def as_output(out: Any) -> Array:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"`out` must be a NumPy array, not {type(out).__name__}")
+    _refuse_look_alike(out, "`out`")
+    return np.asarray(out)
+
+
+def check_output(out: Array, shape: Shape, dtype: dtypes.DType) -> dtypes.DType:
+    """The native dtype of an `out` that can hold a result of this shape and dtype."""
+    stored = dtypes.supported(out.dtype, "`out`")
+    if out.shape != shape:
+        raise ValueError(f"`out` has shape {out.shape}, but the result has shape {shape}")
+    if _overlaps_itself(out):
+        raise ValueError(f"`out` is broadcast or overlaps itself: its strides are {out.strides}")
+    if not dtypes.can_store(dtype, stored):
+        raise TypeError(f"`out` has dtype {stored}, which cannot hold a {dtype} result")
+    return stored
+
+
+def _overlaps_itself(array: Array) -> bool:
+    extent = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < extent and array.size:
+            return True
+        extent += stride * (size - 1)
+    return False

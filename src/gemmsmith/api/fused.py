@@ -1,0 +1,136 @@
+"""`fuse`: a function that is traced, compiled and remembered."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
+
+from gemmsmith.api.arguments import InsideTrace, describe
+from gemmsmith.api.arrays import Array, as_output
+from gemmsmith.api.calls import Call
+from gemmsmith.api.handle import Handle, Settings, active, current
+from gemmsmith.api.plan import Plan
+from gemmsmith.cpu import targets
+from gemmsmith.graph.errors import refusal
+
+MOST_CALLS = 512
+"""How many traces a function keeps. The oldest goes first; its kernels stay compiled."""
+
+
+class Fused:
+    """A function compiled by `fuse`. Call it as the original, with `out=` if you wish."""
+
+    __module__ = "gemmsmith"
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        if not callable(fn):
+            raise TypeError(f"fuse takes a function, not {type(fn).__name__}")
+        functools.update_wrapper(self, fn, updated=())
+        self._function = fn
+        self._name = getattr(fn, "__name__", type(fn).__name__)
+        self._calls: dict[Hashable, Call] = {}
+
+    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        handle = active.handle or current()
+        outs = None if out is None else _outputs(out)
+        try:
+            call, arrays = self._prepare(args, kwargs, outs, handle._settings)
+        except InsideTrace:
+            pass
+        else:
+            if outs is None:
+                return call.run(handle, arrays)
+            call.run_into(handle, arrays, outs)
+            return out
+        if out is not None:
+            raise refusal("`out=` on a call inside a fused function", "Give it to the outer call.")
+        return self._function(*args, **kwargs)
+
+    def reference(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What the call should give: its traced graph, evaluated by NumPy."""
+        with Handle(provider="reference"):
+            return self(*args, **kwargs)
+
+    def plan(
+        self, /, *args: Any, target: str | None = None, out: Any = None, **kwargs: Any
+    ) -> Plan:
+        """What the call would run, here or on `target`. Nothing is compiled or run."""
+        settings = current()._settings
+        if target is not None:
+            settings = settings._replace(provider="native", target=targets.named(target).name)
+        outs = None if out is None else _outputs(out)
+        return self._prepare(args, kwargs, outs, settings)[0].program.plan
+
+    def _prepare(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        outs: list[Array] | None,
+        settings: Settings,
+    ) -> tuple[Call, list[Any]]:
+        arrays: list[Any] = []
+        key = (
+            settings,
+            *[describe(arg, arrays) for arg in args],
+            describe(kwargs, arrays) if kwargs else None,
+            outs and tuple((out.shape, out.strides, out.dtype) for out in outs),
+        )
+        call = self._calls.get(key)
+        if call is None or not call.watch.unchanged():
+            call = Call(self._function, self._name, (args, kwargs), arrays, outs, settings)
+            remember(self._calls, key, call)
+        return call, arrays
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __reduce__(self) -> Any:
+        """By name if this replaced its function, as a decorator does, and else by the function."""
+        found: Any = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
+        return self.__qualname__ if found is self else (Fused, (self._function,))  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return f"<fused function {self._name}>"
+
+
+class _Method(functools.partial[Any]):
+    """A fused method of one object."""
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.func, name)
+        is_operation = callable(found) and not name.startswith("_")
+        return functools.partial(found, *self.args) if is_operation else found
+
+
+def fuse(fn: Callable[..., Any]) -> Fused:
+    """Compile a NumPy function of a matrix product, and the work around it, into one kernel.
+
+    The result takes `fn`'s arguments, plus `out=`. It is traced again when a shape, a dtype or a
+    Python value changes. What cannot be compiled raises `FusionError`.
+    """
+    return Fused(fn)
+
+
+def named(name: str, fn: Callable[..., Any]) -> Fused:
+    """One of the library's own operations, under the name that plans and errors should show."""
+    fused = Fused(fn)
+    fused._name = name
+    return fused
+
+
+def remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= MOST_CALLS:
+        with suppress(KeyError, RuntimeError):  # another thread is making room too
+            del cache[next(iter(cache))]
+    cache[key] = value
+
+
+def _outputs(out: Any) -> list[Array]:
+    if isinstance(out, tuple) and not out:
+        raise ValueError("`out` is an empty tuple")
+    return list(map(as_output, out if isinstance(out, tuple) else [out]))

@@ -1,0 +1,104 @@
+"""The settings and the scratch memory that calls run with."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+
+from gemmsmith.api.arrays import Array
+from gemmsmith.cpu import hardware, targets
+from gemmsmith.cpu.threads import pool
+from gemmsmith.cpu.threads.protocol import MOST_THREADS
+
+if TYPE_CHECKING:
+    from gemmsmith.api.plan import Plan
+
+
+class Settings(NamedTuple):
+    """All of a handle that affects how a call is planned."""
+
+    threads: int
+    workspace_limit: int | None
+    provider: str
+    target: str
+
+
+class Handle:
+    """Settings for the calls made inside `with handle:` on the thread that entered it.
+
+    `threads` is the most that one call may use. `workspace_limit` caps, in bytes, all memory
+    beyond a call's inputs and results. Neither changes a result's bits. The "reference" provider
+    runs calls in NumPy. `last_operation` is the `Plan` of the latest call.
+    """
+
+    __module__ = "gemmsmith"
+
+    def __init__(
+        self,
+        *,
+        threads: int | None = None,
+        workspace_limit: int | None = None,
+        provider: Literal["native", "reference"] = "native",
+    ) -> None:
+        if provider not in ("native", "reference"):
+            raise ValueError(f"provider is {provider!r}; choose 'native' or 'reference'")
+        self._settings = Settings(
+            min(_at_least(1, threads, "threads") or _default_threads(), MOST_THREADS),
+            _at_least(0, workspace_limit, "workspace_limit"),
+            provider,
+            targets.host().name,
+        )
+        self._workspace: Array = pool.workspace(0)
+        self.last_operation: Plan | None = None
+
+    def __enter__(self) -> Self:
+        active.outer.append(active.handle)
+        active.handle = self
+        return self
+
+    def __exit__(self, *exc: object) -> None:
+        active.handle = active.outer.pop()
+
+    def __repr__(self) -> str:
+        threads, limit, provider, _ = self._settings
+        return f"Handle(threads={threads}, workspace_limit={limit}, provider={provider!r})"
+
+    def _reserve(self, size: int) -> Array:
+        """The workspace, grown if need be. It is replaced whole, as a call may be using it."""
+        workspace = self._workspace
+        if pool.capacity(workspace) < size:
+            workspace = self._workspace = pool.workspace(size)
+        return workspace
+
+
+class _Active(threading.local):
+    """Each thread's innermost handle. The default one is made on first use."""
+
+    handle: Handle | None = None
+
+    def __init__(self) -> None:
+        self.outer: list[Handle | None] = []
+
+
+active = _Active()
+
+
+def current() -> Handle:
+    if active.handle is None:
+        active.handle = Handle()
+    return active.handle
+
+
+_default_threads = cache(hardware.default_threads)
+
+
+def _at_least(lowest: int, value: Any, name: str) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer or None, not {value!r}")
+    if value < lowest:
+        raise ValueError(f"{name} is {value}, but must be at least {lowest}")
+    return operator.index(value)

@@ -1,0 +1,81 @@
+"""What a call runs, in words and as source code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from gemmsmith.cpu import kernels
+from gemmsmith.cpu.planner import KernelPlan
+from gemmsmith.jit import cache, compiler
+from gemmsmith.kernel import parameters
+from gemmsmith.kernel.problem import Problem
+
+
+class Plan:
+    """The kernels of one call. Print it to see their tiles, threads and rivals.
+
+    `name` includes the target. `workspace_bytes` is all memory beyond the inputs and results.
+    """
+
+    __module__ = "gemmsmith"
+
+    def __init__(
+        self,
+        name: str,
+        steps: Sequence[KernelPlan] = (),
+        workspace_bytes: int = 0,
+        notes: Sequence[str] = (),
+    ) -> None:
+        self.name = name
+        self.workspace_bytes = workspace_bytes
+        self._steps = tuple(steps)
+        self._notes = tuple(notes)
+
+    def source(self, form: Literal["llvm", "asm", "ptx"]) -> str:
+        """The code of each kernel in turn, as LLVM IR or as assembly."""
+        if form not in ("llvm", "asm"):
+            raise ValueError(f"{self.name} has no {form!r} form; choose 'llvm' or 'asm'")
+        render = compiler.optimised_ir if form == "llvm" else compiler.assembly
+        with cache.lock:
+            templates = (parameters.lift(step.blueprint)[0] for step in self._steps)
+            return "\n".join(render(kernels.generate(template)) for template in templates)
+
+    def __repr__(self) -> str:
+        count = len(self._steps)
+        lines = [
+            f"{self.name}: {count} kernel{'s' * (count != 1)}, "
+            f"workspace {self.workspace_bytes:,} bytes",
+            *self._notes,
+        ]
+        for number, step in enumerate(self._steps, 1):
+            lines.append(f"kernel {number}: {_headline(step.choice.problem)}")
+            lines += [f"  {label:<9}{text}" for label, text in _details(step)]
+        return "\n".join(lines)
+
+
+def _headline(problem: Problem) -> str:
+    batch = f"{problem.groups} of " if problem.groups > 1 else ""
+    size = f"{batch}{problem.rows} x {problem.columns}"
+    if not problem.terms:
+        return f"element-wise, {size}"
+    products = "product" if len(problem.terms) == 1 else f"{len(problem.terms)} products"
+    return f"{products}, {size} x {problem.depth}, summed in {problem.dtype}"
+
+
+def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
+    choice, blueprint = step.choice, step.blueprint
+    tiling, blocks = choice.tiling, blueprint.blocks
+    if choice.problem.terms:
+        yield "tile", f"{tiling.height} x {tiling.width}: {choice.name}"
+        yield "blocks", f"{blocks.rows} x {blocks.b_columns}, in segments of {blocks.depth} along K"
+        packed = [
+            name for name, packs in (("A", choice.packs_a), ("B", choice.packs_b)) if any(packs)
+        ]
+        yield "packs", " and ".join(packed) or "nothing"
+    work = [op for op, *_ in choice.problem.epilogue if op not in ("sum", "constant", "load")]
+    yield "epilogue", ", ".join(work) + (" (from registers)" if blueprint.from_registers else "")
+    yield "threads", f"{step.threads}, over {blueprint.grid.cells} cells"
+    yield "scratch", f"{step.scratch_bytes:,} bytes for each thread"
+    for name, reason in step.losers:
+        yield "lost", f"{name}: {reason}"

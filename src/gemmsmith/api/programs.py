@@ -1,0 +1,138 @@
+"""A traced call made ready to run: its kernels planned and its memory laid out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmsmith.api.arrays import Array
+from gemmsmith.api.handle import Handle, Settings
+from gemmsmith.api.packed import Packed
+from gemmsmith.api.plan import Plan
+from gemmsmith.cpu import hardware, kernels, planner, targets
+from gemmsmith.cpu.threads import pool
+from gemmsmith.graph.errors import WorkspaceError
+from gemmsmith.graph.evaluate import evaluate
+from gemmsmith.graph.trace import Graph
+from gemmsmith.kernel.layout import Layout
+from gemmsmith.kernel.schedule import multiplied_only, schedule
+from gemmsmith.kernel.steps import Step
+
+
+class _Launch(NamedTuple):
+    record: Array
+    step: Step
+
+
+class NativeProgram:
+    """Runs a graph on generated kernels, for arrays laid out like the examples.
+
+    `outs` is None if the results are to be new arrays.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        graph: Graph,
+        arrays: Sequence[Any],
+        outs: Sequence[Array] | None,
+        settings: Settings,
+    ) -> None:
+        target = targets.named(settings.target)
+        inputs, self._readers = _input_layouts(graph, arrays, target)
+        results = [
+            _layout(buffer, outs[i]) if outs else Layout.contiguous(buffer, node.dtype, node.shape)
+            for i, (buffer, node) in enumerate(enumerate(graph.results, len(inputs)))
+        ]
+        self._schedule = schedule(graph, inputs, results)
+        self._results = [(node.shape, node.dtype) for node in graph.results]
+        self.can_overwrite = cache(self._schedule.can_overwrite)
+
+        unpacked = [arrays[i] for i, read in self._readers if read is Packed.unpack]
+        held = self._schedule.peak_bytes + sum(
+            math.prod(b.shape) * b.dtype.itemsize for b in unpacked
+        )
+        limit = settings.workspace_limit
+        room = None if limit is None else limit - held
+        self._kernels = [
+            planner.plan(step.problem, target, hardware.caches(), settings.threads, room)
+            for step in self._schedule.steps
+        ]
+        self._scratch = max((kernel.workspace_bytes for kernel in self._kernels), default=0)
+        self._threads = max((kernel.threads for kernel in self._kernels), default=1)
+        if limit is not None and held + self._scratch > limit:
+            raise WorkspaceError(
+                f"{name} needs {held + self._scratch} bytes of workspace, "
+                f"but the handle's workspace_limit is {limit}"
+            )
+        notes = [f"first: unpack {b}, which is not only a right operand" for b in unpacked]
+        self.plan = Plan(f"{name} on {target.name}", self._kernels, held + self._scratch, notes)
+        self._launches: list[_Launch] | None = None
+
+    def run(self, handle: Handle, arrays: list[Any], outs: Sequence[Array] | None) -> list[Array]:
+        launches = self._launches or self._compile()
+        results = list(outs) if outs else [np.empty(*result) for result in self._results]
+        buffers = arrays + results + [None] * self._schedule.temporaries
+        for position, read in self._readers:
+            buffers[position] = read(buffers[position])
+        if self._threads > 1:
+            self._pool.provide(self._threads)
+        workspace = handle._reserve(self._scratch)
+        for record, step in launches:
+            for buffer, temporary in step.created.items():
+                buffers[buffer] = temporary.allocate()
+            used = [buffers[buffer] for buffer in step.buffers]
+            while not self._pool.launch(record, workspace, *used):
+                workspace = pool.workspace(self._scratch)  # the handle's is serving another call
+            for buffer in step.released:
+                buffers[buffer] = None
+        return results
+
+    def _compile(self) -> list[_Launch]:
+        self._pool = pool.the_pool()
+        steps = zip(self._kernels, self._schedule.steps, strict=True)
+        self._launches = [_Launch(kernels.launch_record(kernel), step) for kernel, step in steps]
+        return self._launches
+
+
+class ReferenceProgram:
+    """Runs a graph in NumPy."""
+
+    def __init__(self, name: str, graph: Graph) -> None:
+        self._graph = graph
+        self.plan = Plan(f"{name} on reference")
+
+    def can_overwrite(self, source: int, target: int) -> bool:
+        return True
+
+    def run(self, handle: Handle, arrays: list[Any], outs: Sequence[Array] | None) -> list[Array]:
+        results = evaluate(self._graph, [np.asarray(array) for array in arrays])
+        for out, result in zip(outs or (), results, strict=False):
+            out[...] = result
+        return list(outs or results)
+
+
+def _input_layouts(
+    graph: Graph, arrays: Sequence[Any], target: targets.Target
+) -> tuple[list[Layout], list[tuple[int, Callable[[Packed], Array]]]]:
+    """Each input's layout, and for the packed ones, how to get the memory that it describes."""
+    layouts: list[Layout] = []
+    readers: list[tuple[int, Callable[[Packed], Array]]] = []
+    for buffer, (node, array) in enumerate(zip(graph.inputs, arrays, strict=True)):
+        if not isinstance(array, Packed):
+            layouts.append(_layout(buffer, array))
+        elif node in multiplied_only(graph):
+            layouts.append(array._layout(buffer, target))
+            readers.append((buffer, lambda packed: packed._panels))
+        else:
+            layouts.append(Layout.contiguous(buffer, array.dtype, array.shape))
+            readers.append((buffer, Packed.unpack))
+    return layouts, readers
+
+
+def _layout(buffer: int, array: Array) -> Layout:
+    return Layout(buffer, array.dtype, array.shape, array.strides)

@@ -1,0 +1,59 @@
+"""The record from which a kernel is generated."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gemmsmith.cpu.tiles import Tiling
+from gemmsmith.graph.dtypes import DType
+from gemmsmith.ir import Machine, Pointer
+from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.views import Matrix
+from gemmsmith.kernel.work import Grid
+
+
+class Blocks(NamedTuple):
+    """How much of an item is worked on at once. Only `depth` affects the bits of the result."""
+
+    rows: int
+    columns: int  # these share a packed block of A
+    depth: int  # a segment of K, summed from zero and then added to the segments before it
+    b_columns: int  # a block of B, sized to stay in L2
+
+
+class Region(NamedTuple):
+    """A matrix in each thread's scratch memory."""
+
+    offset: int
+    row_stride: int
+    column_stride: int
+    panel_width: int = 0
+    panel_stride: int = 0
+
+    def matrix(self, scratch: Pointer, dtype: DType) -> Matrix:
+        return Matrix(scratch + self.offset, dtype, *self[1:])
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """For each term, where A and B are packed (None: read in place); for each plane, its sums.
+
+    `strip_stride` is the sums' row stride, or 0 if every strip can use the same few rows.
+    """
+
+    a: tuple[Region | None, ...]
+    b: tuple[Region | None, ...]
+    sums: tuple[Region, ...]
+    strip_stride: int
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    machine: Machine
+    problem: Problem
+    grid: Grid
+    tiling: Tiling
+    blocks: Blocks
+    scratch: Scratch
+    from_registers: bool

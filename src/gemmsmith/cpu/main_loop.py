@@ -1,0 +1,105 @@
+"""The main loop: every product, of every kind, runs through this one nest of blocks.
+
+An item is cut into blocks of the output, and K into segments. For each segment, a block of B
+stays in L2 while strips of A, each small enough for L1, are multiplied across it.
+"""
+
+from __future__ import annotations
+
+from gemmsmith import ir
+from gemmsmith.cpu.blueprint import Blueprint, Region
+from gemmsmith.cpu.packing import pack
+from gemmsmith.cpu.sinks import Sink, drain
+from gemmsmith.cpu.strips import Strip, multiply_strip
+from gemmsmith.cpu.threads.protocol import Worker
+from gemmsmith.ir import Int, Span, Value, blocks, when
+from gemmsmith.kernel.views import Matrix, View
+from gemmsmith.kernel.work import Item
+
+
+def main_loop(plan: Blueprint, worker: Worker, first: Value, stop: Value) -> None:
+    """Compute the cells from `first` to `stop`."""
+    with plan.grid.items(first, stop) as item:
+        work = _ItemWork(plan, worker, item)
+        with blocks(item.rows, plan.blocks.rows) as rows:
+            with blocks(item.columns, plan.blocks.columns) as columns:
+                work.compute(rows, columns)
+
+
+class _ItemWork:
+    """Generates the work on blocks of one item."""
+
+    def __init__(self, plan: Blueprint, worker: Worker, item: Item) -> None:
+        def matrix(view: View) -> Matrix:
+            return view.matrix(worker.buffer(view.buffer), item.group)
+
+        problem = plan.problem
+        self.plan = plan
+        self.worker = worker
+        self.a = [matrix(term.a) for term in problem.terms]
+        self.b = [matrix(term.b) for term in problem.terms]
+        self.sums = [self._in_scratch(region) for region in plan.scratch.sums]
+        matrices = tuple(map(matrix, problem.views))
+        self.sink = Sink(problem.epilogue, matrices, plan.tiling.atom.lanes, plan.from_registers)
+
+    def compute(self, rows: Span, columns: Span) -> None:
+        plan, terms = self.plan, self.plan.problem.terms
+        depth: Int = 1  # an empty K still has one segment, whose sums are zero
+        for term in terms:
+            depth = ir.greater(depth, term.depth)
+
+        with blocks(Span(0, depth), plan.blocks.depth) as segment:
+            segments = [_within(segment, term.depth) for term in terms]
+            a = list(map(self._stage, self.a, plan.scratch.a, [rows] * len(terms), segments))
+            is_last = ir.as_value(segment.stop == depth)
+
+            with blocks(columns, plan.blocks.b_columns) as part:
+                self.worker.check_in(rows.size * part.size * segment.size)
+                b = list(map(self._stage, self.b, plan.scratch.b, segments, [part] * len(terms)))
+
+                with blocks(Span(0, rows.size), plan.tiling.height) as strip:
+                    planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
+                    sink = self.sink.at(rows.start + strip.start, columns.start)
+                    offset = part.start - columns.start
+                    for i, term in enumerate(terms):
+                        follows = any(earlier.plane == term.plane for earlier in terms[:i])
+                        operands = a[i].at(strip.start, 0), b[i], planes[term.plane].at(0, offset)
+                        sizes = strip.size, part.size, segments[i].size
+                        resumed = ir.as_value(follows or segment.start > 0)
+                        work = Strip(*operands, *sizes, resumed)
+                        multiply_strip(plan.tiling, work, sink.at(0, offset), is_last)
+                    with when(is_last & (part.stop == columns.stop)):
+                        self._finish(sink, planes, strip.size, columns.size)
+
+    def _stage(self, source: Matrix, region: Region | None, rows: Span, columns: Span) -> Matrix:
+        """A block of an operand where tiles will read it: in place, or packed into `region`."""
+        block = source.at(rows.start, columns.start)
+        if region is None:
+            return block
+        atom, packed = self.plan.tiling.atom, self._in_scratch(region)
+        if packed.has_contiguous_rows:
+            pack(atom, block, packed, rows.size, columns.size)
+        else:
+            pack(atom, block.T, packed.T, columns.size, rows.size)
+        return packed
+
+    def _finish(self, sink: Sink, planes: tuple[Matrix, ...], rows: Int, columns: Int) -> None:
+        """Run the epilogue on whatever the strip's tiles did not finish from registers."""
+        tiling = self.plan.tiling
+        done: Int = 0
+        if sink.from_registers:
+            done = ir.select(rows == tiling.height, columns - columns % tiling.width, 0)
+        with when(done < columns):
+            drain(sink, planes, rows, done, columns)
+
+    def _in_scratch(self, region: Region) -> Matrix:
+        return region.matrix(self.worker.scratch.pointer(), self.plan.tiling.atom.dtype)
+
+    def _strip_of(self, plane: Matrix, strip: Span) -> Matrix:
+        origin = plane.origin + strip.start * self.plan.scratch.strip_stride
+        return Matrix(origin, plane.dtype, plane.row_stride, plane.column_stride)
+
+
+def _within(segment: Span, depth: Int) -> Span:
+    """The part of a segment that a product of this depth has."""
+    return Span(segment.start, ir.greater(ir.lesser(segment.size, depth - segment.start), 0))

@@ -1,0 +1,110 @@
+"""Generates what each thread does with a job: claim cells, run the kernel, watch for Ctrl-C."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gemmsmith import ir
+from gemmsmith.cpu.threads.protocol import Job, Launch, Worker
+from gemmsmith.ir import I32, I64, PTR, Pointer, Value, when
+
+_FUEL = 1 << 21
+"""Multiply-adds between looks at the clock: some 50 us of a large product."""
+
+_SIGNAL_INTERVAL = 100_000_000
+"""In nanoseconds. Taking the GIL may cost another Python thread's whole turn, so it is rare."""
+
+
+def define(module: ir.Module) -> None:
+    with ir.function(module, "clock", [], I64):
+        spec = ir.stack(2 * ir.WORD)
+        ir.call("clock_gettime", I32, ir.constant(time.CLOCK_MONOTONIC, I32), spec.address)
+        ir.leave(spec.load(I64) * 1_000_000_000 + (spec + ir.WORD).load(I64))
+
+    with ir.function(module, "check_signals", [PTR]) as (address,):
+        _check_signals(Job(Pointer(address)))
+
+    with ir.function(module, "refuel", [PTR], I64) as (address,):
+        worker = Worker(Pointer(address))
+        worker.fuel.set(_FUEL)
+        job = Job(worker.job.pointer())
+        check_signals(job)
+        ir.leave(job.cancelled.atomic_get())
+
+    with ir.function(module, "take_part", [PTR]) as (address,):
+        _take_part(Job(Pointer(address)))
+
+
+def clock() -> Value:
+    return ir.call("clock", I64)
+
+
+def check_signals(job: Job) -> None:
+    ir.call("check_signals", None, job.at.address)
+
+
+def take_part(job: Job) -> None:
+    ir.call("take_part", None, job.at.address)
+
+
+def this_thread() -> Value:
+    return ir.call("PyThread_get_thread_ident", I64)
+
+
+def _check_signals(job: Job) -> None:
+    """On the calling thread, run Python's signal handlers. If one raises, cancel the job."""
+    with when((this_thread() != job.caller.get()) | (job.cancelled.get() != 0)):
+        ir.leave()
+    now, due = clock(), job.next_signal_check.get()
+    with when(now >= due):
+        job.next_signal_check.set(now + _SIGNAL_INTERVAL)
+        with when(due != 0):
+            ir.call("PyEval_RestoreThread", None, job.python_state.pointer().address)
+            job.cancelled.exchange(ir.call("PyErr_CheckSignals", I32).to(I64))
+            ir.call("PyEval_SaveThread", PTR)
+
+
+def _take_part(job: Job) -> None:
+    launch, threads = Launch(job.launch.pointer()), job.threads.get()
+    place = job.joined.increase(1)
+    with when(place >= threads):
+        ir.leave()
+    worker = Worker.on_stack(
+        words=launch.at + Launch.size(),
+        buffers=job.buffers.pointer(),
+        scratch=job.workspace.pointer() + place * launch.scratch_bytes.get(),
+        job=job.at,
+        fuel=_FUEL,
+        refuel=ir.address_of("refuel"),
+    )
+    job.running.increase(1)
+    with _ieee_arithmetic(), ir.repeat() as leave_if:
+        first = job.next_cell.atomic_get()
+        left = launch.cells.get() - first
+        leave_if((left <= 0) | (job.cancelled.atomic_get() != 0))
+        # Claims shrink as the work runs out, so that all threads finish together.
+        stop = first + ir.select(threads == 1, left, ir.greater(left // (2 * threads), 1))
+        with when(job.next_cell.replace(first, stop)):
+            ir.call_address(launch.kernel.pointer(), None, worker.at.address, first, stop)
+    job.running.increase(-1)
+
+
+@contextmanager
+def _ieee_arithmetic() -> Iterator[None]:
+    """Round to nearest and keep subnormals, on every thread alike, whatever its own mode is."""
+    if ir.machine_is("x86_64"):
+        saved, standard = ir.stack(4), ir.stack(4)
+        ir.call("llvm.x86.sse.stmxcsr", None, saved.address)
+        standard.store((saved.load(I32) & 0x3F) | 0x1F80)
+        ir.call("llvm.x86.sse.ldmxcsr", None, standard.address)
+        yield
+        ir.call("llvm.x86.sse.ldmxcsr", None, saved.address)
+    elif ir.machine_is("aarch64"):
+        mode = ir.call("llvm.aarch64.get.fpcr", I64)
+        ir.call("llvm.aarch64.set.fpcr", None, 0)
+        yield
+        ir.call("llvm.aarch64.set.fpcr", None, mode)
+    else:
+        yield

@@ -1,0 +1,77 @@
+"""The structures that Python, the entry point, the pool and the kernels share."""
+
+from __future__ import annotations
+
+from gemmsmith import ir
+from gemmsmith.ir import Field, Int, Pointer, Struct
+
+MOST_THREADS = 256
+SEAT_BYTES = 2 * ir.CACHE_LINE  # lines are fetched in pairs
+
+# The states of a seat. Only its own thread leaves IDLE for ASLEEP or OFFERED for BUSY.
+IDLE, ASLEEP, OFFERED, BUSY = range(4)
+
+
+class Launch(Struct):
+    """Prepared once by Python. The kernel's run-time numbers follow it."""
+
+    kernel = Field()
+    cells = Field()
+    threads = Field()
+    scratch_bytes = Field()
+
+
+class Job(Struct):
+    """One launch in progress. It lives on the caller's stack."""
+
+    launch = Field()
+    buffers = Field()
+    workspace = Field()
+    threads = Field()
+    caller = Field()  # the calling thread's identity
+    python_state = Field()  # and its state, while it has let go of the GIL
+    next_signal_check = Field()
+    cancelled = Field()
+    next_cell = Field()
+    joined = Field()
+    running = Field()
+
+
+class Pool(Struct):
+    """The header of the pool, which is followed by a `Seat` for each of its threads."""
+
+    in_use = Field()
+    seats = Field()
+    openmp_parallel = Field()  # if not null, GOMP_parallel supplies the threads
+    openmp_team = Field()
+
+    def seat(self, index: Int) -> Seat:
+        return Seat(self.at + (index + 1) * SEAT_BYTES)
+
+
+class Seat(Struct):
+    state = Field()
+    job = Field()
+    lock = Field()  # a PyThread lock, released to wake the thread
+
+
+class Worker(Struct):
+    """One thread's share of a job: the context that a kernel runs in."""
+
+    words = Field()
+    buffers = Field()
+    scratch = Field()
+    job = Field()
+    fuel = Field()
+    refuel = Field()
+
+    def buffer(self, index: Int) -> Pointer:
+        return (self.buffers.pointer() + index * ir.WORD).load_pointer()
+
+    def check_in(self, work: Int) -> None:
+        """Account for some multiply-adds, and leave the kernel if the job has been cancelled."""
+        fuel = self.fuel.get() - work
+        self.fuel.set(fuel)
+        with ir.rarely(fuel < 0):
+            with ir.when(ir.call_address(self.refuel.pointer(), ir.I64, self.at.address) != 0):
+                ir.leave()

@@ -1,0 +1,142 @@
+"""Element-wise operations: NumPy's rules for their dtypes and shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gemmsmith.graph import dtypes
+from gemmsmith.graph.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, NARROW_FLOATS, UINT64, DType
+from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.nodes import Node, Shape, constant, node, value_of
+
+Term: TypeAlias = Node | int | float
+"""An array, or a Python number, which takes the dtype of the array that it meets."""
+
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+UFUNCS = frozenset(
+    (
+        *COMPARISONS,
+        *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power"),
+        *("negative", "positive", "absolute", "fabs", "sign", "square", "reciprocal", "conjugate"),
+        *("maximum", "minimum", "fmax", "fmin", "copysign", "heaviside", "deg2rad", "rad2deg"),
+        *("floor", "ceil", "trunc", "rint", "isnan", "isinf", "isfinite", "signbit"),
+        *("logical_and", "logical_or", "logical_xor", "logical_not"),
+        *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
+        *("sqrt", "cbrt", "hypot", "exp", "exp2", "expm1", "logaddexp"),
+        *("log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
+        *("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
+    )
+)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                listed = " and ".join(map(str, shapes))
+                raise ValueError(f"shapes {listed} cannot be broadcast together")
+    return tuple(result)
+
+
+def combine(op: str, args: Sequence[Node], dtype: DType) -> Node:
+    return node(op, args, broadcast(*(arg.shape for arg in args)), dtype)
+
+
+def convert(x: Term, dtype: DType) -> Node:
+    """`x` as an operand of type `dtype`. A narrow float is not rounded: it is carried wide."""
+    if not isinstance(x, Node):
+        return constant(x, dtype)
+    return x if x.dtype == dtype else combine("cast", [x], dtype)
+
+
+def astype(x: Node, dtype: DType) -> Node:
+    if dtype in NARROW_FLOATS:
+        return combine("round", [x if x.dtype in FLOATS else convert(x, FLOAT64)], dtype)
+    return convert(x, dtype)
+
+
+def apply(ufunc: np.ufunc, *terms: Term) -> Node:
+    name = ufunc.__name__
+    kinds = [term.dtype if isinstance(term, Node) else type(term) for term in terms]
+    *inputs, output = ufunc.resolve_dtypes((*kinds, None))
+    if name in COMPARISONS:
+        return _compare(ufunc, terms, inputs)
+    if name.startswith("logical_"):
+        return combine(name, [convert(term, BOOL) for term in terms], BOOL)
+    args = [convert(term, dtype) for term, dtype in zip(terms, inputs, strict=True)]
+    if name == "power":
+        return _power(*args)
+    return combine(name, args, dtypes.supported(output, f"np.{name}'s result"))
+
+
+def _compare(ufunc: np.ufunc, terms: Sequence[Term], inputs: Sequence[DType]) -> Node:
+    args = []
+    for term, dtype in zip(terms, inputs, strict=True):
+        if isinstance(term, Node):
+            args.append(convert(term, dtype))
+        elif dtype in INTEGERS and not np.iinfo(dtype).min <= term <= np.iinfo(dtype).max:
+            beyond = math.inf if term > 0 else -math.inf
+            return apply(ufunc, *(x if isinstance(x, Node) else beyond for x in terms))
+        else:  # rounded, so that a float16 0.1 equals 0.1
+            with np.errstate(over="ignore"):
+                args.append(constant(np.asarray(term, dtype), dtype))
+    if inputs[0] == inputs[1]:
+        return combine(ufunc.__name__, args, BOOL)
+    # int64 with uint64: no type holds both, but a negative number is the lesser.
+    signs = [0 if dtype == UINT64 else -1 for dtype in inputs]
+    negative = apply(np.less, args[signs.index(-1)], 0)
+    as_unsigned = apply(ufunc, *(convert(arg, UINT64) for arg in args))
+    return where(negative, constant(ufunc(*signs), BOOL), as_unsigned)
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    dtype = base.dtype
+    known = value_of(exponent).item() if exponent.op == "constant" and not exponent.shape else None
+    if known in (1, 2, 3, 4):  # these few products stay within 4 ULP
+        squared = combine("square", [base], dtype)
+        cubed = combine("multiply", [squared, base], dtype)
+        return (base, squared, cubed, combine("square", [squared], dtype))[int(known) - 1]
+    if dtype in FLOATS and known in (0.5, -1):
+        return combine("sqrt" if known == 0.5 else "reciprocal", [base], dtype)
+    if dtype.kind == "i" and known is not None and known < 0:
+        raise ValueError("integers to negative integer powers are not allowed")
+    if dtype.kind == "i" and known is None:
+        raise refusal(
+            "a power of integers whose exponent may be negative",
+            "Convert the base to a float type, or use a Python number as the exponent.",
+        )
+    return combine("power", [base, exponent], dtype)
+
+
+def common_dtype(*terms: Term) -> DType:
+    examples: list[Any] = [term.dtype if isinstance(term, Node) else term for term in terms]
+    return dtypes.supported(np.result_type(*examples), "the result")
+
+
+def where(condition: Term, x: Term, y: Term) -> Node:
+    dtype = common_dtype(x, y)
+    return combine("where", [convert(condition, BOOL), convert(x, dtype), convert(y, dtype)], dtype)
+
+
+def clip(x: Node, low: Term | None, high: Term | None) -> Node:
+    if x.dtype in INTEGERS:  # NumPy drops a Python bound that the dtype cannot reach
+        limits = np.iinfo(x.dtype)
+        low = None if isinstance(low, int) and low <= limits.min else low
+        high = None if isinstance(high, int) and high >= limits.max else high
+    x = convert(x, common_dtype(x, *(bound for bound in (low, high) if bound is not None)))
+    x = x if low is None else apply(np.maximum, x, low)
+    return x if high is None else apply(np.minimum, x, high)
+
+
+def activation(name: str, x: Node, *parameters: Term) -> Node:
+    """One of the functions that NumPy lacks. All but ReLU turn integers into floats."""
+    keeps_dtype = x.dtype in FLOATS or name == "relu"
+    dtype = x.dtype if keeps_dtype else dtypes.promoted(x.dtype, dtypes.FLOAT32)
+    return combine(name, [convert(term, dtype) for term in (x, *parameters)], dtype)

@@ -1,0 +1,38 @@
+"""The library's own errors, and how a refusal points at the user's code."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+
+
+class FusionError(TypeError):
+    """A function does something that cannot be compiled."""
+
+    __module__ = "gemmsmith"
+
+
+class WorkspaceError(MemoryError):
+    """No plan fits in the handle's `workspace_limit`."""
+
+    __module__ = "gemmsmith"
+
+
+AFTERWARDS = "Return its input from the fused function, and do this step outside."
+
+
+def refusal(operation: str, way_out: str = AFTERWARDS) -> FusionError:
+    return FusionError(f"cannot fuse {operation}\n{_user_line()}{way_out}")
+
+
+def _user_line() -> str:
+    """The innermost line on the stack that is neither ours nor NumPy's."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("gemmsmith", "numpy"):
+            file, number = frame.f_code.co_filename, frame.f_lineno
+            text = linecache.getline(file, number).strip()
+            return f'  File "{file}", line {number}\n' + (f"    {text}\n" if text else "")
+        frame = frame.f_back
+    return ""

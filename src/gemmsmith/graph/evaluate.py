@@ -1,0 +1,79 @@
+"""Evaluates a graph with NumPy: the oracle that kernels are tested against."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gemmsmith.graph.dtypes import carried
+from gemmsmith.graph.nodes import Node, in_order, value_of
+from gemmsmith.graph.trace import Graph
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+
+def evaluate(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    values: dict[Node, Array] = {}
+    with np.errstate(all="ignore"):
+        for node in in_order(graph.results):
+            args = [values[arg] for arg in node.args]
+            value = arrays[node.detail] if node.op == "input" else _compute(node, *args)
+            values[node] = np.asarray(value).astype(carried(node.dtype), copy=False)
+        return [values[result].astype(result.dtype, order="C") for result in graph.results]
+
+
+def _compute(node: Node, *args: Array) -> Any:
+    match node.op:
+        case "constant":
+            return value_of(node)
+        case "axes":
+            kept = [axis for axis in node.detail if axis is not None]
+            dropped = [axis for axis in range(args[0].ndim) if axis not in kept]
+            shape = [1 if axis is None else args[0].shape[axis] for axis in node.detail]
+            return np.broadcast_to(args[0].transpose(kept + dropped).reshape(shape), node.shape)
+        case "slice":
+            onwards = args[0][tuple(slice(start, None, step) for start, step in node.detail)]
+            return onwards[tuple(map(slice, node.shape))]
+        case "reshape":
+            return args[0].reshape(node.shape)
+        case "matmul":
+            return np.matmul(*(arg.astype(carried(node.dtype), copy=False) for arg in args))
+        case "cast":
+            return args[0]
+        case "round":
+            return args[0].astype(node.dtype)
+        case "relu":
+            return np.maximum(args[0], np.zeros((), args[0].dtype))
+        case name if name in _ACTIVATIONS:
+            return _ACTIVATIONS[name](*(arg.astype(np.float64) for arg in args))
+        case name:
+            return getattr(np, name)(*args)
+
+
+def _each(function: Callable[[float], float], x: Array) -> Array:
+    return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+def _sigmoid(x: Array) -> Any:
+    decay = np.exp(-np.abs(x))
+    return np.where(x < 0, decay, 1) / (1 + decay)
+
+
+def _gated(x: Array, gate: Array) -> Any:
+    """`x * gate`, with the limit of 0 at minus infinity."""
+    return np.where(x == -np.inf, -0.0, x * gate)
+
+
+_ACTIVATIONS: dict[str, Callable[..., Any]] = {
+    "erf": lambda x: _each(math.erf, x),
+    "gelu": lambda x: _gated(x, _each(math.erfc, -x / math.sqrt(2)) / 2),
+    "gelu_tanh": lambda x: _gated(x, _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))),
+    "hardswish": lambda x: _gated(x, np.clip(x + 3, 0, 6) / 6),
+    "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "sigmoid": _sigmoid,
+    "silu": lambda x: _gated(x, _sigmoid(x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+}

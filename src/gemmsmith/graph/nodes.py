@@ -1,0 +1,85 @@
+"""The expression graph that tracing records."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from gemmsmith.graph.dtypes import DType, carried
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One array-valued operation. Make nodes with `node`, so that equal ones are one object.
+
+    | `op`          | `detail`                                                             |
+    |---------------|----------------------------------------------------------------------|
+    | "input"       | its position among the arrays of the call                            |
+    | "constant"    | the bytes of its values, in C order and the carried dtype            |
+    | "axes"        | for each axis, the source's axis, or None for a new one; broadcasts  |
+    | "slice"       | for each axis, a start and a step                                    |
+    | "reshape"     |                                                                      |
+    | "matmul"      | both operands have two axes or more, and keep their own dtypes       |
+    | anything else | element-wise, on arguments that are already converted                |
+    """
+
+    op: str
+    args: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+    detail: Any = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.op not in _STRUCTURAL
+
+
+VIEWS = frozenset({"axes", "slice", "reshape"})
+_STRUCTURAL = VIEWS | {"input", "constant", "matmul"}
+_interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
+
+
+def node(op: str, args: Iterable[Node], shape: Shape, dtype: DType, detail: Any = None) -> Node:
+    fields = (op, tuple(args), shape, dtype, detail)
+    return _interned.setdefault(fields, Node(*fields))
+
+
+def constant(value: Any, dtype: DType) -> Node:
+    with np.errstate(over="ignore"):
+        array = np.asarray(value, carried(dtype))
+    return node("constant", (), array.shape, dtype, array.tobytes())
+
+
+def value_of(constant: Node) -> np.ndarray[Any, Any]:
+    return np.frombuffer(constant.detail, carried(constant.dtype)).reshape(constant.shape)
+
+
+def in_order(
+    roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False
+) -> list[Node]:
+    """The roots and all that they need, each after its arguments. Skips what lies behind `stop`."""
+    ordered: dict[Node, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        current, expanded = pending.pop()
+        if expanded or stop(current):
+            ordered[current] = None
+        elif current not in ordered:
+            pending.append((current, True))
+            pending.extend((arg, False) for arg in reversed(current.args))
+    return list(ordered)

@@ -1,0 +1,110 @@
+"""The NumPy functions, other than ufuncs, that take traced arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gemmsmith.graph import dtypes, elementwise, products, views
+from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.nodes import constant
+from gemmsmith.graph.traced import FUNCTIONS, Traced, as_node, as_term
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def stands_in_for(*originals: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        FUNCTIONS.update(dict.fromkeys(originals, function))
+        return function
+
+    return register
+
+
+FUNCTIONS.update(
+    {
+        np.shape: lambda a: a.shape,
+        np.ndim: lambda a: a.ndim,
+        np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+        np.result_type: lambda *xs: np.result_type(*(getattr(x, "dtype", x) for x in xs)),
+        np.real: lambda val: val,
+        np.copy: lambda a: Traced(a.node),
+        np.astype: Traced.astype,
+        np.transpose: lambda a, axes=None: a.viewed(views.transpose, axes),
+        np.matrix_transpose: lambda x: x.mT,
+        np.swapaxes: lambda a, axis1, axis2: a.viewed(views.swapaxes, axis1, axis2),
+        np.moveaxis: lambda a, source, destination: a.viewed(views.moveaxis, source, destination),
+        np.expand_dims: lambda a, axis: a.viewed(views.expand_dims, axis),
+        np.squeeze: lambda a, axis=None: a.viewed(views.squeeze, axis),
+        np.broadcast_to: lambda array, shape: array.viewed(views.broadcast_to, shape),
+        np.reshape: lambda a, shape: a.viewed(views.reshape, shape),
+        np.ravel: lambda a: a.viewed(views.reshape, -1),
+        np.zeros_like: lambda a, dtype=None: full_like(a, 0, dtype),
+        np.ones_like: lambda a, dtype=None: full_like(a, 1, dtype),
+        np.isposinf: lambda x: x == np.inf,
+        np.isneginf: lambda x: x == -np.inf,
+        np.linalg.matmul: np.matmul,
+    }
+)
+
+
+@stands_in_for(np.where)
+def where(condition: Any, x: Any, y: Any) -> Traced:
+    return Traced(elementwise.where(as_term(condition), as_term(x), as_term(y)))
+
+
+@stands_in_for(np.clip)
+def clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Traced:
+    bounds = (min if a_min is None else a_min, max if a_max is None else a_max)
+    low, high = (None if bound is None else as_term(bound) for bound in bounds)
+    return Traced(elementwise.clip(as_node(a), low, high))
+
+
+@stands_in_for(np.round, np.around)
+def round_(a: Any, decimals: int = 0) -> Any:
+    if a.dtype not in dtypes.FLOATS:
+        return a.copy() if decimals >= 0 else round_(a.astype(float), decimals).astype(a.dtype)
+    scale = 10.0 ** abs(decimals)
+    if decimals == 0:
+        return np.rint(a)
+    return np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+
+
+@stands_in_for(np.nan_to_num)
+def nan_to_num(
+    x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Any:
+    if x.dtype.kind != "f":
+        return x.copy()
+    largest = float(np.finfo(x.dtype).max)
+    finite = np.where(x == np.inf, largest if posinf is None else posinf, x)
+    finite = np.where(x == -np.inf, -largest if neginf is None else neginf, finite)
+    return np.where(np.isnan(x), nan, finite)
+
+
+@stands_in_for(np.full_like)
+def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Traced:
+    wanted = dtypes.supported(dtype or a.dtype, "the filled array")
+    fill = as_node(fill_value) if isinstance(fill_value, Traced) else constant(fill_value, wanted)
+    return Traced(views.broadcast_to(elementwise.astype(fill, wanted), a.shape))
+
+
+@stands_in_for(np.outer, (np.multiply, "outer"))
+def outer(a: Any, b: Any) -> Any:
+    if np.ndim(a) != 1 or np.ndim(b) != 1:
+        raise refusal("an outer product of anything but two vectors", "Broadcast with `*`.")
+    return Traced(as_node(a))[:, None] * b
+
+
+@stands_in_for(np.dot)
+def dot(a: Any, b: Any) -> Any:
+    left, right = as_node(a), as_node(b)
+    if not left.ndim or not right.ndim:
+        return Traced(left) * Traced(right)
+    if left.ndim > 1 and right.ndim > 2:
+        raise refusal("np.dot with a stack of matrices on the right", "Use `@` for batches.")
+    return Traced(products.matmul(left, right))

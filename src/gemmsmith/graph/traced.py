@@ -1,0 +1,243 @@
+"""The symbolic array that a function is run on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from gemmsmith.graph import dtypes, elementwise, products, views
+from gemmsmith.graph.elementwise import Term
+from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.nodes import Node, Shape, constant
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+"""What stands in for each NumPy function. `numpy_functions` fills it."""
+
+scalar_arrays: ContextVar[list[Any]] = ContextVar("scalar_arrays")
+"""The arrays with no axes that the current trace took as constants.
+
+They cannot just be refused: NumPy wraps its own scalars in them on the way to a ufunc.
+"""
+
+_METHODS = {
+    name: getattr(np, name)
+    for name in ("clip", "copy", "dot", "ravel", "round", "squeeze", "swapaxes")
+} | {"conj": np.conjugate, "conjugate": np.conjugate}
+_SCIPY_UFUNCS = {"erf": "erf", "expit": "sigmoid"}
+_UFUNC_ALIASES = {"radians": np.deg2rad, "degrees": np.rad2deg}
+
+
+class _Memory:
+    """What an array and its views would share. `writes` counts the updates made in place."""
+
+    def __init__(self, *, writable: bool) -> None:
+        self.writable = writable
+        self.writes = 0
+
+
+class Traced(NDArrayOperatorsMixin):
+    """Stands in for an array while a function is traced, and records what is done to it."""
+
+    def __init__(self, node: Node, memory: _Memory | None = None) -> None:
+        self._node = node
+        self._memory = memory or _Memory(writable=True)
+        self._writes_seen = self._memory.writes
+
+    @classmethod
+    def argument(cls, node: Node) -> Traced:
+        return cls(node, _Memory(writable=False))
+
+    @property
+    def node(self) -> Node:
+        if self._writes_seen != self._memory.writes:
+            raise refusal(
+                "an array that was changed in place through another view of it",
+                "Write `z = z + y` in place of `z += y`.",
+            )
+        return self._node
+
+    def viewed(self, view: Callable[..., Node], *args: Any, **kwargs: Any) -> Traced:
+        return Traced(view(self.node, *args, **kwargs), self._memory)
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._node.ndim
+
+    @property
+    def size(self) -> int:
+        return self._node.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def T(self) -> Traced:
+        return self.viewed(views.transpose)
+
+    @property
+    def mT(self) -> Traced:
+        return self.viewed(views.swapaxes, -1, -2)
+
+    @property
+    def real(self) -> Traced:
+        return self
+
+    def transpose(self, *axes: Any) -> Traced:
+        return self.viewed(views.transpose, _spread(axes) if axes else None)
+
+    def reshape(self, *shape: Any) -> Traced:
+        return self.viewed(views.reshape, _spread(shape))
+
+    def flatten(self) -> Traced:
+        return Traced(views.reshape(self.node, -1))
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Traced:
+        return Traced(elementwise.astype(self.node, dtypes.supported(dtype, "astype's result")))
+
+    def __getitem__(self, key: Any) -> Traced:
+        return self.viewed(views.index, key)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of an array with no axes")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Traced]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype} array of shape {self.shape}>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return lambda *args, **kwargs: _METHODS[name](self, *args, **kwargs)
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"an array has no attribute {name!r}")
+        raise refusal(f"the array attribute .{name}")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__":
+            return _stand_in((ufunc, method), f"np.{ufunc.__name__}.{method}", inputs, options)
+        (out,) = options.pop("out", None) or (None,)
+        dtype = options.pop("dtype", None)
+        if options:
+            way_out = "Use np.where or .astype for that."
+            raise refusal(f"np.{ufunc.__name__} with `{next(iter(options))}=`", way_out)
+        terms = [as_term(x) for x in inputs]
+        if dtype is not None:
+            wanted = dtypes.supported(dtype, "`dtype=`")
+            terms = [elementwise.astype(as_node(term), wanted) for term in terms]
+        result = _call(ufunc, terms)
+        return Traced(result) if out is None else _overwrite(out, result)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
+        return _stand_in(function, name, args, kwargs)
+
+    def __bool__(self) -> NoReturn:
+        raise refusal(
+            "a branch on an array's values (`if`, `while`, `and`, `or`, `max` or `min`)",
+            "The values are not known while tracing. Use np.where, np.maximum, `&` or `|`.",
+        )
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise refusal("an assignment to part of an array", "Use np.where to make a new array.")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise refusal(
+            "a conversion of a traced value to a NumPy array",
+            "Leave out np.asarray or np.array, or call this code outside the fused function.",
+        )
+
+    def __float__(self) -> NoReturn:
+        raise refusal(
+            "a conversion of an array to a Python number",
+            "The values are not known while tracing. Use NumPy's functions, not `math`'s.",
+        )
+
+    __int__ = __index__ = __complex__ = __float__
+
+
+def as_term(x: Any) -> Term:
+    if isinstance(x, Traced):
+        return x.node
+    if isinstance(x, Node) or type(x) in (int, float):
+        return x  # type: ignore[no-any-return]
+    is_number = isinstance(x, int | float | complex | np.generic)
+    if is_number or isinstance(x, list | tuple) or (type(x) is np.ndarray and not x.ndim):
+        value = np.asarray(x)
+        if value is x:
+            scalar_arrays.get([]).append(x)
+        return constant(value, dtypes.supported(value.dtype, f"the constant {x!r:.40}"))
+    if hasattr(x, "shape"):
+        raise unpassed_array(x.shape)
+    raise TypeError(f"cannot compute with an array and a {type(x).__name__}")
+
+
+def unpassed_array(shape: Shape) -> Exception:
+    return refusal(
+        f"an array of shape {tuple(shape)} that was not passed as an argument",
+        "Pass it to the fused function, so that a change to it cannot go unseen.",
+    )
+
+
+def as_node(x: Any) -> Node:
+    term = as_term(x)
+    return term if isinstance(term, Node) else constant(term, np.result_type(type(term)))
+
+
+def _spread(args: tuple[Any, ...]) -> Any:
+    """NumPy's methods take sizes and axes either as one tuple or one by one."""
+    return args[0] if len(args) == 1 else args
+
+
+def _call(ufunc: Any, terms: list[Term]) -> Node:
+    ufunc = _UFUNC_ALIASES.get(ufunc.__name__, ufunc)
+    name = ufunc.__name__
+    if ufunc is np.matmul:
+        return products.matmul(as_node(terms[0]), as_node(terms[1]))
+    if name in elementwise.UFUNCS and ufunc is getattr(np, name):
+        return elementwise.apply(ufunc, *terms)
+    if name in _SCIPY_UFUNCS:
+        return elementwise.activation(_SCIPY_UFUNCS[name], as_node(terms[0]))
+    raise refusal(f"the ufunc {name}")
+
+
+def _stand_in(key: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if key not in FUNCTIONS:
+        raise refusal(name)
+    try:
+        return FUNCTIONS[key](*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        # The call itself failed: NumPy's function has options that ours lacks.
+        raise refusal(f"{name} with these arguments ({error})") from None
+
+
+def _overwrite(out: Any, result: Node) -> Traced:
+    """What `z += y` and a ufunc's `out=` do."""
+    if not isinstance(out, Traced) or not out._memory.writable:
+        raise refusal(
+            "a write into an array that the function did not make",
+            "Return the new value, and give the fused function `out=` to choose where it goes.",
+        )
+    if not dtypes.can_store(result.dtype, out.dtype):
+        raise TypeError(f"cannot store {result.dtype} values in place in a {out.dtype} array")
+    out._node = views.broadcast_to(elementwise.convert(result, out.dtype), out.shape)
+    out._memory.writes += 1
+    out._writes_seen = out._memory.writes
+    return out

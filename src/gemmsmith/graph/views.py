@@ -1,0 +1,124 @@
+"""Operations that rearrange an array without computing: transposes, indexing and reshapes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from gemmsmith.graph.elementwise import broadcast
+from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.nodes import Node, Shape, node
+
+
+def rearrange(x: Node, sources: Iterable[int | None], shape: Shape | None = None) -> Node:
+    """Take each axis from `sources`, where None makes a new one. Axes of size 1 may be left out."""
+    sources = tuple(sources)
+    if shape is None:
+        shape = tuple(1 if axis is None else x.shape[axis] for axis in sources)
+    if shape == x.shape and sources == tuple(range(x.ndim)):
+        return x
+    return node("axes", [x], shape, x.dtype, sources)
+
+
+def transpose(x: Node, axes: Sequence[int] | None = None) -> Node:
+    order = range(x.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ValueError(f"axes {axes} do not match an array of shape {x.shape}")
+    return rearrange(x, order)
+
+
+def swapaxes(x: Node, first: int, second: int) -> Node:
+    i, j = normalize_axis_tuple((first, second), x.ndim, allow_duplicate=True)
+    return rearrange(x, [{i: j, j: i}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def moveaxis(x: Node, source: Any, destination: Any) -> Node:
+    sources, places = (normalize_axis_tuple(axes, x.ndim) for axes in (source, destination))
+    moved = dict(zip(places, sources, strict=True))
+    others = (axis for axis in range(x.ndim) if axis not in sources)
+    return rearrange(x, [moved[i] if i in moved else next(others) for i in range(x.ndim)])
+
+
+def expand_dims(x: Node, axis: int | Sequence[int]) -> Node:
+    ndim = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
+    new, old = normalize_axis_tuple(axis, ndim), iter(range(x.ndim))
+    return rearrange(x, [None if i in new else next(old) for i in range(ndim)])
+
+
+def squeeze(x: Node, axis: int | Sequence[int] | None = None) -> Node:
+    units = [i for i, size in enumerate(x.shape) if size == 1]
+    dropped = units if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if not set(dropped) <= set(units):
+        raise ValueError(f"cannot squeeze axis {axis} out of shape {x.shape}")
+    return rearrange(x, [i for i in range(x.ndim) if i not in dropped])
+
+
+def broadcast_to(x: Node, shape: int | Sequence[int]) -> Node:
+    wanted = as_shape(shape)
+    if broadcast(x.shape, wanted) != wanted:
+        raise ValueError(f"shape {x.shape} cannot be broadcast to {wanted}")
+    return rearrange(x, [None] * (len(wanted) - x.ndim) + list(range(x.ndim)), wanted)
+
+
+def reshape(x: Node, shape: int | Sequence[int]) -> Node:
+    sizes = as_shape(shape)
+    known = math.prod(size for size in sizes if size != -1)
+    if sizes.count(-1) == 1 and known:
+        sizes = tuple(x.size // known if size == -1 else size for size in sizes)
+    if math.prod(sizes) != x.size or any(size < 0 for size in sizes):
+        raise ValueError(f"cannot reshape an array of shape {x.shape} into {shape}")
+    long_axes = [axis for axis, size in enumerate(x.shape) if size != 1]
+    if [x.shape[axis] for axis in long_axes] != [size for size in sizes if size != 1]:
+        return node("reshape", [x], sizes, x.dtype)
+    if sizes == x.shape:
+        return x
+    return rearrange(x, [None if size == 1 else long_axes.pop(0) for size in sizes])
+
+
+def as_shape(shape: Any) -> Shape:
+    return tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+
+
+def index(x: Node, key: Any) -> Node:
+    """`x[key]`, for integers, slices, None and an ellipsis."""
+    ranges: list[range] = []
+    sources: list[int | None] = []
+    for item in _one_for_each_axis(key if isinstance(key, tuple) else (key,), x.ndim):
+        axis = len(ranges)
+        if item is None:
+            sources.append(None)
+        elif isinstance(item, slice):
+            ranges.append(range(x.shape[axis])[item])
+            sources.append(axis)
+        elif -x.shape[axis] <= item < x.shape[axis]:
+            ranges.append(range(x.shape[axis])[item:][:1])
+        else:
+            raise IndexError(f"index {item} is out of bounds for axis {axis} of shape {x.shape}")
+    if ranges != [range(size) for size in x.shape]:
+        steps = tuple((picked.start if picked else 0, picked.step) for picked in ranges)
+        x = node("slice", [x], tuple(map(len, ranges)), x.dtype, steps)
+    return rearrange(x, sources)
+
+
+def _one_for_each_axis(key: tuple[Any, ...], ndim: int) -> list[Any]:
+    items = [_plain_index(item) for item in key]
+    missing = ndim - sum(item is not None and item is not ... for item in items)
+    if missing < 0 or items.count(...) > 1:
+        raise IndexError(f"too many indices for an array with {ndim} axes")
+    gap = items.index(...) if ... in items else len(items)
+    return [*items[:gap], *[slice(None)] * missing, *items[gap + 1 :]]
+
+
+def _plain_index(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, bool) or getattr(item, "ndim", 0) or not hasattr(item, "__index__"):
+        raise refusal(
+            "indexing with an array, a list or a mask",
+            "Use np.where for a mask, or index outside the fused function.",
+        )
+    return operator.index(item)

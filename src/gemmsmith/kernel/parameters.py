@@ -1,0 +1,64 @@
+"""Separates what a kernel is compiled for from what it is told at each launch.
+
+A planner describes a kernel as one record, and wraps in `Runtime` the numbers that may change
+from call to call. `lift` takes those out. What is left, the template, is all that a generator
+sees and is the key of the kernel cache, so a cached kernel cannot depend on anything else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gemmsmith import ir
+
+Record = TypeVar("Record")
+
+
+class Runtime(int):
+    """A number that is passed at launch. Planners can still compute with it."""
+
+    __slots__ = ()
+
+
+class Slot:
+    """In a template, stands where a `Runtime` number stood."""
+
+    __slots__ = ("index",)
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __hash__(self) -> int:
+        return self.index
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Slot and other.index == self.index
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+def lift(record: Record) -> tuple[Record, list[int]]:
+    """The record's template, and the numbers for its slots."""
+    words: list[int] = []
+
+    def take_out(leaf: Any) -> Any:
+        if type(leaf) is not Runtime:
+            return leaf
+        words.append(int(leaf))
+        return Slot(len(words) - 1)
+
+    return ir.map_leaves(record, take_out), words
+
+
+def bind(template: Record, words: Callable[[ir.Pointer], ir.Pointer]) -> Record:
+    """The record as a generator sees it. `words` finds the numbers from the kernel's context."""
+
+    def put_back(leaf: Any) -> Any:
+        if type(leaf) is not Slot:
+            return leaf
+        offset = leaf.index * ir.WORD
+        return ir.Ambient(leaf, ir.I64, lambda context: (words(context) + offset).load(ir.I64))
+
+    return ir.map_leaves(template, put_back)

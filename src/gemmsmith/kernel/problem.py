@@ -1,0 +1,157 @@
+"""What one kernel has to compute, with no word yet of how."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gemmsmith.graph.dtypes import DType
+from gemmsmith.kernel.views import View
+
+
+class Term(NamedTuple):
+    """A row of the product table: `a @ b`, over `depth`, is added to one plane of sums."""
+
+    a: View
+    b: View
+    depth: int
+    plane: int
+
+
+class Instruction(NamedTuple):
+    """One step of an epilogue. `inputs` are the positions of earlier steps.
+
+    | `op`          | `detail`                                            |
+    |---------------|-----------------------------------------------------|
+    | "sum"         | the plane of sums to read                           |
+    | "load"        | the position of a view among the problem's `views`  |
+    | "store"       | likewise                                            |
+    | "constant"    | the bits of its value                               |
+    | anything else | element-wise, as in the graph                       |
+    """
+
+    op: str
+    dtype: DType
+    inputs: tuple[int, ...] = ()
+    detail: int = 0
+
+
+@dataclass(frozen=True)
+class Problem:
+    """For each matrix of a batch, the sums of a table of products and an epilogue over them.
+
+    `shape` is the batch, then rows and columns. With no terms, the epilogue is all there is.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    terms: tuple[Term, ...]
+    views: tuple[View, ...]
+    epilogue: tuple[Instruction, ...]
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-2]
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def groups(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def depth(self) -> int:
+        return max((term.depth for term in self.terms), default=0)
+
+    @property
+    def planes(self) -> int:
+        return len({term.plane for term in self.terms})
+
+    def transposed(self) -> Problem:
+        """The same work with rows and columns exchanged: B'A' in place of AB."""
+        return replace(
+            self,
+            shape=(*self.shape[:-2], self.columns, self.rows),
+            terms=tuple(term._replace(a=term.b.T, b=term.a.T) for term in self.terms),
+            views=tuple(view.T for view in self.views),
+        )
+
+    def with_views(self, change: Callable[[View], View]) -> Problem:
+        terms = (term._replace(a=change(term.a), b=change(term.b)) for term in self.terms)
+        return replace(self, terms=tuple(terms), views=tuple(map(change, self.views)))
+
+    def with_unit_strides(self) -> Problem:
+        """Call every axis of length 1 contiguous: it is, and that is the fastest kind."""
+
+        def unit(view: View, *sizes: int) -> View:
+            if view.panel_width:
+                return view
+            pairs = zip(sizes, view.strides[-2:], strict=True)
+            last = (view.dtype.itemsize if size <= 1 else stride for size, stride in pairs)
+            return replace(view, strides=(*view.strides[:-2], *last))
+
+        rows, columns = self.shape[-2:]
+        terms = (
+            term._replace(a=unit(term.a, rows, term.depth), b=unit(term.b, term.depth, columns))
+            for term in self.terms
+        )
+        views = (unit(view, rows, columns) for view in self.views)
+        return replace(self, terms=tuple(terms), views=tuple(views))
+
+    def simplified(self) -> Problem:
+        """The same work with as few axes as possible: a stack of matrices may be one tall one."""
+        problem = self
+        for axis in reversed(range(len(self.shape) - 2)):
+            problem = problem._merged(axis)
+        if not self.terms:  # then rows and columns are axes like any other
+            while (merged := problem._rows_merged_into_columns()) is not problem:
+                problem = merged
+        return problem
+
+    def _merged(self, axis: int) -> Problem:
+        """Fold a batch axis into the next axis, if every view steps evenly across both."""
+        outer, inner = self.shape[axis : axis + 2]
+        into_rows = axis == len(self.shape) - 3
+        shared = [term.b for term in self.terms] if into_rows else []
+        stepping = [*self.views, *(term.a for term in self.terms)]
+        stepping += [] if into_rows else [term.b for term in self.terms]
+        if outer > 1 and (
+            any(view.strides[axis] for view in shared) or not self._steps_evenly(axis, stepping)
+        ):
+            return self
+
+        def fold(view: View, keep_outer: bool) -> View:
+            dropped = axis + keep_outer
+            return replace(view, strides=view.strides[:dropped] + view.strides[dropped + 1 :])
+
+        keep_outer = inner == 1 and outer > 1
+        terms = (
+            term._replace(a=fold(term.a, keep_outer), b=fold(term.b, keep_outer and not into_rows))
+            for term in self.terms
+        )
+        return replace(
+            self,
+            shape=(*self.shape[:axis], outer * inner, *self.shape[axis + 2 :]),
+            terms=tuple(terms),
+            views=tuple(fold(view, keep_outer) for view in self.views),
+        )
+
+    def _rows_merged_into_columns(self) -> Problem:
+        axis = len(self.shape) - 2
+        if (self.rows == 1 and not axis) or not self._steps_evenly(axis, list(self.views)):
+            return self
+        kept, front = (-2 if self.columns == 1 else -1), (() if axis else (0,))
+        merged = self.with_views(
+            lambda view: replace(view, strides=(*front, *view.strides[:-2], view.strides[kept]))
+        )
+        return replace(merged, shape=(*(self.shape[:-2] or (1,)), self.rows * self.columns))
+
+    def _steps_evenly(self, axis: int, views: list[View]) -> bool:
+        outer, inner = self.shape[axis : axis + 2]
+        return 1 in (outer, inner) or all(
+            view.strides[axis] == inner * view.strides[axis + 1] for view in views
+        )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
@@ -16,12 +16,12 @@ _BY_EQUALITY = (type(None), bool, int, str, bytes, range, type, np.dtype, Method
 _BY_SPELLING = (float, complex, np.generic, slice)  # 0.0 equals -0.0, and NaN equals nothing
 
 
-class InsideTrace(Exception):  # noqa: N818
+class InsideTrace(Exception):
     """An argument is traced, so the call is part of a larger fused function."""
 
 
-def describe(value: Any, arrays: list[Any]) -> Hashable:
-    """All that a trace and its plan depend on. The arrays found are added to `arrays`."""
+def describe(value: Any, arrays: list[Any]) -> object:
+    """A key for all that a trace and its plan depend on. The arrays found are added to `arrays`."""
     kind = type(value)
     if kind is np.ndarray and value.dtype.isnative:
         arrays.append(value)

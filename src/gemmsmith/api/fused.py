@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -31,7 +31,7 @@ class Fused:
         functools.update_wrapper(self, fn, updated=())
         self._function = fn
         self._name = getattr(fn, "__name__", type(fn).__name__)
-        self._calls: dict[Hashable, Call] = {}
+        self._calls: dict[object, Call] = {}
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         handle = active.handle or current()
@@ -92,7 +92,7 @@ class Fused:
         found: Any = sys.modules.get(self.__module__)
         for name in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, name, None)
-        return self.__qualname__ if found is self else (Fused, (self._function,))  # type: ignore[attr-defined]
+        return self.__qualname__ if found is self else (Fused, (self._function,))
 
     def __repr__(self) -> str:
         return f"<fused function {self._name}>"
@@ -123,7 +123,7 @@ def named(name: str, fn: Callable[..., Any]) -> Fused:
     return fused
 
 
-def remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+def remember(cache: dict[object, Any], key: object, value: Any) -> None:
     if len(cache) >= MOST_CALLS:
         with suppress(KeyError, RuntimeError):  # another thread is making room too
             del cache[next(iter(cache))]

@@ -51,6 +51,8 @@ class Handle:
             targets.host().name,
         )
         self._workspace: Array = pool.workspace(0)
+        self._shortcuts: dict[Any, Any] = {}
+        self._layouts: Any = None  # makes the keys of the shortcuts, once there are any
         self.last_operation: Plan | None = None
 
     def __enter__(self) -> Self:

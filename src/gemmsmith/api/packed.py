@@ -37,7 +37,9 @@ class Packed(NDArrayOperatorsMixin):
         *batch, depth, columns = values.shape
         width = _width_for(values.dtype, targets.host())
         self._shape: Shape = values.shape
-        self._panels = _aligned_zeros((*batch, -(-columns // width), depth, width), values.dtype)
+        self._panels: Array = _aligned_zeros(
+            (*batch, -(-columns // width), depth, width), values.dtype
+        )
         for plain, packed in self._pieces(values):
             packed[...] = plain
         self._panels.flags.writeable = False
@@ -48,7 +50,7 @@ class Packed(NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> dtypes.DType:
-        return self._panels.dtype
+        return np.dtype(self._panels.dtype)
 
     @property
     def ndim(self) -> int:
@@ -120,7 +122,7 @@ def pack(b: Any) -> Packed:
 
 
 def _width_for(dtype: dtypes.DType, target: targets.Target) -> int:
-    is_float = dtype in dtypes.FLOATS
+    is_float = dtypes.is_float(dtype)
     summed = dtypes.carried(dtype) if is_float else dtypes.promoted(dtype, dtypes.INT32)
     return panel_width(target, summed)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from gemmsmith.cpu import kernels
+from gemmsmith.cpu.candidates import Rejection
 from gemmsmith.cpu.planner import KernelPlan
 from gemmsmith.jit import cache, compiler
 from gemmsmith.kernel import parameters
@@ -65,17 +66,18 @@ def _headline(problem: Problem) -> str:
 
 def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
     choice, blueprint = step.choice, step.blueprint
-    tiling, blocks = choice.tiling, blueprint.blocks
+    (tiling, packs_a, packs_b, *_), blocks = choice.method, blueprint.blocks
     if choice.problem.terms:
         yield "tile", f"{tiling.height} x {tiling.width}: {choice.name}"
         yield "blocks", f"{blocks.rows} x {blocks.b_columns}, in segments of {blocks.depth} along K"
-        packed = [
-            name for name, packs in (("A", choice.packs_a), ("B", choice.packs_b)) if any(packs)
-        ]
-        yield "packs", " and ".join(packed) or "nothing"
+        yield "packs", " and ".join(["A"] * any(packs_a) + ["B"] * any(packs_b)) or "nothing"
     work = [op for op, *_ in choice.problem.epilogue if op not in ("sum", "constant", "load")]
     yield "epilogue", ", ".join(work) + (" (from registers)" if blueprint.from_registers else "")
     yield "threads", f"{step.threads}, over {blueprint.grid.cells} cells"
     yield "scratch", f"{step.scratch_bytes:,} bytes for each thread"
-    for name, reason in step.losers:
-        yield "lost", f"{name}: {reason}"
+    for rival in step.rivals:
+        if isinstance(rival, Rejection):
+            yield "lost", f"{rival.name}: {rival.reason}"
+        else:
+            ratio = rival.cycles / choice.cycles
+            yield "lost", f"{rival.name}: estimated to take {ratio:.2f} times as long"

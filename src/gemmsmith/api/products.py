@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gemmsmith.api.arrays import as_array, as_output
-from gemmsmith.api.fused import named
+from gemmsmith.api.arrays import Array, as_array, as_output
+from gemmsmith.api.fused import named, remember
+from gemmsmith.api.handle import active, current
 from gemmsmith.api.packed import Packed
+from gemmsmith.api.programs import NativeProgram
+from gemmsmith.cpu.threads.pool import the_pool
 from gemmsmith.graph import dtypes, elementwise, products, views
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Node, constant
@@ -21,7 +24,26 @@ def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: DTypeLike | None = Non
 
     The result goes into `out`, or into a new array of `out_dtype`.
     """
+    if out is None and out_dtype is None:
+        handle = active.handle
+        if handle and handle._shortcuts:
+            shortcut = handle._shortcuts.get(handle._layouts(a, b))
+            if shortcut and (result := shortcut(handle, a, b)) is not None:
+                return result
+        if type(a) is type(b) is np.ndarray:
+            return _first_matmul(a, b)
     return _matmul(_operand(a, "`a`"), _operand(b, "`b`"), _result_dtype(out, out_dtype), out=out)
+
+
+def _first_matmul(a: Array, b: Array) -> Any:
+    """Multiply two plain arrays, and leave a shortcut for the next two that are laid out alike."""
+    handle = current()
+    call, arrays = _matmul._prepare((a, b, None), {}, None, handle._settings)
+    result = call.run(handle, arrays)
+    if isinstance(call.program, NativeProgram) and a.dtype.isnative and b.dtype.isnative:
+        handle._layouts = the_pool().layouts
+        remember(handle._shortcuts, handle._layouts(a, b), call.program.shortcut())
+    return result
 
 
 def gemm(
@@ -52,7 +74,7 @@ class _Factor(NamedTuple):
     is_whole: bool
 
     def times(self, term: Node, dtype: DType) -> Node:
-        if dtype not in dtypes.FLOATS and not self.is_whole:
+        if not dtypes.is_float(dtype) and not self.is_whole:
             raise TypeError(
                 f"alpha and beta must be whole numbers for a result of dtype {dtype}; "
                 "ask for a float result with `out_dtype`"
@@ -70,7 +92,7 @@ def _operand(value: Any, what: str) -> Any:
 def _factor(value: Any, what: str) -> _Factor:
     factor = _operand(value, what)
     if isinstance(factor, Traced) or factor.shape:
-        return _Factor(factor, False, factor.dtype not in dtypes.FLOATS)
+        return _Factor(factor, False, not dtypes.is_float(factor.dtype))
     number = factor.item()
     return _Factor(factor, number == 0, float(number).is_integer())
 
@@ -89,7 +111,7 @@ def _product(a: Any, b: Any, result: DType | None) -> Node:
     """`a @ b`, summed in the result's dtype if that is a wider one of the same kind."""
     left, right = as_node(a), as_node(b)
     dtype = dtypes.of_product(left.dtype, right.dtype)
-    if result is not None and (result in dtypes.FLOATS) == (dtype in dtypes.FLOATS):
+    if result is not None and (dtypes.is_float(result)) == (dtypes.is_float(dtype)):
         dtype = (
             result
             if result.itemsize > dtype.itemsize and dtypes.can_store(dtype, result)
@@ -116,7 +138,7 @@ def _trace_gemm(
     product = _product(a, b, result)
     terms = [product] if c is None else [product, as_term(c)]
     dtype = elementwise.common_dtype(*terms)
-    if result in dtypes.FLOATS and dtype not in dtypes.FLOATS:
+    if result is not None and dtypes.is_float(result) and not dtypes.is_float(dtype):
         dtype = dtypes.promoted(result, dtypes.FLOAT32)
     total = alpha.times(product, dtype)
     if c is not None:

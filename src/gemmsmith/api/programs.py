@@ -92,6 +92,26 @@ class NativeProgram:
                 buffers[buffer] = None
         return results
 
+    def shortcut(self) -> Callable[[Handle, Array, Array], Array | None] | None:
+        """After a run on a handle, `run` without its generality, for one kernel on two arrays.
+
+        It gives None if the workspace is busy.
+        """
+        ((shape, dtype),), launches = self._results, self._launches or []
+        if [step.buffers for _, step in launches] != [(0, 1, 2)] or not shape:
+            return None
+        record, plan, threads, pool = launches[0].record, self.plan, self._threads, self._pool
+        empty, launch = np.empty, pool.launch
+
+        def run(handle: Handle, a: Array, b: Array) -> Array | None:
+            if threads > 1:
+                pool.provide(threads)
+            result = empty(shape, dtype)
+            handle.last_operation = plan
+            return result if launch(record, handle._workspace, a, b, result) else None
+
+        return run
+
     def _compile(self) -> list[_Launch]:
         self._pool = pool.the_pool()
         steps = zip(self._kernels, self._schedule.steps, strict=True)

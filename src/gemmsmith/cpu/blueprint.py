@@ -57,3 +57,4 @@ class Blueprint:
     blocks: Blocks
     scratch: Scratch
     from_registers: bool
+    looks_ahead: bool  # tiles prefetch the next block of B

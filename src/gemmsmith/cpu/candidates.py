@@ -1,39 +1,67 @@
-"""The ways to compute a problem, each with an estimate of its cost or the reason it cannot serve.
+"""The ways to compute a problem, each with its estimated cost or the reason it cannot serve.
 
 Nothing here may depend on the number of threads, since the choice fixes the order of summation.
-Costs are in cycles, for a core that starts two multiply-adds and two loads each cycle. They only
-have to rank the candidates, and were fitted by timing every candidate on an AVX2 core.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
+from gemmsmith.cpu import costs
 from gemmsmith.cpu.atoms import Atom
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.tiles import DotTiling, OuterTiling, Tiling
 from gemmsmith.graph.dtypes import DType
-from gemmsmith.kernel import epilogue
-from gemmsmith.kernel.problem import Problem, Term
-from gemmsmith.kernel.views import View
+from gemmsmith.kernel.problem import Problem
 
-_LATENCY = 4
 _TALLEST = 6
 """Six rows leave registers for two vectors across out of 16, and for four out of 32."""
+
+
+class Method(NamedTuple):
+    """Which tiles to use, which terms' operands to pack, and the longest segment of K."""
+
+    tiling: Tiling
+    packs_a: tuple[bool, ...]
+    packs_b: tuple[bool, ...]
+    longest: int
+    slowdown: float = 1.0
 
 
 @dataclass(frozen=True)
 class Candidate:
     name: str
     problem: Problem
-    tiling: Tiling
-    packs_a: tuple[bool, ...]
-    packs_b: tuple[bool, ...]
-    segment: int
-    cycles: float
+    method: Method
+
+    @cached_property
+    def segment(self) -> int:
+        """The length of equal segments of K. Long ones are whole cache lines."""
+        depth, longest = max(self.problem.depth, 1), self.method.longest
+        count, unit = -(-depth // longest), min(longest, 16)
+        return -(-depth // (count * unit)) * unit
+
+    @property
+    def streams_b(self) -> bool:
+        """Whether a few rows of B are read side by side, which needs long runs to be fast."""
+        return bool(self.problem.terms) and self.method.longest <= 32
+
+    @cached_property
+    def cycles(self) -> float:
+        problem, (tiling, packs_a, packs_b, _, slowdown) = self.problem, self.method
+        rows, columns, lanes = problem.rows, problem.columns, tiling.atom.lanes
+        along_k = isinstance(tiling, DotTiling) or tiling.atom.depth > 1
+        packing = 0.0
+        for (a, b, depth, _), pack_a, pack_b in zip(problem.terms, packs_a, packs_b, strict=True):
+            b_block = (b.T, columns, depth) if along_k else (b, depth, columns)
+            packing += pack_a * costs.packing(a, rows, depth, lanes)
+            packing += pack_b * costs.packing(*b_block, lanes)
+        multiplying = slowdown * costs.multiplying(problem, tiling, self.segment)
+        return problem.groups * packing + multiplying + costs.finishing(problem, lanes)
 
 
 class Rejection(NamedTuple):
@@ -48,156 +76,114 @@ def panel_width(target: Target, dtype: DType) -> int:
 
 def candidates(problem: Problem, target: Target, caches: Caches) -> Iterator[Candidate | Rejection]:
     if not problem.terms:
-        yield _elementwise(problem, target)
+        yield Candidate("element-wise", problem, _elementwise(problem, target))
         return
+    # One form serves a packed B, so that a row's bits do not depend on the rows beside it.
     prepacked = any(term.b.panel_width for term in problem.terms)
     for oriented, suffix in ((problem, ""), (problem.transposed(), ", transposed")):
-        for name, build in _FORMS.items():
-            if prepacked and (suffix or build is not _outer_packed):
-                found: Candidate | str = "B is already packed"
+        for name, form in _FORMS.items():
+            ruled_out = prepacked and (suffix or form is not _outer_packed)
+            found = "B is already packed" if ruled_out else form(oriented, target, caches)
+            if isinstance(found, str):
+                yield Rejection(name + suffix, found)
             else:
-                found = build(name + suffix, oriented, target, caches)
-            yield Rejection(name + suffix, found) if isinstance(found, str) else found
+                # With neither side thin, a transposed store misses more often than it is costed.
+                handicap = 1.08 if suffix and oriented.columns > 32 else 1.0
+                method = found._replace(slowdown=found.slowdown * handicap)
+                yield Candidate(name + suffix, oriented, method)
 
 
-def _elementwise(problem: Problem, target: Target) -> Candidate:
-    widest = max([problem.dtype, *(step.dtype for step in problem.epilogue)], key=_itemsize)
-    atom = Atom.widest(target, widest)
-    tiling = OuterTiling(atom, heights=(8,), widths=(2 * atom.lanes, atom.lanes))
-    return Candidate("element-wise", problem, tiling, (), (), 1, _finishing(problem, atom))
+def _elementwise(problem: Problem, target: Target) -> Method:
+    dtypes = [problem.dtype, *(step.dtype for step in problem.epilogue)]
+    atom = Atom.widest(target, max(dtypes, key=lambda dtype: dtype.itemsize))
+    return Method(OuterTiling(atom, (8,), (2 * atom.lanes, atom.lanes)), (), (), 16)
 
 
-def _itemsize(dtype: DType) -> int:
-    return dtype.itemsize
+def _outer_packed(problem: Problem, target: Target, caches: Caches) -> Method:
+    wanted = panel_width(target, problem.dtype), problem.dtype
+    packs_b = tuple((term.b.panel_width, term.b.dtype) != wanted for term in problem.terms)
+    tiling = _outer_tiling(problem, target)
+    return Method(tiling, _packs_a(problem, caches), packs_b, _longest(problem, caches))
 
 
-def _outer_packed(name: str, problem: Problem, target: Target, caches: Caches) -> Candidate:
-    width = panel_width(target, problem.dtype)
-    packs_b = [(t.b.panel_width, t.b.dtype) != (width, problem.dtype) for t in problem.terms]
-    # A strip of A takes under half of L1, and leaves the rest to the stream from B.
-    segment = caches.l1 // (16 * problem.dtype.itemsize)
-    return _outer(name, problem, target, caches, tuple(packs_b), segment, 1.0)
-
-
-def _outer_in_place(name: str, problem: Problem, target: Target, caches: Caches) -> Candidate | str:
+def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method | str:
     if not all(term.b.has_contiguous_rows for term in problem.terms):
         return "B's rows are not contiguous"
+    if problem.rows > 8 * _TALLEST:
+        return "enough strips reuse B to pay for packing it"
     stride = max(abs(term.b.row_stride) for term in problem.terms)
-    segment, slowdown = caches.l1 // (16 * problem.dtype.itemsize), 1.0
+    longest, slowdown = _longest(problem, caches), 1.05
     if stride * problem.depth > caches.l1:
-        slowdown = 1.1
-        if stride >= 512:  # few enough rows for the hardware to follow each as a stream
-            segment, slowdown = 16, 1.3
-    packs_b = (False,) * len(problem.terms)
-    return _outer(name, problem, target, caches, packs_b, segment, slowdown)
-
-
-def _outer(
-    name: str,
-    problem: Problem,
-    target: Target,
-    caches: Caches,
-    packs_b: tuple[bool, ...],
-    segment: int,
-    slowdown: float,
-) -> Candidate:
-    tiling = _outer_tiling(problem, target)
-    lanes = tiling.atom.lanes
-
-    def packs_a(term: Term) -> bool:
-        is_small = abs(term.a.column_stride) * term.depth <= caches.l1
-        is_convenient = term.a.has_contiguous_rows or is_small or problem.rows < _TALLEST
-        return term.a.dtype != problem.dtype or not is_convenient
-
-    def tile(height: int, width: int) -> float:
-        vectors = width // lanes
-        step = max(height * vectors / 2, (height + vectors) / 2, _LATENCY)
-        return step * problem.depth * slowdown + height * vectors + 8
-
-    packs = tuple(map(packs_a, problem.terms))
-    cycles = _over_tiles(problem, tiling, tile) + _finishing(problem, tiling.atom)
-    for term, pack_a, pack_b in zip(problem.terms, packs, packs_b, strict=True):
-        cycles += pack_a * _packing(term.a, problem.rows, term.depth, lanes)
-        cycles += pack_b * _packing(term.b, term.depth, problem.columns, lanes)
-    return Candidate(name, problem, tiling, packs, packs_b, _even(problem, segment, 16), cycles)
+        slowdown = 1.2
+        if stride >= 512:  # few enough rows to be followed as streams; fewer still from memory
+            longest = 8 if stride * problem.depth > 32 * caches.l2 and problem.rows <= 8 else 32
+    tiling, packs_b = _outer_tiling(problem, target), (False,) * len(problem.terms)
+    return Method(tiling, _packs_a(problem, caches), packs_b, longest, slowdown)
 
 
 def _outer_tiling(problem: Problem, target: Target) -> OuterTiling:
     atom, panel = Atom.widest(target, problem.dtype), panel_width(target, problem.dtype)
-    rows = problem.rows
-    if rows <= 3:  # short tiles are wide, to have enough sums in flight
-        wide = max(panel, atom.lanes * (8 if rows == 1 else 4))
-        return OuterTiling(atom, (rows,), _distinct(wide, 2 * atom.lanes, atom.lanes))
-    heights = (4,) if rows in (4, 7, 8) else (_TALLEST, 4, 2)  # 4 + 4 beats 6 + 2
-    return OuterTiling(atom, heights, (panel, atom.lanes))
+    if problem.rows <= 3:  # short tiles are wide, to have enough sums in flight
+        wide = max(panel, atom.lanes * (8 if problem.rows == 1 else 4))
+        return OuterTiling(atom, (problem.rows,), (wide, 2 * atom.lanes, atom.lanes))
+    return OuterTiling(atom, _heights(problem.rows), (panel, atom.lanes))
 
 
-def _dot(name: str, problem: Problem, target: Target, caches: Caches) -> Candidate | str:
+def _heights(rows: int) -> tuple[int, ...]:
+    return (4,) if rows in (4, 7, 8) else (_TALLEST, 4, 2)  # 4 + 4 is faster than 6 + 2
+
+
+def _packs_a(problem: Problem, caches: Caches) -> tuple[bool, ...]:
+    """A is read in place, unless it needs converting or each step of K would miss the cache."""
+    return tuple(
+        a.dtype != problem.dtype or abs(a.column_stride) * min(depth, 512) > caches.l1
+        for a, _, depth, _ in problem.terms
+    )
+
+
+def _longest(problem: Problem, caches: Caches, steps: int = 1) -> int:
+    """512 keeps a strip of A in L1. A narrow B leaves room in L2 for longer runs along A's rows.
+
+    The cap bounds the rounding error of one running sum.
+    """
+    fits = caches.l2 // 2 // (max(problem.columns, 8) * problem.dtype.itemsize)
+    return min(max(fits, 512), 2048 * steps)
+
+
+def _folded(steps: int, problem: Problem, target: Target, caches: Caches) -> Method | str:
+    atom = Atom.widest(target, problem.dtype, steps)
+    width = panel_width(target, problem.dtype) // steps
+    if atom.lanes < 2 * steps or problem.columns > 3 * width:
+        return "the tile is too narrow"
+    if problem.depth < 64:
+        return "K is too short to pay for folding"
+    packs_a = tuple(not a.has_contiguous_rows or a.dtype != atom.dtype for a, *_ in problem.terms)
+    tiling = OuterTiling(atom, _heights(problem.rows), (width, atom.columns))
+    return Method(tiling, packs_a, (True,) * len(packs_a), _longest(problem, caches, steps))
+
+
+def _dot(problem: Problem, target: Target, caches: Caches) -> Method | str:
     atom = Atom.widest(target, problem.dtype)
     if problem.dtype.itemsize < 4:
         return "its sums are too narrow to add across lanes"
+    if problem.depth < atom.lanes:
+        return "K is shorter than a vector"
     tallest = (target.registers - 1) // 5
     heights = (
-        (problem.rows,) if problem.rows <= tallest else _distinct(tallest, (tallest + 1) // 2, 1)
+        (problem.rows,) if problem.rows <= tallest else (tallest, 2 * tallest // 3, tallest // 3)
     )
-    if target.registers == 16 and problem.rows > tallest:
-        heights = (3, 2, 1)
     tiling = DotTiling(atom, heights, (8, 4) if problem.rows == 1 else (4, 4))
-    segment = _even(problem, 1024, 16)
-    segments = max(-(-problem.depth // segment), 1)
-
-    def tile(height: int, width: int) -> float:
-        step = max(height * width / 2, (height + width) / 2, _LATENCY)
-        return step * -(-problem.depth // atom.lanes) * 1.15 + segments * (2 * height * width + 16)
-
-    packs_a = tuple(not t.a.has_contiguous_rows or t.a.dtype != atom.dtype for t in problem.terms)
+    packs_a = tuple(not a.has_contiguous_rows or a.dtype != atom.dtype for a, *_ in problem.terms)
     packs_b = tuple(not term.b.T.has_contiguous_rows for term in problem.terms)
-    cycles = _over_tiles(problem, tiling, tile) + _finishing(problem, atom)
-    for term, pack_a, pack_b in zip(problem.terms, packs_a, packs_b, strict=True):
-        cycles += pack_a * _packing(term.a, problem.rows, term.depth, atom.lanes)
-        cycles += pack_b * _packing(term.b.T, problem.columns, term.depth, atom.lanes)
-    return Candidate(name, problem, tiling, packs_a, packs_b, segment, cycles)
+    # Memory is fastest in long runs. With several strips, they share a block of B in L1 instead.
+    is_one_pass = problem.rows <= tallest and not any(packs_b)
+    return Method(tiling, packs_a, packs_b, 16384 if is_one_pass else 1024)
 
 
-_FORMS = {
+_FORMS: dict[str, Callable[[Problem, Target, Caches], Method | str]] = {
     "outer tiles, B packed": _outer_packed,
     "outer tiles, B in place": _outer_in_place,
+    "outer tiles, K folded by 2": partial(_folded, 2),
+    "outer tiles, K folded by 4": partial(_folded, 4),
     "dot tiles": _dot,
 }
-
-
-def _distinct(*sizes: int) -> tuple[int, ...]:
-    return tuple(dict.fromkeys(sizes))
-
-
-def _even(problem: Problem, longest: int, multiple: int) -> int:
-    """The length of equal segments of K, none longer than `longest`."""
-    count = max(-(-problem.depth // longest), 1)
-    return max(-(-problem.depth // (count * multiple)), 1) * multiple
-
-
-def _over_tiles(problem: Problem, tiling: Tiling, cost) -> float:
-    """The sum of `cost(height, width)` over all the tiles."""
-    whole, rest = divmod(problem.rows, tiling.height)
-    strips = [(tiling.height, whole), (min(h for h in tiling.heights if h >= rest), rest > 0)]
-    across, left = [], problem.columns
-    for width in tiling.widths[:-1]:
-        across.append((width, left // width))
-        left %= width
-    across.append((tiling.widths[-1], -(-left // tiling.widths[-1])))
-    one = sum(m * n * cost(height, width) for height, m in strips for width, n in across if m and n)
-    return problem.groups * len(problem.terms) * (one + 30 * (whole + 1))
-
-
-def _packing(source: View, rows: int, columns: int, lanes: int) -> float:
-    per_vector = 2.5 if source.has_contiguous_rows else 0.6 * lanes
-    if not source.has_contiguous_rows and not source.T.has_contiguous_rows:
-        per_vector = 1.5 * lanes
-    return per_vector * rows * -(-columns // lanes) + 4 * rows * source.has_contiguous_rows + 30
-
-
-def _finishing(problem: Problem, atom: Atom) -> float:
-    strided = sum(view.column_stride not in (0, view.dtype.itemsize) for view in problem.views)
-    vectors = -(-problem.columns // atom.lanes)
-    per_row = vectors * epilogue.cost(problem.epilogue) / 2 + 1.5 * strided * problem.columns
-    return problem.groups * problem.rows * (per_row + 6 * (problem.columns % atom.lanes > 0))

@@ -6,7 +6,6 @@ from functools import partial
 
 from gemmsmith import ir
 from gemmsmith.cpu.blueprint import Blueprint
-from gemmsmith.cpu.main_loop import main_loop
 from gemmsmith.cpu.planner import KernelPlan
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.protocol import Worker
@@ -16,6 +15,8 @@ from gemmsmith.kernel import parameters
 
 def generate(template: Blueprint) -> ir.Module:
     """A module with `kernel(worker, first, stop)`, which computes that range of cells."""
+    from gemmsmith.cpu.main_loop import main_loop  # with a warm cache, never needed
+
     module = ir.Module(template.machine)
     blueprint = parameters.bind(template, lambda context: Worker(context).words.pointer())
     with ir.function(module, "kernel", [ir.PTR, ir.I64, ir.I64]) as (context, first, stop):

@@ -6,12 +6,15 @@ stays in L2 while strips of A, each small enough for L1, are multiplied across i
 
 from __future__ import annotations
 
+from itertools import repeat
+
 from gemmsmith import ir
 from gemmsmith.cpu.blueprint import Blueprint, Region
 from gemmsmith.cpu.packing import pack
 from gemmsmith.cpu.sinks import Sink, drain
 from gemmsmith.cpu.strips import Strip, multiply_strip
 from gemmsmith.cpu.threads.protocol import Worker
+from gemmsmith.cpu.tiles import UNROLL
 from gemmsmith.ir import Int, Span, Value, blocks, when
 from gemmsmith.kernel.views import Matrix, View
 from gemmsmith.kernel.work import Item
@@ -50,26 +53,47 @@ class _ItemWork:
 
         with blocks(Span(0, depth), plan.blocks.depth) as segment:
             segments = [_within(segment, term.depth) for term in terms]
-            a = list(map(self._stage, self.a, plan.scratch.a, [rows] * len(terms), segments))
+            a = list(map(self._stage, self.a, plan.scratch.a, repeat(rows), segments))
             is_last = ir.as_value(segment.stop == depth)
 
             with blocks(columns, plan.blocks.b_columns) as part:
                 self.worker.check_in(rows.size * part.size * segment.size)
-                b = list(map(self._stage, self.b, plan.scratch.b, segments, [part] * len(terms)))
+                b = list(map(self._stage, self.b, plan.scratch.b, segments, repeat(part)))
+                upcoming = _next_block(segment, part, columns, is_last)
 
                 with blocks(Span(0, rows.size), plan.tiling.height) as strip:
                     planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
                     sink = self.sink.at(rows.start + strip.start, columns.start)
                     offset = part.start - columns.start
+                    ahead = self._share_of(upcoming, segment, rows.size - strip.stop)
                     for i, term in enumerate(terms):
                         follows = any(earlier.plane == term.plane for earlier in terms[:i])
-                        operands = a[i].at(strip.start, 0), b[i], planes[term.plane].at(0, offset)
-                        sizes = strip.size, part.size, segments[i].size
-                        resumed = ir.as_value(follows or segment.start > 0)
-                        work = Strip(*operands, *sizes, resumed)
+                        work = Strip(
+                            a=a[i].at(strip.start, 0),
+                            b=b[i],
+                            sums=planes[term.plane].at(0, offset),
+                            ahead=self.b[i].at(*ahead) if plan.looks_ahead else None,
+                            rows=strip.size,
+                            columns=part.size,
+                            depth=segments[i].size,
+                            resumed=ir.as_value(follows or segment.start > 0),
+                        )
                         multiply_strip(plan.tiling, work, sink.at(0, offset), is_last)
                     with when(is_last & (part.stop == columns.stop)):
                         self._finish(sink, planes, strip.size, columns.size)
+
+    def _share_of(
+        self, upcoming: tuple[Int, Int], segment: Span, rows_below: Int
+    ) -> tuple[Int, Int]:
+        """Where in B a strip prefetches. The last few strips share the next block between them.
+
+        Any sooner, and it would push this block out of L2. Earlier strips all ask for its first
+        part, which costs nothing after the first time.
+        """
+        height = self.plan.tiling.height
+        turn = ir.greater(UNROLL - 1 - (rows_below + (height - 1)) // height, 0)
+        row, column = upcoming
+        return row + turn * segment.size // UNROLL, column
 
     def _stage(self, source: Matrix, region: Region | None, rows: Span, columns: Span) -> Matrix:
         """A block of an operand where tiles will read it: in place, or packed into `region`."""
@@ -77,7 +101,7 @@ class _ItemWork:
         if region is None:
             return block
         atom, packed = self.plan.tiling.atom, self._in_scratch(region)
-        if packed.has_contiguous_rows:
+        if packed.has_contiguous_rows or packed.panel_width:
             pack(atom, block, packed, rows.size, columns.size)
         else:
             pack(atom, block.T, packed.T, columns.size, rows.size)
@@ -98,6 +122,13 @@ class _ItemWork:
     def _strip_of(self, plane: Matrix, strip: Span) -> Matrix:
         origin = plane.origin + strip.start * self.plan.scratch.strip_stride
         return Matrix(origin, plane.dtype, plane.row_stride, plane.column_stride)
+
+
+def _next_block(segment: Span, part: Span, columns: Span, is_last: Value) -> tuple[Int, Int]:
+    """The corner of the block of B that the loops come to after this one."""
+    across = part.stop < columns.stop
+    row = ir.select(across, segment.start, ir.select(is_last, 0, segment.stop))
+    return row, ir.select(across | is_last, part.stop, columns.start)
 
 
 def _within(segment: Span, depth: Int) -> Span:

@@ -15,6 +15,9 @@ _ROWS_AHEAD = 8
 @ir.subroutine
 def pack(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
     """Copy `source` to `target`, whose rows are contiguous and padded to whole vectors."""
+    if atom.depth > 1:
+        _interleave(atom, source, target, rows, columns)
+        return
     if source.has_contiguous_rows:
         _copy_rows(atom, source, target, rows, columns)
         return
@@ -60,6 +63,22 @@ def _transpose(
             squares = [ir.join(pieces[i::side]) for i in range(side)]
             for i, transposed in enumerate(ir.transpose_squares(squares)):
                 write.at(row, 0).store(i, 0, transposed)
+
+
+def _interleave(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
+    """Keep `atom.depth` rows of each column together, with zeros for the rows past the end."""
+    whole = rows & -atom.depth
+    with blocks(Span(0, columns), atom.columns) as vector:
+        lines = [source.T.at(column, 0) for column in _clamped(vector, atom.columns)]
+
+        def move(row: Int, count: Int | None) -> None:
+            pieces = [line.load(0, row, atom.depth, count).to(atom.type) for line in lines]
+            target.address(row, vector.start).store(ir.join(pieces))
+
+        with loop(whole, step=atom.depth) as row:
+            move(row, None)
+        with ir.when(whole < rows):
+            move(whole, rows - whole)
 
 
 def _clamped(vector: Span, lanes: int) -> list[Int]:

@@ -1,23 +1,22 @@
-"""Plans a kernel: picks a candidate, then sizes its blocks, its scratch and its share of work."""
+"""Plans a kernel: picks a candidate, then sizes its blocks, its scratch and its cells."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gemmsmith import ir
-from gemmsmith.cpu.blueprint import Blocks, Blueprint, Region, Scratch
+from gemmsmith.cpu import blocking, costs
+from gemmsmith.cpu.blueprint import Blueprint
 from gemmsmith.cpu.candidates import Candidate, Rejection, candidates, panel_width
 from gemmsmith.cpu.hardware import Caches
+from gemmsmith.cpu.scratch import lay_out
 from gemmsmith.cpu.targets import Target
-from gemmsmith.cpu.tiles import DotTiling, OuterTiling, Tiling
-from gemmsmith.kernel import epilogue
+from gemmsmith.cpu.tiles import OuterTiling
+from gemmsmith.ir import map_leaves
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
-from gemmsmith.kernel.work import Grid
 
-_CYCLES_FOR_A_THREAD = 20_000
+_CYCLES_FOR_A_THREAD = 12_000
 """Less work than this is over before a second core has fetched its operands."""
 
 _CHEAP_EPILOGUE = 8
@@ -28,9 +27,8 @@ _CHEAP_EPILOGUE = 8
 class KernelPlan:
     """One launch. `scratch_bytes` is for each thread."""
 
-    target: Target
     choice: Candidate
-    losers: tuple[Rejection, ...]
+    rivals: tuple[Candidate | Rejection, ...]
     blueprint: Blueprint
     threads: int
     scratch_bytes: int
@@ -49,151 +47,54 @@ def plan(
     """
     options = list(candidates(problem.with_unit_strides(), target, caches))
     choice = min((c for c in options if isinstance(c, Candidate)), key=lambda c: c.cycles)
-    losers = tuple(
-        Rejection(c.name, f"estimated to take {c.cycles / choice.cycles:.2f} times as long")
-        if isinstance(c, Candidate)
-        else c
-        for c in options
-        if c is not choice
-    )
+    tiling, panel = choice.method.tiling, panel_width(target, problem.dtype)
+
     threads = max(min(threads, int(choice.cycles // _CYCLES_FOR_A_THREAD)), 1)
-    panel = panel_width(target, problem.dtype)
-    for blocks in _shrinking(_blocks(choice, caches), choice.tiling):
-        scratch, scratch_bytes = _scratch(choice, blocks, panel)
+    for blocks in blocking.shrinking(blocking.blocks_for(choice, caches), tiling):
+        scratch, scratch_bytes = lay_out(choice, blocks, panel)
         if room is None or threads * scratch_bytes <= room:
             break
-    else:
-        threads = max(room // max(scratch_bytes, 1), 1) if room else 1
-    grid = _grid(choice, blocks, threads)
+    if room is not None and scratch_bytes:
+        threads = max(min(threads, room // scratch_bytes), 1)
+    grid = blocking.grid_for(choice, blocks, threads)
+
     blueprint = Blueprint(
         target.machine,
         _generalised(choice.problem),
-        ir.map_leaves(grid, Runtime),
-        choice.tiling,
-        ir.map_leaves(blocks, Runtime),
+        map_leaves(grid, Runtime),
+        tiling,
+        map_leaves(blocks, Runtime),
         scratch,
         _finishes_from_registers(choice),
+        _looks_ahead(choice),
     )
-    return KernelPlan(target, choice, losers, blueprint, min(threads, grid.cells), scratch_bytes)
-
-
-def _blocks(choice: Candidate, caches: Caches) -> Blocks:
-    problem, tiling, size = choice.problem, choice.tiling, choice.problem.dtype.itemsize
-    depth, packs_a = choice.segment, any(choice.packs_a)
-    if not problem.terms:
-        contiguous = all(view.column_stride in (0, view.dtype.itemsize) for view in problem.views)
-        columns = _share(problem.columns, 1 << 14 if contiguous else 256, tiling.width)
-        return Blocks(_share(problem.rows, 256, tiling.height), columns, depth, columns)
-
-    b_columns = caches.l2 // 2 // (depth * size * len(problem.terms))
-    # A strip's sums wait in L1 for the epilogue.
-    b_columns = min(b_columns, caches.l1 // 2 // (tiling.height * size * problem.planes))
-    columns, rows = b_columns, 1024
-    if isinstance(tiling, DotTiling) and not any(choice.packs_b):
-        columns, b_columns = 256, tiling.width
-    elif packs_a:
-        columns, rows = 1024, (512 if problem.columns > b_columns else 192)
-    b_columns = _share(problem.columns, b_columns, tiling.width)
-    columns = _share(problem.columns, columns, b_columns)
-    return Blocks(_share(problem.rows, rows, tiling.height), columns, depth, b_columns)
-
-
-def _shrinking(blocks: Blocks, tiling: Tiling) -> Iterator[Blocks]:
-    """The blocks, then ever smaller ones, down to a single tile."""
-    rows, columns, depth, b_columns = blocks
-    yield blocks
-    while (rows, columns) != (tiling.height, tiling.width):
-        if columns > b_columns:
-            columns = b_columns
-        elif rows > columns or columns == tiling.width:
-            rows = _round_up(rows // 2, tiling.height)
-        else:
-            columns = b_columns = _round_up(columns // 2, tiling.width)
-        yield Blocks(rows, columns, depth, b_columns)
-
-
-def _share(total: int, most: int, unit: int) -> int:
-    """The size of equal parts of `total`, in whole units and about `most` or less."""
-    units = -(-total // unit)
-    parts = -(-units // max(round(most / unit), 1))
-    return -(-units // parts) * unit
-
-
-def _grid(choice: Candidate, blocks: Blocks, threads: int) -> Grid:
-    """Cells small enough for threads to finish together, and large enough to reuse operands.
-
-    Each cell fetches, and may pack, its rows of A and its columns of B. Against the cost of its
-    multiply-adds, that is some columns' worth for A and some rows' worth for B.
-    """
-    problem, tiling = choice.problem, choice.tiling
-    a_cost, b_cost = (8 if any(packs) else 2 for packs in (choice.packs_a, choice.packs_b))
-
-    def overhead(grid: Grid) -> float:
-        return a_cost / grid.cell_columns + b_cost / grid.cell_rows
-
-    grid = Grid.over(problem.shape, blocks.rows, blocks.columns)
-    allowed = overhead(grid) + 0.03
-    while threads > 1 and grid.cells < 32 * threads:
-        rows, columns = grid.cell_rows, grid.cell_columns
-        shorter = _round_up(rows // 2, tiling.height), columns
-        narrower = rows, _round_up(columns // 2, max(tiling.width, 16))
-        halved = (Grid.over(problem.shape, *size) for size in (shorter, narrower) if all(size))
-        finer = min((new for new in halved if new.cells > grid.cells), key=overhead, default=None)
-        balanced = grid.cells >= 4 * threads or grid.cells % threads == 0
-        if finer is None or (balanced and overhead(finer) > allowed):
-            break
-        grid = finer
-    return grid
-
-
-def _scratch(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int]:
-    problem, tiling, size = choice.problem, choice.tiling, choice.problem.dtype.itemsize
-    used = 0
-
-    def reserve(length: int) -> Runtime:
-        nonlocal used
-        offset, used = used, used + _round_up(length, ir.CACHE_LINE)
-        return Runtime(offset)
-
-    def padded(elements: int) -> Runtime:
-        """An odd number of cache lines, so that rows fall in different cache sets."""
-        return Runtime((-(-elements * size // ir.CACHE_LINE) | 1) * ir.CACHE_LINE)
-
-    def rows_of(rows: int, columns: int) -> Region:
-        return Region(reserve(rows * padded(columns)), padded(columns), size)
-
-    def b_block() -> Region:
-        if isinstance(tiling, DotTiling):
-            columns = rows_of(blocks.b_columns, blocks.depth)
-            return Region(columns.offset, size, columns.row_stride)
-        stride = padded(blocks.depth * panel)
-        return Region(
-            reserve(-(-blocks.b_columns // panel) * stride), panel * size, size, panel, stride
-        )
-
-    b = tuple(b_block() if packs else None for packs in choice.packs_b)
-    a = tuple(rows_of(blocks.rows, blocks.depth) if packs else None for packs in choice.packs_a)
-    one_pass = problem.depth <= blocks.depth and blocks.columns == blocks.b_columns
-    height = tiling.height if one_pass else blocks.rows
-    sums = tuple(rows_of(height, blocks.columns) for _ in range(problem.planes))
-    return Scratch(a, b, sums, Runtime(0 if one_pass else padded(blocks.columns))), used
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    rivals = tuple(option for option in options if option is not choice)
+    return KernelPlan(choice, rivals, blueprint, min(threads, grid.cells), scratch_bytes)
 
 
 def _finishes_from_registers(choice: Candidate) -> bool:
-    problem = choice.problem
+    problem, tiling = choice.problem, choice.method.tiling
     return (
-        isinstance(choice.tiling, OuterTiling)
+        isinstance(tiling, OuterTiling)
+        and tiling.atom.depth == 1
         and len(problem.terms) == 1
-        and epilogue.cost(problem.epilogue) <= _CHEAP_EPILOGUE
-        and all(view.column_stride in (0, view.dtype.itemsize) for view in problem.views)
+        and costs.instructions(problem) <= _CHEAP_EPILOGUE
+        and all(view.is_unit_or_broadcast for view in problem.views)
     )
 
 
+def _looks_ahead(choice: Candidate) -> bool:
+    """It pays when few strips share a block of B, so that fetching it is much of the work."""
+    tiling, packs_b = choice.method.tiling, choice.method.packs_b
+    in_blocks = all(
+        b.panel_width or (packs and (b.has_contiguous_rows or b.T.has_contiguous_rows))
+        for (_, b, *_), packs in zip(choice.problem.terms, packs_b, strict=True)
+    )
+    return in_blocks and tiling.atom.depth == 1 and 4 <= choice.problem.rows <= blocking.FEW_ROWS
+
+
 def _generalised(problem: Problem) -> Problem:
+    """The problem with its sizes left to the launch."""
     terms = tuple(term._replace(depth=Runtime(term.depth)) for term in problem.terms)
     shape = tuple(map(Runtime, problem.shape))
     return replace(problem, shape=shape, terms=terms).with_views(View.generalised)

@@ -3,6 +3,7 @@
 The contract of a form's `multiply`:
 - `a` has one `Matrix` for each row of the tile, and `b` starts at the tile's first column.
 - It reads `depth` steps of K. With a `count`, it reads only that many columns of `b`.
+- It may prefetch `ahead`, which is some later part of B.
 - It returns each row's sums as vectors, left to right. Lanes beyond `count` are arbitrary.
 - An element's order of summation depends on `depth` alone, not on the size of its tile.
 """
@@ -11,7 +12,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -21,7 +22,12 @@ from gemmsmith.ir import Int, Value, Variable, loop
 from gemmsmith.kernel.views import Matrix
 
 Sums = list[list[Value]]
-Prefetch = Callable[[Value], None]
+
+UNROLL = 4
+"""Steps of K in each turn of a whole outer tile's loop. Each turn prefetches one row."""
+
+_BYTES_AHEAD = 256
+"""How far along its rows an unpacked B is prefetched. The hardware loses track of so many."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +52,10 @@ class Tiling(ABC):
         self,
         a: Sequence[Matrix],
         b: Matrix,
+        ahead: Matrix | None,
         width: int,
         depth: Int,
         count: Int | None,
-        prefetch: Prefetch,
     ) -> Sums: ...
 
 
@@ -58,43 +64,57 @@ class OuterTiling(Tiling):
     """Each step of K adds a column of A times a row of B. B's rows must be contiguous."""
 
     form = "outer"
-    UNROLL: ClassVar[int] = 4
 
     def multiply(
         self,
         a: Sequence[Matrix],
         b: Matrix,
+        ahead: Matrix | None,
         width: int,
         depth: Int,
         count: Int | None,
-        prefetch: Prefetch,
     ) -> Sums:
-        atom, starts = self.atom, range(0, width, self.atom.lanes)
+        atom, starts = self.atom, range(0, width, self.atom.columns)
         sums = [[Variable(atom.zero()) for _ in starts] for _ in a]
         mask = None if b.panel_width else count  # panels are padded
 
-        def advance(k: Value, steps: int) -> None:
+        def advance(k: Int, steps: int, live: Int | None = None) -> None:
             a_here, b_here = [row.at(0, k) for row in a], b.at(k, 0)
             tile = [[total.value for total in row] for row in sums]
-            for step in range(steps):
+            for step in range(0, steps, atom.depth):
+                if not b.panel_width and count is None:
+                    for j in range(0, width, ir.CACHE_LINE // b.dtype.itemsize):
+                        (b_here.address(step, j) + _BYTES_AHEAD).prefetch()
                 vectors = [atom.vector(b_here, step, j, mask) for j in starts]
                 for i, row in enumerate(a_here):
-                    element = atom.broadcast(row, 0, step)
+                    element = atom.broadcast(row, 0, step, live)
                     for j, vector in enumerate(vectors):
                         tile[i][j] = atom.multiply_add(element, vector, tile[i][j])
             for totals, values in zip(sums, tile, strict=True):
                 for total, value in zip(totals, values, strict=True):
                     total.value = value
 
-        unrolled: Int = 0
-        if (len(a), width) == (self.height, self.width) and count is None:
-            unrolled = depth & -self.UNROLL
-            with loop(unrolled, step=self.UNROLL) as k:
-                prefetch(k)
-                advance(k, self.UNROLL)
-        with loop(unrolled, depth) as k:
-            advance(k, 1)
-        return [[total.value for total in row] for row in sums]
+        done: Int = 0
+        is_main = (len(a), width) == (self.height, self.width) and count is None
+        for steps in [UNROLL * atom.depth] * is_main + [atom.depth]:
+            stop = depth & -steps
+            with loop(done, stop, step=steps) as k:
+                if steps > atom.depth and ahead is not None:
+                    _prefetch_row(ahead, k >> (UNROLL.bit_length() - 1), width)
+                advance(k, steps)
+            done = stop
+        if atom.depth > 1:
+            with ir.when(done < depth):
+                advance(done, atom.depth, depth - done)
+        return [atom.totals([total.value for total in row]) for row in sums]
+
+
+def _prefetch_row(ahead: Matrix, row: Value, width: int) -> None:
+    """As many lines as a row has. If it is the columns that are contiguous, they take turns."""
+    per_line = ir.CACHE_LINE // ahead.dtype.itemsize
+    turn = 0 if ahead.has_contiguous_rows else row & (min(per_line, width) - 1)
+    for j in range(0, width, per_line):
+        ahead.address(row - turn, turn + j).prefetch(level=2)
 
 
 @dataclass(frozen=True)
@@ -110,10 +130,10 @@ class DotTiling(Tiling):
         self,
         a: Sequence[Matrix],
         b: Matrix,
+        ahead: Matrix | None,
         width: int,
         depth: Int,
         count: Int | None,
-        prefetch: Prefetch,
     ) -> Sums:
         atom = self.atom
         columns = [b.T.at(j if count is None else ir.lesser(count - 1, j), 0) for j in range(width)]
@@ -129,8 +149,6 @@ class DotTiling(Tiling):
         per_line = max(ir.CACHE_LINE // (atom.lanes * b.dtype.itemsize), 1)
         lines = depth & -(per_line * atom.lanes)
         with loop(lines, step=per_line * atom.lanes) as k:
-            for column in columns:
-                column.address(width, k).prefetch(level=2)
             for step in range(per_line):
                 advance(k + step * atom.lanes, None)
         with loop(lines, depth, step=atom.lanes) as k:

@@ -2,38 +2,48 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
 
 BOOL, INT32, INT64, UINT64 = (np.dtype(name) for name in ("bool", "int32", "int64", "uint64"))
 FLOAT16, FLOAT32, FLOAT64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-
-NARROW_FLOATS = (FLOAT16, BFLOAT16)
-FLOATS = (*NARROW_FLOATS, FLOAT32, FLOAT64)
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-_SUPPORTED = {dtype: dtype for dtype in (BOOL, *INTEGERS, *FLOATS)}
+_NUMPYS_OWN = {dtype: dtype for dtype in (BOOL, *INTEGERS, FLOAT16, FLOAT32, FLOAT64)}
+
+# Known by name, because importing ml_dtypes can take a second. Whoever has such an array has paid.
+_FROM_ML_DTYPES = ("bfloat16",)
 
 
 def supported(dtype: Any, what: str) -> DType:
     """`dtype` in native byte order, or a TypeError that blames `what`."""
+    if isinstance(dtype, str) and dtype in _FROM_ML_DTYPES:
+        dtype = getattr(importlib.import_module("ml_dtypes"), dtype)
     given = np.dtype(dtype)
-    found = _SUPPORTED.get(given if given.isnative else given.newbyteorder())
-    if found is None:
+    native = given if given.isnative else given.newbyteorder()
+    if native not in _NUMPYS_OWN and not is_narrow(native):
         raise TypeError(
             f"{what} has dtype {given}; the supported dtypes are bool, the integers, "
             "float16, bfloat16, float32 and float64"
         )
-    return found
+    return _NUMPYS_OWN.get(native, native)
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Whether this is a float with fewer bits than float32."""
+    return dtype.type.__name__ in ("float16", *_FROM_ML_DTYPES)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or is_narrow(dtype)
 
 
 def carried(dtype: DType) -> DType:
     """The type in which values of `dtype` are computed and passed from step to step."""
-    return FLOAT32 if dtype in NARROW_FLOATS else dtype
+    return FLOAT32 if is_narrow(dtype) else dtype
 
 
 def of_product(a: DType, b: DType) -> DType:
@@ -45,11 +55,11 @@ def of_product(a: DType, b: DType) -> DType:
 def promoted(a: DType, b: DType) -> DType:
     """`np.result_type`, which has no answer for bfloat16 with float16 or a wide integer."""
     try:
-        return _SUPPORTED[np.result_type(a, b)]
+        return supported(np.result_type(a, b), "the result")
     except np.exceptions.DTypePromotionError:
         return promoted(carried(a), carried(b))
 
 
 def can_store(value: DType, target: DType) -> bool:
     """NumPy's "same_kind" rule: precision may be lost, but not a fraction or a sign."""
-    return target in FLOATS or (value not in FLOATS and np.can_cast(value, target, "same_kind"))
+    return is_float(target) or (not is_float(value) and np.can_cast(value, target, "same_kind"))

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gemmsmith.graph import dtypes
-from gemmsmith.graph.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, NARROW_FLOATS, UINT64, DType
+from gemmsmith.graph.dtypes import BOOL, FLOAT64, INTEGERS, UINT64, DType
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, Shape, constant, node, value_of
 
@@ -17,20 +17,23 @@ Term: TypeAlias = Node | int | float
 """An array, or a Python number, which takes the dtype of the array that it meets."""
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-UFUNCS = frozenset(
-    (
-        *COMPARISONS,
-        *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power"),
-        *("negative", "positive", "absolute", "fabs", "sign", "square", "reciprocal", "conjugate"),
-        *("maximum", "minimum", "fmax", "fmin", "copysign", "heaviside", "deg2rad", "rad2deg"),
-        *("floor", "ceil", "trunc", "rint", "isnan", "isinf", "isfinite", "signbit"),
-        *("logical_and", "logical_or", "logical_xor", "logical_not"),
-        *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
-        *("sqrt", "cbrt", "hypot", "exp", "exp2", "expm1", "logaddexp"),
-        *("log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
-        *("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
-    )
+TRANSCENDENTAL = (
+    *("cbrt", "hypot", "power", "exp", "exp2", "expm1", "logaddexp"),
+    *("log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
+    *("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
+    *("erf", "gelu", "gelu_tanh", "sigmoid", "silu", "softplus"),
 )
+_OPERATIONS = (
+    *COMPARISONS,
+    *TRANSCENDENTAL,
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "sqrt"),
+    *("negative", "positive", "absolute", "fabs", "sign", "square", "reciprocal", "conjugate"),
+    *("maximum", "minimum", "fmax", "fmin", "copysign", "heaviside", "deg2rad", "rad2deg"),
+    *("floor", "ceil", "trunc", "rint", "isnan", "isinf", "isfinite", "signbit"),
+    *("logical_and", "logical_or", "logical_xor", "logical_not"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
+)
+UFUNCS = frozenset(getattr(np, name) for name in _OPERATIONS if name in vars(np))
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -57,8 +60,8 @@ def convert(x: Term, dtype: DType) -> Node:
 
 
 def astype(x: Node, dtype: DType) -> Node:
-    if dtype in NARROW_FLOATS:
-        return combine("round", [x if x.dtype in FLOATS else convert(x, FLOAT64)], dtype)
+    if dtypes.is_narrow(dtype):
+        return combine("round", [x if dtypes.is_float(x.dtype) else convert(x, FLOAT64)], dtype)
     return convert(x, dtype)
 
 
@@ -103,7 +106,7 @@ def _power(base: Node, exponent: Node) -> Node:
         squared = combine("square", [base], dtype)
         cubed = combine("multiply", [squared, base], dtype)
         return (base, squared, cubed, combine("square", [squared], dtype))[int(known) - 1]
-    if dtype in FLOATS and known in (0.5, -1):
+    if dtypes.is_float(dtype) and known in (0.5, -1):
         return combine("sqrt" if known == 0.5 else "reciprocal", [base], dtype)
     if dtype.kind == "i" and known is not None and known < 0:
         raise ValueError("integers to negative integer powers are not allowed")
@@ -137,6 +140,6 @@ def clip(x: Node, low: Term | None, high: Term | None) -> Node:
 
 def activation(name: str, x: Node, *parameters: Term) -> Node:
     """One of the functions that NumPy lacks. All but ReLU turn integers into floats."""
-    keeps_dtype = x.dtype in FLOATS or name == "relu"
+    keeps_dtype = dtypes.is_float(x.dtype) or name == "relu"
     dtype = x.dtype if keeps_dtype else dtypes.promoted(x.dtype, dtypes.FLOAT32)
     return combine(name, [convert(term, dtype) for term in (x, *parameters)], dtype)

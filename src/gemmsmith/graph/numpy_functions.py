@@ -41,8 +41,8 @@ FUNCTIONS.update(
         np.broadcast_to: lambda array, shape: array.viewed(views.broadcast_to, shape),
         np.reshape: lambda a, shape: a.viewed(views.reshape, shape),
         np.ravel: lambda a: a.viewed(views.reshape, -1),
-        np.zeros_like: lambda a, dtype=None: full_like(a, 0, dtype),
-        np.ones_like: lambda a, dtype=None: full_like(a, 1, dtype),
+        np.zeros_like: lambda a, dtype=None: np.full_like(a, 0, dtype),
+        np.ones_like: lambda a, dtype=None: np.full_like(a, 1, dtype),
         np.isposinf: lambda x: x == np.inf,
         np.isneginf: lambda x: x == -np.inf,
         np.linalg.matmul: np.matmul,
@@ -66,7 +66,7 @@ def clip(
 
 @stands_in_for(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
-    if a.dtype not in dtypes.FLOATS:
+    if not dtypes.is_float(a.dtype):
         return a.copy() if decimals >= 0 else round_(a.astype(float), decimals).astype(a.dtype)
     scale = 10.0 ** abs(decimals)
     if decimals == 0:

@@ -209,7 +209,7 @@ def _call(ufunc: Any, terms: list[Term]) -> Node:
     name = ufunc.__name__
     if ufunc is np.matmul:
         return products.matmul(as_node(terms[0]), as_node(terms[1]))
-    if name in elementwise.UFUNCS and ufunc is getattr(np, name):
+    if ufunc in elementwise.UFUNCS:
         return elementwise.apply(ufunc, *terms)
     if name in _SCIPY_UFUNCS:
         return elementwise.activation(_SCIPY_UFUNCS[name], as_node(terms[0]))

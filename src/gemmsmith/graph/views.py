@@ -116,7 +116,7 @@ def _one_for_each_axis(key: tuple[Any, ...], ndim: int) -> list[Any]:
 def _plain_index(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
-    if isinstance(item, bool) or getattr(item, "ndim", 0) or not hasattr(item, "__index__"):
+    if isinstance(item, bool) or getattr(item, "shape", None) or not hasattr(item, "__index__"):
         raise refusal(
             "indexing with an array, a list or a mask",
             "Use np.where for a mask, or index outside the fused function.",

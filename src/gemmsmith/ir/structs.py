@@ -73,7 +73,7 @@ class Struct:
         return WORD * len(cls.names)
 
     @classmethod
-    def words(cls, **fields: int) -> list[int]:
+    def laid_out(cls, **fields: int) -> list[int]:
         """The structure as Python lays it out. Fields that are left out are zero."""
         return [fields.get(name, 0) for name in cls.names]
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gemmsmith import ir
 from gemmsmith.ir import Int, Value
 from gemmsmith.kernel import operators
-from gemmsmith.kernel.formats import FORMATS
+from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.problem import Instruction
 from gemmsmith.kernel.views import Matrix, is_fixed
 
 
-class Fragment(NamedTuple):
+@dataclass(frozen=True)
+class Fragment:
     """`lanes` neighbours in a row of the product, of which `count` exist (None: all of them)."""
 
     row: Int
@@ -21,11 +22,6 @@ class Fragment(NamedTuple):
     lanes: int
     count: Int | None
     sums: Callable[[int], Value]
-
-
-def cost(instructions: Sequence[Instruction]) -> int:
-    """Roughly how many vector instructions an epilogue takes for each vector of the output."""
-    return sum(operators.cost(op) for op, *_ in instructions if op not in ("sum", "constant"))
 
 
 class Epilogue:
@@ -50,14 +46,14 @@ class Epilogue:
                 self._along_row[position] = operators.generate(step.op, step.dtype, *args)
 
     def finish(self, fragment: Fragment) -> None:
-        row, column, lanes, count, sums = fragment
+        row, column, lanes, count = fragment.row, fragment.column, fragment.lanes, fragment.count
         values = dict(self._along_row)
         for position, step in enumerate(self._instructions):
             if position in values:
                 continue
             args = [values[i] for i in step.inputs]
             if step.op == "sum":
-                values[position] = sums(step.detail)
+                values[position] = fragment.sums(step.detail)
             elif step.op == "load":
                 values[position] = self._matrices[step.detail].load(row, column, lanes, count)
             elif step.op == "store":
@@ -67,5 +63,5 @@ class Epilogue:
 
 
 def _constant(step: Instruction) -> Value:
-    type = FORMATS[step.dtype].carried
+    type = format_of(step.dtype).carried
     return ir.as_value(step.detail).to(type.signed).view(type)

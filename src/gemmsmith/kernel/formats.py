@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from gemmsmith import ir
-from gemmsmith.graph import dtypes
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.ir import BOOL, F16, F32, F64, U8, U16, U32, U64, Type, Value
 
@@ -63,7 +64,7 @@ class Float16(Format):
             return single.to(F16).view(U16)
         magnitude = ir.absolute(single)
         normal = ir.lesser(_shift_to_even(magnitude.view(U32) - self._REBIAS, 13), 0x7C00)
-        # Beside 0.5, a float32's last place is a half's smallest step, so the sum does the rounding.
+        # Beside 0.5, a float32's last place is a half's smallest step, so this sum rounds.
         subnormal = (magnitude + 0.5).view(U32) & 0x7FF
         bits = ir.select(magnitude < 2.0**-14, subnormal, normal)
         bits = ir.select(single != single, 0x7E00, bits)
@@ -82,8 +83,9 @@ def _narrow_to_odd(value: Value) -> Value:
     return ((bits | ((bits & lost) + lost)) & ~lost).view(F64).to(F32)
 
 
-FORMATS: dict[DType, Format] = {
-    dtypes.BOOL: Bool(U8, BOOL),
-    dtypes.FLOAT16: Float16(U16, F32),
-    dtypes.BFLOAT16: BFloat16(U16, F32),
-} | {dtype: Format(Type.of(dtype)) for dtype in (*dtypes.INTEGERS, dtypes.FLOAT32, dtypes.FLOAT64)}
+_CONVERTED = {"bool": Bool(U8, BOOL), "float16": Float16(U16, F32), "bfloat16": BFloat16(U16, F32)}
+
+
+@cache
+def format_of(dtype: DType) -> Format:
+    return _CONVERTED.get(dtype.name) or Format(Type.of(dtype))

@@ -72,7 +72,9 @@ class Lowering:
         if self._is_leaf(node):
             return self._emit("load", node.dtype, detail=self._view(self._place(node), axes))
         inputs = [self._position(arg, argument_axes(node, axes, arg)) for arg in node.args]
-        return inputs[0] if node.op == "axes" else self._emit(node.op, node.dtype, *inputs)
+        if node.op == "axes" or (node.op == "cast" and node.dtype == node.args[0].dtype):
+            return inputs[0]
+        return self._emit(node.op, node.dtype, *inputs)
 
     def _position(self, node: Node, axes: Axes) -> int:
         """Each use of a number is its own parameter: two that are equal now may differ later."""

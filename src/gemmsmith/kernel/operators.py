@@ -10,14 +10,14 @@ from gemmsmith import ir
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.ir import I32, I64, Type, Value, select
 from gemmsmith.ir import math as vector_math
-from gemmsmith.kernel.formats import FORMATS
+from gemmsmith.kernel.formats import format_of
 
 Operator = Callable[..., Value]
 
 
 def generate(op: str, dtype: DType, *args: Value) -> Value:
     """Apply `op`, whose result has `dtype`, to values in their carried types."""
-    format = FORMATS[dtype]
+    format = format_of(dtype)
     if op == "cast":
         return cast(args[0], format.carried)
     if op == "round":
@@ -26,12 +26,6 @@ def generate(op: str, dtype: DType, *args: Value) -> Value:
         return select(*args)
     table = {"f": _ON_FLOATS, "b": _ON_BOOLS}.get(args[0].type.kind, _ON_INTEGERS)
     return (table.get(op) or getattr(vector_math, op))(*ir.unify(*args))
-
-
-def cost(op: str) -> int:
-    """Roughly how many vector instructions an operation takes."""
-    is_long = op in ("floor_divide", "remainder", "fmod") or op in vector_math.__all__
-    return 24 if is_long else 4 if op in ("divide", "sqrt", "reciprocal", "round") else 1
 
 
 def cast(x: Value, element: Type) -> Value:

@@ -43,7 +43,7 @@ class _Scheduler:
         self._order = in_order(self.targets)
 
     def _aim(self, node: Node, target: Layout) -> None:
-        """Arrange for a result to be written. A reshaped one is written straight from its source."""
+        """Arrange for a result to be written. A reshaped one is written by its source."""
         while node.op == "reshape" and (source := target.reshaped(node.args[0].shape)):
             node, target = node.args[0], source
         self.targets[_copy_of(node)] = target

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from gemmsmith import ir
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.ir import Int, Pointer, Value
-from gemmsmith.kernel.formats import FORMATS
+from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.parameters import Runtime
 
 
@@ -39,6 +39,11 @@ class View:
         return self.column_stride == self.dtype.itemsize
 
     @property
+    def is_unit_or_broadcast(self) -> bool:
+        """Whether a vector of a row is one plain load."""
+        return self.column_stride in (0, self.dtype.itemsize)
+
+    @property
     def T(self) -> View:
         return replace(self, strides=(*self.strides[:-2], self.column_stride, self.row_stride))
 
@@ -60,7 +65,8 @@ class View:
         origin = buffer + self.offset
         for coordinate, stride in zip(group, self.strides[:-2], strict=True):
             origin += coordinate * stride
-        return Matrix(origin, self.dtype, *self.strides[-2:], self.panel_width, self.panel_stride)
+        panels = self.panel_width, self.panel_stride
+        return Matrix(origin, self.dtype, self.row_stride, self.column_stride, *panels)
 
 
 @dataclass(frozen=True)
@@ -103,7 +109,7 @@ class Matrix:
 
         A row of one repeated value gives a scalar.
         """
-        format, at = FORMATS[self.dtype], self.address(row, column)
+        format, at = format_of(self.dtype), self.address(row, column)
         if is_fixed(self.column_stride, 0):
             return format.decode(at.load(format.stored))
         type = format.stored.vector(lanes)
@@ -112,7 +118,7 @@ class Matrix:
         return format.decode(at.gather(type, self.column_stride, count))
 
     def store(self, row: Int, column: Int, value: Value, count: Int | None = None) -> None:
-        bits, at = FORMATS[self.dtype].encode(value), self.address(row, column)
+        bits, at = format_of(self.dtype).encode(value), self.address(row, column)
         if self.has_contiguous_rows:
             at.store(bits, count)
         else:

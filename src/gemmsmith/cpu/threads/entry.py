@@ -1,7 +1,11 @@
-"""Generates the function that Python calls to launch a kernel.
+"""Generates the two METH_FASTCALL functions that Python calls.
 
-It is a METH_FASTCALL function, `launch(record, workspace, *buffers)`, bound to the pool. All its
-arguments are NumPy arrays. It returns False, having done nothing, if the workspace is in use.
+`launch(record, workspace, *buffers)` is bound to the pool, and all its arguments are NumPy arrays.
+It runs a kernel, or returns False, having done nothing, if the workspace is in use.
+
+`layouts(a, b)` is bound to the ndarray type. It returns bytes that tell its arguments' dtypes,
+shapes and strides, which are empty unless both are plain arrays. Building such a key in Python
+takes longer than a 16 x 16 x 16 product.
 """
 
 from __future__ import annotations
@@ -9,11 +13,12 @@ from __future__ import annotations
 from gemmsmith import ir
 from gemmsmith.cpu.threads import crew, jobs
 from gemmsmith.cpu.threads.protocol import Job, Launch, Pool
-from gemmsmith.ir import I64, PTR, Pointer, Value, loop, when
+from gemmsmith.ir import I64, PTR, Field, Pointer, Struct, Value, loop, when
 
-EXPORTS = ("launch", "serve")
+EXPORTS = ("launch", "layouts", "serve")
 PYTHON_API = (
     "PyBool_FromLong",
+    "PyBytes_FromStringAndSize",
     "PyErr_CheckSignals",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
@@ -22,8 +27,25 @@ PYTHON_API = (
     "PyThread_release_lock",
 )
 OBJECT_HEADER = object.__basicsize__
+_MOST_AXES = 64
 WORKSPACE_HEADER = 2 * ir.CACHE_LINE
 """Room for the word that marks a workspace as in use, and for aligning what follows."""
+
+
+class _Array(Struct):
+    """What follows the object header in NumPy's stable ABI."""
+
+    data = Field()
+    ndim = Field()  # a C int
+    shape = Field()
+    strides = Field()
+    base = Field()
+    dtype = Field()
+
+
+class _DType(Struct):
+    scalar_type = Field()
+    identity = Field()  # its kind, letter, byte order and number
 
 
 def generate(machine: ir.Machine) -> ir.Module:
@@ -32,6 +54,8 @@ def generate(machine: ir.Machine) -> ir.Module:
     crew.define(module)
     with ir.function(module, "launch", [PTR, PTR, I64], PTR) as (pool, arguments, count):
         _launch(Pool(_data(Pointer(pool))), Pointer(arguments), count)
+    with ir.function(module, "layouts", [PTR, PTR, I64], PTR) as (ndarray, arguments, _):
+        _layouts(ndarray, Pointer(arguments))
     return module
 
 
@@ -60,6 +84,26 @@ def _launch(pool: Pool, arguments: Pointer, count: Value) -> None:
     ir.leave(ir.call("PyBool_FromLong", PTR, 1))
 
 
+def _layouts(ndarray: Value, arguments: Pointer) -> None:
+    key, size = ir.stack(2 * (2 + 2 * _MOST_AXES) * ir.WORD), ir.Variable(0)
+
+    def append(word: Value) -> None:
+        (key + size.value).store(word)
+        size.value += ir.WORD
+
+    with loop(2 * ir.WORD, step=ir.WORD) as offset:
+        thing = (arguments + offset).load_pointer()
+        with when((thing + (OBJECT_HEADER - ir.WORD)).load(PTR) != ndarray):
+            ir.leave(ir.call("PyBytes_FromStringAndSize", PTR, key.address, 0))
+        array = _Array(thing + OBJECT_HEADER)
+        ndim = array.ndim.at.load(ir.I32).to(I64)
+        append(ndim)
+        append(_DType(array.dtype.pointer() + OBJECT_HEADER).identity.get())
+        with loop(ndim * ir.WORD, step=ir.WORD) as axis:
+            append((array.shape.pointer() + axis).load(I64))
+            append((array.strides.pointer() + axis).load(I64))
+    ir.leave(ir.call("PyBytes_FromStringAndSize", PTR, key.address, size.value))
+
+
 def _data(array: Pointer) -> Pointer:
-    """NumPy's stable ABI puts the data pointer first in an array object."""
-    return (array + OBJECT_HEADER).load_pointer()
+    return _Array(array + OBJECT_HEADER).data.pointer()

@@ -24,7 +24,12 @@ _METH_FASTCALL = 0x80
 
 
 class ThreadPool:
-    """The one pool of the process. `launch` is the generated entry point."""
+    """The one pool of the process. `launch` and `layouts` are generated; see `entry`."""
+
+    _seats: int  # threads started
+    _ready: int  # threads provided for
+    _modules: int  # how many there were at the last search for OpenMP
+    _openmp: openmp.Runtime | None
 
     def __init__(self) -> None:
         machine = targets.PORTABLE.machine
@@ -34,6 +39,7 @@ class ThreadPool:
         self._serve = exports["serve"]
         self._words = immortal(np.zeros((MOST_THREADS, SEAT_BYTES // ir.WORD), np.int64))
         self.launch: Callable[..., bool] = _python_function(exports["launch"], self._words)
+        self.layouts: Callable[[Any, Any], bytes] = _python_function(exports["layouts"], np.ndarray)
         self._forget_threads()
         os.register_at_fork(before=self._before_fork, after_in_child=self._forget_threads)
 
@@ -58,7 +64,7 @@ class ThreadPool:
         if not lock:
             return False
         _python_api("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
-        seat[: len(Seat.names)] = Seat.words(lock=lock)
+        seat[: len(Seat.names)] = Seat.laid_out(lock=lock)
         start = _python_api("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
         return bool(start(self._serve, seat.ctypes.data) != -1)
 
@@ -72,7 +78,7 @@ class ThreadPool:
     def _forget_threads(self) -> None:
         self._words[:] = 0
         self._seats = self._ready = self._modules = 0
-        self._openmp: openmp.Runtime | None = None
+        self._openmp = None
 
 
 @cache
@@ -87,7 +93,7 @@ def the_pool() -> ThreadPool:
 
 def record(kernel: int, cells: int, threads: int, scratch: int, words: Sequence[int]) -> Array:
     """The first argument of `launch`."""
-    header = Launch.words(kernel=kernel, cells=cells, threads=threads, scratch_bytes=scratch)
+    header = Launch.laid_out(kernel=kernel, cells=cells, threads=threads, scratch_bytes=scratch)
     return np.array([*header, *words], np.int64)
 
 
@@ -112,7 +118,7 @@ class _MethodDefinition(ctypes.Structure):
 
 
 def _python_function(address: int, bound: object) -> Any:
-    definition = immortal(_MethodDefinition(b"launch", address, _METH_FASTCALL, None))
+    definition = immortal(_MethodDefinition(b"gemmsmith", address, _METH_FASTCALL, None))
     pointer, thing = ctypes.c_void_p, ctypes.py_object
     create = _python_api("PyCFunction_NewEx", thing, pointer, thing, pointer)
     return create(ctypes.addressof(definition), bound, None)

@@ -1,0 +1,68 @@
+"""Estimates of a kernel's cycles on one core, good enough to rank candidates and count threads.
+
+They assume two multiply-adds and two loads each cycle. The other constants were fitted by timing
+every candidate on random shapes on an AVX2 core.
+"""
+
+from __future__ import annotations
+
+from gemmsmith.cpu.tiles import DotTiling, Tiling
+from gemmsmith.graph.elementwise import TRANSCENDENTAL
+from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.views import View
+
+_LATENCY = 4
+_INSTRUCTIONS = {
+    **dict.fromkeys(("sum", "constant"), 0),
+    **dict.fromkeys(("divide", "sqrt", "reciprocal", "round", "hardswish"), 4),
+    **dict.fromkeys(("floor_divide", "remainder", "fmod", *TRANSCENDENTAL), 20),
+}
+
+
+def multiplying(problem: Problem, tiling: Tiling, segment: int) -> float:
+    whole, rest = divmod(problem.rows, tiling.height)
+    strips = [(tiling.height, whole), (min(h for h in tiling.heights if h >= rest), min(rest, 1))]
+    across, left = [], problem.columns
+    for width in tiling.widths:
+        across.append((width, left // width))
+        left %= width
+    across.append((tiling.widths[-1], min(left, 1)))
+
+    segments = max(-(-problem.depth // segment), 1)
+    cycles = 40.0 * segments * (whole + 1)
+    for height, down in strips:
+        for width, count in across:
+            step, ending, steps = _tile(tiling, height, width)
+            cycles += down * count * (step * -(-problem.depth // steps) + ending * segments)
+    return cycles * problem.groups * len(problem.terms)
+
+
+def _tile(tiling: Tiling, height: int, width: int) -> tuple[float, float, int]:
+    """Cycles for a step of the K loop, cycles to end a segment, and how much of K a step takes."""
+    atom = tiling.atom
+    is_dot = isinstance(tiling, DotTiling)
+    vectors = width if is_dot else width // atom.columns
+    step = max(height * vectors / 2, (height + vectors) / 2, _LATENCY)
+    if is_dot:  # its operands come from L2 as fast as L2 can give them
+        return 1.2 * step, 2.5 * height * vectors + 20, atom.lanes
+    return step, height * vectors * (1 if atom.depth == 1 else 2) + 10, atom.depth
+
+
+def packing(source: View, rows: int, columns: int, lanes: int) -> float:
+    """To pack one matrix into contiguous rows."""
+    vectors = rows * -(-columns // lanes)
+    if source.has_contiguous_rows:
+        return 2.5 * vectors + 6 * rows + 30
+    return (0.6 if source.T.has_contiguous_rows else 1.5) * lanes * vectors + 30
+
+
+def instructions(problem: Problem) -> int:
+    """Roughly how many instructions the epilogue takes for each vector."""
+    return sum(_INSTRUCTIONS.get(step.op, 1) for step in problem.epilogue)
+
+
+def finishing(problem: Problem, lanes: int) -> float:
+    strided = sum(not view.is_unit_or_broadcast for view in problem.views)
+    vectors = -(-problem.columns // lanes)
+    per_row = vectors * instructions(problem) / 2 + 1.5 * strided * problem.columns
+    return problem.groups * problem.rows * (per_row + 8 * (problem.columns % lanes > 0))

@@ -1,0 +1,54 @@
+"""Lays out each thread's scratch memory."""
+
+from __future__ import annotations
+
+from gemmsmith.cpu.blocking import round_up
+from gemmsmith.cpu.blueprint import Blocks, Region, Scratch
+from gemmsmith.cpu.candidates import Candidate
+from gemmsmith.cpu.tiles import DotTiling
+from gemmsmith.ir import CACHE_LINE
+from gemmsmith.kernel.parameters import Runtime
+
+
+def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int]:
+    """The regions that a kernel needs, and their total size."""
+    problem, (tiling, packs_a, packs_b, *_) = choice.problem, choice.method
+    arena = _Arena(problem.dtype.itemsize)
+
+    def b_block() -> Region:
+        if isinstance(tiling, DotTiling):
+            columns = arena.rows(blocks.b_columns, blocks.depth)
+            return Region(columns.offset, columns.column_stride, columns.row_stride)
+        steps = tiling.atom.depth
+        return arena.panels(blocks.depth, blocks.b_columns, panel // steps, steps)
+
+    b = tuple(b_block() if packs else None for packs in packs_b)
+    a = tuple(arena.rows(blocks.rows, blocks.depth) if packs else None for packs in packs_a)
+    one_pass = problem.depth <= blocks.depth and blocks.columns == blocks.b_columns
+    height = tiling.height if one_pass else blocks.rows
+    sums = tuple(arena.rows(height, blocks.columns) for _ in range(problem.planes))
+    strip_stride = Runtime(0) if one_pass else arena.stride(blocks.columns)
+    return Scratch(a, b, sums, strip_stride), arena.used
+
+
+class _Arena:
+    def __init__(self, itemsize: int) -> None:
+        self.itemsize = itemsize
+        self.used = 0
+
+    def stride(self, elements: int) -> Runtime:
+        """An odd number of cache lines, so that neighbours fall in different cache sets."""
+        return Runtime(round_up(elements * self.itemsize, CACHE_LINE) | CACHE_LINE)
+
+    def rows(self, rows: int, columns: int) -> Region:
+        stride = self.stride(columns)
+        return Region(self._take(rows * stride), stride, self.itemsize)
+
+    def panels(self, rows: int, columns: int, width: int, steps: int) -> Region:
+        stride = self.stride(rows * width)
+        offset = self._take(-(-columns // width) * stride)
+        return Region(offset, width * self.itemsize, steps * self.itemsize, width, stride)
+
+    def _take(self, size: int) -> Runtime:
+        self.used += size
+        return Runtime(self.used - size)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import threading
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
@@ -51,8 +52,8 @@ class Handle:
             targets.host().name,
         )
         self._workspace: Array = pool.workspace(0)
-        self._shortcuts: dict[Any, Any] = {}
-        self._layouts: Any = None  # makes the keys of the shortcuts, once there are any
+        self._shortcuts: dict[Any, Any] = {}  # `matmul` fills it, and sets what makes its keys
+        self._layouts: Callable[[Any, Any], Any] = operator.is_  # any key will do until then
         self.last_operation: Plan | None = None
 
     def __enter__(self) -> Self:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import empty
 from numpy.typing import DTypeLike
 
 from gemmsmith.api.arrays import Array, as_array, as_output
@@ -25,10 +26,12 @@ def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: DTypeLike | None = Non
     The result goes into `out`, or into a new array of `out_dtype`.
     """
     if out is None and out_dtype is None:
+        # A tiny product takes a quarter of a microsecond, so every line here counts.
         handle = active.handle
-        if handle and handle._shortcuts:
-            shortcut = handle._shortcuts.get(handle._layouts(a, b))
-            if shortcut and (result := shortcut(handle, a, b)) is not None:
+        if handle is not None and (shortcut := handle._shortcuts.get(handle._layouts(a, b))):
+            launch, record, shape, dtype, handle.last_operation = shortcut
+            result = empty(shape, dtype)
+            if launch(record, handle._workspace, a, b, result):
                 return result
         if type(a) is type(b) is np.ndarray:
             return _first_matmul(a, b)

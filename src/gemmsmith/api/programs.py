@@ -15,12 +15,17 @@ from gemmsmith.api.packed import Packed
 from gemmsmith.api.plan import Plan
 from gemmsmith.cpu import hardware, kernels, planner, targets
 from gemmsmith.cpu.threads import pool
+from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.errors import WorkspaceError
 from gemmsmith.graph.evaluate import evaluate
+from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.schedule import multiplied_only, schedule
 from gemmsmith.kernel.steps import Step
+
+Shortcut = tuple[Callable[..., bool], Array, Shape, DType, Plan]
+"""The entry point, its record, the result's shape and dtype, and the plan."""
 
 
 class _Launch(NamedTuple):
@@ -92,25 +97,12 @@ class NativeProgram:
                 buffers[buffer] = None
         return results
 
-    def shortcut(self) -> Callable[[Handle, Array, Array], Array | None] | None:
-        """After a run on a handle, `run` without its generality, for one kernel on two arrays.
-
-        It gives None if the workspace is busy.
-        """
+    def shortcut(self) -> Shortcut | None:
+        """After a run, if that was one kernel from two arrays to one, on the calling thread."""
         ((shape, dtype),), launches = self._results, self._launches or []
-        if [step.buffers for _, step in launches] != [(0, 1, 2)] or not shape:
+        if [step.buffers for _, step in launches] != [(0, 1, 2)] or self._threads > 1 or not shape:
             return None
-        record, plan, threads, pool = launches[0].record, self.plan, self._threads, self._pool
-        empty, launch = np.empty, pool.launch
-
-        def run(handle: Handle, a: Array, b: Array) -> Array | None:
-            if threads > 1:
-                pool.provide(threads)
-            result = empty(shape, dtype)
-            handle.last_operation = plan
-            return result if launch(record, handle._workspace, a, b, result) else None
-
-        return run
+        return self._pool.launch, launches[0].record, shape, dtype, self.plan
 
     def _compile(self) -> list[_Launch]:
         self._pool = pool.the_pool()

@@ -71,8 +71,8 @@ def grid_for(choice: Candidate, blocks: Blocks, threads: int) -> Grid:
     """
     shape, (tiling, packs_a, packs_b, *_) = choice.problem.shape, choice.method
     a_cost, b_cost = (10 if any(packs) else 2 for packs in (packs_a, packs_b))
-    if choice.streams_b:
-        a_cost = 500
+    # Short runs along the rows of a streamed B, or of a shallow product's output, are slow too.
+    a_cost += 500 if choice.streams_b else 2048 // max(choice.problem.depth, 1)
 
     def waste(grid: Grid) -> float:
         claim = max(grid.cells / (6 * threads), 1)  # most cells are claimed with their neighbours

@@ -1,0 +1,21 @@
+"""Arrays and checks that many tests share."""
+
+import numpy as np
+
+
+def whole_numbers(*shape, dtype=np.float32, seed=0):
+    """Small whole numbers, whose products and sums are exact in any order."""
+    low = 0 if np.dtype(dtype).kind in "ub" else -3
+    return np.random.default_rng([seed, *shape]).integers(low, 4, shape).astype(dtype)
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def assert_identical(actual, expected):
+    """The same shape, dtype and values, with NaN equal to NaN."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind == "V":  # NumPy does not know that bfloat16 has NaN
+        actual, expected = actual.astype(np.float32), expected.astype(np.float32)
+    np.testing.assert_array_equal(actual, expected)

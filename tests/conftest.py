@@ -1,0 +1,24 @@
+"""Settings that make every run of the tests the same."""
+
+import os
+import shutil
+import tempfile
+
+from hypothesis import HealthCheck, settings
+
+# An example may have to compile a kernel, so its time says nothing.
+settings.register_profile(
+    "gemmsmith",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("gemmsmith")
+
+
+def pytest_configure(config):
+    """Start from an empty kernel cache, and leave the user's own alone."""
+    folder = tempfile.mkdtemp(prefix="gemmsmith-tests-")
+    os.environ["GEMMSMITH_CACHE_DIR"] = folder
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

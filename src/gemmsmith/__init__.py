@@ -15,6 +15,7 @@ from gemmsmith.api.handle import Handle
 from gemmsmith.api.packed import Packed, pack
 from gemmsmith.api.plan import Plan
 from gemmsmith.api.products import gemm, matmul
+from gemmsmith.api.reductions import logsumexp, topk
 from gemmsmith.graph.errors import FusionError, WorkspaceError
 
 __all__ = [
@@ -30,10 +31,12 @@ __all__ = [
     "gemm",
     "hardswish",
     "leaky_relu",
+    "logsumexp",
     "matmul",
     "pack",
     "relu",
     "sigmoid",
     "silu",
     "softplus",
+    "topk",
 ]

@@ -15,8 +15,12 @@ def activation(name: str, x: Any, *parameters: Any) -> Traced:
     return Traced(elementwise.activation(name, as_node(x), *map(as_term, parameters)))
 
 
+def as_argument(x: Any) -> Any:
+    return x if isinstance(x, Traced) else as_array(x, "`x`")
+
+
 def _apply(name: str, x: Any, *parameters: Any) -> Any:
-    return activation(name, x if isinstance(x, Traced) else as_array(x, "`x`"), *parameters)
+    return activation(name, as_argument(x), *parameters)
 
 
 def relu(x: Any) -> Any:

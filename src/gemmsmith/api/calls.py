@@ -68,7 +68,7 @@ class Call:
             if any(np.shares_memory(out, other) for other in outs[:position]):
                 raise ValueError("the arrays of `out` overlap each other")
         program = self.program
-        if self._is_swapped or self._would_clobber(arrays, outs):
+        if self._is_swapped or program.may_fail_late or self._would_clobber(arrays, outs):
             program = self._fresh = self._fresh or self._program(arrays, None)
             for out, result in zip(outs, program.run(handle, arrays, None), strict=True):
                 out[...] = result

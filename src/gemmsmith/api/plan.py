@@ -11,6 +11,7 @@ from gemmsmith.cpu.planner import KernelPlan
 from gemmsmith.jit import cache, compiler
 from gemmsmith.kernel import parameters
 from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.program import Reduction
 
 
 class Plan:
@@ -59,9 +60,24 @@ def _headline(problem: Problem) -> str:
     batch = f"{problem.groups} of " if problem.groups > 1 else ""
     size = f"{batch}{problem.rows} x {problem.columns}"
     if not problem.terms:
-        return f"element-wise, {size}"
+        return f"{'reduction' if problem.reduces else 'element-wise'}, {size}"
     products = "product" if len(problem.terms) == 1 else f"{len(problem.terms)} products"
     return f"{products}, {size} x {problem.depth}, summed in {problem.dtype}"
+
+
+def _epilogue(problem: Problem) -> Iterator[str]:
+    for part in (*problem.epilogue.along, *problem.epilogue.after):
+        if isinstance(part, Reduction):
+            yield f"{part.kind} along rows"
+            continue
+        names = [
+            f"{detail[0]} down columns" if op == "accumulate" else op
+            for op, _, _, detail in part.instructions
+            if op not in ("sum", "constant", "load")
+            and not (op == "store" and detail >= len(problem.views))
+        ]
+        if names:
+            yield ", ".join(names)
 
 
 def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
@@ -71,8 +87,8 @@ def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
         yield "tile", f"{tiling.height} x {tiling.width}: {choice.name}"
         yield "blocks", f"{blocks.rows} x {blocks.b_columns}, in segments of {blocks.depth} along K"
         yield "packs", " and ".join(["A"] * any(packs_a) + ["B"] * any(packs_b)) or "nothing"
-    work = [op for op, *_ in choice.problem.epilogue if op not in ("sum", "constant", "load")]
-    yield "epilogue", ", ".join(work) + (" (from registers)" if blueprint.from_registers else "")
+    registers = " (from registers)" if blueprint.from_registers else ""
+    yield "epilogue", "; ".join(_epilogue(choice.problem)) + registers
     yield "threads", f"{step.threads}, over {blueprint.grid.cells} cells"
     yield "scratch", f"{step.scratch_bytes:,} bytes for each thread"
     for rival in step.rivals:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,15 +22,16 @@ from gemmsmith.graph.evaluate import evaluate
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
-from gemmsmith.kernel.schedule import multiplied_only, schedule
-from gemmsmith.kernel.steps import Step
+from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.schedule import NeedsUnpacking, schedule
+from gemmsmith.kernel.steps import IndexCheck, Schedule, Step
 
-Shortcut = tuple[Callable[..., bool], Array, Shape, DType, Plan]
+Shortcut = tuple[Callable[..., bool], Array | None, Shape, DType, Plan]
 """The entry point, its record, the result's shape and dtype, and the plan."""
 
 
 class _Launch(NamedTuple):
-    record: Array
+    record: Array | None  # None for a check
     step: Step
 
 
@@ -48,14 +50,11 @@ class NativeProgram:
         settings: Settings,
     ) -> None:
         target = targets.named(settings.target)
-        inputs, self._readers = _input_layouts(graph, arrays, target)
-        results = [
-            _layout(buffer, outs[i]) if outs else Layout.contiguous(buffer, node.dtype, node.shape)
-            for i, (buffer, node) in enumerate(enumerate(graph.results, len(inputs)))
-        ]
-        self._schedule = schedule(graph, inputs, results)
+        self._schedule, self._readers = _schedule(graph, arrays, outs, target)
         self._results = [(node.shape, node.dtype) for node in graph.results]
         self.can_overwrite = cache(self._schedule.can_overwrite)
+        results = range(len(arrays), len(arrays) + len(graph.results))
+        self.may_fail_late = self._schedule.may_fail_after_writing(results)
 
         unpacked = [arrays[i] for i, read in self._readers if read is Packed.unpack]
         held = self._schedule.peak_bytes + sum(
@@ -64,8 +63,9 @@ class NativeProgram:
         limit = settings.workspace_limit
         room = None if limit is None else limit - held
         self._kernels = [
-            planner.plan(step.problem, target, hardware.caches(), settings.threads, room)
+            planner.plan(step.work, target, hardware.caches(), settings.threads, room)
             for step in self._schedule.steps
+            if isinstance(step.work, Problem)
         ]
         self._scratch = max((kernel.workspace_bytes for kernel in self._kernels), default=0)
         self._threads = max((kernel.threads for kernel in self._kernels), default=1)
@@ -91,7 +91,9 @@ class NativeProgram:
             for buffer, temporary in step.created.items():
                 buffers[buffer] = temporary.allocate()
             used = [buffers[buffer] for buffer in step.buffers]
-            while not self._pool.launch(record, workspace, *used):
+            if isinstance(step.work, IndexCheck):
+                step.work.run(*used)
+            while record is not None and not self._pool.launch(record, workspace, *used):
                 workspace = pool.workspace(self._scratch)  # the handle's is serving another call
             for buffer in step.released:
                 buffers[buffer] = None
@@ -106,13 +108,18 @@ class NativeProgram:
 
     def _compile(self) -> list[_Launch]:
         self._pool = pool.the_pool()
-        steps = zip(self._kernels, self._schedule.steps, strict=True)
-        self._launches = [_Launch(kernels.launch_record(kernel), step) for kernel, step in steps]
+        records = map(kernels.launch_record, self._kernels)
+        self._launches = [
+            _Launch(next(records) if isinstance(step.work, Problem) else None, step)
+            for step in self._schedule.steps
+        ]
         return self._launches
 
 
 class ReferenceProgram:
     """Runs a graph in NumPy."""
+
+    may_fail_late = False
 
     def __init__(self, name: str, graph: Graph) -> None:
         self._graph = graph
@@ -128,22 +135,29 @@ class ReferenceProgram:
         return list(outs or results)
 
 
-def _input_layouts(
-    graph: Graph, arrays: Sequence[Any], target: targets.Target
-) -> tuple[list[Layout], list[tuple[int, Callable[[Packed], Array]]]]:
-    """Each input's layout, and for the packed ones, how to get the memory that it describes."""
-    layouts: list[Layout] = []
-    readers: list[tuple[int, Callable[[Packed], Array]]] = []
-    for buffer, (node, array) in enumerate(zip(graph.inputs, arrays, strict=True)):
-        if not isinstance(array, Packed):
-            layouts.append(_layout(buffer, array))
-        elif node in multiplied_only(graph):
-            layouts.append(array._layout(buffer, target))
-            readers.append((buffer, lambda packed: packed._panels))
-        else:
-            layouts.append(Layout.contiguous(buffer, array.dtype, array.shape))
-            readers.append((buffer, Packed.unpack))
-    return layouts, readers
+def _schedule(
+    graph: Graph, arrays: Sequence[Any], outs: Sequence[Array] | None, target: targets.Target
+) -> tuple[Schedule, list[tuple[int, Callable[[Packed], Array]]]]:
+    """The kernels, and for each packed input, how to get the memory that they read."""
+    results = [
+        _layout(buffer, outs[i]) if outs else Layout.contiguous(buffer, node.dtype, node.shape)
+        for i, (buffer, node) in enumerate(enumerate(graph.results, len(arrays)))
+    ]
+    readers: dict[int, Callable[[Packed], Array]] = {}
+    inputs = []
+    for buffer, array in enumerate(arrays):
+        if isinstance(array, Packed):
+            readers[buffer] = attrgetter("_panels")
+        inputs.append(
+            array._layout(buffer, target) if buffer in readers else _layout(buffer, array)
+        )
+    while True:
+        try:
+            return schedule(graph, inputs, results), list(readers.items())
+        except NeedsUnpacking as wanted:
+            buffer, array = wanted.buffer, arrays[wanted.buffer]
+            inputs[buffer] = Layout.contiguous(buffer, array.dtype, array.shape)
+            readers[buffer] = Packed.unpack
 
 
 def _layout(buffer: int, array: Array) -> Layout:

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from gemmsmith.cpu.blueprint import Blocks
 from gemmsmith.cpu.candidates import Candidate
 from gemmsmith.cpu.hardware import Caches
-from gemmsmith.cpu.tiles import DotTiling, Tiling
+from gemmsmith.cpu.tiles import DotTiling
 from gemmsmith.kernel.work import Grid
 
 FEW_ROWS = 128
+_EVERY_WIDTH = 128
+"""A multiple of the width of every tile."""
 
 
 def round_up(size: int, unit: int) -> int:
@@ -18,48 +20,79 @@ def round_up(size: int, unit: int) -> int:
 
 
 def blocks_for(choice: Candidate, caches: Caches) -> Blocks:
+    problem, tiling = choice.problem, choice.method.tiling
+    program, depth, size = problem.epilogue, choice.segment, problem.dtype.itemsize
+    rows, columns, b_columns = _for_caches(choice, caches)
+    width = problem.stretches.columns or problem.columns
+    if program.needs_whole_rows:
+        columns = round_up(width, tiling.width)
+    elif program.reductions and problem.terms and not choice.streams_b:
+        columns = _piece_length(choice, caches)
+    if program.reductions:
+        b_columns = _share(columns, b_columns, tiling.width)
+    else:
+        b_columns = _share(width, b_columns, tiling.width)
+        columns = _share(width, columns, b_columns)
+
+    kept = sum((b.width or 0) * b.dtype.itemsize for b in program.buffers if b.kept)
+    if problem.depth > depth or columns > b_columns:  # then the whole block's sums are kept
+        kept += columns * size * problem.planes
+    budget = (8 if program.needs_whole_rows else 2) << 20
+    rows = min(rows, budget // max(kept, 1))
+    height = problem.stretches.rows or problem.rows
+    return Blocks(_share(height, rows, tiling.height), columns, depth, b_columns)
+
+
+def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
+    """The most rows and columns for a block of the output, and columns for a block of B."""
     problem, (tiling, packs_a, packs_b, *_) = choice.problem, choice.method
-    depth, size = choice.segment, problem.dtype.itemsize
     if not problem.terms:
         contiguous = all(view.is_unit_or_broadcast for view in problem.views)
-        columns = _share(problem.columns, 1 << 14 if contiguous else 256, tiling.width)
-        return Blocks(_share(problem.rows, 256, tiling.height), columns, depth, columns)
+        columns = 2048 if problem.reduces else 1 << 14 if contiguous else 256
+        return 256, columns, problem.columns if problem.reduces else columns
 
     # Half of L2 holds the blocks of B, and half of L1 a strip's sums on their way to the epilogue.
-    fits_l2 = caches.l2 // 2 // (depth * size * len(problem.terms))
+    size = problem.dtype.itemsize
+    fits_l2 = caches.l2 // 2 // (choice.segment * size * len(problem.terms))
     b_columns = min(fits_l2, caches.l1 // 2 // (tiling.height * size * problem.planes))
     if isinstance(tiling, DotTiling) and not any(packs_b):
-        rows, columns, b_columns = 96, 256, tiling.width
-    elif choice.streams_b:
-        rows = problem.rows
-        columns = b_columns = min(fits_l2, caches.l2 // 4 // (rows * size * problem.planes))
-    elif problem.rows <= FEW_ROWS and not any(packs_a):  # leave room in L2 for B's next block
-        rows = problem.rows
-        columns = b_columns = min(b_columns, fits_l2 // 2)
-    elif not any(packs_a):
-        rows, columns = 2048, b_columns
-    elif problem.columns > b_columns:  # a packed block of A waits in L3 for many blocks of B
-        rows, columns = 512, 1024
-    else:
-        rows, columns = max(fits_l2 // 2, 48), b_columns
-    b_columns = _share(problem.columns, b_columns, tiling.width)
-    columns = _share(problem.columns, columns, b_columns)
-    if problem.depth > depth or columns > b_columns:  # then the whole block's sums are kept
-        rows = min(rows, (2 << 20) // (columns * size * problem.planes))
-    return Blocks(_share(problem.rows, rows, tiling.height), columns, depth, b_columns)
+        return 96, 256, tiling.width
+    if choice.streams_b:
+        fits = min(fits_l2, caches.l2 // 4 // (problem.rows * size * problem.planes))
+        columns = round_up(max(fits, 1), tiling.width)
+        return problem.rows, columns, columns
+    if any(packs_a):
+        if problem.columns > b_columns:  # a packed block of A waits in L3 for many blocks of B
+            return 512, 1024, b_columns
+        return max(fits_l2 // 2, 48), b_columns, b_columns
+    if problem.rows <= FEW_ROWS:  # leave room in L2 for B's next block
+        b_columns = min(b_columns, fits_l2 // 2)
+    return 2048, b_columns, b_columns
 
 
-def shrinking(blocks: Blocks, tiling: Tiling) -> Iterator[Blocks]:
-    """The blocks, then ever smaller ones, down to a single tile."""
-    rows, columns, depth, b_columns = blocks
+def _piece_length(choice: Candidate, caches: Caches) -> int:
+    """How much of a row is reduced at once. It must not depend on how many rows there are."""
+    problem = choice.problem
+    fits_l2 = caches.l2 // 2 // (choice.segment * problem.dtype.itemsize * len(problem.terms))
+    most = min(max(fits_l2 // _EVERY_WIDTH, 1) * _EVERY_WIDTH, 512)
+    return min(most, round_up(problem.columns, _EVERY_WIDTH))
+
+
+def shrinking(blocks: Blocks, choice: Candidate) -> Iterator[Blocks]:
+    """The blocks, then ever smaller ones that give the same bits."""
+    tiling, (rows, columns, depth, b_columns) = choice.method.tiling, blocks
+    keeps_columns = bool(choice.problem.epilogue.reductions)
     yield blocks
-    while (rows, columns) != (tiling.height, tiling.width):
-        if columns > b_columns:
+    while (rows, b_columns) != (tiling.height, tiling.width) or (
+        columns > b_columns and not keeps_columns
+    ):
+        if columns > b_columns and not keeps_columns:
             columns = b_columns
-        elif rows > tiling.height and (rows > columns or columns == tiling.width):
+        elif rows > tiling.height and (rows > b_columns or b_columns == tiling.width):
             rows = round_up(rows // 2, tiling.height)
         else:
-            columns = b_columns = round_up(columns // 2, tiling.width)
+            b_columns = round_up(b_columns // 2, tiling.width)
+            columns = columns if keeps_columns else b_columns
         yield Blocks(rows, columns, depth, b_columns)
 
 
@@ -69,7 +102,8 @@ def grid_for(choice: Candidate, blocks: Blocks, threads: int) -> Grid:
     A claim fetches, and may pack, its rows of A and its columns of B. Against the cost of its
     multiply-adds, that is some columns' worth for A and some rows' worth for B.
     """
-    shape, (tiling, packs_a, packs_b, *_) = choice.problem.shape, choice.method
+    problem, (tiling, packs_a, packs_b, *_) = choice.problem, choice.method
+    shape = problem.shape
     a_cost, b_cost = (10 if any(packs) else 2 for packs in (packs_a, packs_b))
     # Short runs along the rows of a streamed B, or of a shallow product's output, are slow too.
     a_cost += 500 if choice.streams_b else 2048 // max(choice.problem.depth, 1)
@@ -81,12 +115,16 @@ def grid_for(choice: Candidate, blocks: Blocks, threads: int) -> Grid:
         idle = round_up(grid.cells, threads) / grid.cells - 1
         return a_cost / columns + b_cost / rows + max(idle, threads / (2 * grid.cells))
 
-    grids = [Grid.over(shape, blocks.rows, blocks.columns)]
+    # A stretch of a reduction belongs to one thread.
+    fixed_rows, fixed_columns = problem.stretches
+    if problem.epilogue.reductions:
+        fixed_columns = fixed_columns or problem.columns
+    grids = [Grid.over(shape, fixed_rows or blocks.rows, fixed_columns or blocks.columns)]
     while threads > 1 and grids[-1].cells < 64 * threads:
         rows, columns = grids[-1].cell_rows, grids[-1].cell_columns
         # Panels of B start at cells' edges, and threads should not share a line of the output.
-        narrower = rows, round_up(columns // 2, max(tiling.width, 16))
-        shorter = round_up(rows // 2, tiling.height), columns
+        narrower = rows, fixed_columns or round_up(columns // 2, max(tiling.width, 16))
+        shorter = fixed_rows or round_up(rows // 2, tiling.height if problem.terms else 1), columns
         halved = (Grid.over(shape, *size) for size in (narrower, shorter) if all(size))
         if not (finer := [grid for grid in halved if grid.cells > grids[-1].cells]):
             break

@@ -14,7 +14,10 @@ from gemmsmith.kernel.work import Grid
 
 
 class Blocks(NamedTuple):
-    """How much of an item is worked on at once. Only `depth` affects the bits of the result."""
+    """How much of an item is worked on at once. `depth` affects the bits of the result.
+
+    So does `columns` if the epilogue reduces rows, since it is then the length of their pieces.
+    """
 
     rows: int
     columns: int  # these share a packed block of A
@@ -40,12 +43,14 @@ class Scratch:
     """For each term, where A and B are packed (None: read in place); for each plane, its sums.
 
     `strip_stride` is the sums' row stride, or 0 if every strip can use the same few rows.
+    `buffers` are the epilogue's.
     """
 
     a: tuple[Region | None, ...]
     b: tuple[Region | None, ...]
     sums: tuple[Region, ...]
     strip_stride: int
+    buffers: tuple[Region, ...]
 
 
 @dataclass(frozen=True)

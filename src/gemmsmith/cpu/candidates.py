@@ -80,7 +80,10 @@ def candidates(problem: Problem, target: Target, caches: Caches) -> Iterator[Can
         return
     # One form serves a packed B, so that a row's bits do not depend on the rows beside it.
     prepacked = any(term.b.panel_width for term in problem.terms)
-    for oriented, suffix in ((problem, ""), (problem.transposed(), ", transposed")):
+    orientations = [(problem, "")] + [(problem.transposed(), ", transposed")] * (
+        not problem.reduces
+    )
+    for oriented, suffix in orientations:
         for name, form in _FORMS.items():
             ruled_out = prepacked and (suffix or form is not _outer_packed)
             found = "B is already packed" if ruled_out else form(oriented, target, caches)
@@ -94,7 +97,7 @@ def candidates(problem: Problem, target: Target, caches: Caches) -> Iterator[Can
 
 
 def _elementwise(problem: Problem, target: Target) -> Method:
-    dtypes = [problem.dtype, *(step.dtype for step in problem.epilogue)]
+    dtypes = [problem.dtype, *(step.dtype for step in problem.epilogue.instructions)]
     atom = Atom.widest(target, max(dtypes, key=lambda dtype: dtype.itemsize))
     return Method(OuterTiling(atom, (8,), (2 * atom.lanes, atom.lanes)), (), (), 16)
 

@@ -14,8 +14,8 @@ from gemmsmith.kernel.views import View
 _LATENCY = 4
 _INSTRUCTIONS = {
     **dict.fromkeys(("sum", "constant"), 0),
-    **dict.fromkeys(("divide", "sqrt", "reciprocal", "round", "hardswish"), 4),
-    **dict.fromkeys(("floor_divide", "remainder", "fmod", *TRANSCENDENTAL), 20),
+    **dict.fromkeys(("divide", "sqrt", "reciprocal", "round", "hardswish", "accumulate"), 4),
+    **dict.fromkeys(("floor_divide", "remainder", "fmod", "logsumexp", *TRANSCENDENTAL), 20),
 }
 
 
@@ -58,11 +58,14 @@ def packing(source: View, rows: int, columns: int, lanes: int) -> float:
 
 def instructions(problem: Problem) -> int:
     """Roughly how many instructions the epilogue takes for each vector."""
-    return sum(_INSTRUCTIONS.get(step.op, 1) for step in problem.epilogue)
+    return sum(_INSTRUCTIONS.get(step.op, 1) for step in problem.epilogue.instructions) + sum(
+        _INSTRUCTIONS.get(reduction.kind, 3) for reduction in problem.epilogue.reductions
+    )
 
 
 def finishing(problem: Problem, lanes: int) -> float:
     strided = sum(not view.is_unit_or_broadcast for view in problem.views)
     vectors = -(-problem.columns // lanes)
     per_row = vectors * instructions(problem) / 2 + 1.5 * strided * problem.columns
+    per_row += 40 * len(problem.epilogue.reductions)
     return problem.groups * problem.rows * (per_row + 8 * (problem.columns % lanes > 0))

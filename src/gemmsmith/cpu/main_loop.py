@@ -6,12 +6,14 @@ stays in L2 while strips of A, each small enough for L1, are multiplied across i
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import repeat
 
 from gemmsmith import ir
 from gemmsmith.cpu.blueprint import Blueprint, Region
 from gemmsmith.cpu.packing import pack
-from gemmsmith.cpu.sinks import Sink, drain
+from gemmsmith.cpu.sinks import Place, Sink, Stretch, drain
 from gemmsmith.cpu.strips import Strip, multiply_strip
 from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.cpu.tiles import UNROLL
@@ -22,11 +24,23 @@ from gemmsmith.kernel.work import Item
 
 def main_loop(plan: Blueprint, worker: Worker, first: Value, stop: Value) -> None:
     """Compute the cells from `first` to `stop`."""
+    problem = plan.problem
     with plan.grid.items(first, stop) as item:
         work = _ItemWork(plan, worker, item)
-        with blocks(item.rows, plan.blocks.rows) as rows:
-            with blocks(item.columns, plan.blocks.columns) as columns:
-                work.compute(rows, columns)
+        with _stretches(item.rows, problem.stretches.rows) as down:
+            with _stretches(item.columns, problem.stretches.columns) as across:
+                with blocks(down.span, plan.blocks.rows) as rows:
+                    with blocks(across.span, plan.blocks.columns) as columns:
+                        work.compute(Place(rows, columns, down, across))
+
+
+@contextmanager
+def _stretches(whole: Span, length: Int | None) -> Iterator[Stretch]:
+    if length is None:
+        yield Stretch(whole, 0)
+        return
+    with blocks(whole, length) as span:
+        yield Stretch(span, span.start // length)
 
 
 class _ItemWork:
@@ -42,11 +56,12 @@ class _ItemWork:
         self.a = [matrix(term.a) for term in problem.terms]
         self.b = [matrix(term.b) for term in problem.terms]
         self.sums = [self._in_scratch(region) for region in plan.scratch.sums]
+        self.column_states = tuple(map(matrix, problem.column_states))
         matrices = tuple(map(matrix, problem.views))
         self.sink = Sink(problem.epilogue, matrices, plan.tiling.atom.lanes, plan.from_registers)
 
-    def compute(self, rows: Span, columns: Span) -> None:
-        plan, terms = self.plan, self.plan.problem.terms
+    def compute(self, place: Place) -> None:
+        plan, terms, rows, columns = self.plan, self.plan.problem.terms, place.rows, place.columns
         depth: Int = 1  # an empty K still has one segment, whose sums are zero
         for term in terms:
             depth = ir.greater(depth, term.depth)
@@ -80,7 +95,7 @@ class _ItemWork:
                         )
                         multiply_strip(plan.tiling, work, sink.at(0, offset), is_last)
                     with when(is_last & (part.stop == columns.stop)):
-                        self._finish(sink, planes, strip.size, columns.size)
+                        self._finish(place, strip, planes)
 
     def _share_of(
         self, upcoming: tuple[Int, Int], segment: Span, rows_below: Int
@@ -107,14 +122,25 @@ class _ItemWork:
             pack(atom, block.T, packed.T, columns.size, rows.size)
         return packed
 
-    def _finish(self, sink: Sink, planes: tuple[Matrix, ...], rows: Int, columns: Int) -> None:
+    def _finish(self, block: Place, strip: Span, planes: tuple[Matrix, ...]) -> None:
         """Run the epilogue on whatever the strip's tiles did not finish from registers."""
-        tiling = self.plan.tiling
+        plan, columns, scratch = self.plan, block.columns.size, self.worker.scratch.pointer()
+        program, tiling = plan.problem.epilogue, plan.tiling
+        buffers = [
+            region.matrix(scratch, buffer.dtype).at(strip.start, 0)
+            for region, buffer in zip(plan.scratch.buffers, program.buffers, strict=True)
+        ]
+        place = Place(
+            Span(block.rows.start + strip.start, strip.size),
+            block.columns,
+            block.down if self.column_states else None,
+            block.across if program.reductions else None,
+        )
         done: Int = 0
-        if sink.from_registers:
-            done = ir.select(rows == tiling.height, columns - columns % tiling.width, 0)
+        if plan.from_registers:
+            done = ir.select(strip.size == tiling.height, columns - columns % tiling.width, 0)
         with when(done < columns):
-            drain(sink, planes, rows, done, columns)
+            drain(self.sink, (*planes, *buffers), self.column_states, place, done)
 
     def _in_scratch(self, region: Region) -> Matrix:
         return region.matrix(self.worker.scratch.pointer(), self.plan.tiling.atom.dtype)

@@ -13,7 +13,7 @@ from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.tiles import OuterTiling
 from gemmsmith.ir import map_leaves
 from gemmsmith.kernel.parameters import Runtime
-from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.problem import Problem, Stretches
 from gemmsmith.kernel.views import View
 
 _CYCLES_FOR_A_THREAD = 12_000
@@ -50,7 +50,7 @@ def plan(
     tiling, panel = choice.method.tiling, panel_width(target, problem.dtype)
 
     threads = max(min(threads, int(choice.cycles // _CYCLES_FOR_A_THREAD)), 1)
-    for blocks in blocking.shrinking(blocking.blocks_for(choice, caches), tiling):
+    for blocks in blocking.shrinking(blocking.blocks_for(choice, caches), choice):
         scratch, scratch_bytes = lay_out(choice, blocks, panel)
         if room is None or threads * scratch_bytes <= room:
             break
@@ -78,6 +78,7 @@ def _finishes_from_registers(choice: Candidate) -> bool:
         isinstance(tiling, OuterTiling)
         and tiling.atom.depth == 1
         and len(problem.terms) == 1
+        and not problem.reduces
         and costs.instructions(problem) <= _CHEAP_EPILOGUE
         and all(view.is_unit_or_broadcast for view in problem.views)
     )
@@ -97,4 +98,6 @@ def _generalised(problem: Problem) -> Problem:
     """The problem with its sizes left to the launch."""
     terms = tuple(term._replace(depth=Runtime(term.depth)) for term in problem.terms)
     shape = tuple(map(Runtime, problem.shape))
-    return replace(problem, shape=shape, terms=terms).with_views(View.generalised)
+    stretches = Stretches(*(length and Runtime(length) for length in problem.stretches))
+    lifted = replace(problem, shape=shape, terms=terms, stretches=stretches)
+    return lifted.with_views(View.generalised)

@@ -9,6 +9,9 @@ from gemmsmith.cpu.tiles import DotTiling
 from gemmsmith.ir import CACHE_LINE
 from gemmsmith.kernel.parameters import Runtime
 
+_OVERRUN = 8 * CACHE_LINE
+"""How far past a row's end a reduction may read."""
+
 
 def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int]:
     """The regions that a kernel needs, and their total size."""
@@ -28,7 +31,16 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
     height = tiling.height if one_pass else blocks.rows
     sums = tuple(arena.rows(height, blocks.columns) for _ in range(problem.planes))
     strip_stride = Runtime(0) if one_pass else arena.stride(blocks.columns)
-    return Scratch(a, b, sums, strip_stride), arena.used
+    buffers = tuple(
+        arena.buffer(
+            buffer.dtype.itemsize,
+            buffer.width or blocks.columns,
+            blocks.rows if buffer.kept and blocks.columns < problem.columns else 0,
+        )
+        for buffer in problem.epilogue.buffers
+    )
+    overrun = _OVERRUN * bool(problem.epilogue.reductions)
+    return Scratch(a, b, sums, strip_stride, buffers), arena.used + overrun
 
 
 class _Arena:
@@ -48,6 +60,12 @@ class _Arena:
         stride = self.stride(rows * width)
         offset = self._take(-(-columns // width) * stride)
         return Region(offset, width * self.itemsize, steps * self.itemsize, width, stride)
+
+    def buffer(self, itemsize: int, width: int, rows: int) -> Region:
+        """With no rows, every row of the product uses the same memory."""
+        size = width * itemsize
+        offset = self._take(round_up(size * max(rows, 1), CACHE_LINE))
+        return Region(offset, Runtime(size if rows else 0), itemsize)
 
     def _take(self, size: int) -> Runtime:
         self.used += size

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cpu.tiles import Sums
-from gemmsmith.ir import Int, Span, blocks, loop
-from gemmsmith.kernel.epilogue import Epilogue, Fragment
-from gemmsmith.kernel.problem import Instruction
+from gemmsmith.ir import Int, Span, Value, blocks, loop, when
+from gemmsmith.kernel.epilogue import Downwards, Epilogue, Fragment
+from gemmsmith.kernel.program import Program, Reduction, Sweep
+from gemmsmith.kernel.reducers import REDUCERS, Piece
+from gemmsmith.kernel.selections import Top, take
 from gemmsmith.kernel.views import Matrix, is_fixed
+
+_LONGEST_PIECE = 2048
+"""Reducers add up a piece in its own precision, so this bounds their rounding error."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Sink:
     scratch for `drain`.
     """
 
-    instructions: tuple[Instruction, ...]
+    program: Program
     matrices: tuple[Matrix, ...]
     lanes: int
     from_registers: bool
@@ -31,8 +37,17 @@ class Sink:
 
     def prefetch(self, rows: int, column: Int, width: int) -> None:
         """Ask for what a tile's epilogue will touch, to arrive while the tile is multiplied."""
-        for matrix in self.matrices:
-            if matrix.has_contiguous_rows and not is_fixed(matrix.row_stride, 0):
+        first = [
+            part for part in self.program.along if isinstance(part, Sweep) and part.width is None
+        ]
+        steps = (step for sweep in first for step in sweep.instructions)
+        used = {step.detail for step in steps if step.op in ("load", "store")}
+        for position, matrix in enumerate(self.matrices):
+            if (
+                position in used
+                and matrix.has_contiguous_rows
+                and not is_fixed(matrix.row_stride, 0)
+            ):
                 tile = matrix.at(0, column)
                 for i in range(rows):
                     for j in range(width - 1, -1, -ir.CACHE_LINE // matrix.dtype.itemsize):
@@ -40,31 +55,126 @@ class Sink:
 
     def take(self, sums: Sums, column: Int) -> None:
         """Finish a whole tile from its registers."""
-        matrices = self.at(0, column).matrices
+        tile = self.at(0, column)
         for i, vectors in enumerate(sums):
             row = ir.join(vectors)
-            fragment = Fragment(i, 0, row.type.lanes, None, [row].__getitem__)
-            Epilogue(self.instructions, matrices, i).finish(fragment)
+            epilogue = Epilogue(self.program.instructions, tile.at(i, 0).matrices)
+            epilogue.finish(Fragment(0, row.type.lanes, None, [row].__getitem__))
+
+
+class Stretch(NamedTuple):
+    """The rows or columns that one state covers, and which of the axis's stretches this is."""
+
+    span: Span
+    number: Int
+
+
+class Place(NamedTuple):
+    """Where a strip's sums lie in the product. Only reductions need the stretches."""
+
+    rows: Span
+    columns: Span
+    down: Stretch | None
+    across: Stretch | None
 
 
 @ir.subroutine
-def drain(sink: Sink, planes: Sequence[Matrix], rows: Int, first: Int, stop: Int) -> None:
-    """Finish columns `first` to `stop` of some rows, in a rolled loop.
+def drain(
+    sink: Sink, buffers: Sequence[Matrix], states: Sequence[Matrix], place: Place, done: Int
+) -> None:
+    """Run the epilogue on a strip whose first `done` columns are already finished.
 
-    Two vectors go at once, since a long epilogue is a chain that one vector cannot keep busy.
+    `sink` starts at the product's corner, and `buffers` at the strip's.
     """
-    pair = 2 * sink.lanes
-    whole = stop - (stop - first) % pair
-    with loop(rows) as i:
-        epilogue = Epilogue(sink.instructions, sink.at(i, 0).matrices, 0)
-        sums = [plane.at(i, 0) for plane in planes]
+    with loop(place.rows.size) as i:
+        index = place.rows.start + i
+        downwards = place.down and Downwards(
+            [state.at(place.down.number, place.columns.start) for state in states],
+            index,
+            index == place.down.span.start,
+        )
+        row = _Row(sink.at(index, 0), [buffer.at(i, 0) for buffer in buffers], place, downwards)
+        row.run(done)
+
+
+@dataclass(frozen=True)
+class _Row:
+    """Generates the epilogue of one row of a strip."""
+
+    sink: Sink
+    buffers: Sequence[Matrix]
+    place: Place
+    downwards: Downwards | None
+
+    def run(self, done: Int) -> None:
+        program, columns, across = self.sink.program, self.place.columns, self.place.across
+        if across is None:
+            (sweep,) = program.along
+            assert isinstance(sweep, Sweep)
+            self._sweep(sweep, columns.start, done)
+            return
+        begins = ir.as_value(columns.start == across.span.start)
+        ends = ir.as_value(columns.stop == across.span.stop)
+        for part in program.along:
+            if isinstance(part, Sweep):
+                self._sweep(part, columns.start if part.width is None else 0)
+            else:
+                self._reduce(part, begins, ends)
+        with when(ends):
+            for part in program.after:
+                if isinstance(part, Sweep):
+                    self._sweep(part, 0 if part.width is None else across.number * part.width)
+                else:
+                    self._reduce(part, ir.as_value(True), ir.as_value(True))
+
+    def _sweep(self, sweep: Sweep, origin: Int, first: Int = 0) -> None:
+        """Two vectors go at once, since a long epilogue is a chain that one cannot keep busy."""
+        windows = [
+            replace(self.buffers[buffer].at(0, start), column_stride=step * self._size(buffer))
+            for buffer, start, step in self.sink.program.windows
+        ]
+        matrices = [*self.sink.at(0, origin).matrices, *windows]
+        epilogue = Epilogue(sweep.instructions, matrices, self.downwards)
 
         def finish(column: Int, lanes: int, count: Int | None) -> None:
-            epilogue.finish(
-                Fragment(0, column, lanes, count, lambda plane: sums[plane].load(0, column, lanes))
-            )
+            def sums(plane: int) -> Value:
+                return self.buffers[plane].load(0, column, lanes)
 
-        with loop(first, whole, step=pair) as column:
-            finish(column, pair, None)
-        with blocks(Span(whole, stop - whole), sink.lanes) as edge:
-            finish(edge.start, sink.lanes, edge.size)
+            epilogue.finish(Fragment(column, lanes, count, sums))
+
+        if is_fixed(sweep.width, 1):
+            finish(0, 1, None)
+            return
+        lanes, stop = self.sink.lanes, self.place.columns.size
+        if sweep.width is not None:
+            whole, stop = first, sweep.width
+        else:
+            whole = stop - ((stop - first) & (2 * lanes - 1))
+            with loop(first, whole, step=2 * lanes) as column:
+                finish(column, 2 * lanes, None)
+        with blocks(Span(whole, stop - whole), lanes) as edge:
+            finish(edge.start, lanes, edge.size)
+
+    def _size(self, buffer: int) -> int:
+        return self.buffers[buffer].dtype.itemsize
+
+    def _reduce(self, reduction: Reduction, begins: Value, ends: Value) -> None:
+        kind, width, size, inputs, fields = reduction
+        values, *indices = (self.buffers[buffer] for buffer in inputs)
+        state = [self.buffers[buffer] for buffer in fields]
+        columns = self.place.columns if width is None else Span(0, width)
+        piece = Piece(values, columns, self.sink.lanes)
+        if kind == "take":
+            take(piece, indices[0], state[0], size)
+        elif kind in REDUCERS:
+            with blocks(columns, _LONGEST_PIECE) as part:
+                piece = Piece(values.at(0, part.start - columns.start), part, piece.lanes)
+                is_first = begins & (part.start == columns.start)
+                REDUCERS[kind].absorb(REDUCERS[kind].of_piece(piece), state, is_first, 0, None)
+        else:
+            top = Top(kind == "largest", state[0], state[1], size)
+            with when(begins):
+                top.begin()
+            top.absorb(piece)
+            with when(ends):
+                top.end()

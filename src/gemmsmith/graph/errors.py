@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import linecache
+from typing import Any
 
 
 class FusionError(TypeError):
@@ -23,6 +24,12 @@ AFTERWARDS = "Return its input from the fused function, and do this step outside
 
 def refusal(operation: str, way_out: str = AFTERWARDS) -> FusionError:
     return FusionError(f"cannot fuse {operation}\n{_user_line()}{way_out}")
+
+
+def check_indices(indices: Any, length: int) -> None:
+    for index in (indices.max(), indices.min()):
+        if not -length <= int(index) < length:
+            raise IndexError(f"index {index} is out of bounds for an axis of length {length}")
 
 
 def _user_line() -> str:

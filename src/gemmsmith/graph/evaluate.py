@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gemmsmith.graph.dtypes import carried
+from gemmsmith.graph.errors import check_indices
 from gemmsmith.graph.nodes import Node, in_order, value_of
+from gemmsmith.graph.states import ROUNDING
 from gemmsmith.graph.trace import Graph
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -41,6 +43,12 @@ def _compute(node: Node, *args: Array) -> Any:
             return args[0].reshape(node.shape)
         case "matmul":
             return np.matmul(*(arg.astype(carried(node.dtype), copy=False) for arg in args))
+        case "reduce":
+            kind, axis, size, field = node.detail
+            return _state(kind, axis, size, *args)[field]
+        case "checked":
+            check_indices(args[0], node.detail)
+            return args[0]
         case "cast":
             return args[0]
         case "round":
@@ -51,6 +59,34 @@ def _compute(node: Node, *args: Array) -> Any:
             return _ACTIVATIONS[name](*(arg.astype(np.float64) for arg in args))
         case name:
             return getattr(np, name)(*args)
+
+
+def _state(kind: str, axis: int, size: int, x: Array, *indices: Array) -> Sequence[Any]:
+    """The fields that `states` describes."""
+    along: dict[str, Any] = {"axis": axis, "keepdims": True}
+    wide = x.astype(np.float64, copy=False) if x.dtype.kind == "f" and kind in ROUNDING else x
+    match kind:
+        case "argmax" | "argmin":
+            return getattr(x, kind[3:])(**along), getattr(x, kind)(**along)
+        case "logsumexp":
+            peak = x.max(**along)
+            return peak, np.where(np.isfinite(peak), np.exp(wide - peak).sum(**along), 1)
+        case "moments":
+            mean = wide.mean(**along)
+            return np.full_like(mean, x.shape[axis]), mean, np.square(wide - mean).sum(**along)
+        case "largest" | "smallest":
+            order = np.argsort(x, axis, stable=True)
+            if kind == "largest":  # reversed twice, so that ties stay in order
+                order = (
+                    x.shape[axis]
+                    - 1
+                    - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
+                )
+            best = np.take(order, range(size), axis)
+            return np.take_along_axis(x, best, axis), best
+        case "take":
+            return [np.take_along_axis(x, indices[0], axis)]
+    return [getattr(wide, kind)(**along)]
 
 
 def _each(function: Callable[[float], float], x: Array) -> Array:

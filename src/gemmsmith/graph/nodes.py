@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -27,6 +27,8 @@ class Node:
     | "slice"       | for each axis, a start and a step                                    |
     | "reshape"     |                                                                      |
     | "matmul"      | both operands have two axes or more, and keep their own dtypes       |
+    | "reduce"      | a `states.Reduce`                                                    |
+    | "checked"     | the length of the axis that its argument's values must index         |
     | anything else | element-wise, on arguments that are already converted                |
     """
 
@@ -50,7 +52,7 @@ class Node:
 
 
 VIEWS = frozenset({"axes", "slice", "reshape"})
-_STRUCTURAL = VIEWS | {"input", "constant", "matmul"}
+_STRUCTURAL = VIEWS | {"input", "constant", "matmul", "reduce", "checked"}
 _interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 
 
@@ -83,3 +85,14 @@ def in_order(
             pending.append((current, True))
             pending.extend((arg, False) for arg in reversed(current.args))
     return list(ordered)
+
+
+def substituted(
+    roots: Iterable[Node], replacements: Mapping[Node, Node], stop: Callable[[Node], bool]
+) -> list[Node]:
+    """The roots, rebuilt on the replacements. What lies behind `stop` is left as it is."""
+    rebuilt = dict(replacements)
+    for old in in_order(roots, stop=lambda node: node in replacements or stop(node)):
+        if old not in rebuilt and not stop(old) and not rebuilt.keys().isdisjoint(old.args):
+            rebuilt[old] = replace(old, args=tuple(rebuilt.get(arg, arg) for arg in old.args))
+    return [rebuilt.get(root, root) for root in roots]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import gemmsmith.graph.numpy_functions  # noqa: F401  (registers the stand-ins)
+import gemmsmith.graph.numpy_reductions  # noqa: F401  (registers the stand-ins)
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.errors import FusionError
 from gemmsmith.graph.nodes import Node, Shape, in_order

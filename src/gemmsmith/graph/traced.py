@@ -15,7 +15,7 @@ from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, Shape, constant
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-"""What stands in for each NumPy function. `numpy_functions` fills it."""
+"""What stands in for each NumPy function. `numpy_functions` and `numpy_reductions` fill it."""
 
 scalar_arrays: ContextVar[list[Any]] = ContextVar("scalar_arrays")
 """The arrays with no axes that the current trace took as constants.
@@ -25,7 +25,10 @@ They cannot just be refused: NumPy wraps its own scalars in them on the way to a
 
 _METHODS = {
     name: getattr(np, name)
-    for name in ("clip", "copy", "dot", "ravel", "round", "squeeze", "swapaxes")
+    for name in (
+        *("clip", "copy", "dot", "ravel", "round", "squeeze", "swapaxes"),
+        *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
+    )
 } | {"conj": np.conjugate, "conjugate": np.conjugate}
 _SCIPY_UFUNCS = {"erf": "erf", "expit": "sigmoid"}
 _UFUNC_ALIASES = {"radians": np.deg2rad, "degrees": np.rad2deg}

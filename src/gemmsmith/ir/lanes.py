@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from gemmsmith.ir.module import builder
-from gemmsmith.ir.types import I32, Type
+from gemmsmith.ir.operations import lowest_bit
+from gemmsmith.ir.types import I32, I64, Type
 from gemmsmith.ir.values import Int, Value, as_value, constant, constants, lane_order
 
 
@@ -45,16 +46,25 @@ def join(parts: Sequence[Value]) -> Value:
     return shuffle(low, high, range(2 * low.type.lanes))
 
 
-def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combine all lanes into a scalar, by halves."""
-    while x.type.lanes > 1:
+def fold(x: Value, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+    """Combine the halves of a vector until this many lanes are left."""
+    while x.type.lanes > lanes:
         half = x.type.lanes // 2
         x = combine(part(x, 0, half), part(x, half, half))
     return x
 
 
+def lane_bits(mask: Value) -> Value:
+    """An I64 with a bit for each lane of a mask."""
+    return mask.view(Type("u", mask.type.lanes)).to(I64)
+
+
 def any_lane(mask: Value) -> Value:
     return mask if mask.type.lanes == 1 else mask.view(Type("u", mask.type.lanes)) != 0
+
+
+def first_lane(mask: Value) -> Value:
+    return lowest_bit(lane_bits(mask))
 
 
 def transpose_squares(vectors: Sequence[Value]) -> list[Value]:

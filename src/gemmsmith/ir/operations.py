@@ -65,6 +65,11 @@ def absolute(x: Value) -> Value:
     return select(x < 0, -x, x) if x.type.kind == "i" else x
 
 
+def lowest_bit(x: Value) -> Value:
+    """The position of the lowest bit that is set. There must be one."""
+    return call(f"llvm.cttz.{x.type.suffix}", x.type, x, True)
+
+
 def copysign(magnitude: Number, sign: Number) -> Value:
     return _intrinsic("copysign", magnitude, sign)
 

@@ -1,52 +1,69 @@
-"""The one lowering of an epilogue: from its instructions to code for a fragment."""
+"""The one lowering of an epilogue: from a sweep's instructions to code for a fragment."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import Int, Value
 from gemmsmith.kernel import operators
 from gemmsmith.kernel.formats import format_of
-from gemmsmith.kernel.problem import Instruction
+from gemmsmith.kernel.program import Instruction
+from gemmsmith.kernel.reducers import REDUCERS
 from gemmsmith.kernel.views import Matrix, is_fixed
+
+_EFFECTS = ("store", "accumulate")
 
 
 @dataclass(frozen=True)
 class Fragment:
     """`lanes` neighbours in a row of the product, of which `count` exist (None: all of them)."""
 
-    row: Int
     column: Int
     lanes: int
     count: Int | None
     sums: Callable[[int], Value]
 
 
+class Downwards(NamedTuple):
+    """For reductions down the columns: their states, this row's index, and if it is their first."""
+
+    states: Sequence[Matrix]
+    row: Int
+    is_first: Value
+
+
 class Epilogue:
-    """Generates an epilogue for fragments of one row.
+    """Generates a sweep for fragments of the row at which `matrices` start.
 
     What does not change along the row is computed once, as scalars, when this is made.
     """
 
     def __init__(
-        self, instructions: Sequence[Instruction], matrices: Sequence[Matrix], row: Int
+        self,
+        instructions: Sequence[Instruction],
+        matrices: Sequence[Matrix],
+        downwards: Downwards | None = None,
     ) -> None:
         self._instructions = instructions
         self._matrices = matrices
+        self._downwards = downwards
         self._along_row: dict[int, Value] = {}
         for position, step in enumerate(instructions):
             if step.op == "load" and is_fixed(matrices[step.detail].column_stride, 0):
-                self._along_row[position] = matrices[step.detail].load(row, 0)
+                self._along_row[position] = matrices[step.detail].load(0, 0)
             elif step.op == "constant":
                 self._along_row[position] = _constant(step)
-            elif step.inputs and step.op != "store" and self._along_row.keys() >= {*step.inputs}:
+            elif (
+                step.inputs and step.op not in _EFFECTS and self._along_row.keys() >= {*step.inputs}
+            ):
                 args = [self._along_row[i] for i in step.inputs]
                 self._along_row[position] = operators.generate(step.op, step.dtype, *args)
 
     def finish(self, fragment: Fragment) -> None:
-        row, column, lanes, count = fragment.row, fragment.column, fragment.lanes, fragment.count
+        column, lanes, count = fragment.column, fragment.lanes, fragment.count
         values = dict(self._along_row)
         for position, step in enumerate(self._instructions):
             if position in values:
@@ -55,11 +72,21 @@ class Epilogue:
             if step.op == "sum":
                 values[position] = fragment.sums(step.detail)
             elif step.op == "load":
-                values[position] = self._matrices[step.detail].load(row, column, lanes, count)
+                values[position] = self._matrices[step.detail].load(0, column, lanes, count)
             elif step.op == "store":
-                self._matrices[step.detail].store(row, column, args[0].splat(lanes), count)
+                self._matrices[step.detail].store(0, column, args[0].splat(lanes), count)
+            elif step.op == "accumulate":
+                self._accumulate(step, args[0].splat(lanes), fragment)
             else:
                 values[position] = operators.generate(step.op, step.dtype, *args)
+
+    def _accumulate(self, step: Instruction, value: Value, fragment: Fragment) -> None:
+        assert self._downwards is not None
+        (kind, fields), (states, row, is_first) = step.detail, self._downwards
+        reducer, kept = REDUCERS[kind], [states[field] for field in fields]
+        reducer.absorb(
+            reducer.of_value(value, row), kept, is_first, fragment.column, fragment.count
+        )
 
 
 def _constant(step: Instruction) -> Value:

@@ -1,47 +1,174 @@
-"""Decides which nodes of a graph can share a kernel."""
+"""Decides which nodes of a graph can share a kernel.
+
+A kernel runs over a domain: batch axes, then rows and columns. It grows from its seeds, which are
+products, or failing that reductions, through everything that has a value for each element of the
+domain or for each of its rows.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
-from gemmsmith.graph.dtypes import carried
-from gemmsmith.graph.nodes import Node, Shape, in_order
+from gemmsmith.graph.nodes import Node, Shape
+from gemmsmith.graph.states import SELECTIONS
 from gemmsmith.kernel.layout import Axes
 
-MOST_PRODUCTS = 4
-"""Each product of a kernel has its own block of B in L2, so more would crowd each other out."""
+
+@dataclass(frozen=True)
+class Rules:
+    """What may join a cluster."""
+
+    excluded: Container[Node]
+    reduces: bool = True
+    follows_reductions: bool = True  # otherwise, row reductions are left for a later kernel to end
+    returns_to_columns: bool = True  # work on every column may follow a row reduction
 
 
 @dataclass
 class Cluster:
-    """Nodes that one kernel computes, each laid over the kernel's domain.
+    """Nodes that one kernel computes.
 
-    `downstream` also holds what depends on a member but must wait for a later kernel.
+    `order` lists the axes of the seeds' frame in the order that the domain has them.
     """
 
     domain: Shape
-    members: dict[Node, Axes]
-    downstream: set[Node] = field(default_factory=set)
+    order: tuple[int, ...]
+    rules: Rules
+    members: dict[Node, Axes] = field(default_factory=dict)
+    partial: dict[Node, Axes] = field(default_factory=dict)  # reductions that it only begins
+    reduced: set[Node] = field(default_factory=set)  # members that wait for the end of their row
+    downstream: set[Node] = field(default_factory=set)  # all that depends on the seeds
+
+    @classmethod
+    def grown(
+        cls,
+        seeds: Sequence[Node],
+        last_two: tuple[int, int],
+        nodes: Sequence[Node],
+        rules: Rules,
+    ) -> Cluster:
+        """`last_two` picks the axes for rows and columns from the seeds' `frame`."""
+        shape = frame(seeds[0])
+        order = (*(axis for axis in range(len(shape)) if axis not in last_two), *last_two)
+        cluster = cls(tuple(shape[axis] for axis in order), order, rules, downstream=set(seeds))
+        for seed in seeds:
+            along = cluster.domain_axes(seed.ndim)
+            if seed.op == "reduce":
+                cluster._add_reduction(seed, axes_of(seed.args[0].shape, along))
+            else:
+                cluster.members[seed] = axes_of(seed.shape, along)
+        for node in nodes:
+            if not cluster.downstream.isdisjoint(node.args):
+                cluster.downstream.add(node)
+                if node not in rules.excluded:
+                    cluster._try_to_add(node)
+        return cluster
+
+    @property
+    def column_axis(self) -> int:
+        return len(self.domain) - 1
+
+    def domain_axes(self, ndim: int) -> list[int]:
+        """Where the domain has each of the last `ndim` axes of the frame."""
+        return [self.order.index(axis) for axis in range(len(self.order) - ndim, len(self.order))]
+
+    def width(self, node: Node) -> int:
+        """How many values a member has in each row."""
+        along = dict(zip(self.members[node], node.shape, strict=True))
+        return along.get(self.column_axis, 1)
+
+    def is_wide(self, node: Node) -> bool:
+        return self.width(node) == self.domain[-1]
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        """Whether a row must be at hand again after it has been reduced."""
+        return any(
+            self.is_wide(node)
+            or (node.op == "reduce" and node.args[0] not in self.reduced and self._waits(node))
+            for node in self.reduced
+        )
+
+    def _waits(self, node: Node) -> bool:
+        return not self.reduced.isdisjoint(node.args)
+
+    def _try_to_add(self, node: Node) -> None:
+        inside = [arg for arg in node.args if arg in self.downstream]
+        if any(arg not in self.members for arg in inside):
+            return
+        if node.op == "reduce":
+            axes = self._merged(node.args[0].shape, inside, spanning=node.detail.axis)
+            if axes is not None and self.rules.reduces:
+                self._add_reduction(node, axes)
+            return
+        axes = self._view_axes(node) if node.op in ("axes", "slice") else None
+        if node.is_elementwise:
+            axes = self._merged(node.shape, inside)
+        if axes is None:
+            return
+        is_wide = dict(zip(axes, node.shape, strict=True)).get(self.column_axis) == self.domain[-1]
+        if self._waits(node):
+            if is_wide and not self.rules.returns_to_columns:
+                return
+            self.reduced.add(node)
+        self.members[node] = axes
+
+    def _add_reduction(self, node: Node, source: Axes) -> None:
+        """`source` is how the reduced array lies over the domain."""
+        kind, axis, *_ = node.detail
+        widths = dict(zip(source, node.args[0].shape, strict=True))
+        is_wide = widths.get(self.column_axis, 1) == self.domain[-1]
+        if source[axis] == self.column_axis:
+            if not self.rules.follows_reductions:
+                self.partial[node] = source
+            elif self.rules.returns_to_columns or not (is_wide and self._waits(node)):
+                self.members[node] = axes_of(node.shape, source)
+                self.reduced.add(node)
+        elif source[axis] == self.column_axis - 1 and is_wide and kind not in SELECTIONS:
+            self.partial[node] = source
+
+    def _view_axes(self, view: Node) -> Axes | None:
+        (source,) = view.args
+        along = self.members[source]
+        if view.op == "axes":
+            return self._completed(
+                view.shape, [None if i is None else along[i] for i in view.detail]
+            )
+        # A slice can pick among the values that a reduction keeps for each row.
+        picks = zip(view.detail, view.shape, source.shape, along, strict=True)
+        cut = {axis for steps, size, length, axis in picks if (steps, size) != ((0, 1), length)}
+        fits = source.op == "reduce" and cut == {self.column_axis} and view.size
+        return axes_of(view.shape, along) if fits else None
+
+    def _merged(
+        self, shape: Shape, inside: Sequence[Node], spanning: int | None = None
+    ) -> Axes | None:
+        """How an array lies over the domain, given the members that are broadcast to its shape."""
+        axes: list[int | None] = [None] * len(shape)
+        for arg in inside:
+            for position, axis in enumerate(self.members[arg], len(shape) - arg.ndim):
+                if axis is not None and axes[position] not in (None, axis):
+                    return None
+                axes[position] = axes[position] if axis is None else axis
+        if spanning is not None and len(inside) == 1 and self.width(inside[0]) != shape[spanning]:
+            is_columns = axes[spanning] == self.column_axis  # as `take`'s indices had them
+            axes[spanning] = None if is_columns else axes[spanning]
+        return self._completed(shape, axes)
+
+    def _completed(self, shape: Shape, axes: list[int | None]) -> Axes | None:
+        """An axis that no member has can only be the columns, which a reduction took away."""
+        free = [i for i, size in enumerate(shape) if size != 1 and axes[i] is None]
+        if len(free) == 1 and shape[free[0]] == self.domain[-1]:
+            axes[free.pop()] = self.column_axis
+        used = [axis for axis in axes if axis is not None]
+        return None if free or len(used) != len(set(used)) else tuple(axes)
 
 
-def cluster_for(
-    root: Node, order: Sequence[Node], stored: Container[Node], taken: Container[Node]
-) -> Cluster:
-    """The next kernel on the way to `root`: its last products, and all that can follow them."""
-    reachable = in_order([root], stop=lambda node: node in stored or not is_inlined(node))
-    products = [node for node in reachable if node.op == "matmul" and node not in stored]
-    seeds = _siblings(sorted(products, key=order.index), stored) or [root]
-    shape = seeds[0].shape
-    domain = (1,) * (2 - len(shape)) + shape
-    axes = axes_of(shape, range(len(domain) - len(shape), len(domain)))
-    cluster = Cluster(domain, dict.fromkeys(seeds, axes), set(seeds))
-    for node in order:
-        if node not in stored and not cluster.downstream.isdisjoint(node.args):
-            cluster.downstream.add(node)
-            if node not in taken and (joined := _join(node, cluster)) is not None:
-                cluster.members[node] = joined
-    return cluster
+def frame(seed: Node) -> Shape:
+    """The shape that a seed is computed over, with at least two axes."""
+    shape = seed.args[0].shape if seed.op == "reduce" else seed.shape
+    return (1,) * (2 - len(shape)) + shape
 
 
 def is_inlined(node: Node) -> bool:
@@ -53,36 +180,19 @@ def axes_of(shape: Shape, along: Sequence[int | None]) -> Axes:
     return tuple(None if size == 1 else axis for size, axis in zip(shape, along, strict=True))
 
 
-def argument_axes(node: Node, axes: Axes, arg: Node) -> Axes:
-    """How an argument of an inlined node lies over the domain, given how the node does."""
+def argument_axes(node: Node, axes: Axes, arg: Node, column_axis: int) -> Axes:
+    """How an argument of a member lies over the domain, given how the member does."""
     if node.op == "axes":
         along = dict(zip(node.detail, axes, strict=True))
         return axes_of(arg.shape, [along.get(axis) for axis in range(arg.ndim)])
+    if node.op in ("reduce", "slice"):
+        cut = node.detail.axis if node.op == "reduce" else _cut_axis(node)
+        axes = (*axes[:cut], column_axis, *axes[cut + 1 :])
     return axes_of(arg.shape, axes[node.ndim - arg.ndim :])
 
 
-def _siblings(products: Sequence[Node], stored: Container[Node]) -> list[Node]:
-    """The last product, with others of its shape that none of the chosen ones needs first."""
-    chosen: list[Node] = []
-    for product in reversed(products):
-        kinds = {(node.shape, carried(node.dtype)) for node in (product, *chosen)}
-        if len(kinds) == 1 and product not in in_order(chosen, stop=stored.__contains__):
-            chosen.insert(0, product)
-    return chosen[-MOST_PRODUCTS:]
-
-
-def _join(node: Node, cluster: Cluster) -> Axes | None:
-    """How `node` lies over the domain, if it has exactly one element for each of the domain's."""
-    inside = [arg for arg in node.args if arg in cluster.downstream]
-    if not is_inlined(node) or any(arg not in cluster.members for arg in inside):
-        return None
-    first = cluster.members[inside[0]]
-    if node.op == "axes":
-        axes = tuple(None if axis is None else first[axis] for axis in node.detail)
-    else:
-        axes = (None,) * (node.ndim - len(first)) + first
-    covered = all(
-        size == 1 or axis is not None for size, axis in zip(node.shape, axes, strict=True)
+def _cut_axis(view: Node) -> int:
+    picks = zip(view.detail, view.shape, view.args[0].shape, strict=True)
+    return next(
+        i for i, (steps, size, length) in enumerate(picks) if (steps, size) != ((0, 1), length)
     )
-    agreed = all(argument_axes(node, axes, arg) == cluster.members[arg] for arg in inside)
-    return axes if covered and agreed else None

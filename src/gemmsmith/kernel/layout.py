@@ -5,6 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Node, Shape
@@ -37,6 +41,11 @@ class Layout:
         """The stride along each axis of a domain, with 0 where this array is broadcast."""
         along = dict(zip(axes, self.strides, strict=True))
         return tuple(along.get(axis, 0) for axis in range(ndim))
+
+    def array_in(self, buffer: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """These elements as an array, given the array that their buffer is."""
+        steps = as_strided(buffer, (2, *self.shape), (self.offset, *self.strides), writeable=False)
+        return steps[1, ...]
 
     def viewed(self, view: Node) -> Layout | None:
         """The layout of a view of this array, or None if only a copy can have that shape."""

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
 
 from gemmsmith.graph.dtypes import FLOAT32, DType, carried
 from gemmsmith.graph.nodes import Node, in_order
 from gemmsmith.kernel.fusion import Cluster, argument_axes, axes_of, is_inlined
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.parameters import Runtime
-from gemmsmith.kernel.problem import Instruction, Problem, Term
+from gemmsmith.kernel.problem import Problem, Stretches, Term
+from gemmsmith.kernel.program import Instruction
+from gemmsmith.kernel.staging import Width, staged
 from gemmsmith.kernel.views import View
+
+
+class Partial(NamedTuple):
+    """A reduction that a kernel only begins, and where each field of its parts' states goes."""
+
+    reduction: Node
+    fields: Sequence[Layout]
 
 
 class Lowering:
@@ -28,39 +38,66 @@ class Lowering:
         self._place = place
         self._terms: list[Term] = []
         self._views: list[View] = []
-        self._epilogue: list[Instruction] = []
+        self._column_states: list[View] = []
+        self._flat: list[Instruction] = []
+        self._widths: dict[int, Width] = {}
         self._positions: dict[tuple[Node, Axes], int] = {}
+        self._reductions: dict[Any, int] = {}
 
-    def problem(self, outputs: Sequence[tuple[Node, Layout]]) -> Problem:
-        members = self._cluster.members
-        products = [node for node in members if node.op == "matmul"]
-        for node in in_order([node for node, _ in outputs], stop=self._is_leaf):
-            if node in products:
-                self._add_product(node)
-        for node, axes in self._needed([node for node, _ in outputs]):
+    def problem(
+        self, outputs: Sequence[tuple[Node, Layout]], partials: Sequence[Partial], cut: Stretches
+    ) -> Problem:
+        cluster = self._cluster
+        roots = [(node, cluster.members[node]) for node, _ in outputs]
+        roots += [use for reduction, _ in partials for use in self._sources(reduction)]
+        products = [node for node in self._order(roots) if self._is_own(node, "matmul")]
+        for product in products:
+            self._add_product(product)
+        for node, axes in self._needed(roots):
             self._positions[node, axes] = self._compute(node, axes)
+        for partial in partials:
+            self._add_partial(partial)
         for node, layout in outputs:  # last, so that a result may overwrite an argument
-            value = self._position(node, members[node])
-            self._emit("store", layout.dtype, value, detail=self._view(layout, members[node]))
+            axes = cluster.members[node]
+            self._store(self._position(node, axes), layout, axes, cluster.width(node))
+
+        program = staged(self._flat, self._widths, len(self._terms), len(self._views))
         dtype = carried(products[0].dtype) if products else FLOAT32
-        parts = (tuple(self._terms), tuple(self._views), tuple(self._epilogue))
-        return Problem(self._cluster.domain, dtype, *parts)
+        views, states = tuple(self._views), tuple(self._column_states)
+        return Problem(cluster.domain, dtype, tuple(self._terms), views, program, states, cut)
+
+    def _is_own(self, node: Node, *ops: str) -> bool:
+        return node.op in ops and node in self._cluster.members
 
     def _is_leaf(self, node: Node) -> bool:
-        return node in self._stored or not is_inlined(node)
+        return node in self._stored or not (
+            is_inlined(node) or self._is_own(node, "reduce", "slice")
+        )
 
-    def _needed(self, roots: list[Node]) -> list[tuple[Node, Axes]]:
+    def _order(self, roots: Sequence[tuple[Node, Axes]]) -> list[Node]:
+        return in_order([node for node, _ in roots], stop=self._is_leaf)
+
+    def _arguments(self, node: Node, axes: Axes) -> list[tuple[Node, Axes]]:
+        column_axis = self._cluster.column_axis
+        return [(arg, argument_axes(node, axes, arg, column_axis)) for arg in node.args]
+
+    def _sources(self, reduction: Node) -> list[tuple[Node, Axes]]:
+        along = self._cluster.partial[reduction]
+        return [(arg, axes_of(arg.shape, along)) for arg in reduction.args]
+
+    def _needed(self, roots: Sequence[tuple[Node, Axes]]) -> list[tuple[Node, Axes]]:
         """Each node that the roots need, once for each way that it lies over the domain."""
-        for node in in_order(roots, stop=self._is_leaf):
+        for node in self._order(roots):
             if self._is_leaf(node) and node not in self._cluster.members and not _is_number(node):
                 self._place(node)  # its kernel may store more of what is needed here
-        order = in_order(roots, stop=self._is_leaf)
+        order = self._order(roots)
         uses: dict[Node, dict[Axes, None]] = defaultdict(dict)
-        for root in roots:
-            uses[root][self._cluster.members[root]] = None
+        for node, axes in roots:
+            uses[node][axes] = None
         for node in reversed(order):
-            for arg in () if self._is_leaf(node) else node.args:
-                uses[arg] |= dict.fromkeys(argument_axes(node, axes, arg) for axes in uses[node])
+            for axes in () if self._is_leaf(node) else uses[node]:
+                for arg, along in self._arguments(node, axes):
+                    uses[arg][along] = None
         return [
             (node, axes)
             for node in order
@@ -70,11 +107,56 @@ class Lowering:
 
     def _compute(self, node: Node, axes: Axes) -> int:
         if self._is_leaf(node):
-            return self._emit("load", node.dtype, detail=self._view(self._place(node), axes))
-        inputs = [self._position(arg, argument_axes(node, axes, arg)) for arg in node.args]
+            self._views.append(self._over_domain(self._place(node), axes))
+            return self._emit("load", node.dtype, detail=len(self._views) - 1)
+        arguments = self._arguments(node, axes)
+        if node.op == "reduce":
+            return self._field(node, arguments, node.detail.field)
+        if node.op == "slice":
+            ((source, along),) = arguments
+            start, step = node.detail[along.index(self._cluster.column_axis)]
+            step *= self._cluster.width(node) > 1
+            reduction = self._flat[self._positions[source, along]].inputs
+            detail = source.detail.field, start, step
+            return self._emit("field", node.dtype, *reduction, detail=detail)
+        inputs = [self._position(*argument) for argument in arguments]
         if node.op == "axes" or (node.op == "cast" and node.dtype == node.args[0].dtype):
             return inputs[0]
         return self._emit(node.op, node.dtype, *inputs)
+
+    def _field(self, node: Node, arguments: Sequence[tuple[Node, Axes]], field: int) -> int:
+        """One field of a row reduction, which is begun for the first field that is asked for."""
+        kind, axis, size, _ = node.detail
+        key = kind, size, *arguments
+        if key not in self._reductions:
+            inputs = [self._position(*argument) for argument in arguments]
+            widths = tuple(self._width(arg.shape[axis]) for arg in node.args)
+            detail = kind, widths, _size(size)
+            self._reductions[key] = self._emit("reduce", node.args[0].dtype, *inputs, detail=detail)
+        return self._emit(
+            "field", node.dtype, self._reductions[key], detail=(field, 0, int(size > 1))
+        )
+
+    def _add_partial(self, partial: Partial) -> None:
+        node, fields = partial
+        along, sources = self._cluster.partial[node], self._sources(node)
+        if along[node.detail.axis] == self._cluster.column_axis:
+            for field, layout in enumerate(fields):
+                self._store(self._field(node, sources, field), layout, along, node.detail.size)
+            return
+        first = len(self._column_states)
+        self._column_states += [self._over_domain(layout, along) for layout in fields]
+        detail = node.detail.kind, tuple(range(first, len(self._column_states)))
+        value = self._position(*sources[0])
+        self._widths[self._emit("accumulate", node.args[0].dtype, value, detail=detail)] = None
+
+    def _store(self, value: int, layout: Layout, axes: Axes, width: int) -> None:
+        self._views.append(self._over_domain(layout, axes))
+        position = self._emit("store", layout.dtype, value, detail=len(self._views) - 1)
+        self._widths[position] = self._width(width)
+
+    def _width(self, width: int) -> Width:
+        return None if width == self._cluster.domain[-1] else _size(width)
 
     def _position(self, node: Node, axes: Axes) -> int:
         """Each use of a number is its own parameter: two that are equal now may differ later."""
@@ -83,16 +165,15 @@ class Lowering:
             return self._emit("constant", node.dtype, detail=Runtime(bits))
         return self._positions[node, axes]
 
-    def _emit(self, op: str, dtype: DType, *inputs: int, detail: int = 0) -> int:
-        self._epilogue.append(Instruction(op, dtype, inputs, detail))
-        return len(self._epilogue) - 1
-
-    def _view(self, layout: Layout, axes: Axes) -> int:
-        self._views.append(self._over_domain(layout, axes))
-        return len(self._views) - 1
+    def _emit(self, op: str, dtype: DType, *inputs: int, detail: Any = 0) -> int:
+        self._flat.append(Instruction(op, dtype, inputs, detail))
+        return len(self._flat) - 1
 
     def _add_product(self, product: Node) -> None:
+        """Multiply as the domain lies: B'A' if its rows are the product's columns."""
         a, b = map(self._operand, product.args)
+        if self._cluster.order[-1] != self._cluster.column_axis:
+            a, b = b.T, a.T
         plane = len(self._terms)
         self._terms.append(Term(a, b, product.args[0].shape[-1], plane))
         position = self._emit("sum", product.dtype, detail=plane)
@@ -101,8 +182,7 @@ class Lowering:
     def _operand(self, node: Node) -> View:
         ndim = len(self._cluster.domain)
         axes = axes_of(node.shape, range(ndim - node.ndim, ndim))
-        layout = self._place(node)
-        return self._over_domain(layout, (*axes[:-2], ndim - 2, ndim - 1))
+        return self._over_domain(self._place(node), (*axes[:-2], ndim - 2, ndim - 1))
 
     def _over_domain(self, layout: Layout, axes: Axes) -> View:
         strides = layout.strides_over(axes, len(self._cluster.domain))
@@ -112,3 +192,8 @@ class Lowering:
 
 def _is_number(node: Node) -> bool:
     return node.op == "constant" and not node.shape
+
+
+def _size(count: int) -> int:
+    """One value is a scalar in the generated code. Any other count is left to the launch."""
+    return 1 if count == 1 else Runtime(count)

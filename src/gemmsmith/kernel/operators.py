@@ -24,6 +24,11 @@ def generate(op: str, dtype: DType, *args: Value) -> Value:
         return format.decode(format.encode(args[0]))
     if op == "where":
         return select(*args)
+    return apply(op, *args)
+
+
+def apply(op: str, *args: Value) -> Value:
+    """An operation on values of one type."""
     table = {"f": _ON_FLOATS, "b": _ON_BOOLS}.get(args[0].type.kind, _ON_INTEGERS)
     return (table.get(op) or getattr(vector_math, op))(*ir.unify(*args))
 

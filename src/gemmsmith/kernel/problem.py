@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmsmith.graph.dtypes import DType
+from gemmsmith.kernel.program import Program
 from gemmsmith.kernel.views import View
 
 
@@ -20,22 +21,15 @@ class Term(NamedTuple):
     plane: int
 
 
-class Instruction(NamedTuple):
-    """One step of an epilogue. `inputs` are the positions of earlier steps.
+class Stretches(NamedTuple):
+    """How many rows or columns each partial state of a reduction covers.
 
-    | `op`          | `detail`                                            |
-    |---------------|-----------------------------------------------------|
-    | "sum"         | the plane of sums to read                           |
-    | "load"        | the position of a view among the problem's `views`  |
-    | "store"       | likewise                                            |
-    | "constant"    | the bits of its value                               |
-    | anything else | element-wise, as in the graph                       |
+    Threads can work on stretches apart. They depend on the shape alone, and so do the result's
+    bits. `rows` is None with no reduction down the columns, and `columns` if rows are not cut.
     """
 
-    op: str
-    dtype: DType
-    inputs: tuple[int, ...] = ()
-    detail: int = 0
+    rows: int | None = None
+    columns: int | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +43,9 @@ class Problem:
     dtype: DType
     terms: tuple[Term, ...]
     views: tuple[View, ...]
-    epilogue: tuple[Instruction, ...]
+    epilogue: Program
+    column_states: tuple[View, ...]  # each has a row for each stretch of rows
+    stretches: Stretches
 
     @property
     def rows(self) -> int:
@@ -71,6 +67,16 @@ class Problem:
     def planes(self) -> int:
         return len({term.plane for term in self.terms})
 
+    @property
+    def reduces(self) -> bool:
+        """Whether the epilogue tells rows from columns."""
+        return bool(self.column_states or self.epilogue.reductions)
+
+    @property
+    def all_views(self) -> list[View]:
+        operands = (view for term in self.terms for view in (term.a, term.b))
+        return [*operands, *self.views, *self.column_states]
+
     def transposed(self) -> Problem:
         """The same work with rows and columns exchanged: B'A' in place of AB."""
         return replace(
@@ -82,7 +88,8 @@ class Problem:
 
     def with_views(self, change: Callable[[View], View]) -> Problem:
         terms = (term._replace(a=change(term.a), b=change(term.b)) for term in self.terms)
-        return replace(self, terms=tuple(terms), views=tuple(map(change, self.views)))
+        views, states = tuple(map(change, self.views)), tuple(map(change, self.column_states))
+        return replace(self, terms=tuple(terms), views=views, column_states=states)
 
     def with_unit_strides(self) -> Problem:
         """Call every axis of length 1 contiguous: it is, and that is the fastest kind."""
@@ -100,14 +107,15 @@ class Problem:
             for term in self.terms
         )
         views = (unit(view, rows, columns) for view in self.views)
-        return replace(self, terms=tuple(terms), views=tuple(views))
+        states = (unit(view, rows, columns) for view in self.column_states)
+        return replace(self, terms=tuple(terms), views=tuple(views), column_states=tuple(states))
 
     def simplified(self) -> Problem:
         """The same work with as few axes as possible: a stack of matrices may be one tall one."""
         problem = self
         for axis in reversed(range(len(self.shape) - 2)):
             problem = problem._merged(axis)
-        if not self.terms:  # then rows and columns are axes like any other
+        if not self.terms and not self.reduces:  # then rows and columns are axes like any other
             while (merged := problem._rows_merged_into_columns()) is not problem:
                 problem = merged
         return problem
@@ -117,10 +125,12 @@ class Problem:
         outer, inner = self.shape[axis : axis + 2]
         into_rows = axis == len(self.shape) - 3
         shared = [term.b for term in self.terms] if into_rows else []
-        stepping = [*self.views, *(term.a for term in self.terms)]
+        stepping = [*self.views, *self.column_states, *(term.a for term in self.terms)]
         stepping += [] if into_rows else [term.b for term in self.terms]
         if outer > 1 and (
-            any(view.strides[axis] for view in shared) or not self._steps_evenly(axis, stepping)
+            any(view.strides[axis] for view in shared)
+            or (into_rows and self.column_states)
+            or not self._steps_evenly(axis, stepping)
         ):
             return self
 
@@ -138,6 +148,7 @@ class Problem:
             shape=(*self.shape[:axis], outer * inner, *self.shape[axis + 2 :]),
             terms=tuple(terms),
             views=tuple(fold(view, keep_outer) for view in self.views),
+            column_states=tuple(fold(view, keep_outer) for view in self.column_states),
         )
 
     def _rows_merged_into_columns(self) -> Problem:

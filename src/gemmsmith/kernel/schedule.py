@@ -2,103 +2,166 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from gemmsmith.graph.dtypes import carried
-from gemmsmith.graph.nodes import VIEWS, Node, in_order
+from gemmsmith.graph import states
+from gemmsmith.graph.dtypes import DType, carried
+from gemmsmith.graph.nodes import VIEWS, Node, Shape, in_order, substituted
 from gemmsmith.graph.trace import Graph
-from gemmsmith.kernel.fusion import Cluster, cluster_for
-from gemmsmith.kernel.layout import Layout
-from gemmsmith.kernel.lowering import Lowering
-from gemmsmith.kernel.problem import Problem
-from gemmsmith.kernel.steps import Schedule, Temporary
+from gemmsmith.kernel.clustering import next_cluster
+from gemmsmith.kernel.fusion import Cluster, is_inlined
+from gemmsmith.kernel.layout import Axes, Layout
+from gemmsmith.kernel.lowering import Lowering, Partial
+from gemmsmith.kernel.problem import Problem, Stretches
+from gemmsmith.kernel.steps import IndexCheck, Schedule, Temporary
+
+
+class NeedsUnpacking(Exception):
+    """The packed input in this buffer is wanted as something other than a kernel's B."""
+
+    def __init__(self, buffer: int) -> None:
+        self.buffer = buffer
 
 
 def schedule(graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout]) -> Schedule:
     scheduler = _Scheduler(graph, inputs, results)
-    for node in scheduler.targets:
-        scheduler.place(node)
-    return Schedule.of(scheduler.problems, scheduler.temporaries, len(inputs) + len(results))
-
-
-def multiplied_only(graph: Graph) -> set[Node]:
-    """The inputs that serve only as right operands, which can be read from their packed form."""
-    others = set(graph.results)
-    for node in in_order(graph.results):
-        others.update(node.args[:1] if node.op == "matmul" else node.args)
-    return set(graph.inputs) - others
+    scheduler.run()
+    return Schedule.of(scheduler.work, scheduler.temporaries, len(inputs) + len(results))
 
 
 class _Scheduler:
     def __init__(self, graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout]) -> None:
-        self.problems: list[Problem] = []
+        self.work: list[Problem | IndexCheck] = []
         self.temporaries: list[Temporary] = []
-        self.targets: dict[Node, Layout] = {}
-        self._first_temporary = len(inputs) + len(results)
         self._stored = dict(zip(graph.inputs, inputs, strict=True))
+        self._packed = {node for node, layout in self._stored.items() if layout.panel_width}
+        self._first_temporary = len(inputs) + len(results)
+        self._largest_result = max(result.size for result in graph.results)
         self._taken: set[Node] = set()  # waiting for a kernel that is still being put together
-        for node, layout in zip(graph.results, results, strict=True):
+        self._wanted: list[Node] = []  # on top of the targets
+        self._targets: dict[Node, Layout] = {}
+        for node, target in zip(graph.results, results, strict=True):
+            while node.op == "reshape" and (source := target.reshaped(node.args[0].shape)):
+                node, target = node.args[0], source  # written straight into its final shape
             if node.size:
-                self._aim(node, layout)
-        self._order = in_order(self.targets)
+                self._targets[_copy_of(node)] = target
 
-    def _aim(self, node: Node, target: Layout) -> None:
-        """Arrange for a result to be written. A reshaped one is written by its source."""
-        while node.op == "reshape" and (source := target.reshaped(node.args[0].shape)):
-            node, target = node.args[0], source
-        self.targets[_copy_of(node)] = target
+    def run(self) -> None:
+        while pending := [node for node in self._targets if node not in self._stored]:
+            if merged := self._launch(pending[0]):
+                # The work that follows these reductions can join the kernel that merges them.
+                renamed = substituted(self._targets, merged, self._stored.__contains__)
+                self._targets = dict(zip(renamed, self._targets.values(), strict=True))
 
-    def place(self, node: Node) -> Layout:
+    def _place(self, node: Node) -> Layout:
         while node not in self._stored:
             if node.op == "constant":
-                self._stored[node] = self._allocate(node, node.detail)
+                self._stored[node] = self._allocate(node.shape, node.dtype, node.detail)
             elif node.op in VIEWS:
                 self._stored[node] = self._view(node)
+            elif node.op == "checked":
+                self._stored[node] = _unpacked(self._place(node.args[0]))
+                self.work.append(IndexCheck(self._stored[node], node.detail))
             else:
-                self._launch(node)
+                merged = self._launch(node)
+                self._wanted += merged.values()
+                self._stored |= {field: self._place(whole) for field, whole in merged.items()}
         return self._stored[node]
 
     def _view(self, node: Node) -> Layout:
-        viewed = self.place(node.args[0]).viewed(node)
-        if viewed is None:
-            copy = _copy_of(node.args[0])
-            self._order.append(copy)
-            viewed = self.place(copy).viewed(node)
-        assert viewed is not None
+        (source,) = node.args
+        viewed = _unpacked(self._place(source)).viewed(node)
+        viewed = viewed or self._place(_copy_of(source)).viewed(node)
+        assert viewed is not None  # any shape can be a view of a contiguous copy
         return viewed
 
-    def _launch(self, root: Node) -> None:
-        """Add the next kernel on the way to `root`."""
-        cluster = cluster_for(root, self._order, self._stored, self._taken)
+    def _launch(self, root: Node) -> dict[Node, Node]:
+        """Add the next kernel on the way to `root`. Returns what completes its partial states."""
+        goals = [*self._targets, *self._wanted, root]
+        nodes = [n for n in in_order(goals, self._stored.__contains__) if n not in self._stored]
+        cluster, stretches = next_cluster(root, nodes, self._stored, self._taken, self._packed)
         outputs = [
-            (node, self.targets.get(node) or self._allocate(node))
-            for node in self._outputs(cluster, root)
+            (node, self._targets.get(node) or self._allocate(node.shape, node.dtype))
+            for node in self._outputs(cluster, goals)
         ]
+        partials, merged = self._partials(cluster, stretches)
+
         taken, self._taken = self._taken, self._taken | cluster.downstream
-        problem = Lowering(cluster, self._stored, self.place).problem(outputs)
+        lowering = Lowering(cluster, self._stored, self._place)
+        problem = lowering.problem(outputs, partials, stretches)
         self._taken = taken
+        for view in (*problem.views, *(term.a for term in problem.terms)):
+            if view.panel_width:
+                raise NeedsUnpacking(view.buffer)
         self._stored.update(outputs)
         if all(problem.shape):
-            self.problems.append(problem.simplified())
+            self.work.append(problem.simplified())
+        return merged
 
-    def _outputs(self, cluster: Cluster, root: Node) -> list[Node]:
-        """The members that are results, or that some node outside the cluster needs."""
-        wanted = {root, *self.targets}
-        for node in cluster.downstream - cluster.members.keys():
-            wanted.update(node.args)
-        for node in reversed(cluster.members):
-            if node.op == "axes" and node in wanted:  # a view of its source will do
-                wanted ^= {node}
-                wanted.update(node.args)
-        return [node for node in cluster.members if node in wanted]
+    def _outputs(self, cluster: Cluster, goals: Sequence[Node]) -> list[Node]:
+        """The members that are goals, or that some node outside the cluster needs."""
+        outside = cluster.downstream - cluster.members.keys() - cluster.partial.keys()
+        recomputes = self._largest_result < math.prod(cluster.domain) and not any(
+            node.op == "matmul" for node in outside
+        )
 
-    def _allocate(self, node: Node, contents: bytes | None = None) -> Layout:
-        dtype = carried(node.dtype)
-        self.temporaries.append(Temporary(node.shape, dtype, contents))
+        def wanted(skip_wide: bool) -> list[Node]:
+            found = set(goals)
+            for node in outside:
+                can_redo = skip_wide and (is_inlined(node) or node.op == "reduce")
+                members = (arg for arg in node.args if arg in cluster.members)
+                found.update(arg for arg in members if not (can_redo and cluster.is_wide(arg)))
+            for node in reversed(cluster.members):
+                if node.op == "axes" and node in found:  # a view of its source will do
+                    found.add(node.args[0])
+            return [node for node in cluster.members if node in found and node.op != "axes"]
+
+        # When only reductions are returned, a product is computed again and never stored.
+        lean = wanted(skip_wide=recomputes)
+        return lean if lean or cluster.partial else wanted(skip_wide=False)
+
+    def _partials(self, cluster: Cluster, cut: Stretches) -> tuple[list[Partial], dict[Node, Node]]:
+        """Room for the states of the reductions that a kernel begins, and how to merge them."""
+        partials: dict[object, Partial] = {}
+        merged: dict[Node, Node] = {}
+        for node, along in cluster.partial.items():
+            kind, axis, size, _ = node.detail
+            if (key := (kind, axis, size, node.args)) in partials:
+                continue
+            stretch = cut.columns if along[axis] == cluster.column_axis else cut.rows
+            assert stretch is not None
+            count = -(-node.args[0].shape[axis] // stretch)
+            shape = (*node.shape[:axis], count * size, *node.shape[axis + 1 :])
+            fields = states.fields_of(node)
+            parts = [Node("input", (), shape, field.dtype) for field in fields]
+            layouts = [self._allocate_along(shape, field.dtype, along) for field in fields]
+            self._stored.update(zip(parts, layouts, strict=True))
+            partials[key] = Partial(node, layouts)
+            whole = parts if count == 1 else states.merge_stretches(node, parts, stretch)
+            merged.update(zip(fields, whole, strict=True))
+        return list(partials.values()), merged
+
+    def _allocate(self, shape: Shape, dtype: DType, contents: bytes | None = None) -> Layout:
+        self.temporaries.append(Temporary(shape, carried(dtype), contents))
         buffer = self._first_temporary + len(self.temporaries) - 1
-        return Layout.contiguous(buffer, dtype, node.shape)
+        return Layout.contiguous(buffer, carried(dtype), shape)
+
+    def _allocate_along(self, shape: Shape, dtype: DType, along: Axes) -> Layout:
+        """An array whose memory is in the order of a kernel's domain."""
+        order = sorted(range(len(shape)), key=lambda axis: along[axis] or 0)
+        laid = self._allocate(tuple(shape[axis] for axis in order), dtype)
+        strides = tuple(laid.strides[order.index(axis)] for axis in range(len(shape)))
+        return replace(laid, shape=shape, strides=strides)
 
 
 def _copy_of(node: Node) -> Node:
     """A node of its own for the same values, so that they can have a second place in memory."""
     return Node("cast", (node,), node.shape, node.dtype)
+
+
+def _unpacked(layout: Layout) -> Layout:
+    if layout.panel_width:
+        raise NeedsUnpacking(layout.buffer)
+    return layout

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gemmsmith.graph.dtypes import DType
+from gemmsmith.graph.errors import check_indices
 from gemmsmith.graph.nodes import Shape
+from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Problem
-from gemmsmith.kernel.views import View
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,21 @@ class Temporary:
 
 
 @dataclass(frozen=True)
-class Step:
-    """One kernel. Its views number their buffers by position in `buffers`."""
+class IndexCheck:
+    """Indices that must lie within an axis of this length before the next kernel may run."""
 
-    problem: Problem
+    indices: Layout
+    length: int
+
+    def run(self, buffer: np.ndarray[Any, Any]) -> None:
+        check_indices(self.indices.array_in(buffer), self.length)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel, whose views number their buffers by position in `buffers`; or a check."""
+
+    work: Problem | IndexCheck
     buffers: tuple[int, ...]
     created: dict[int, Temporary]
     released: tuple[int, ...]
@@ -52,19 +64,21 @@ class Schedule:
     peak_bytes: int
 
     @classmethod
-    def of(cls, problems: Sequence[Problem], pool: Sequence[Temporary], first: int) -> Schedule:
+    def of(
+        cls, works: Sequence[Problem | IndexCheck], pool: Sequence[Temporary], first: int
+    ) -> Schedule:
         """`pool` holds the temporaries, whose numbers start at `first`."""
-        used = [tuple(dict.fromkeys(view.buffer for view in _views(p))) for p in problems]
+        used = [_buffers(work) for work in works]
         last_use = {buffer: i for i, buffers in enumerate(used) for buffer in buffers}
         steps, peak = [], 0
         live: dict[int, Temporary] = {}
-        for i, (problem, buffers) in enumerate(zip(problems, used, strict=True)):
+        for i, (work, buffers) in enumerate(zip(works, used, strict=True)):
             created = {b: pool[b - first] for b in buffers if b >= first and b not in live}
             live |= created
             peak = max(peak, sum(temporary.nbytes for temporary in live.values()))
             released = tuple(buffer for buffer in live if last_use[buffer] == i)
             live = {buffer: live[buffer] for buffer in live if buffer not in released}
-            steps.append(Step(_renumbered(problem, buffers), buffers, created, released))
+            steps.append(Step(_renumbered(work, buffers), buffers, created, released))
         return cls(tuple(steps), len(pool), peak)
 
     def can_overwrite(self, source: int, target: int) -> bool:
@@ -72,17 +86,31 @@ class Schedule:
         uses = [step for step in self.steps if {source, target} & {*step.buffers}]
         if not any(source in step.buffers for step in uses):
             return True
-        (step, *others), problem = uses, uses[0].problem
+        (step, *others), problem = uses, uses[0].work
+        if others or isinstance(problem, IndexCheck) or problem.epilogue.reductions:
+            return False
         operands = [view for term in problem.terms for view in (term.a, term.b)]
-        if others or any(step.buffers[view.buffer] == source for view in operands):
+        if any(step.buffers[view.buffer] == source for view in operands):
             return False
         shared = [view for view in problem.views if step.buffers[view.buffer] in (source, target)]
         return len({(view.dtype, view.strides, view.offset) for view in shared}) == 1
 
+    def may_fail_after_writing(self, results: Container[int]) -> bool:
+        written = False
+        for step in self.steps:
+            if written and isinstance(step.work, IndexCheck):
+                return True
+            written |= any(buffer in results for buffer in step.buffers)
+        return False
 
-def _views(problem: Problem) -> list[View]:
-    return [*(view for term in problem.terms for view in (term.a, term.b)), *problem.views]
+
+def _buffers(work: Problem | IndexCheck) -> tuple[int, ...]:
+    if isinstance(work, IndexCheck):
+        return (work.indices.buffer,)
+    return tuple(dict.fromkeys(view.buffer for view in work.all_views))
 
 
-def _renumbered(problem: Problem, buffers: tuple[int, ...]) -> Problem:
-    return problem.with_views(lambda view: replace(view, buffer=buffers.index(view.buffer)))
+def _renumbered(work: Problem | IndexCheck, buffers: tuple[int, ...]) -> Problem | IndexCheck:
+    if isinstance(work, IndexCheck):
+        return work
+    return work.with_views(lambda view: replace(view, buffer=buffers.index(view.buffer)))

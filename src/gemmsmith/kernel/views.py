@@ -125,7 +125,7 @@ class Matrix:
             at.scatter(bits, self.column_stride, count)
 
 
-def is_fixed(number: Int, value: int) -> bool:
+def is_fixed(number: Int | None, value: int) -> bool:
     """Whether the number is known to have this value while generating."""
     return isinstance(number, int) and number == value
 

@@ -1,0 +1,145 @@
+"""NumPy's and SciPy's reductions, with their dtypes, axes and answers for empty input."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from gemmsmith.graph import dtypes, states, views
+from gemmsmith.graph.dtypes import BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
+from gemmsmith.graph.elementwise import apply, astype, broadcast, convert, where
+from gemmsmith.graph.nodes import VIEWS, Node, constant, node
+
+Axis: TypeAlias = int | Sequence[int] | None
+
+_OF_NOTHING = {
+    "sum": (0,),
+    "prod": (1,),
+    "logsumexp": (-math.inf, 1),
+    "moments": (0, math.nan, 0),
+}
+
+
+def total(kind: str, x: Node, axis: Axis, keepdims: bool, dtype: DType | None = None) -> Node:
+    """A "sum" or a "prod"."""
+    if dtype is None:
+        dtype = x.dtype if dtypes.is_float(x.dtype) else UINT64 if x.dtype.kind == "u" else INT64
+    term = x if dtype == x.dtype else astype(x, dtype)
+    (state,) = _reduce(kind, convert(term, INT64) if dtype == BOOL else term, axis, keepdims)
+    return convert(state, dtype)
+
+
+def mean(x: Node, axis: Axis, keepdims: bool, dtype: DType | None = None) -> Node:
+    term = _as_float(x, dtype)
+    (summed,) = _reduce("sum", term, axis, keepdims)
+    return convert(apply(np.divide, summed, float(_count(x, axis))), term.dtype)
+
+
+def variance(x: Node, axis: Axis, keepdims: bool, ddof: float, dtype: DType | None = None) -> Node:
+    term = _as_float(x, dtype)
+    *_, squares = _reduce("moments", term, axis, keepdims)
+    return convert(apply(np.divide, squares, float(max(_count(x, axis) - ddof, 0))), term.dtype)
+
+
+def extreme(kind: str, x: Node, axis: Axis, keepdims: bool) -> Node:
+    """A "max", a "min", an "argmax" or an "argmin"."""
+    if kind.startswith("arg") and axis is not None:
+        axis = operator.index(axis)  # type: ignore[arg-type]
+    return _reduce(kind, x, axis, keepdims)[-1]
+
+
+def truth(kind: str, x: Node, axis: Axis, keepdims: bool) -> Node:
+    """An "any" or an "all"."""
+    if not _count(x, axis):
+        return convert(total("sum" if kind == "any" else "prod", x, axis, keepdims), BOOL)
+    return extreme("max" if kind == "any" else "min", convert(x, BOOL), axis, keepdims)
+
+
+def logsumexp(x: Node, axis: Axis, keepdims: bool) -> Node:
+    term = _as_float(x)
+    peak, summed = _reduce("logsumexp", term, axis, keepdims)
+    return convert(apply(np.add, convert(peak, FLOAT64), apply(np.log, summed)), term.dtype)
+
+
+def topk(x: Node, k: int, axis: int, largest: bool) -> list[Node]:
+    axis, k = normalize_axis_index(axis, x.ndim), operator.index(k)
+    if not 0 <= k <= x.shape[axis]:
+        raise ValueError(f"k is {k}, but axis {axis} of shape {x.shape} has {x.shape[axis]} values")
+    if k == 0:
+        return [_filled(0, dtype, x, [axis], 0) for dtype in (x.dtype, INT64)]
+    return states.reduce("largest" if largest else "smallest", x, axis, k)
+
+
+def take_along_axis(x: Node, indices: Node, axis: int) -> Node:
+    axis = normalize_axis_index(axis, x.ndim)
+    if indices.dtype not in INTEGERS:
+        raise IndexError(f"indices must be integers, not {indices.dtype}")
+    if indices.ndim != x.ndim:
+        raise ValueError(f"indices of shape {indices.shape} do not have the axes of {x.shape}")
+    length = x.shape[axis]
+    others = broadcast(*((*n.shape[:axis], 1, *n.shape[axis + 1 :]) for n in (x, indices)))
+    shape = (*others[:axis], indices.shape[axis], *others[axis + 1 :])
+    if not math.prod(shape):
+        return views.broadcast_to(constant(0, x.dtype), shape)
+    if not length:
+        raise IndexError(f"cannot take from the empty axis {axis} of shape {x.shape}")
+    if _is_index_below(indices, length):
+        return states.take(x, indices, axis)
+    checked = convert(node("checked", [indices], indices.shape, indices.dtype, length), INT64)
+    forwards = where(apply(np.less, checked, 0), apply(np.add, checked, length), checked)
+    taken = states.take(x, forwards, axis)
+    # With one column there is nothing to choose, but the indices must still be checked.
+    return where(apply(np.equal, forwards, 0), taken, taken) if length == 1 else taken
+
+
+def _is_index_below(indices: Node, length: int) -> bool:
+    """Whether these are positions that a reduction found along an axis no longer than this."""
+    while indices.op in VIEWS:
+        indices = indices.args[0]
+    if indices.op != "reduce" or indices.dtype != INT64 or indices.detail.field != 1:
+        return False
+    return bool(indices.args[0].shape[indices.detail.axis] <= length)
+
+
+def _reduce(kind: str, x: Node, axis: Axis, keepdims: bool) -> list[Node]:
+    """The state over several axes: the last is reduced, and the others are merged in turn."""
+    axes = _axes(x, axis)
+    if not _count(x, axis):
+        if kind not in _OF_NOTHING:
+            raise ValueError(f"cannot take the {kind} over an empty axis of shape {x.shape}")
+        fields = zip(_OF_NOTHING[kind], states.field_dtypes(kind, x.dtype), strict=True)
+        state = [_filled(value, dtype, x, axes, 1) for value, dtype in fields]
+    elif not axes:
+        lone = states.reduce(kind, views.expand_dims(x, -1), x.ndim)
+        state = [views.squeeze(field, -1) for field in lone]
+    else:
+        *outer, last = [axis for axis in axes if x.shape[axis] > 1] or axes[-1:]
+        state = states.reduce(kind, x, last)
+        for merged in reversed(outer):
+            state = states.merge(kind, state, merged, spacing=math.prod(x.shape[merged + 1 :]))
+    return state if keepdims else [views.squeeze(field, axes) for field in state]
+
+
+def _axes(x: Node, axis: Axis) -> list[int]:
+    return list(range(x.ndim)) if axis is None else sorted(normalize_axis_tuple(axis, x.ndim))
+
+
+def _count(x: Node, axis: Axis) -> int:
+    return math.prod(x.shape[i] for i in _axes(x, axis))
+
+
+def _filled(value: float, dtype: DType, like: Node, axes: Sequence[int], size: int) -> Node:
+    shape = [size if axis in axes else length for axis, length in enumerate(like.shape)]
+    return views.broadcast_to(constant(value, dtype), shape)
+
+
+def _as_float(x: Node, dtype: DType | None = None) -> Node:
+    if dtype is not None and not dtypes.is_float(dtype):
+        raise TypeError(f"`dtype=` must be a float type here, not {dtype}")
+    wanted = dtype or (x.dtype if dtypes.is_float(x.dtype) else FLOAT64)
+    return x if wanted == x.dtype else astype(x, wanted)

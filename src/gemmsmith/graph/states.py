@@ -1,0 +1,127 @@
+"""Reductions as the kernels know them: along one axis, giving a state of one or more fields.
+
+| Kind                  | Fields                                                          |
+|-----------------------|-----------------------------------------------------------------|
+| sum, prod             | the total; float64 for any float                                |
+| max, min              | the value                                                       |
+| argmax, argmin        | the value, and its index                                        |
+| logsumexp             | the peak, and the sum of `exp(x - peak)`                        |
+| moments               | the count, the mean, and the sum of squared deviations          |
+| largest, smallest     | `size` values, best first, and their indices                    |
+| take                  | the values at `size` indices, which are the second argument     |
+
+States of neighbouring stretches merge into the state of the whole. That one rule serves
+reductions over several axes, and reductions that threads share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmsmith.graph import dtypes, views
+from gemmsmith.graph.dtypes import FLOAT64, INT64, DType
+from gemmsmith.graph.elementwise import Term, apply, broadcast, convert, where
+from gemmsmith.graph.nodes import Node, constant, node
+
+State = list[Node]
+
+SELECTIONS = ("largest", "smallest", "take")
+ROUNDING = ("sum", "prod", "logsumexp", "moments")
+"""The kinds whose bits depend on how the axis is cut up."""
+
+
+class Reduce(NamedTuple):
+    """The detail of a "reduce" node. Its shape keeps `axis`, at length `size`."""
+
+    kind: str
+    axis: int
+    size: int
+    field: int
+
+
+def field_dtypes(kind: str, dtype: DType) -> tuple[DType, ...]:
+    match kind:
+        case "sum" | "prod":
+            return (FLOAT64 if dtypes.is_float(dtype) else dtype,)
+        case "argmax" | "argmin" | "largest" | "smallest":
+            return dtype, INT64
+        case "logsumexp":
+            return dtype, FLOAT64
+        case "moments":
+            return FLOAT64, FLOAT64, FLOAT64
+    return (dtype,)
+
+
+def reduce(kind: str, x: Node, axis: int, size: int = 1, indices: Node | None = None) -> State:
+    """The state of `x` along an axis that is not empty."""
+    shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+    types = field_dtypes(kind, x.dtype)
+    if x.shape[axis] == 1:
+        alone: tuple[Term, ...] = (x, 1 if kind == "logsumexp" else 0)
+        if kind == "moments":
+            alone = (1, x, apply(np.subtract, x, x))
+        return [
+            views.broadcast_to(convert(v, t), shape) for v, t in zip(alone, types, strict=False)
+        ]
+    args = [x] if indices is None else [x, indices]
+    return [
+        node("reduce", args, shape, dtype, Reduce(kind, axis, size, field))
+        for field, dtype in enumerate(types)
+    ]
+
+
+def fields_of(field: Node) -> State:
+    """The whole state that a "reduce" node is a field of."""
+    x, *indices = field.args
+    return reduce(field.detail.kind, x, field.detail.axis, field.detail.size, *indices)
+
+
+def take(x: Node, indices: Node, axis: int) -> Node:
+    """`np.take_along_axis`, for int64 indices that are known to be in range and not negative."""
+    others = broadcast(*((*n.shape[:axis], 1, *n.shape[axis + 1 :]) for n in (x, indices)))
+    whole = views.broadcast_to(x, (*others[:axis], x.shape[axis], *others[axis + 1 :]))
+    return reduce("take", whole, axis, indices.shape[axis], indices)[0]
+
+
+def merge(kind: str, parts: Sequence[Node], axis: int, size: int = 1, spacing: int = 0) -> State:
+    """One state from the states that lie along `axis`.
+
+    Indices grow by `spacing` from part to part, if each part counted from its own start.
+    """
+
+    def total(x: Node) -> Node:
+        return reduce("sum", x, axis)[0]
+
+    match kind, parts:
+        case "argmax" | "argmin" | "largest" | "smallest", [values, indices]:
+            best, position = reduce(kind, values, axis, size)
+            index = take(indices, position, axis)
+            return [best, apply(np.add, index, apply(np.multiply, position, spacing))]
+        case "logsumexp", [peaks, totals]:
+            (peak,) = reduce("max", peaks, axis)
+            scale = apply(np.exp, apply(np.subtract, peaks, peak))
+            summed = total(apply(np.multiply, totals, scale))
+            return [peak, where(apply(np.isfinite, peak), summed, constant(1, FLOAT64))]
+        case "moments", [counts, means, squares]:
+            count = total(counts)
+            mean = apply(np.divide, total(apply(np.multiply, counts, means)), count)
+            between = apply(np.multiply, counts, apply(np.square, apply(np.subtract, means, mean)))
+            return [count, mean, total(apply(np.add, squares, between))]
+    return reduce(kind, parts[0], axis)
+
+
+def merge_stretches(field: Node, parts: Sequence[Node], stretch: int) -> State:
+    """`fields_of(field)`, from the states of the stretches of its axis, which lie end to end."""
+    kind, axis, size, _ = field.detail
+    last = field.ndim - 1
+    rows = [views.moveaxis(part, axis, last) for part in parts]
+    if kind == "take":
+        holder = apply(np.floor_divide, views.moveaxis(field.args[1], axis, last), stretch)
+        position = apply(np.add, apply(np.multiply, holder, size), constant(range(size), INT64))
+        state = [take(rows[0], position, last)]
+    else:
+        state = merge(kind, rows, last, size)
+    return [views.moveaxis(merged, last, axis) for merged in state]

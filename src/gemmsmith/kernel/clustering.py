@@ -1,0 +1,151 @@
+"""Chooses the next kernel on the way to a node: its seeds, its orientation and its stretches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from gemmsmith.graph.dtypes import carried
+from gemmsmith.graph.nodes import Node, in_order
+from gemmsmith.graph.states import ROUNDING, SELECTIONS
+from gemmsmith.kernel.fusion import Cluster, Rules, frame, is_inlined
+from gemmsmith.kernel.problem import Stretches
+
+MOST_PRODUCTS = 4
+"""Each product of a kernel has its own block of B in L2, so more would crowd each other out."""
+
+LONGEST_WHOLE_ROW = 1 << 18
+"""A strip of rows this long takes 6 MiB of each thread's scratch."""
+
+_MOST_PARTS = 64
+_PARTIAL_BYTES = 16 << 20
+
+
+def next_cluster(
+    root: Node,
+    nodes: Sequence[Node],
+    stored: Container[Node],
+    taken: Container[Node],
+    packed: Container[Node],
+) -> tuple[Cluster, Stretches]:
+    """`nodes` is all that remains to compute, in order. Those `taken` wait for another kernel."""
+    seeds = _seeds(root, stored)
+    is_packed = any(seed.op == "matmul" and seed.args[1] in packed for seed in seeds)
+    # A plain reduction that feeds some other kernel should leave it the work on whole arrays.
+    is_ahead = root.op == seeds[0].op == "reduce"
+    options = []
+    for last_two in _orientations(seeds[0]):
+        columns = frame(seeds[0])[last_two[1]]
+        rules = Rules(taken, returns_to_columns=not is_ahead and columns <= LONGEST_WHOLE_ROW)
+        options.append(Cluster.grown(seeds, last_two, nodes, rules))
+    cluster = _best(options, is_packed)
+
+    def regrown(rules: Rules) -> Cluster:
+        return Cluster.grown(seeds, (cluster.order[-2], cluster.order[-1]), nodes, rules)
+
+    stretch = None if cluster.needs_whole_rows else _column_stretch(cluster, is_packed)
+    if stretch:
+        cluster = regrown(replace(cluster.rules, follows_reductions=False))
+    elif cluster.needs_whole_rows and _is_one_long_strip(cluster, seeds[0]):
+        cluster = regrown(replace(cluster.rules, reduces=False))
+    return cluster, Stretches(_row_stretch(cluster), stretch)
+
+
+def _seeds(root: Node, stored: Container[Node]) -> list[Node]:
+    def is_barrier(node: Node) -> bool:
+        is_pick = node.op == "slice" and node.args[0].op == "reduce"
+        return node in stored or not (is_inlined(node) or is_pick or node.op == "reduce")
+
+    def needs(node: Node) -> list[Node]:
+        return in_order(node.args, stop=stored.__contains__)
+
+    reachable = [node for node in in_order([root], stop=is_barrier) if node not in stored]
+    if products := [node for node in reachable if node.op == "matmul"]:
+        chosen: list[Node] = []
+        needed = {node: set(needs(node)) for node in products}
+        for product in sorted(products, key=lambda node: -len(needed[node])):
+            kinds = {(node.shape, carried(node.dtype)) for node in (product, *chosen)}
+            if len(kinds) == 1 and not any(product in needed[node] for node in chosen):
+                chosen.append(product)
+        return [node for node in products if node in chosen[:MOST_PRODUCTS]]
+    reductions = [node for node in reachable if node.op == "reduce"]
+    return (
+        [
+            node
+            for node in reductions
+            if (frame(node), node.ndim, node.detail.axis)
+            == (frame(reductions[0]), reductions[0].ndim, reductions[0].detail.axis)
+            and not any(earlier.op == "reduce" and earlier not in stored for earlier in needs(node))
+        ]
+        or reductions[:1]
+        or [root]
+    )
+
+
+def _orientations(seed: Node) -> list[tuple[int, int]]:
+    """The axes of the frame that could be rows and columns, the natural pair first."""
+    shape = frame(seed)
+    last = len(shape) - 1
+    if seed.op != "reduce":
+        return [(last - 1, last), (last, last - 1)][: 1 + (seed.op == "matmul")]
+    axis = seed.detail.axis + len(shape) - seed.ndim
+    other = max((i for i in range(len(shape)) if i != axis), key=lambda i: (shape[i] > 1, i))
+    along_rows = other, axis
+    if other < axis or shape[other] == 1 or seed.detail.kind in SELECTIONS:
+        return [along_rows]
+    return [(axis, other), along_rows]
+
+
+def _best(options: Sequence[Cluster], is_packed: bool) -> Cluster:
+    """The natural orientation, unless the other has reductions to gain."""
+    natural, turned = options[0], options[-1]
+
+    def reductions(cluster: Cluster) -> set[Node]:
+        return {node for node in (*cluster.members, *cluster.partial) if node.op == "reduce"}
+
+    if reductions(turned) > reductions(natural):
+        return turned
+    if is_packed or reductions(turned) < reductions(natural) or natural.reduced:
+        return natural
+    is_thin = natural.domain[-1] < 16 <= natural.domain[-2]
+    return turned if turned.reduced and (is_thin or turned.needs_whole_rows) else natural
+
+
+def _is_one_long_strip(cluster: Cluster, seed: Node) -> bool:
+    """A few long rows are better multiplied by all threads, and then reduced by one."""
+    *rows, columns = cluster.domain
+    depth = seed.args[0].shape[-1] if seed.op == "matmul" else 0
+    return math.prod(rows) <= 6 and columns * depth >= 1 << 20
+
+
+def _column_stretch(cluster: Cluster, is_packed: bool) -> int | None:
+    """With few rows, threads have to share each row's reductions."""
+    details = [node.detail for node in cluster.reduced if node.op == "reduce"]
+    if not details:
+        return None
+    *outer, columns = cluster.domain
+    rows, kept = max(math.prod(outer), 1), max(detail.size for detail in details)
+    parts = min(4096 // rows, _MOST_PARTS, _PARTIAL_BYTES // (16 * rows * kept))
+    if is_packed and any(detail.kind in ROUNDING for detail in details):
+        parts = 8  # whatever the number of rows, so that a row's bits do not depend on it
+    return _stretch(columns, parts, max(4096, 64 * kept), 512)
+
+
+def _row_stretch(cluster: Cluster) -> int | None:
+    down = [
+        node
+        for node, axes in cluster.partial.items()
+        if axes[node.detail.axis] != cluster.column_axis
+    ]
+    if not down:
+        return None
+    state_bytes = max(sum(8 * node.size for node in down), 1)
+    parts = min(_MOST_PARTS, _PARTIAL_BYTES // state_bytes)
+    return _stretch(cluster.domain[-2], parts, 256, 24) or cluster.domain[-2]
+
+
+def _stretch(length: int, most_parts: int, shortest: int, unit: int) -> int | None:
+    """The length of equal parts, in units that every tile divides. None for a single part."""
+    parts = min(most_parts, length // shortest)
+    return -(-length // (parts * unit)) * unit if parts > 1 else None

@@ -1,0 +1,109 @@
+"""The code for the reductions that keep several of a row's values: the top k, and `take`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gemmsmith import ir
+from gemmsmith.ir import Int, Span, Type, Value, Variable, blocks, loop, repeat, select, when
+from gemmsmith.kernel.formats import format_of
+from gemmsmith.kernel.reducers import Piece
+from gemmsmith.kernel.views import Matrix
+
+_VACANT = 2**63 - 1
+"""The index of a place in a heap that no value has filled. It loses every tie."""
+
+
+class _Entry(NamedTuple):
+    value: Value
+    column: Value
+
+
+@dataclass(frozen=True)
+class Top:
+    """The best `size` values so far, in a heap with the worst at its root.
+
+    Almost every value of a long row loses to the root, which one vector comparison shows.
+    """
+
+    largest: bool
+    values: Matrix
+    indices: Matrix
+    size: Int
+
+    def begin(self) -> None:
+        worst = _worst(format_of(self.values.dtype).carried, self.largest)
+        with loop(self.size) as place:
+            self._put(place, _Entry(worst, ir.as_value(_VACANT)))
+
+    def absorb(self, piece: Piece) -> None:
+        wide = min(4 * piece.lanes, 64)
+        with blocks(Span(0, piece.columns.size), wide) as group:
+            root, x = self._get(0), piece.load(group.start, wide)
+            loses = x <= root.value if self.largest else x >= root.value
+            hopefuls = Variable(select(root.column == _VACANT, -1, ir.lane_bits(~loses)))
+            with repeat() as leave_if:
+                leave_if(hopefuls.value == 0)
+                lane = ir.lowest_bit(hopefuls.value)
+                leave_if(lane >= group.size)
+                hopefuls.value &= hopefuls.value - 1
+                position = group.start + lane
+                entry = _Entry(piece.load(position), piece.columns.start + position)
+                with when(self._is_worse(self._get(0), entry)):
+                    _replace_root(self, entry, self.size)
+
+    def end(self) -> None:
+        """Sort the heap, best first."""
+        with loop(1, self.size) as removed:
+            last = self.size - removed
+            entry = self._get(last)
+            self._put(last, self._get(0))
+            _replace_root(self, entry, last)
+
+    def _get(self, place: Int) -> _Entry:
+        return _Entry(self.values.load(0, place), self.indices.load(0, place))
+
+    def _put(self, place: Int, entry: _Entry) -> None:
+        self.values.store(0, place, entry.value)
+        self.indices.store(0, place, entry.column)
+
+    def _is_worse(self, x: _Entry, y: _Entry) -> Value:
+        low, high = (x.value, y.value) if self.largest else (y.value, x.value)
+        return _sorts_before(low, high) | (~_sorts_before(high, low) & (x.column > y.column))
+
+
+@ir.subroutine
+def _replace_root(heap: Top, entry: _Entry, size: Int) -> None:
+    """Drop the root, and let `entry` sink from there to its place."""
+    place = Variable(0)
+    with repeat() as leave_if:
+        left = 2 * place.value + 1
+        leave_if(left >= size)
+        right = ir.lesser(left + 1, size - 1)
+        child = select(heap._is_worse(heap._get(right), heap._get(left)), right, left)
+        leave_if(~heap._is_worse(heap._get(child), entry))
+        heap._put(place.value, heap._get(child))
+        place.value = child
+    heap._put(place.value, entry)
+
+
+def _sorts_before(x: Value, y: Value) -> Value:
+    """As in `np.sort`, where NaN comes last."""
+    return ~(x >= y) & (x == x)
+
+
+def _worst(type: Type, largest: bool) -> Value:
+    if type.is_float:
+        return ir.constant(-math.inf if largest else math.nan, type)
+    lowest = -(2 ** (type.bits - 1)) if type.kind == "i" else 0
+    return ir.constant(lowest if largest else lowest - 1, type)
+
+
+def take(piece: Piece, indices: Matrix, taken: Matrix, size: Int) -> None:
+    """Copy those of the wanted columns that this piece has."""
+    with loop(size) as place:
+        position = indices.load(0, place) - piece.columns.start
+        with when((position >= 0) & (position < piece.columns.size)):
+            taken.store(0, place, piece.load(position))

@@ -30,12 +30,12 @@ def next_cluster(
     packed: Container[Node],
 ) -> tuple[Cluster, Stretches]:
     """`nodes` is all that remains to compute, in order. Those `taken` wait for another kernel."""
-    seeds = _seeds(root, stored)
+    seeds = _seeds(root, nodes, stored, taken)
     is_packed = any(seed.op == "matmul" and seed.args[1] in packed for seed in seeds)
     # A plain reduction that feeds some other kernel should leave it the work on whole arrays.
     is_ahead = root.op == seeds[0].op == "reduce"
     options = []
-    for last_two in _orientations(seeds[0]):
+    for last_two in _orientations(seeds):
         columns = frame(seeds[0])[last_two[1]]
         rules = Rules(taken, returns_to_columns=not is_ahead and columns <= LONGEST_WHOLE_ROW)
         options.append(Cluster.grown(seeds, last_two, nodes, rules))
@@ -52,47 +52,50 @@ def next_cluster(
     return cluster, Stretches(_row_stretch(cluster), stretch)
 
 
-def _seeds(root: Node, stored: Container[Node]) -> list[Node]:
+def _seeds(
+    root: Node, nodes: Sequence[Node], stored: Container[Node], taken: Container[Node]
+) -> list[Node]:
+    """The last products that `root` needs; else its first reductions; else `root` itself."""
+
     def is_barrier(node: Node) -> bool:
         is_pick = node.op == "slice" and node.args[0].op == "reduce"
         return node in stored or not (is_inlined(node) or is_pick or node.op == "reduce")
 
-    def needs(node: Node) -> list[Node]:
-        return in_order(node.args, stop=stored.__contains__)
+    def needs(node: Node) -> set[Node]:
+        return {n for n in in_order(node.args, stop=stored.__contains__) if n not in stored}
 
     reachable = [node for node in in_order([root], stop=is_barrier) if node not in stored]
-    if products := [node for node in reachable if node.op == "matmul"]:
+    if products := {node: needs(node) for node in reachable if node.op == "matmul"}:
         chosen: list[Node] = []
-        needed = {node: set(needs(node)) for node in products}
-        for product in sorted(products, key=lambda node: -len(needed[node])):
+        for product in sorted(products, key=lambda node: -len(products[node])):
             kinds = {(node.shape, carried(node.dtype)) for node in (product, *chosen)}
-            if len(kinds) == 1 and not any(product in needed[node] for node in chosen):
+            if len(kinds) == 1 and not any(product in products[node] for node in chosen):
                 chosen.append(product)
         return [node for node in products if node in chosen[:MOST_PRODUCTS]]
-    reductions = [node for node in reachable if node.op == "reduce"]
-    return (
-        [
-            node
-            for node in reductions
-            if (frame(node), node.ndim, node.detail.axis)
-            == (frame(reductions[0]), reductions[0].ndim, reductions[0].detail.axis)
-            and not any(earlier.op == "reduce" and earlier not in stored for earlier in needs(node))
-        ]
-        or reductions[:1]
-        or [root]
-    )
+
+    first = next((node for node in reachable if node.op == "reduce"), None)
+    if first is None:
+        return [root]
+    return [
+        node
+        for node in nodes
+        if node.op == "reduce"
+        and node not in taken
+        and (node.args[0].shape, node.detail.axis) == (first.args[0].shape, first.detail.axis)
+        and (node.args == first.args or not any(n.op in ("reduce", "matmul") for n in needs(node)))
+    ]
 
 
-def _orientations(seed: Node) -> list[tuple[int, int]]:
+def _orientations(seeds: Sequence[Node]) -> list[tuple[int, int]]:
     """The axes of the frame that could be rows and columns, the natural pair first."""
-    shape = frame(seed)
+    seed, shape = seeds[0], frame(seeds[0])
     last = len(shape) - 1
     if seed.op != "reduce":
         return [(last - 1, last), (last, last - 1)][: 1 + (seed.op == "matmul")]
     axis = seed.detail.axis + len(shape) - seed.ndim
     other = max((i for i in range(len(shape)) if i != axis), key=lambda i: (shape[i] > 1, i))
     along_rows = other, axis
-    if other < axis or shape[other] == 1 or seed.detail.kind in SELECTIONS:
+    if other < axis or shape[other] == 1 or any(n.detail.kind in SELECTIONS for n in seeds):
         return [along_rows]
     return [(axis, other), along_rows]
 

@@ -124,7 +124,8 @@ def pack(b: Any) -> Packed:
 def _width_for(dtype: dtypes.DType, target: targets.Target) -> int:
     is_float = dtypes.is_float(dtype)
     summed = dtypes.carried(dtype) if is_float else dtypes.promoted(dtype, dtypes.INT32)
-    return panel_width(target, summed)
+    # No vector may straddle two panels, even in a product that is summed in this very dtype.
+    return max(panel_width(target, summed), target.vector_bytes // dtype.itemsize)
 
 
 def _aligned_zeros(shape: Shape, dtype: dtypes.DType) -> Array:

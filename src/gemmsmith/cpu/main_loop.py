@@ -116,7 +116,11 @@ class _ItemWork:
         if region is None:
             return block
         atom, packed = self.plan.tiling.atom, self._in_scratch(region)
-        if packed.has_contiguous_rows or packed.panel_width:
+        if source.panel_width:  # its panels may be wider, so the block may start inside one
+            with blocks(columns, packed.panel_width) as panel:
+                there = packed.at(0, panel.start - columns.start)
+                pack(atom, source.at(rows.start, panel.start), there, rows.size, panel.size)
+        elif packed.has_contiguous_rows or packed.panel_width:
             pack(atom, block, packed, rows.size, columns.size)
         else:
             pack(atom, block.T, packed.T, columns.size, rows.size)

@@ -15,9 +15,10 @@ _ROWS_AHEAD = 8
 @ir.subroutine
 def pack(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
     """Copy `source` to `target`, whose rows are contiguous and padded to whole vectors."""
-    if atom.depth > 1:
+    if atom.depth > 1 and target.panel_width:
         _interleave(atom, source, target, rows, columns)
         return
+    atom = replace(atom, depth=1)  # only B is folded
     if source.has_contiguous_rows:
         _copy_rows(atom, source, target, rows, columns)
         return
@@ -73,6 +74,9 @@ def _interleave(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: 
 
         def move(row: Int, count: Int | None) -> None:
             pieces = [line.load(0, row, atom.depth, count).to(atom.type) for line in lines]
+            if pieces[0].type.lanes == 1:  # each column is one repeated value
+                live = ir.first_lanes(atom.depth if count is None else count, atom.depth)
+                pieces = [ir.select(live, piece, 0) for piece in pieces]
             target.address(row, vector.start).store(ir.join(pieces))
 
         with loop(whole, step=atom.depth) as row:

@@ -101,12 +101,21 @@ class OuterTiling(Tiling):
             with loop(done, stop, step=steps) as k:
                 if steps > atom.depth and ahead is not None:
                     _prefetch_row(ahead, k >> (UNROLL.bit_length() - 1), width)
-                advance(k, steps)
+                if _unrolls():
+                    advance(k, steps)
+                else:
+                    with loop(k, k + steps, step=atom.depth) as step:
+                        advance(step, atom.depth)
             done = stop
         if atom.depth > 1:
             with ir.when(done < depth):
                 advance(done, atom.depth, depth - done)
         return [atom.totals([total.value for total in row]) for row in sums]
+
+
+def _unrolls() -> bool:
+    """On AArch64, LLVM interleaves unrolled steps until a tile no longer fits its registers."""
+    return not ir.machine_is("aarch64")
 
 
 def _prefetch_row(ahead: Matrix, row: Value, width: int) -> None:
@@ -146,7 +155,7 @@ class DotTiling(Tiling):
                 for i, row in enumerate(rows):
                     sums[i][j].value = atom.multiply_add(row, vector, sums[i][j].value)
 
-        per_line = max(ir.CACHE_LINE // (atom.lanes * b.dtype.itemsize), 1)
+        per_line = max(ir.CACHE_LINE // (atom.lanes * b.dtype.itemsize), 1) if _unrolls() else 1
         lines = depth & -(per_line * atom.lanes)
         with loop(lines, step=per_line * atom.lanes) as k:
             for step in range(per_line):

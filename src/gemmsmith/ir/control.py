@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gemmsmith.ir.module import builder, current, in_prologue
 from gemmsmith.ir.operations import lesser
-from gemmsmith.ir.types import I64
+from gemmsmith.ir.types import I64, PTR
 from gemmsmith.ir.values import Int, Number, Value, as_value, constant
 
 
@@ -20,11 +20,12 @@ class Variable:
         self.type = value.type
         with in_prologue():
             self._slot = builder().alloca(self.type.ll)
+        self._slot.type = PTR.ll  # llvmlite's own spelling may be `ptr*`, which LLVM 20 refuses
         self.value = value
 
     @property
     def value(self) -> Value:
-        return Value(builder().load(self._slot), self.type)
+        return Value(builder().load(self._slot, typ=self.type.ll), self.type)
 
     @value.setter
     def value(self, new: Number) -> None:

@@ -20,7 +20,7 @@ def define(module: ir.Module) -> None:
     with ir.function(module, "join_team", [PTR]) as (address,):
         job = Job(Pointer(address))
         jobs.take_part(job)
-        with when(jobs.this_thread() == job.caller.get()):  # OpenMP's own wait ignores Ctrl-C
+        with when(jobs.this_thread() == job.main_thread.get()):  # OpenMP's wait ignores Ctrl-C
             _wait(job, lambda: job.running.atomic_get() == 0)
 
 

@@ -1,7 +1,7 @@
 """Generates the two METH_FASTCALL functions that Python calls.
 
 `launch(record, workspace, *buffers)` is bound to the pool, and all its arguments are NumPy arrays.
-It runs a kernel, or returns False, having done nothing, if the workspace is in use.
+It runs a kernel, or returns False, having done nothing, if the workspace is in use or too small.
 
 `layouts(a, b)` is bound to the ndarray type. It returns bytes that tell its arguments' dtypes,
 shapes and strides, which are empty unless both are plain arrays. Building such a key in Python
@@ -65,6 +65,9 @@ def _launch(pool: Pool, arguments: Pointer, count: Value) -> None:
         (data + offset).store(_data((arguments + offset).load_pointer()).address)
     launch, workspace = Launch(data.load_pointer()), (data + ir.WORD).load_pointer()
 
+    size = _Array((arguments + ir.WORD).load_pointer() + OBJECT_HEADER).shape.pointer().load(I64)
+    with when(size < WORKSPACE_HEADER + launch.threads.get() * launch.scratch_bytes.get()):
+        ir.leave(ir.call("PyBool_FromLong", PTR, 0))
     in_use = ir.Cell(workspace)
     with when(~in_use.replace(0, 1)):
         ir.leave(ir.call("PyBool_FromLong", PTR, 0))
@@ -73,7 +76,7 @@ def _launch(pool: Pool, arguments: Pointer, count: Value) -> None:
         buffers=data + 2 * ir.WORD,
         workspace=((data + ir.WORD).load(I64) + WORKSPACE_HEADER) & -ir.CACHE_LINE,
         threads=launch.threads.get(),
-        caller=jobs.this_thread(),
+        main_thread=pool.main_thread.get(),
         python_state=Pointer(ir.call("PyEval_SaveThread", PTR)),
     )
     crew.share(pool, job)

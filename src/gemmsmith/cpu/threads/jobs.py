@@ -54,8 +54,11 @@ def this_thread() -> Value:
 
 
 def _check_signals(job: Job) -> None:
-    """On the calling thread, run Python's signal handlers. If one raises, cancel the job."""
-    with when((this_thread() != job.caller.get()) | (job.cancelled.get() != 0)):
+    """On the main thread, run Python's signal handlers. If one raises, cancel the job.
+
+    Any other thread that asks for the GIL during shutdown is ended, with the job on its stack.
+    """
+    with when((this_thread() != job.main_thread.get()) | (job.cancelled.get() != 0)):
         ir.leave()
     now, due = clock(), job.next_signal_check.get()
     with when(now >= due):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -77,6 +78,7 @@ class ThreadPool:
 
     def _forget_threads(self) -> None:
         self._words[:] = 0
+        self._set("main_thread", threading.main_thread().ident or 0)
         self._seats = self._ready = self._modules = 0
         self._openmp = None
 

@@ -28,8 +28,8 @@ class Job(Struct):
     buffers = Field()
     workspace = Field()
     threads = Field()
-    caller = Field()  # the calling thread's identity
-    python_state = Field()  # and its state, while it has let go of the GIL
+    main_thread = Field()
+    python_state = Field()  # the caller's, while it has let go of the GIL
     next_signal_check = Field()
     cancelled = Field()
     next_cell = Field()
@@ -44,6 +44,7 @@ class Pool(Struct):
     seats = Field()
     openmp_parallel = Field()  # if not null, GOMP_parallel supplies the threads
     openmp_team = Field()
+    main_thread = Field()  # the identity of the one thread on which Python handles signals
 
     def seat(self, index: Int) -> Seat:
         return Seat(self.at + (index + 1) * SEAT_BYTES)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Iterator, MutableMapping, MutableSequence
 from types import MethodType
 from typing import Any
 
@@ -14,6 +15,7 @@ from gemmsmith.graph.traced import Traced
 
 _BY_EQUALITY = (type(None), bool, int, str, bytes, range, type, np.dtype, MethodType)
 _BY_SPELLING = (float, complex, np.generic, slice)  # 0.0 equals -0.0, and NaN equals nothing
+_DICTIONARIES = (dict, OrderedDict)
 
 
 class InsideTrace(Exception):
@@ -31,7 +33,7 @@ def describe(value: Any, arrays: list[Any]) -> object:
         return Packed, value.shape, value.dtype
     if _is_sequence(value):
         return kind, *[describe(item, arrays) for item in value]
-    if kind is dict:
+    if kind in _DICTIONARIES:
         return kind, *[(key, describe(item, arrays)) for key, item in value.items()]
     if isinstance(value, _BY_EQUALITY):
         return kind, value
@@ -45,6 +47,9 @@ def describe(value: Any, arrays: list[Any]) -> object:
         return describe(as_array(value, f"array argument {len(arrays) + 1}"), arrays)
     if isinstance(value, set | frozenset):
         return kind, frozenset(value)
+    if isinstance(value, MutableMapping | MutableSequence):  # passed as it is, but it may change
+        contents = dict(value) if isinstance(value, MutableMapping) else list(value)
+        return _Itself(value), describe(contents, [])
     return _Itself(value)
 
 
@@ -53,8 +58,8 @@ def substitute(value: Any, arrays: Iterator[Any]) -> Any:
     kind = type(value)
     if _is_sequence(value):
         return getattr(kind, "_make", kind)([substitute(item, arrays) for item in value])
-    if kind is dict:
-        return {key: substitute(item, arrays) for key, item in value.items()}
+    if kind in _DICTIONARIES:
+        return kind({key: substitute(item, arrays) for key, item in value.items()})
     return next(arrays) if is_array_like(value) else value
 
 

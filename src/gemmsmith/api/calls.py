@@ -45,14 +45,15 @@ class Call:
         self._is_swapped = any(not out.dtype.isnative for out in outs or ())
         self._fresh: NativeProgram | ReferenceProgram | None = None
         self._has_scalars = any(not result.shape for result in graph.results)
-        self.program = self._program(arrays, None if self._is_swapped else outs)
+        self.program = self._program(arrays, outs, staged=self._is_swapped)
 
     def _program(
-        self, arrays: list[Any], outs: Sequence[Array] | None
+        self, arrays: list[Any], outs: Sequence[Array] | None, *, staged: bool
     ) -> NativeProgram | ReferenceProgram:
         if self._settings.provider == "reference":
             return ReferenceProgram(self._name, self._graph)
-        return NativeProgram(self._name, self._graph, arrays, outs, self._settings)
+        written = None if staged else outs
+        return NativeProgram(self._name, self._graph, arrays, written, self._settings, staged)
 
     def run(self, handle: Handle, arrays: list[Any]) -> Any:
         results = self.program.run(handle, arrays, None)
@@ -69,7 +70,7 @@ class Call:
                 raise ValueError("the arrays of `out` overlap each other")
         program = self.program
         if self._is_swapped or program.may_fail_late or self._would_clobber(arrays, outs):
-            program = self._fresh = self._fresh or self._program(arrays, None)
+            program = self._fresh = self._fresh or self._program(arrays, outs, staged=True)
             for out, result in zip(outs, program.run(handle, arrays, None), strict=True):
                 out[...] = result
         else:

@@ -57,8 +57,25 @@ class Packed(NDArrayOperatorsMixin):
         return len(self._shape)
 
     @property
-    def T(self) -> Array:
-        return self.unpack().T
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.unpack()[key]
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self.unpack())
+
+    def __getattr__(self, name: str) -> Any:
+        """An array's other attributes. They see a read-only copy, so that no write is lost."""
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a packed array has no attribute {name!r}")
+        values = self.unpack()
+        values.flags.writeable = False
+        return getattr(values, name)
 
     def unpack(self) -> Array:
         """The original values, in a new array."""

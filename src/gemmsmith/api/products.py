@@ -140,7 +140,7 @@ def _trace_gemm(
 ) -> Traced:
     product = _product(a, b, result)
     terms = [product] if c is None else [product, as_term(c)]
-    dtype = elementwise.common_dtype(*terms)
+    dtype = product.dtype if c is None else elementwise.apply(np.add, *terms).dtype
     if result is not None and dtypes.is_float(result) and not dtypes.is_float(dtype):
         dtype = dtypes.promoted(result, dtypes.FLOAT32)
     total = alpha.times(product, dtype)

@@ -38,7 +38,8 @@ class _Launch(NamedTuple):
 class NativeProgram:
     """Runs a graph on generated kernels, for arrays laid out like the examples.
 
-    `outs` is None if the results are to be new arrays.
+    `outs` is None if the results are to be new arrays. If those are only `staged` on their way
+    to the caller's, they count as workspace.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class NativeProgram:
         arrays: Sequence[Any],
         outs: Sequence[Array] | None,
         settings: Settings,
+        staged: bool = False,
     ) -> None:
         target = targets.named(settings.target)
         self._schedule, self._readers = _schedule(graph, arrays, outs, target)
@@ -60,6 +62,7 @@ class NativeProgram:
         held = self._schedule.peak_bytes + sum(
             math.prod(b.shape) * b.dtype.itemsize for b in unpacked
         )
+        held += staged * sum(node.size * node.dtype.itemsize for node in graph.results)
         limit = settings.workspace_limit
         room = None if limit is None else limit - held
         self._kernels = [
@@ -75,6 +78,7 @@ class NativeProgram:
                 f"but the handle's workspace_limit is {limit}"
             )
         notes = [f"first: unpack {b}, which is not only a right operand" for b in unpacked]
+        notes += ["last: copy to `out`, which cannot safely be written as the kernels run"] * staged
         self.plan = Plan(f"{name} on {target.name}", self._kernels, held + self._scratch, notes)
         self._launches: list[_Launch] | None = None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -118,13 +118,15 @@ def _power(base: Node, exponent: Node) -> Node:
     return combine("power", [base, exponent], dtype)
 
 
-def common_dtype(*terms: Term) -> DType:
-    examples: list[Any] = [term.dtype if isinstance(term, Node) else term for term in terms]
-    return dtypes.supported(np.result_type(*examples), "the result")
+def _dtype_of(function: Callable[..., Any], *terms: Term | None) -> DType:
+    """The dtype that NumPy's `function` gives. With bfloat16, it is not always `result_type`'s."""
+    examples = (np.empty(0, term.dtype) if isinstance(term, Node) else term for term in terms)
+    with np.errstate(over="ignore"):
+        return dtypes.supported(function(*examples).dtype, "the result")
 
 
 def where(condition: Term, x: Term, y: Term) -> Node:
-    dtype = common_dtype(x, y)
+    dtype = _dtype_of(np.where, 1, x, y)
     return combine("where", [convert(condition, BOOL), convert(x, dtype), convert(y, dtype)], dtype)
 
 
@@ -133,7 +135,7 @@ def clip(x: Node, low: Term | None, high: Term | None) -> Node:
         limits = np.iinfo(x.dtype)
         low = None if isinstance(low, int) and low <= limits.min else low
         high = None if isinstance(high, int) and high >= limits.max else high
-    x = convert(x, common_dtype(x, *(bound for bound in (low, high) if bound is not None)))
+    x = convert(x, _dtype_of(np.clip, x, low, high))
     x = x if low is None else apply(np.maximum, x, low)
     return x if high is None else apply(np.minimum, x, high)
 

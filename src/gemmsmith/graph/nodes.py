@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -92,7 +92,8 @@ def substituted(
 ) -> list[Node]:
     """The roots, rebuilt on the replacements. What lies behind `stop` is left as it is."""
     rebuilt = dict(replacements)
-    for old in in_order(roots, stop=lambda node: node in replacements or stop(node)):
+    for old in in_order(roots, stop=lambda found: found in replacements or stop(found)):
         if old not in rebuilt and not stop(old) and not rebuilt.keys().isdisjoint(old.args):
-            rebuilt[old] = replace(old, args=tuple(rebuilt.get(arg, arg) for arg in old.args))
+            args = (rebuilt.get(arg, arg) for arg in old.args)
+            rebuilt[old] = node(old.op, args, old.shape, old.dtype, old.detail)
     return [rebuilt.get(root, root) for root in roots]

@@ -14,7 +14,7 @@ def matmul(a: Node, b: Node, dtype: DType | None = None) -> Node:
     left = views.expand_dims(a, 0) if a.ndim == 1 else a
     right = views.expand_dims(b, 1) if b.ndim == 1 else b
     dtype = dtype or dtypes.of_product(a.dtype, b.dtype)
-    summed = dtypes.INT32 if dtype == dtypes.BOOL else dtype
+    summed = dtypes.INT32 if dtype.itemsize == 1 and not dtypes.is_float(dtype) else dtype
     product = convert(node("matmul", [left, right], shape, summed), dtype)
     return views.squeeze(product, [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
 

@@ -101,14 +101,21 @@ class Traced(NDArrayOperatorsMixin):
     def transpose(self, *axes: Any) -> Traced:
         return self.viewed(views.transpose, _spread(axes) if axes else None)
 
-    def reshape(self, *shape: Any) -> Traced:
+    def reshape(self, *shape: Any, order: str = "C") -> Traced:
+        if order != "C":
+            raise refusal(f"a reshape with order={order!r}", "Transpose before and after it.")
         return self.viewed(views.reshape, _spread(shape))
 
-    def flatten(self) -> Traced:
-        return Traced(views.reshape(self.node, -1))
+    def flatten(self, order: str = "C") -> Traced:
+        return Traced(self.reshape(-1, order=order).node)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Traced:
-        return Traced(elementwise.astype(self.node, dtypes.supported(dtype, "astype's result")))
+        wanted = dtypes.supported(dtype, "astype's result")
+        if copy or wanted != self.dtype:
+            return Traced(elementwise.astype(self.node, wanted))
+        if dtypes.is_narrow(wanted):  # it is carried wide, so this still rounds
+            return self.viewed(elementwise.astype, wanted)
+        return self
 
     def __getitem__(self, key: Any) -> Traced:
         return self.viewed(views.index, key)
@@ -140,10 +147,7 @@ class Traced(NDArrayOperatorsMixin):
             way_out = "Use np.where or .astype for that."
             raise refusal(f"np.{ufunc.__name__} with `{next(iter(options))}=`", way_out)
         terms = [as_term(x) for x in inputs]
-        if dtype is not None:
-            wanted = dtypes.supported(dtype, "`dtype=`")
-            terms = [elementwise.astype(as_node(term), wanted) for term in terms]
-        result = _call(ufunc, terms)
+        result = _call(ufunc, terms) if dtype is None else _call_for(dtype, ufunc, terms)
         return Traced(result) if out is None else _overwrite(out, result)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -172,6 +176,21 @@ class Traced(NDArrayOperatorsMixin):
         )
 
     __int__ = __index__ = __complex__ = __float__
+
+
+def _in_place(name: str) -> Callable[[Traced, Any], Any]:
+    """NumPy computes scalars, not arrays with no axes, and for those `s += y` is `s = s + y`."""
+
+    def update(self: Traced, other: Any) -> Any:
+        is_scalar = not self.shape and self._node.op != "input"
+        return NotImplemented if is_scalar else getattr(NDArrayOperatorsMixin, name)(self, other)
+
+    return update
+
+
+for _name in vars(NDArrayOperatorsMixin):
+    if _name.startswith("__i") and _name != "__invert__":
+        setattr(Traced, _name, _in_place(_name))
 
 
 def as_term(x: Any) -> Term:
@@ -217,6 +236,18 @@ def _call(ufunc: Any, terms: list[Term]) -> Node:
     if name in _SCIPY_UFUNCS:
         return elementwise.activation(_SCIPY_UFUNCS[name], as_node(terms[0]))
     raise refusal(f"the ufunc {name}")
+
+
+def _call_for(dtype: Any, ufunc: Any, terms: list[Term]) -> Node:
+    """What a ufunc's `dtype=` does: it picks the loop whose result has that dtype."""
+    wanted = dtypes.supported(dtype, "`dtype=`")
+    kinds = [term.dtype if isinstance(term, Node) else type(term) for term in terms]
+    *inputs, _ = ufunc.resolve_dtypes((*kinds, None), signature=(*[None] * len(terms), wanted))
+    converted = [
+        elementwise.astype(term, kind) if isinstance(term, Node) else term
+        for term, kind in zip(terms, inputs, strict=True)
+    ]
+    return elementwise.convert(_call(ufunc, converted), wanted)
 
 
 def _stand_in(key: Any, name: str, args: Any, kwargs: Any) -> Any:

@@ -34,6 +34,7 @@ class Watch:
         self._pending = list(roots)
         self._owners: list[tuple[Any, set[str]]] = []
         self._attributes = {"__call__"}
+        self._optional: set[str] = set()  # attributes whose absence the code may test for
         while self._pending:
             while self._pending:
                 self._visit(self._pending.pop())
@@ -41,6 +42,10 @@ class Watch:
                 for name in self._attributes - done:
                     self._watch_attribute(owner, name)
                 done |= self._attributes
+        for owner, _ in self._owners if self._optional else ():
+            own = getattr(owner, "__dict__", {})
+            for name in () if isinstance(owner, FunctionType) else self._optional - own.keys():
+                self._watch_entry(own, name)
 
     def unchanged(self) -> bool:
         for read, expected in self._readings:
@@ -65,7 +70,7 @@ class Watch:
         if id(thing) in self._seen or isinstance(thing, (*_PLAIN, np.ufunc)):
             return
         self._seen[id(thing)] = thing
-        if isinstance(thing, FunctionType) and not _is_library(thing.__module__):
+        if isinstance(thing, FunctionType) and not _is_library(thing.__globals__.get("__name__")):
             self._visit_function(thing)
         elif isinstance(thing, MethodType):
             self._pending += [thing.__func__, thing.__self__]
@@ -88,6 +93,8 @@ class Watch:
     def _visit_function(self, function: FunctionType) -> None:
         global_names, attributes = _names(function.__code__)
         self._attributes |= attributes
+        if global_names & {"getattr", "hasattr", "AttributeError"}:
+            self._optional |= attributes - global_names
         for name in global_names:
             if name in function.__globals__ or not hasattr(builtins, name):
                 self._watch_entry(function.__globals__, name)

@@ -23,17 +23,20 @@ _PARTIAL_BYTES = 16 << 20
 
 
 def next_cluster(
-    root: Node,
+    goals: Sequence[Node],
     nodes: Sequence[Node],
     stored: Container[Node],
     taken: Container[Node],
     packed: Container[Node],
 ) -> tuple[Cluster, Stretches]:
-    """`nodes` is all that remains to compute, in order. Those `taken` wait for another kernel."""
-    seeds = _seeds(root, nodes, stored, taken)
+    """A step towards the first goal, which may serve the others too.
+
+    `nodes` is all that remains to compute, in order. Those `taken` wait for another kernel.
+    """
+    seeds = _seeds(goals, nodes, stored, taken)
     is_packed = any(seed.op == "matmul" and seed.args[1] in packed for seed in seeds)
     # A plain reduction that feeds some other kernel should leave it the work on whole arrays.
-    is_ahead = root.op == seeds[0].op == "reduce"
+    is_ahead = goals[0].op == seeds[0].op == "reduce"
     options = []
     for last_two in _orientations(seeds):
         columns = frame(seeds[0])[last_two[1]]
@@ -53,9 +56,9 @@ def next_cluster(
 
 
 def _seeds(
-    root: Node, nodes: Sequence[Node], stored: Container[Node], taken: Container[Node]
+    goals: Sequence[Node], nodes: Sequence[Node], stored: Container[Node], taken: Container[Node]
 ) -> list[Node]:
-    """The last products that `root` needs; else its first reductions; else `root` itself."""
+    """The last products that the first goal needs; else its first reductions; else itself."""
 
     def is_barrier(node: Node) -> bool:
         is_pick = node.op == "slice" and node.args[0].op == "reduce"
@@ -64,8 +67,14 @@ def _seeds(
     def needs(node: Node) -> set[Node]:
         return {n for n in in_order(node.args, stop=stored.__contains__) if n not in stored}
 
-    reachable = [node for node in in_order([root], stop=is_barrier) if node not in stored]
+    def reach(goal: Node) -> list[Node]:
+        return [node for node in in_order([goal], stop=is_barrier) if node not in stored]
+
+    root, reachable = goals[0], reach(goals[0])
     if products := {node: needs(node) for node in reachable if node.op == "matmul"}:
+        for others in (reach(goal) for goal in goals[1:] if goal not in taken):
+            if not products.keys().isdisjoint(others):
+                products |= {node: needs(node) for node in others if node.op == "matmul"}
         chosen: list[Node] = []
         for product in sorted(products, key=lambda node: -len(products[node])):
             kinds = {(node.shape, carried(node.dtype)) for node in (product, *chosen)}

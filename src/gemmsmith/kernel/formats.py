@@ -6,7 +6,7 @@ from functools import cache
 
 from gemmsmith import ir
 from gemmsmith.graph.dtypes import DType
-from gemmsmith.ir import BOOL, F16, F32, F64, U8, U16, U32, U64, Type, Value
+from gemmsmith.ir import BOOL, F16, F32, F64, U8, U16, U32, Type, Value
 
 
 class Format:
@@ -38,7 +38,7 @@ class BFloat16(Format):
         return (bits.to(U32) << 16).view(F32)
 
     def encode(self, value: Value) -> Value:
-        bits = value.to(F32).view(U32)
+        bits = _narrow_to_odd(value).view(U32)
         rounded = _shift_to_even(bits, 16)
         return ir.select(value != value, (bits >> 16) | 0x40, rounded).to(U16)
 
@@ -59,7 +59,7 @@ class Float16(Format):
         return ir.copysign(ir.select(magnitude < 0x400, subnormal, normal), sign)
 
     def encode(self, value: Value) -> Value:
-        single = _narrow_to_odd(value) if value.type.bits == 64 else value
+        single = _narrow_to_odd(value)
         if ir.machine_has("half"):
             return single.to(F16).view(U16)
         magnitude = ir.absolute(single)
@@ -78,9 +78,12 @@ def _shift_to_even(bits: Value, places: int) -> Value:
 
 def _narrow_to_odd(value: Value) -> Value:
     """A float32 whose last bit records any bits lost, so that rounding it again is harmless."""
-    lost = (1 << 29) - 1
-    bits = value.view(U64)
-    return ((bits | ((bits & lost) + lost)) & ~lost).view(F64).to(F32)
+    if value.type.bits == 32:
+        return value
+    nearest = value.to(F32)
+    went_up = ir.absolute(nearest.to(F64)) > ir.absolute(value)
+    truncated = nearest.view(U32) - went_up.to(U32)
+    return (truncated | (nearest.to(F64) != value).to(U32)).view(F32)
 
 
 _CONVERTED = {"bool": Bool(U8, BOOL), "float16": Float16(U16, F32), "bfloat16": BFloat16(U16, F32)}

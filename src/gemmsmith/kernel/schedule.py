@@ -25,6 +25,10 @@ class NeedsUnpacking(Exception):
         self.buffer = buffer
 
 
+_LONGEST_CHAIN = 32
+"""Placing a node recurses through all that it waits for, so longer chains are placed in parts."""
+
+
 def schedule(graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout]) -> Schedule:
     scheduler = _Scheduler(graph, inputs, results)
     scheduler.run()
@@ -49,11 +53,17 @@ class _Scheduler:
                 self._targets[_copy_of(node)] = target
 
     def run(self) -> None:
+        for node in _waypoints(in_order(self._targets)):
+            self._place(node)
         while pending := [node for node in self._targets if node not in self._stored]:
             if merged := self._launch(pending[0]):
-                # The work that follows these reductions can join the kernel that merges them.
-                renamed = substituted(self._targets, merged, self._stored.__contains__)
-                self._targets = dict(zip(renamed, self._targets.values(), strict=True))
+                self._continue_from(merged)
+
+    def _continue_from(self, merged: dict[Node, Node]) -> None:
+        """Rebuild the remaining work on the merged states, so that it can share their kernel."""
+        pending = {node: aim for node, aim in self._targets.items() if node not in self._stored}
+        values = substituted([node.args[0] for node in pending], merged, self._stored.__contains__)
+        self._targets = dict(zip(map(_copy_of, values), pending.values(), strict=True))
 
     def _place(self, node: Node) -> Layout:
         while node not in self._stored:
@@ -79,9 +89,9 @@ class _Scheduler:
 
     def _launch(self, root: Node) -> dict[Node, Node]:
         """Add the next kernel on the way to `root`. Returns what completes its partial states."""
-        goals = [*self._targets, *self._wanted, root]
+        goals = [root, *self._targets, *self._wanted]
         nodes = [n for n in in_order(goals, self._stored.__contains__) if n not in self._stored]
-        cluster, stretches = next_cluster(root, nodes, self._stored, self._taken, self._packed)
+        cluster, stretches = next_cluster(goals, nodes, self._stored, self._taken, self._packed)
         outputs = [
             (node, self._targets.get(node) or self._allocate(node.shape, node.dtype))
             for node in self._outputs(cluster, goals)
@@ -154,6 +164,15 @@ class _Scheduler:
         laid = self._allocate(tuple(shape[axis] for axis in order), dtype)
         strides = tuple(laid.strides[order.index(axis)] for axis in range(len(shape)))
         return replace(laid, shape=shape, strides=strides)
+
+
+def _waypoints(order: Sequence[Node]) -> list[Node]:
+    """Operands, which must be stored anyway, at intervals along every long chain of products."""
+    depths: dict[Node, int] = {}
+    for node in order:
+        depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op == "matmul")
+    ends = (node for node in order if node.op == "matmul" and not depths[node] % _LONGEST_CHAIN)
+    return [arg for node in ends for arg in node.args]
 
 
 def _copy_of(node: Node) -> Node:

@@ -10,7 +10,7 @@ from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.tiles import DotTiling
 from gemmsmith.kernel.work import Grid
 
-FEW_ROWS = 128
+_FEW_ROWS = 128
 _EVERY_WIDTH = 128
 """A multiple of the width of every tile."""
 
@@ -65,7 +65,7 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
         if problem.columns > b_columns:  # a packed block of A waits in L3 for many blocks of B
             return 512, 1024, b_columns
         return max(fits_l2 // 2, 48), b_columns, b_columns
-    if problem.rows <= FEW_ROWS:  # leave room in L2 for B's next block
+    if problem.rows <= _FEW_ROWS:  # leave room in L2 for B's next block
         b_columns = min(b_columns, fits_l2 // 2)
     return 2048, b_columns, b_columns
 
@@ -104,7 +104,7 @@ def grid_for(choice: Candidate, blocks: Blocks, threads: int) -> Grid:
     """
     problem, (tiling, packs_a, packs_b, *_) = choice.problem, choice.method
     shape = problem.shape
-    a_cost, b_cost = (10 if any(packs) else 2 for packs in (packs_a, packs_b))
+    a_cost, b_cost = (14 if any(packs) else 2 for packs in (packs_a, packs_b))
     # Short runs along the rows of a streamed B, or of a shallow product's output, are slow too.
     a_cost += 500 if choice.streams_b else 2048 // max(choice.problem.depth, 1)
 

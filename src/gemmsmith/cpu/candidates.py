@@ -145,12 +145,12 @@ def _packs_a(problem: Problem, caches: Caches) -> tuple[bool, ...]:
 
 
 def _longest(problem: Problem, caches: Caches, steps: int = 1) -> int:
-    """512 keeps a strip of A in L1. A narrow B leaves room in L2 for longer runs along A's rows.
+    """768 keeps a strip of A in L1. A narrow B leaves room in L2 for longer runs along A's rows.
 
     The cap bounds the rounding error of one running sum.
     """
     fits = caches.l2 // 2 // (max(problem.columns, 8) * problem.dtype.itemsize)
-    return min(max(fits, 512), 2048 * steps)
+    return min(max(fits, 768), 2048 * steps)
 
 
 def _folded(steps: int, problem: Problem, target: Target, caches: Caches) -> Method | str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from gemmsmith.cpu.tiles import DotTiling, Tiling
 from gemmsmith.graph.elementwise import TRANSCENDENTAL
 from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.program import Program
 from gemmsmith.kernel.views import View
 
 _LATENCY = 4
@@ -56,16 +57,16 @@ def packing(source: View, rows: int, columns: int, lanes: int) -> float:
     return (0.6 if source.T.has_contiguous_rows else 1.5) * lanes * vectors + 30
 
 
-def instructions(problem: Problem) -> int:
+def instructions(program: Program) -> int:
     """Roughly how many instructions the epilogue takes for each vector."""
-    return sum(_INSTRUCTIONS.get(step.op, 1) for step in problem.epilogue.instructions) + sum(
-        _INSTRUCTIONS.get(reduction.kind, 3) for reduction in problem.epilogue.reductions
+    return sum(_INSTRUCTIONS.get(step.op, 1) for step in program.instructions) + sum(
+        _INSTRUCTIONS.get(reduction.kind, 3) for reduction in program.reductions
     )
 
 
 def finishing(problem: Problem, lanes: int) -> float:
     strided = sum(not view.is_unit_or_broadcast for view in problem.views)
     vectors = -(-problem.columns // lanes)
-    per_row = vectors * instructions(problem) / 2 + 1.5 * strided * problem.columns
+    per_row = vectors * instructions(problem.epilogue) / 2 + 1.5 * strided * problem.columns
     per_row += 40 * len(problem.epilogue.reductions)
     return problem.groups * problem.rows * (per_row + 8 * (problem.columns % lanes > 0))

@@ -16,7 +16,7 @@ from gemmsmith.cpu.packing import pack
 from gemmsmith.cpu.sinks import Place, Sink, Stretch, drain
 from gemmsmith.cpu.strips import Strip, multiply_strip
 from gemmsmith.cpu.threads.protocol import Worker
-from gemmsmith.cpu.tiles import UNROLL
+from gemmsmith.cpu.tiles import UNROLL, Ahead
 from gemmsmith.ir import Int, Span, Value, blocks, when
 from gemmsmith.kernel.views import Matrix, View
 from gemmsmith.kernel.work import Item
@@ -80,14 +80,13 @@ class _ItemWork:
                     planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
                     sink = self.sink.at(rows.start + strip.start, columns.start)
                     offset = part.start - columns.start
-                    ahead = self._share_of(upcoming, segment, rows.size - strip.stop)
                     for i, term in enumerate(terms):
                         follows = any(earlier.plane == term.plane for earlier in terms[:i])
                         work = Strip(
                             a=a[i].at(strip.start, 0),
                             b=b[i],
                             sums=planes[term.plane].at(0, offset),
-                            ahead=self.b[i].at(*ahead) if plan.looks_ahead else None,
+                            ahead=self._ahead(self.b[i], upcoming, segment, rows.size - strip.stop),
                             rows=strip.size,
                             columns=part.size,
                             depth=segments[i].size,
@@ -97,18 +96,15 @@ class _ItemWork:
                     with when(is_last & (part.stop == columns.stop)):
                         self._finish(place, strip, planes)
 
-    def _share_of(
-        self, upcoming: tuple[Int, Int], segment: Span, rows_below: Int
-    ) -> tuple[Int, Int]:
-        """Where in B a strip prefetches. The last few strips share the next block between them.
-
-        Any sooner, and it would push this block out of L2. Earlier strips all ask for its first
-        part, which costs nothing after the first time.
-        """
-        height = self.plan.tiling.height
-        turn = ir.greater(UNROLL - 1 - (rows_below + (height - 1)) // height, 0)
-        row, column = upcoming
-        return row + turn * segment.size // UNROLL, column
+    def _ahead(
+        self, b: Matrix, upcoming: tuple[Int, Int], segment: Span, rows_below: Int
+    ) -> Ahead | None:
+        """The last few strips share the next block. Any sooner, it would push this one from L2."""
+        if not self.plan.looks_ahead:
+            return None
+        (row, column), height = upcoming, self.plan.tiling.height
+        turn = ir.as_value(UNROLL - 1 - (rows_below + (height - 1)) // height)
+        return Ahead(b.at(row + turn * segment.size // UNROLL, column), turn >= 0)
 
     def _stage(self, source: Matrix, region: Region | None, rows: Span, columns: Span) -> Matrix:
         """A block of an operand where tiles will read it: in place, or packed into `region`."""
@@ -127,7 +123,7 @@ class _ItemWork:
         return packed
 
     def _finish(self, block: Place, strip: Span, planes: tuple[Matrix, ...]) -> None:
-        """Run the epilogue on whatever the strip's tiles did not finish from registers."""
+        """Run the epilogue on a strip, but for what its tiles did from their registers."""
         plan, columns, scratch = self.plan, block.columns.size, self.worker.scratch.pointer()
         program, tiling = plan.problem.epilogue, plan.tiling
         buffers = [
@@ -143,7 +139,7 @@ class _ItemWork:
         done: Int = 0
         if plan.from_registers:
             done = ir.select(strip.size == tiling.height, columns - columns % tiling.width, 0)
-        with when(done < columns):
+        with when(bool(program.reductions) or done < columns):
             drain(self.sink, (*planes, *buffers), self.column_states, place, done)
 
     def _in_scratch(self, region: Region) -> Matrix:

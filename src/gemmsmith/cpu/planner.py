@@ -14,6 +14,7 @@ from gemmsmith.cpu.tiles import OuterTiling
 from gemmsmith.ir import map_leaves
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem, Stretches
+from gemmsmith.kernel.program import Program
 from gemmsmith.kernel.views import View
 
 _CYCLES_FOR_A_THREAD = 12_000
@@ -58,40 +59,41 @@ def plan(
         threads = max(min(threads, room // scratch_bytes), 1)
     grid = blocking.grid_for(choice, blocks, threads)
 
+    direct = _from_registers(choice)
     blueprint = Blueprint(
         target.machine,
-        _generalised(choice.problem),
+        _generalised(replace(choice.problem, epilogue=direct or choice.problem.epilogue)),
         map_leaves(grid, Runtime),
         tiling,
         map_leaves(blocks, Runtime),
         scratch,
-        _finishes_from_registers(choice),
+        direct is not None,
         _looks_ahead(choice),
     )
     rivals = tuple(option for option in options if option is not choice)
     return KernelPlan(choice, rivals, blueprint, min(threads, grid.cells), scratch_bytes)
 
 
-def _finishes_from_registers(choice: Candidate) -> bool:
-    problem, tiling = choice.problem, choice.method.tiling
-    return (
-        isinstance(tiling, OuterTiling)
-        and tiling.atom.depth == 1
-        and len(problem.terms) == 1
-        and not problem.reduces
-        and costs.instructions(problem) <= _CHEAP_EPILOGUE
-        and all(view.is_unit_or_broadcast for view in problem.views)
-    )
+def _from_registers(choice: Candidate) -> Program | None:
+    """The epilogue in a form whose first sweep can run on a tile's registers, if that pays."""
+    problem, tiling, program = choice.problem, choice.method.tiling, choice.problem.epilogue
+    if not isinstance(tiling, OuterTiling) or tiling.atom.depth > 1 or len(problem.terms) != 1:
+        return None
+    if problem.column_states or not all(view.is_unit_or_broadcast for view in problem.views):
+        return None
+    if costs.instructions(Program(program.along[:1])) > _CHEAP_EPILOGUE:
+        return None
+    return program.in_place(problem.dtype, problem.planes) if program.reductions else program
 
 
 def _looks_ahead(choice: Candidate) -> bool:
-    """It pays when few strips share a block of B, so that fetching it is much of the work."""
+    """It pays when B is used in blocks, and a tile does enough with each line to hide its fetch."""
     tiling, packs_b = choice.method.tiling, choice.method.packs_b
     in_blocks = all(
         b.panel_width or (packs and (b.has_contiguous_rows or b.T.has_contiguous_rows))
         for (_, b, *_), packs in zip(choice.problem.terms, packs_b, strict=True)
     )
-    return in_blocks and tiling.atom.depth == 1 and 4 <= choice.problem.rows <= blocking.FEW_ROWS
+    return in_blocks and tiling.atom.depth == 1 and tiling.height >= 4
 
 
 def _generalised(problem: Problem) -> Problem:

@@ -53,12 +53,13 @@ class Sink:
                     for j in range(width - 1, -1, -ir.CACHE_LINE // matrix.dtype.itemsize):
                         tile.address(i, j).prefetch()
 
-    def take(self, sums: Sums, column: Int) -> None:
-        """Finish a whole tile from its registers."""
-        tile = self.at(0, column)
+    def take(self, sums: Sums, column: Int, plane: Matrix) -> None:
+        """Run the first sweep on a whole tile's registers. Its only buffer is `plane`."""
+        tile, sweep = self.at(0, column), self.program.along[0]
+        assert isinstance(sweep, Sweep)
         for i, vectors in enumerate(sums):
-            row = ir.join(vectors)
-            epilogue = Epilogue(self.program.instructions, tile.at(i, 0).matrices)
+            row, windows = ir.join(vectors), [plane.at(i, column)] * len(self.program.windows)
+            epilogue = Epilogue(sweep.instructions, [*tile.at(i, 0).matrices, *windows])
             epilogue.finish(Fragment(0, row.type.lanes, None, [row].__getitem__))
 
 
@@ -82,7 +83,7 @@ class Place(NamedTuple):
 def drain(
     sink: Sink, buffers: Sequence[Matrix], states: Sequence[Matrix], place: Place, done: Int
 ) -> None:
-    """Run the epilogue on a strip whose first `done` columns are already finished.
+    """Run the epilogue on a strip whose first `done` columns have had their first sweep.
 
     `sink` starts at the product's corner, and `buffers` at the strip's.
     """
@@ -108,18 +109,17 @@ class _Row:
 
     def run(self, done: Int) -> None:
         program, columns, across = self.sink.program, self.place.columns, self.place.across
-        if across is None:
-            (sweep,) = program.along
-            assert isinstance(sweep, Sweep)
-            self._sweep(sweep, columns.start, done)
-            return
-        begins = ir.as_value(columns.start == across.span.start)
-        ends = ir.as_value(columns.stop == across.span.stop)
+        begins = ir.as_value(across is None or columns.start == across.span.start)
+        ends = ir.as_value(across is None or columns.stop == across.span.stop)
         for part in program.along:
-            if isinstance(part, Sweep):
-                self._sweep(part, columns.start if part.width is None else 0)
-            else:
+            if isinstance(part, Reduction):
                 self._reduce(part, begins, ends)
+            elif part.width is None:
+                self._sweep(part, columns.start, done)
+            else:
+                self._sweep(part, 0)
+        if across is None:
+            return
         with when(ends):
             for part in program.after:
                 if isinstance(part, Sweep):

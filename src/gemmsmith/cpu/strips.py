@@ -6,21 +6,18 @@ from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cpu.sinks import Sink
-from gemmsmith.cpu.tiles import Sums, Tiling
+from gemmsmith.cpu.tiles import Ahead, Sums, Tiling
 from gemmsmith.ir import Int, Span, Value, blocks, branch, loop, when
 from gemmsmith.kernel.views import Matrix
 
 
 class Strip(NamedTuple):
-    """`a @ b` goes into `sums`, or is added to them if `resumed`. All three start at its corner.
-
-    Meanwhile the tiles prefetch `ahead`: as wide as `b`, and `1 / UNROLL` as deep.
-    """
+    """`a @ b` goes into `sums`, or is added to them if `resumed`. All three start at its corner."""
 
     a: Matrix
     b: Matrix
     sums: Matrix
-    ahead: Matrix | None
+    ahead: Ahead | None
     rows: Int
     columns: Int
     depth: Int
@@ -70,7 +67,7 @@ def _main_tile(
     is_whole = (column + tiling.width <= strip.columns) & (strip.rows == len(a))
     with branch(is_last & is_whole) as (finished, unfinished):
         with finished:
-            sink.take(sums, column)
+            sink.take(sums, column, strip.sums)
         with unfinished:
             _keep(sums, strip, column)
 
@@ -79,7 +76,7 @@ def _tile(
     tiling: Tiling, strip: Strip, a: list[Matrix], column: Int, width: int, count: Int | None = None
 ) -> Sums:
     """One tile's sums over this segment of K, plus those of the segments before it."""
-    ahead = strip.ahead and strip.ahead.at(0, column)
+    ahead = strip.ahead and strip.ahead.at(column)
     segment = tiling.multiply(a, strip.b.at(0, column), ahead, width, strip.depth, count)
     totals = [[ir.Variable(vector) for vector in row] for row in segment]
     with when(strip.resumed):

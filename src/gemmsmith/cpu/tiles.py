@@ -3,7 +3,7 @@
 The contract of a form's `multiply`:
 - `a` has one `Matrix` for each row of the tile, and `b` starts at the tile's first column.
 - It reads `depth` steps of K. With a `count`, it reads only that many columns of `b`.
-- It may prefetch `ahead`, which is some later part of B.
+- It may prefetch its share of what is `ahead`.
 - It returns each row's sums as vectors, left to right. Lanes beyond `count` are arbitrary.
 - An element's order of summation depends on `depth` alone, not on the size of its tile.
 """
@@ -14,7 +14,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cpu.atoms import Atom
@@ -28,6 +28,16 @@ UNROLL = 4
 
 _BYTES_AHEAD = 256
 """How far along its rows an unpacked B is prefetched. The hardware loses track of so many."""
+
+
+class Ahead(NamedTuple):
+    """Part of the next block of B, to prefetch if it `is_due`. It is `1 / UNROLL` as deep."""
+
+    block: Matrix
+    is_due: Value
+
+    def at(self, column: Int) -> Ahead:
+        return Ahead(self.block.at(0, column), self.is_due)
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,7 @@ class Tiling(ABC):
         self,
         a: Sequence[Matrix],
         b: Matrix,
-        ahead: Matrix | None,
+        ahead: Ahead | None,
         width: int,
         depth: Int,
         count: Int | None,
@@ -69,7 +79,7 @@ class OuterTiling(Tiling):
         self,
         a: Sequence[Matrix],
         b: Matrix,
-        ahead: Matrix | None,
+        ahead: Ahead | None,
         width: int,
         depth: Int,
         count: Int | None,
@@ -94,19 +104,24 @@ class OuterTiling(Tiling):
                 for total, value in zip(totals, values, strict=True):
                     total.value = value
 
-        done: Int = 0
-        is_main = (len(a), width) == (self.height, self.width) and count is None
-        for steps in [UNROLL * atom.depth] * is_main + [atom.depth]:
-            stop = depth & -steps
-            with loop(done, stop, step=steps) as k:
-                if steps > atom.depth and ahead is not None:
-                    _prefetch_row(ahead, k >> (UNROLL.bit_length() - 1), width)
-                if _unrolls():
+        def run(first: Int, stop: Int, steps: int, prefetched: Matrix | None = None) -> Int:
+            with loop(first, stop, step=steps) as k:
+                if prefetched is not None:
+                    _prefetch_row(prefetched, k >> (UNROLL.bit_length() - 1), width)
+                if steps == atom.depth or _unrolls():
                     advance(k, steps)
                 else:
                     with loop(k, k + steps, step=atom.depth) as step:
                         advance(step, atom.depth)
-            done = stop
+            return stop
+
+        done: Int = 0
+        if (len(a), width) == (self.height, self.width) and count is None:
+            steps = UNROLL * atom.depth
+            if ahead is not None:
+                done = run(0, ir.select(ahead.is_due, depth & -steps, 0), steps, ahead.block)
+            done = run(done, depth & -steps, steps)
+        done = run(done, depth & -atom.depth, atom.depth)
         if atom.depth > 1:
             with ir.when(done < depth):
                 advance(done, atom.depth, depth - done)
@@ -139,7 +154,7 @@ class DotTiling(Tiling):
         self,
         a: Sequence[Matrix],
         b: Matrix,
-        ahead: Matrix | None,
+        ahead: Ahead | None,
         width: int,
         depth: Int,
         count: Int | None,

@@ -66,8 +66,8 @@ def absolute(x: Value) -> Value:
 
 
 def lowest_bit(x: Value) -> Value:
-    """The position of the lowest bit that is set. There must be one."""
-    return call(f"llvm.cttz.{x.type.suffix}", x.type, x, True)
+    """The position of the lowest bit that is set, or the number of bits if none is."""
+    return call(f"llvm.cttz.{x.type.suffix}", x.type, x, False)
 
 
 def copysign(magnitude: Number, sign: Number) -> Value:

@@ -79,6 +79,36 @@ class Program(NamedTuple):
     def reductions(self) -> list[Reduction]:
         return [part for part in (*self.along, *self.after) if isinstance(part, Reduction)]
 
+    def in_place(self, dtype: DType, planes: int) -> Program | None:
+        """This program with its first sweep writing over the sums, where the reductions then look.
+
+        None unless that sweep fills one buffer, of the sums' dtype, and nothing else needs them.
+        """
+        first, *rest = (*self.along, *self.after)
+        if planes != 1 or not isinstance(first, Sweep) or first.width is not None:
+            return None
+        later = Program(tuple(rest))
+        read = {buffer for reduction in later.reductions for buffer in reduction.inputs}
+        filled = [b for b in read if b == 0 or self.buffers[b - 1].width is None]
+        if len(filled) != 1 or filled == [0] or self.buffers[filled[0] - 1].dtype != dtype:
+            return None
+        if any(step.op == "sum" for step in later.instructions):
+            return None
+
+        def moved(buffer: int) -> int:
+            return 0 if buffer == filled[0] else buffer
+
+        def redirected(parts: tuple[Sweep | Reduction, ...]) -> tuple[Sweep | Reduction, ...]:
+            return tuple(
+                part
+                if isinstance(part, Sweep)
+                else part._replace(inputs=tuple(map(moved, part.inputs)))
+                for part in parts
+            )
+
+        windows = tuple(window._replace(buffer=moved(window.buffer)) for window in self.windows)
+        return Program(redirected(self.along), redirected(self.after), self.buffers, windows)
+
     @property
     def needs_whole_rows(self) -> bool:
         return any(part.width is None for part in self.after)

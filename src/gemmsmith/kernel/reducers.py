@@ -7,10 +7,13 @@ works lane by lane, so it serves a row's pieces as scalars and a column's rows a
 from __future__ import annotations
 
 import math
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import F64, Int, Span, Value, Variable, blocks, loop, select
@@ -21,7 +24,17 @@ from gemmsmith.kernel.views import Matrix
 State = Sequence[Value]
 Combine = Callable[[Value, Value], Value]
 
-_add = partial(operators.apply, "add")
+
+def _same(x: Value) -> Value:
+    return x
+
+
+class Fold(NamedTuple):
+    """Combines a `term` of every value. Combining with `neutral` must change nothing."""
+
+    combine: Combine
+    neutral: Value
+    term: Callable[[Value], Value] = _same
 
 
 @dataclass(frozen=True)
@@ -35,26 +48,42 @@ class Piece:
     def load(self, position: Int, lanes: int = 1) -> Value:
         return self.values.load(0, position, lanes)
 
-    def fold(
-        self, combine: Combine, neutral: Value, terms: Callable[[Value], State] = lambda x: [x]
-    ) -> list[Value]:
-        """Combine each of the `terms` of every value. Four vectors at a time hide the latency."""
+    def fold(self, *folds: Fold) -> list[Value]:
+        """Run some folds in one pass. Four vectors at a time hide their latency."""
         wide, size = 4 * self.lanes, self.columns.size
         whole = size & -wide
-        count = len(terms(neutral))
-        totals = [Variable(neutral.splat(wide)) for _ in range(count)]
+        totals = [Variable(fold.neutral.splat(wide)) for fold in folds]
         with loop(whole, step=wide) as position:
-            for total, term in zip(totals, terms(self.load(position, wide)), strict=True):
-                total.value = combine(total.value, term)
-        totals = [Variable(ir.fold(total.value, combine, self.lanes)) for total in totals]
+            x = self.load(position, wide)
+            for total, (combine, _, term) in zip(totals, folds, strict=True):
+                total.value = combine(term(x), total.value)
+        pairs = zip(totals, folds, strict=True)
+        totals = [Variable(ir.fold(total.value, fold.combine, self.lanes)) for total, fold in pairs]
         with blocks(Span(whole, size - whole), self.lanes) as edge:
-            exists = ir.first_lanes(edge.size, self.lanes)
-            for total, term in zip(totals, terms(self.load(edge.start, self.lanes)), strict=True):
-                total.value = combine(total.value, select(exists, term, neutral))
-        return [ir.fold(total.value, combine) for total in totals]
+            x, exists = self.load(edge.start, self.lanes), ir.first_lanes(edge.size, self.lanes)
+            for total, (combine, neutral, term) in zip(totals, folds, strict=True):
+                total.value = combine(select(exists, term(x), neutral), total.value)
+        return [
+            ir.fold(total.value, fold.combine) for total, fold in zip(totals, folds, strict=True)
+        ]
+
+    def sum_of(self, term: Callable[[Value], Value] = _same) -> Fold:
+        return Fold(operator.add, self.constant(0), term)
 
     def constant(self, number: int) -> Value:
         return ir.constant(number, self.load(0).type)
+
+
+@contextmanager
+def _each_nan(piece: Piece, total: Value) -> Iterator[Value]:
+    """Run the body for the position of each NaN, last first.
+
+    Quick comparisons pass over NaN. The piece's `total` shows it, and adding runs on other units.
+    """
+    with ir.rarely(total != total), loop(piece.columns.size) as step:
+        position = piece.columns.size - 1 - step
+        with ir.when(piece.load(position) != piece.load(position)):
+            yield position
 
 
 class Reducer(ABC):
@@ -93,7 +122,7 @@ class Total(Reducer):
         return [x.to(F64) if x.type.is_float else x]
 
     def of_piece(self, piece: Piece) -> State:
-        (total,) = piece.fold(partial(operators.apply, self.op), piece.constant(self.neutral))
+        (total,) = piece.fold(Fold(partial(operators.apply, self.op), piece.constant(self.neutral)))
         return self.of_value(total, 0)
 
     def merge(self, earlier: State, later: State) -> State:
@@ -110,7 +139,15 @@ class Extreme(Reducer):
         return [x]
 
     def of_piece(self, piece: Piece) -> State:
-        return piece.fold(partial(operators.apply, self.op), piece.load(0))
+        first = piece.load(0)
+        quick = Fold(ir.greater if self.op == "maximum" else ir.lesser, first)
+        if not first.type.is_float:
+            return piece.fold(quick)
+        best, total = piece.fold(quick, piece.sum_of())
+        result = Variable(best)
+        with _each_nan(piece, total) as position:
+            result.value = piece.load(position)
+        return [result.value]
 
     def merge(self, earlier: State, later: State) -> State:
         return [operators.apply(self.op, earlier[0], later[0])]
@@ -126,14 +163,35 @@ class Position(Reducer):
         return [x, ir.as_value(index)]
 
     def of_piece(self, piece: Piece) -> State:
-        (best,) = Extreme(self.op).of_piece(piece)
-        position, hits = Variable(0), Variable(ir.constant(0, ir.BOOL.vector(piece.lanes)))
-        with ir.repeat() as leave_if:
-            x = piece.load(position.value, piece.lanes)
-            hits.value = (x == best) | (x != x)
-            leave_if(ir.any_lane(hits.value))
-            position.value += piece.lanes
-        return [best, piece.columns.start + position.value + ir.first_lane(hits.value)]
+        """Each lane notes the group that held its best value, so only one group is searched."""
+        better = ir.greater if self.op == "maximum" else ir.lesser
+        lanes, size, first = piece.lanes, piece.columns.size, piece.load(0)
+        wide = min(4 * lanes, 64)
+        bests, total = Variable(first.splat(lanes)), Variable(piece.constant(0).splat(lanes))
+        groups = Variable(ir.constant(0, ir.I32.vector(lanes)))
+
+        def note(x: Value, start: Int, shown: Value) -> None:
+            wins = x > bests.value if self.op == "maximum" else x < bests.value
+            groups.value = select(wins, ir.as_value(start).to(ir.I32), groups.value)
+            bests.value = better(x, bests.value)
+            total.value += shown
+
+        whole = size & -wide
+        with loop(whole, step=wide) as start:
+            x = piece.load(start, wide)
+            note(ir.fold(x, better, lanes), start, ir.fold(x, operator.add, lanes))
+        with blocks(Span(whole, size - whole), lanes) as edge:
+            x = select(ir.first_lanes(edge.size, lanes), piece.load(edge.start, lanes), first)
+            note(x, edge.start, x)
+
+        best = ir.fold(bests.value, better)
+        group = ir.fold(
+            select(bests.value != best, ir.as_value(size - 1).to(ir.I32), groups.value), ir.lesser
+        ).to(ir.I64)
+        position = Variable(group + ir.first_lane(piece.load(group, wide) == best))
+        with _each_nan(piece, ir.fold(total.value, operator.add)) as at:
+            position.value = at
+        return [piece.load(position.value), piece.columns.start + position.value]
 
     def merge(self, earlier: State, later: State) -> State:
         old, new = earlier[0], later[0]
@@ -149,7 +207,7 @@ class LogSumExp(Reducer):
 
     def of_piece(self, piece: Piece) -> State:
         (peak,) = Extreme("maximum").of_piece(piece)
-        (total,) = piece.fold(_add, piece.constant(0), lambda x: [exp_nonpositive(x - peak)])
+        (total,) = piece.fold(piece.sum_of(lambda x: exp_nonpositive(x - peak)))
         return self._state(peak, total.to(F64))
 
     def merge(self, earlier: State, later: State) -> State:
@@ -170,10 +228,12 @@ class Moments(Reducer):
         return [ir.constant(1, F64), x.to(F64), (x - x).to(F64)]
 
     def of_piece(self, piece: Piece) -> State:
-        count, zero = ir.as_value(piece.columns.size).to(F64), piece.constant(0)
-        (total,) = piece.fold(_add, zero)
-        guess = (total.to(F64) / count).to(zero.type)
-        sums = piece.fold(_add, zero, lambda x: [x - guess, (x - guess) * (x - guess)])
+        count = ir.as_value(piece.columns.size).to(F64)
+        (total,) = piece.fold(piece.sum_of())
+        guess = (total.to(F64) / count).to(total.type)
+        sums = piece.fold(
+            piece.sum_of(lambda x: x - guess), piece.sum_of(lambda x: (x - guess) * (x - guess))
+        )
         missed, squares = (value.to(F64) for value in sums)
         squares = operators.apply("relu", squares - missed * missed / count)
         return [count, guess.to(F64) + missed / count, squares]

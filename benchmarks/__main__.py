@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from benchmarks import fused, limits, peers, plain, reduce, startup
+from benchmarks import fused, limits, modes, peers, plain, reduce, startup
 from benchmarks.race import Disqualified, race
 from benchmarks.report import Report
 
@@ -11,6 +11,7 @@ GROUPS = {
     "plain": plain.ROWS,
     "fused": fused.ROWS,
     "reduce": reduce.ROWS,
+    "modes": modes.ROWS,
 }
 NAMES = [*GROUPS, "startup", "limits", *(row.name for rows in GROUPS.values() for row in rows)]
 

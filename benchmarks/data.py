@@ -16,6 +16,10 @@ def normal(*shape: int, scale: float = 1.0, dtype: DTypeLike = np.float32) -> Re
     return lambda rng: (scale * rng.standard_normal(shape)).astype(dtype)
 
 
+def complex_normal(*shape: int) -> Recipe:
+    return lambda rng: normal(*shape, 2)(rng).view(np.complex64)[..., 0]
+
+
 def weights(depth: int, columns: int) -> Recipe:
     """A right operand that keeps the product near 1, where activations do their real work."""
     return normal(depth, columns, scale=depth**-0.5)
@@ -25,6 +29,16 @@ def unit_rows(rows: int, depth: int) -> Recipe:
     def recipe(rng: np.random.Generator) -> Array:
         x = normal(rows, depth)(rng)
         return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+    return recipe
+
+
+def skewed_ends(groups: int, rows: int) -> Recipe:
+    """Where each group's rows end, when the nth most popular gets 1/n of the first one's share."""
+
+    def recipe(rng: np.random.Generator) -> Array:
+        popularity = rng.permutation(1 / np.arange(1, groups + 1))
+        return rng.multinomial(rows, popularity / popularity.sum()).cumsum(dtype=np.int32)
 
     return recipe
 

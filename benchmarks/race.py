@@ -42,8 +42,9 @@ class Judge:
     def __init__(self, row: Row) -> None:
         self.row = row
         self.inputs = Inputs(data.make(row.operands), row.constant)
-        self.dtype = np.result_type(*self.inputs.arrays.values())
-        self.widened = [x.astype(np.float64) for x in self.inputs.arrays.values()]
+        arrays = self.inputs.arrays.values()
+        self.dtype = np.finfo(np.result_type(*filter(is_inexact, arrays))).dtype  # a real one
+        self.widened = [widened(x) for x in arrays]
         self.answer = row.answer(*self.widened)
 
     def admit(self, contender: Contender) -> Entry:
@@ -63,6 +64,15 @@ class Judge:
         error = np.abs(found - self.answer).max() / np.abs(self.answer).max()
         if not error <= TOLERANCES[self.dtype]:
             raise ValueError(f"the result is off by {error:.1e} of its largest value")
+
+
+def is_inexact(x: Array) -> bool:
+    """Whether these are values to multiply, and not positions such as `ends`."""
+    return np.issubdtype(x.dtype, np.inexact)
+
+
+def widened(x: Array) -> Array:
+    return x.astype(np.promote_types(x.dtype, np.float64)) if is_inexact(x) else x
 
 
 def as_arrays(result: Any) -> list[Array]:

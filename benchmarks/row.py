@@ -48,7 +48,7 @@ class Row:
     constant: Collection[str] = ()
     """The operands that anyone may prepare ahead. We pack the matrices among them."""
     answer: Function
-    """The right answer, from the operands widened to float64."""
+    """The right answer, from the operands widened to float64 or complex128."""
     compared: Function = lambda result, *operands: result
     """What of a result must match the answer. Indices may differ in a near tie; scores may not."""
     ours: Function

@@ -3,9 +3,10 @@
 import argparse
 import sys
 
-from benchmarks import fused, limits, modes, peers, plain, reduce, startup
+from benchmarks import fused, modes, peers, plain, reduce, startup
 from benchmarks.race import Disqualified, race
 from benchmarks.report import Report
+from gemmsmith.cli import limits
 
 GROUPS = {
     "plain": plain.ROWS,
@@ -67,7 +68,7 @@ def main() -> int:
             failures += outcome.failures
 
     if outcomes or "limits" in wanted:
-        measured = limits.measure(options.rounds)
+        measured = limits.measure(peers.CORES, options.rounds)
         report.limits(measured)
         report.races(outcomes, measured)
     if "startup" in wanted:

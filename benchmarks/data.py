@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gemmsmith.cli.alignment import aligned
+
 Array = NDArray[Any]
 Recipe = Callable[[np.random.Generator], Array]
-
-ALIGNMENT = 64
 
 
 def normal(*shape: int, scale: float = 1.0, dtype: DTypeLike = np.float32) -> Recipe:
@@ -46,12 +46,3 @@ def skewed_ends(groups: int, rows: int) -> Recipe:
 def make(recipes: Mapping[str, Recipe]) -> dict[str, Array]:
     rng = np.random.default_rng(0)
     return {name: aligned(recipe(rng)) for name, recipe in recipes.items()}
-
-
-def aligned(x: Array) -> Array:
-    """A row-major copy on a cache line's boundary, as the frameworks' own allocators give."""
-    memory = np.empty(x.nbytes + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    copy = memory[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
-    copy[...] = x
-    return copy

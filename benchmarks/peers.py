@@ -9,10 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks.data import aligned
-from benchmarks.machine import CORES
-from benchmarks.row import Contender, Entry, Function, Inputs
+from benchmarks.row import Contender, Function, Inputs
+from gemmsmith.cli.alignment import aligned
+from gemmsmith.cli.timing import Entry
+from gemmsmith.cpu.hardware import usable_cores
 
+CORES = usable_cores()
 DISTRIBUTIONS = {
     "numpy": "numpy",
     "torch": "torch",

@@ -1,6 +1,5 @@
 """Runs one row: checks every contender's result, then times those that are right."""
 
-import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +8,12 @@ from typing import Any
 import numpy as np
 
 import gemmsmith as gs
-from benchmarks import data, machine
+from benchmarks import data
 from benchmarks.data import Array
-from benchmarks.limits import Work
-from benchmarks.row import Contender, Entry, Inputs, Row
-from benchmarks.timing import best_times
+from benchmarks.row import Contender, Inputs, Row
+from gemmsmith.cli.interference import Interference
+from gemmsmith.cli.limits import Work
+from gemmsmith.cli.timing import Entry, best_times
 
 # As a share of the answer's largest magnitude: room for any order of summation, but none for a
 # narrower type or for GELU's tanh form.
@@ -104,9 +104,9 @@ def race(row: Row, libraries: Collection[str], rounds: int) -> Outcome:
             except Disqualified as reason:
                 failures.append(str(reason))
 
-    start, others = time.perf_counter(), machine.others_cpu_seconds()
+    others = Interference()
     times = best_times(entries, rounds)
-    interference = (machine.others_cpu_seconds() - others) / (time.perf_counter() - start)
+    interference = others.cores()
 
     seconds = times.pop("gemmsmith")
     work = Work(row.flops, judge.dtype, read, written)

@@ -9,14 +9,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from benchmarks import machine, peers
-from benchmarks.limits import Limits
+from benchmarks import peers
 from benchmarks.race import Outcome
 from benchmarks.startup import Wait
+from gemmsmith.cli.interference import QUIET_CORES
+from gemmsmith.cli.limits import Limits
+from gemmsmith.cli.machine import cpu_model, version
 
 MIB = 2**20
 WORKSPACE_LIMIT = 64 * MIB
-QUIET_CORES = 0.15  # a pool that spins can be many times slower when it shares a core
 TEXT_COLUMNS = {"Row", "Fastest peer", "Contender", "Startup", "Met", "< 64 MiB"}
 
 
@@ -27,8 +28,8 @@ class Report:
 
     def machine(self, libraries: Collection[str]) -> None:
         names = ["gemmsmith", "llvmlite", "numpy", *(peers.DISTRIBUTIONS[x] for x in libraries)]
-        versions = ", ".join(f"{name} {machine.version(name)}" for name in dict.fromkeys(names))
-        print(f"{machine.cpu_model()}, {machine.CORES} cores.")
+        versions = ", ".join(f"{name} {version(name)}" for name in dict.fromkeys(names))
+        print(f"{cpu_model()}, {peers.CORES} cores.")
         print(f"Python {platform.python_version()}, {versions}.", flush=True)
 
     def progress(self, outcome: Outcome) -> None:
@@ -38,11 +39,7 @@ class Report:
         print(line, file=sys.stderr)
 
     def limits(self, limits: Limits) -> None:
-        peaks = [f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in limits.flops.items()]
-        print(
-            f"Limits: {', '.join(peaks)}, {limits.read_bytes / 1e9:.1f} GB/s reading, "
-            f"{limits.copy_bytes / 1e9:.1f} GB/s copying (read plus written)."
-        )
+        print(f"{limits} (read plus written).")
 
     def races(self, outcomes: Sequence[Outcome], limits: Limits) -> None:
         if self.verbose:

@@ -1,11 +1,11 @@
 """The records in which a group describes its rows."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from benchmarks.data import Array, Recipe
+from gemmsmith.cli.timing import Entry
 
 Function = Callable[..., Any]
 
@@ -15,13 +15,6 @@ class Inputs(NamedTuple):
 
     arrays: Mapping[str, Array]
     constant: Collection[str]
-
-
-class Entry(NamedTuple):
-    """The call to time, and the mode that a whole burst of calls runs in."""
-
-    call: Callable[[], Any]
-    mode: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 class Contender(NamedTuple):

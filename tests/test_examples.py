@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -16,3 +18,11 @@ def test_demo():
     _, error, *times = run_example("demo.py").splitlines()
     assert float(error.removeprefix("largest difference from NumPy:")) < 1e-4
     assert [line.split()[0] for line in times] == ["NumPy", "gemmsmith"]
+
+
+@pytest.mark.parametrize(
+    "name", ["cross_entropy", "kmeans_digits", "mixture_of_experts", "neighbours_digits"]
+)
+def test_an_example_agrees_with_its_peer(name):
+    """Each one checks itself, and fails if they disagree."""
+    assert run_example(f"{name}.py")

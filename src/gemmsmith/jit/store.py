@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import stat
 import sys
 import threading
@@ -59,6 +60,21 @@ def write(description: str, code: bytes) -> None:
     except OSError:
         with suppress(OSError):
             draft.unlink()
+
+
+def clear() -> int:
+    """Remove this user's entries and drafts, and count them. The folder may hold other things."""
+    root, removed = folder(), 0
+    if root is None or not root.is_dir():
+        return 0
+    for path in root.iterdir():
+        if path.suffix == _SUFFIX and re.fullmatch(r"[0-9a-f]{64}|draft-\d+-\d+-\w{8}", path.stem):
+            with suppress(FileNotFoundError):  # another process may be evicting
+                status = path.lstat()
+                if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
+                    path.unlink()
+                    removed += 1
+    return removed
 
 
 def _path(description: str) -> Path | None:

@@ -1,5 +1,7 @@
 """This machine's multiply-add peak and memory bandwidth, measured with tiny generated kernels."""
 
+from __future__ import annotations
+
 import ctypes
 import operator
 import platform
@@ -11,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.data import Array, aligned
-from benchmarks.machine import CORES
-from benchmarks.row import Entry
-from benchmarks.timing import best_times
 from gemmsmith import ir
+from gemmsmith.api.arrays import Array
+from gemmsmith.cli.alignment import aligned
+from gemmsmith.cli.timing import Entry, best_times
+from gemmsmith.graph.dtypes import FLOAT32, FLOAT64, DType
 from gemmsmith.jit import compiler, loader
 
 FEATURES = compiler.host_features()
@@ -23,37 +25,54 @@ VECTOR_BYTES = 64 if "avx512f" in FEATURES else 32 if "avx" in FEATURES else 16
 REGISTERS = 32 if "avx512f" in FEATURES or platform.machine() in ("aarch64", "arm64") else 16
 ACCUMULATORS = REGISTERS * 3 // 4  # more than latency times ports, and few enough not to spill
 STEPS = 10_000_000  # long enough to hide the start of Python's threads
-BUFFER_BYTES = max(256, 32 * CORES) * 2**20  # well beyond the caches
+BUFFER_BYTES, BYTES_PER_CORE = 256 << 20, 32 << 20  # the larger is well beyond the caches
 STREAMS = 4  # one sequential stream does not keep enough of a core's cache misses in flight
-DTYPES = [np.dtype(np.float32), np.dtype(np.float64)]
+DTYPES = [FLOAT32, FLOAT64]
 
 
 class Work(NamedTuple):
-    """What no implementation of a row can avoid."""
+    """What no implementation of a problem can avoid."""
 
     flops: int
-    dtype: np.dtype[Any]
+    dtype: DType
     bytes_read: int
     bytes_written: int
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.bytes_read + self.bytes_written
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Rates for all cores together, in each second. A copy counts both bytes read and written."""
+    """Rates for the cores together, in each second. A copy counts both bytes read and written."""
 
-    flops: dict[np.dtype[Any], float]
+    cores: int
+    flops: dict[DType, float]
     read_bytes: float
     copy_bytes: float
 
     def least_seconds(self, work: Work) -> float:
         """The time that the tighter limit allows. Data that stays in a cache can beat it."""
         copied = 2 * min(work.bytes_read, work.bytes_written)
-        rest = work.bytes_read + work.bytes_written - copied
+        rest = work.bytes_moved - copied
         moving = copied / self.copy_bytes + rest / self.read_bytes
-        return max(work.flops / self.flops[work.dtype], moving)
+        return max(work.flops / self.flops[peak_dtype(work.dtype)], moving)
+
+    def __str__(self) -> str:
+        peaks = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {x}" for x, rate in self.flops.items())
+        return (
+            f"Limits of {self.cores} core{'s' * (self.cores != 1)}: {peaks}, "
+            f"{self.read_bytes / 1e9:.1f} GB/s reading, {self.copy_bytes / 1e9:.1f} GB/s copying"
+        )
 
 
-def vector_of(dtype: np.dtype[Any]) -> ir.Type:
+def peak_dtype(dtype: DType) -> DType:
+    """The measured type whose peak stands for `dtype`'s."""
+    return FLOAT64 if dtype in (np.float64, np.complex128) else FLOAT32
+
+
+def vector_of(dtype: DType) -> ir.Type:
     return ir.Type.of(dtype).vector(VECTOR_BYTES // dtype.itemsize)
 
 
@@ -91,29 +110,30 @@ def compiled(generate: Callable[..., None]) -> Callable[[Array, Array, int], Non
     return lambda source, out, count: native(source.ctypes.data, out.ctypes.data, count)
 
 
-def measure(rounds: int) -> Limits:
-    share = BUFFER_BYTES // CORES // 4096 * 4096
-    sources = [aligned(np.ones(share, np.uint8)) for _ in range(CORES)]
+def measure(cores: int, rounds: int) -> Limits:
+    share = max(BUFFER_BYTES // cores, BYTES_PER_CORE) // 4096 * 4096
+    sources = [aligned(np.ones(share, np.uint8)) for _ in range(cores)]
     outs = [aligned(source) for source in sources]
 
-    with ThreadPoolExecutor(CORES) as pool:
+    with ThreadPoolExecutor(cores) as pool:
 
         def on_all_cores(generate: Callable[..., None], data: Sequence[Array], count: int) -> Entry:
             kernel = compiled(generate)
-            return Entry(lambda: list(pool.map(kernel, data, outs, [count] * CORES)))
+            return Entry(lambda: list(pool.map(kernel, data, outs, [count] * cores)))
 
         entries: dict[Any, Entry] = {
             read: on_all_cores(read, sources, share),
             copy: on_all_cores(copy, sources, share),
         }
         for dtype in DTYPES:
-            ones = [np.ones(vector_of(dtype).lanes, dtype)] * CORES
+            ones = [np.ones(vector_of(dtype).lanes, dtype)] * cores
             entries[dtype] = on_all_cores(partial(multiply_adds, vector_of(dtype)), ones, STEPS)
         seconds = best_times(entries, rounds)
 
-    vector_flops = 2 * ACCUMULATORS * STEPS * CORES
+    vector_flops = 2 * ACCUMULATORS * STEPS * cores
     return Limits(
+        cores=cores,
         flops={dtype: vector_flops * vector_of(dtype).lanes / seconds[dtype] for dtype in DTYPES},
-        read_bytes=share * CORES / seconds[read],
-        copy_bytes=2 * share * CORES / seconds[copy],
+        read_bytes=share * cores / seconds[read],
+        copy_bytes=2 * share * cores / seconds[copy],
     )

@@ -1,16 +1,24 @@
 """The timing method: contenders take turns at short bursts, and each one's best burst counts."""
 
+from __future__ import annotations
+
 import time
 import timeit
-from collections.abc import Mapping
-from typing import TypeVar
-
-from benchmarks.row import Entry
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 Key = TypeVar("Key")
 
 BURST_SECONDS = 0.1
 PAUSE_SECONDS = 0.12  # OpenBLAS's idle threads spin for 0.1 s, on the next contender's clock
+
+
+class Entry(NamedTuple):
+    """The call to time, and the mode that a whole burst of calls runs in."""
+
+    call: Callable[[], Any]
+    mode: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 def best_times(entries: Mapping[Key, Entry], rounds: int) -> dict[Key, float]:

@@ -1,0 +1,17 @@
+"""Arrays whose place in memory does not vary from one measurement to the next."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gemmsmith.api.arrays import Array
+from gemmsmith.ir import CACHE_LINE
+
+
+def aligned(x: Array) -> Array:
+    """A row-major copy on a cache line's boundary, as the frameworks' own allocators give."""
+    memory = np.empty(x.nbytes + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    copy = memory[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy

@@ -1,5 +1,6 @@
 """Write a matrix product and the work around it as NumPy; run it as one fast kernel."""
 
+from gemmsmith.api import thread_limits as _thread_limits  # noqa: F401  (registers itself)
 from gemmsmith.api.activations import (
     erf,
     gelu,
@@ -11,9 +12,11 @@ from gemmsmith.api.activations import (
     softplus,
 )
 from gemmsmith.api.fused import Fused, fuse
+from gemmsmith.api.grouped import grouped_matmul, per_group
 from gemmsmith.api.handle import Handle
 from gemmsmith.api.packed import Packed, pack
 from gemmsmith.api.plan import Plan
+from gemmsmith.api.planar import Planar
 from gemmsmith.api.products import gemm, matmul
 from gemmsmith.api.reductions import logsumexp, topk
 from gemmsmith.graph.errors import FusionError, WorkspaceError
@@ -24,16 +27,19 @@ __all__ = [
     "Handle",
     "Packed",
     "Plan",
+    "Planar",
     "WorkspaceError",
     "erf",
     "fuse",
     "gelu",
     "gemm",
+    "grouped_matmul",
     "hardswish",
     "leaky_relu",
     "logsumexp",
     "matmul",
     "pack",
+    "per_group",
     "relu",
     "sigmoid",
     "silu",

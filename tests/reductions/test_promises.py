@@ -63,11 +63,14 @@ def test_bits_do_not_depend_on_threads_or_workspace(m, n, k):
                 assert_identical(actual, wanted)
 
 
-@pytest.mark.parametrize(("n", "k"), [(1500, 40), (9000, 130)])
-@pytest.mark.parametrize("epilogue", [lambda z: gs.logsumexp(z, 1), lambda z: softmax(z, 1)])
+@pytest.mark.parametrize(("n", "k"), [(1500, 40), (9000, 130), (5000, 300)])
+@pytest.mark.parametrize(
+    "epilogue",
+    [lambda z: gs.logsumexp(z, 1), lambda z: softmax(z, 1), lambda z: (softmax(z, 1) * z).sum(1)],
+)
 def test_with_a_packed_operand_a_row_does_not_depend_on_its_company(epilogue, n, k):
     f = gs.fuse(lambda x, w: epilogue(x @ w))
     x, w = normal(4200, k) / 8, gs.pack(normal(k, n))
     expected = f(x, w)
-    for rows in (1, 2, 7, 200):
+    for rows in (1, 6, 7, 200):
         assert_identical(f(x[:rows], w), expected[:rows])

@@ -11,6 +11,7 @@ import numpy as np
 
 from gemmsmith.api.arrays import as_array, is_array_like
 from gemmsmith.api.packed import Packed
+from gemmsmith.api.planar import Planar
 from gemmsmith.graph.traced import Traced
 
 _BY_EQUALITY = (type(None), bool, int, str, bytes, range, type, np.dtype, MethodType)
@@ -31,6 +32,8 @@ def describe(value: Any, arrays: list[Any]) -> object:
     if kind is Packed:
         arrays.append(value)
         return Packed, value.shape, value.dtype
+    if kind is Planar:
+        return kind, value._is_conjugated, describe((value._real, value._imag), arrays)
     if _is_sequence(value):
         return kind, *[describe(item, arrays) for item in value]
     if kind in _DICTIONARIES:
@@ -56,6 +59,8 @@ def describe(value: Any, arrays: list[Any]) -> object:
 def substitute(value: Any, arrays: Iterator[Any]) -> Any:
     """`value` with each array that `describe` finds replaced by the next of `arrays`."""
     kind = type(value)
+    if kind is Planar:
+        return value._with(next(arrays), next(arrays))
     if _is_sequence(value):
         return getattr(kind, "_make", kind)([substitute(item, arrays) for item in value])
     if kind in _DICTIONARIES:

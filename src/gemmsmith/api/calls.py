@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gemmsmith.api import arguments
-from gemmsmith.api.arrays import Array, check_output
+from gemmsmith.api.arrays import Array
 from gemmsmith.api.handle import Handle, Settings
+from gemmsmith.api.outputs import Outputs, collected, one_result_for_each_array
 from gemmsmith.api.programs import NativeProgram, ReferenceProgram
-from gemmsmith.graph import dtypes, elementwise
-from gemmsmith.graph.trace import Graph, trace
+from gemmsmith.graph import dtypes
+from gemmsmith.graph.trace import trace
 from gemmsmith.graph.watch import Watch
 
 
 class Call:
-    """Serves every call whose arguments have the same description, while `watch` sees no change."""
+    """Serves every call whose arguments have the same description, for as long as it `is_fresh`."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Call:
         name: str,
         given: tuple[tuple[Any, ...], dict[str, Any]],
         arrays: list[Any],
-        outs: Sequence[Array] | None,
+        outs: Outputs | None,
         settings: Settings,
     ) -> None:
         def on_arrays(*traced: Any) -> Any:
@@ -36,16 +36,17 @@ class Call:
 
         for number, array in enumerate(arrays, 1):
             dtypes.supported(array.dtype, f"array argument {number} of {name}")
-        graph = trace(on_arrays, [(array.shape, array.dtype) for array in arrays], name)
-        self.watch = Watch([function, arguments.substitute(given, itertools.repeat(None))])
-        self.watch.refuse_arrays_among(graph.scalar_arrays)
-        self._graph = graph if outs is None else _stored_in(outs, graph)
+        graph = trace(on_arrays, arrays, name)
+        self._watch = Watch([function, arguments.substitute(given, itertools.repeat(None))])
+        self._watch.refuse_arrays_among(graph.findings.scalar_arrays)
+        self._graph = one_result_for_each_array(graph, outs)
         self._name = name
         self._settings = settings
-        self._is_swapped = any(not out.dtype.isnative for out in outs or ())
-        self._fresh: NativeProgram | ReferenceProgram | None = None
-        self._has_scalars = any(not result.shape for result in graph.results)
-        self.program = self._program(arrays, outs, staged=self._is_swapped)
+        written = outs and outs.arrays
+        self._is_swapped = any(not out.dtype.isnative for out in written or ())
+        self._staged: NativeProgram | ReferenceProgram | None = None
+        self._is_simple = not any(graph.is_planar) and all(node.shape for node in graph.results)
+        self.program = self._program(arrays, written, staged=self._is_swapped)
 
     def _program(
         self, arrays: list[Any], outs: Sequence[Array] | None, *, staged: bool
@@ -55,22 +56,23 @@ class Call:
         written = None if staged else outs
         return NativeProgram(self._name, self._graph, arrays, written, self._settings, staged)
 
+    def is_fresh(self, arrays: list[Any]) -> bool:
+        findings = self._graph.findings
+        return self._watch.unchanged() and (not findings.ends or findings.hold_for(arrays))
+
     def run(self, handle: Handle, arrays: list[Any]) -> Any:
         results = self.program.run(handle, arrays, None)
         handle.last_operation = self.program.plan
-        if self._has_scalars:
-            results = [result if result.shape else result[()] for result in results]
-        return self._graph.collect(results)
+        return self.collect(results)
 
-    def run_into(self, handle: Handle, arrays: list[Any], outs: Sequence[Array]) -> None:
-        for position, out in enumerate(outs):
-            if not out.flags.writeable:
-                raise ValueError("`out` is read-only")
-            if any(np.shares_memory(out, other) for other in outs[:position]):
-                raise ValueError("the arrays of `out` overlap each other")
-        program = self.program
+    def collect(self, results: list[Array]) -> Any:
+        return self._graph.collect(results) if self._is_simple else collected(self._graph, results)
+
+    def run_into(self, handle: Handle, arrays: list[Any], outputs: Outputs) -> None:
+        outputs.check_writable()
+        program, outs = self.program, outputs.arrays
         if self._is_swapped or program.may_fail_late or self._would_clobber(arrays, outs):
-            program = self._fresh = self._fresh or self._program(arrays, outs, staged=True)
+            program = self._staged = self._staged or self._program(arrays, outs, staged=True)
             for out, result in zip(outs, program.run(handle, arrays, None), strict=True):
                 out[...] = result
         else:
@@ -86,16 +88,3 @@ class Call:
                     if not is_same or not self.program.can_overwrite(position, result):
                         return True
         return False
-
-
-def _stored_in(outs: Sequence[Array], graph: Graph) -> Graph:
-    """The graph with each result in the dtype of its `out`."""
-    if len(outs) != len(graph.results):
-        raise ValueError(
-            f"`out` has {len(outs)} arrays, but there are {len(graph.results)} results"
-        )
-    results = []
-    for out, result in zip(outs, graph.results, strict=True):
-        dtype = check_output(out, result.shape, result.dtype)
-        results.append(result if dtype == result.dtype else elementwise.astype(result, dtype))
-    return replace(graph, results=tuple(results))

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from gemmsmith.api.arguments import InsideTrace, describe
-from gemmsmith.api.arrays import Array, as_output
 from gemmsmith.api.calls import Call
 from gemmsmith.api.handle import Handle, Settings, active, current
+from gemmsmith.api.outputs import Outputs
 from gemmsmith.api.plan import Plan
+from gemmsmith.api.programs import NativeProgram
+from gemmsmith.api.together import run_together
+from gemmsmith.api.tuner import tune
 from gemmsmith.cpu import targets
-from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.errors import FusionError, refusal
 
-MOST_CALLS = 512
+MOST_CALLS = 1024
 """How many traces a function keeps. The oldest goes first; its kernels stay compiled."""
 
 
@@ -35,7 +38,7 @@ class Fused:
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         handle = active.handle or current()
-        outs = None if out is None else _outputs(out)
+        outs = None if out is None else Outputs.of(out)
         try:
             call, arrays = self._prepare(args, kwargs, outs, handle._settings)
         except InsideTrace:
@@ -49,6 +52,35 @@ class Fused:
             raise refusal("`out=` on a call inside a fused function", "Give it to the outer call.")
         return self._function(*args, **kwargs)
 
+    def grouped(self, /, *lists: Sequence[Any]) -> list[Any]:
+        """`[f(*args) for args in zip(*lists)]`, in one launch. Shapes may differ between groups."""
+        for position, given in enumerate(lists, 1):
+            if not hasattr(given, "__len__") or isinstance(given, str | dict):
+                raise TypeError(f"argument {position} must be a list, with an entry for each group")
+            if len(given) != len(lists[0]):
+                raise ValueError(f"the lists' lengths {len(lists[0])} and {len(given)} differ")
+        handle, calls = current(), []
+        settings = handle._settings._replace(is_uniform=True)
+        try:
+            for args in zip(*lists, strict=True):
+                calls.append(self._prepare(args, {}, None, settings))
+        except InsideTrace:
+            return [self._function(*args) for args in zip(*lists, strict=True)]
+        except (ValueError, TypeError) as error:
+            if type(error) in (ValueError, TypeError, FusionError):
+                error.args = (f"group {len(calls)}: {error}",)
+            raise
+        return run_together(self._name, handle, calls)
+
+    def tune(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """Time the plans that give the same bits, and remember the best, on disk too."""
+        handle = current()
+        call, arrays = self._prepare(args, kwargs, None, handle._settings)
+        if isinstance(call.program, NativeProgram):
+            tune(call.program, handle, arrays)
+            self._calls.clear()
+        return self.plan(*args, **kwargs)
+
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the call should give: its traced graph, evaluated by NumPy."""
         with Handle(provider="reference"):
@@ -61,14 +93,14 @@ class Fused:
         settings = current()._settings
         if target is not None:
             settings = settings._replace(provider="native", target=targets.named(target).name)
-        outs = None if out is None else _outputs(out)
+        outs = None if out is None else Outputs.of(out)
         return self._prepare(args, kwargs, outs, settings)[0].program.plan
 
     def _prepare(
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        outs: list[Array] | None,
+        outs: Outputs | None,
         settings: Settings,
     ) -> tuple[Call, list[Any]]:
         arrays: list[Any] = []
@@ -76,10 +108,10 @@ class Fused:
             settings,
             *[describe(arg, arrays) for arg in args],
             describe(kwargs, arrays) if kwargs else None,
-            outs and tuple((out.shape, out.strides, out.dtype) for out in outs),
+            outs and outs.describe(),
         )
         call = self._calls.get(key)
-        if call is None or not call.watch.unchanged():
+        if call is None or not call.is_fresh(arrays):
             call = Call(self._function, self._name, (args, kwargs), arrays, outs, settings)
             remember(self._calls, key, call)
         return call, arrays
@@ -103,6 +135,8 @@ class _Method(functools.partial[Any]):
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.func, name)
+        if name == "grouped":
+            return lambda *lists: found(self.args * len(lists[0]), *lists)
         is_operation = callable(found) and not name.startswith("_")
         return functools.partial(found, *self.args) if is_operation else found
 
@@ -128,9 +162,3 @@ def remember(cache: dict[object, Any], key: object, value: Any) -> None:
         with suppress(KeyError, RuntimeError):  # another thread is making room too
             del cache[next(iter(cache))]
     cache[key] = value
-
-
-def _outputs(out: Any) -> list[Array]:
-    if isinstance(out, tuple) and not out:
-        raise ValueError("`out` is an empty tuple")
-    return list(map(as_output, out if isinstance(out, tuple) else [out]))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import operator
+import os
 import threading
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from weakref import WeakSet
 
 from gemmsmith.api.arrays import Array
 from gemmsmith.cpu import hardware, targets
@@ -24,6 +26,7 @@ class Settings(NamedTuple):
     workspace_limit: int | None
     provider: str
     target: str
+    is_uniform: bool = False  # plan one kernel for all sizes, as a list of groups needs
 
 
 class Handle:
@@ -42,19 +45,26 @@ class Handle:
         threads: int | None = None,
         workspace_limit: int | None = None,
         provider: Literal["native", "reference"] = "native",
+        device: str | None = None,
+        stream: Any = None,
     ) -> None:
         if provider not in ("native", "reference"):
             raise ValueError(f"provider is {provider!r}; choose 'native' or 'reference'")
-        self._settings = Settings(
-            min(_at_least(1, threads, "threads") or _default_threads(), MOST_THREADS),
-            _at_least(0, workspace_limit, "workspace_limit"),
-            provider,
-            targets.host().name,
-        )
+        if device not in (None, "cpu"):
+            raise ValueError(f"device is {device!r}, but this version runs only on 'cpu'")
+        if stream is not None:
+            raise ValueError("a stream belongs to a CUDA device, and this handle's is the CPU")
+        self._threads = min(_at_least(1, threads, "threads") or _default_threads(), MOST_THREADS)
+        limit = _at_least(0, workspace_limit, "workspace_limit")
         self._workspace: Array = pool.workspace(0)
         self._shortcuts: dict[Any, Any] = {}  # `matmul` fills it, and sets what makes its keys
         self._layouts: Callable[[Any, Any], Any] = operator.is_  # any key will do until then
         self.last_operation: Plan | None = None
+        with _lock:
+            self._settings = Settings(
+                min(self._threads, _cap), limit, provider, targets.host().name
+            )
+            _handles.add(self)
 
     def __enter__(self) -> Self:
         active.outer.append(active.handle)
@@ -65,7 +75,7 @@ class Handle:
         active.handle = active.outer.pop()
 
     def __repr__(self) -> str:
-        threads, limit, provider, _ = self._settings
+        threads, limit, provider, *_ = self._settings
         return f"Handle(threads={threads}, workspace_limit={limit}, provider={provider!r})"
 
     def _reserve(self, size: int) -> Array:
@@ -95,6 +105,22 @@ def current() -> Handle:
 
 
 _default_threads = cache(hardware.default_threads)
+_handles: WeakSet[Handle] = WeakSet()
+_cap = MOST_THREADS
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+def limit_threads(most: int) -> None:
+    """Cap every handle's threads. The default number, which ends a temporary limit, lifts it."""
+    global _cap
+    with _lock:
+        _cap = MOST_THREADS if most == _default_threads() else max(most, 1)
+        for handle in _handles:
+            handle._settings = handle._settings._replace(threads=min(handle._threads, _cap))
+            handle._shortcuts.clear()
 
 
 def _at_least(lowest: int, value: Any, name: str) -> int | None:

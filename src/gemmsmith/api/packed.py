@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gemmsmith.api.arrays import Array, as_array
+from gemmsmith.api.planar import Planar
 from gemmsmith.cpu import targets
 from gemmsmith.cpu.candidates import panel_width
 from gemmsmith.graph import dtypes
@@ -35,11 +36,11 @@ class Packed(NDArrayOperatorsMixin):
         if values.ndim < 2:
             raise ValueError(f"pack takes shape (K, N) or (G, K, N), not {values.shape}")
         *batch, depth, columns = values.shape
-        width = _width_for(values.dtype, targets.host())
+        part = dtypes.real_part(values.dtype)
+        width, planes = _width_for(part, targets.host()), len(_planes(values))
         self._shape: Shape = values.shape
-        self._panels: Array = _aligned_zeros(
-            (*batch, -(-columns // width), depth, width), values.dtype
-        )
+        self._dtype: dtypes.DType = values.dtype
+        self._panels = _aligned_zeros((planes, *batch, -(-columns // width), depth, width), part)
         for plain, packed in self._pieces(values):
             packed[...] = plain
         self._panels.flags.writeable = False
@@ -50,7 +51,7 @@ class Packed(NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> dtypes.DType:
-        return np.dtype(self._panels.dtype)
+        return self._dtype
 
     @property
     def ndim(self) -> int:
@@ -88,17 +89,18 @@ class Packed(NDArrayOperatorsMixin):
         """Matching views of the plain and packed forms: the whole panels, then the ragged one."""
         width = self._panels.shape[-1]
         whole, rest = divmod(self.shape[-1], width)
-        split = values[..., : whole * width].reshape(*self.shape[:-1], whole, width)
-        yield split.swapaxes(-2, -3), self._panels[..., :whole, :, :]
-        if rest:
-            yield values[..., -rest:], self._panels[..., -1, :, :rest]
+        for plane, panels in zip(_planes(values), self._panels, strict=True):
+            split = plane[..., : whole * width].reshape(*self.shape[:-1], whole, width)
+            yield split.swapaxes(-2, -3), panels[..., :whole, :, :]
+            if rest:
+                yield plane[..., -rest:], panels[..., -1, :, :rest]
 
     def _layout(self, buffer: int, target: targets.Target) -> Layout:
         """How kernels see the panels. For another target than the host's, how they would."""
-        width, size = _width_for(self.dtype, target), self.dtype.itemsize
-        *batch, panel_stride, _, _ = self._panels.strides
+        width, size = _width_for(self._panels.dtype, target), self._panels.itemsize
+        plane_stride, *batch, panel_stride, _, _ = self._panels.strides
         strides = (*batch, width * size, size)
-        return Layout(buffer, self.dtype, self.shape, strides, 0, width, panel_stride)
+        return Layout(buffer, self.dtype, self.shape, strides, 0, width, panel_stride, plane_stride)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -110,7 +112,7 @@ class Packed(NDArrayOperatorsMixin):
 
         if any(isinstance(out, Packed) for out in options.get("out", ())):
             raise ValueError("a packed array is read-only")
-        if any(isinstance(x, Traced) for x in inputs):
+        if any(isinstance(x, Traced | Planar) for x in inputs):
             return NotImplemented
         if ufunc is np.matmul and options.keys() <= {"out"}:
             return matmul(*inputs, out=options.get("out", (None,))[0])
@@ -136,6 +138,10 @@ class Packed(NDArrayOperatorsMixin):
 def pack(b: Any) -> Packed:
     """Lay out a right operand of shape (K, N) or (G, K, N) once, for many products."""
     return b if isinstance(b, Packed | Traced) else Packed(b)  # type: ignore[return-value]
+
+
+def _planes(values: Array) -> list[Array]:
+    return [values.real, values.imag] if values.dtype.kind == "c" else [values]
 
 
 def _width_for(dtype: dtypes.DType, target: targets.Target) -> int:

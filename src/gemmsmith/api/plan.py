@@ -13,6 +13,8 @@ from gemmsmith.kernel import parameters
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.program import Reduction
 
+_AXES = {"rows": "M", "depth": "K"}
+
 
 class Plan:
     """The kernels of one call. Print it to see their tiles, threads and rivals.
@@ -57,12 +59,14 @@ class Plan:
 
 
 def _headline(problem: Problem) -> str:
-    batch = f"{problem.groups} of " if problem.groups > 1 else ""
+    batch = f"{problem.matrices} of " if problem.matrices > 1 else ""
     size = f"{batch}{problem.rows} x {problem.columns}"
     if not problem.terms:
         return f"{'reduction' if problem.reduces else 'element-wise'}, {size}"
     products = "product" if len(problem.terms) == 1 else f"{len(problem.terms)} products"
-    return f"{products}, {size} x {problem.depth}, summed in {problem.dtype}"
+    cut = problem.cut and f", cut along {_AXES[problem.cut.axis]} into {problem.cut.groups} groups"
+    serial = f", serial split-K in {min(problem.slices, problem.depth)}" * (problem.slices > 1)
+    return f"{products}, {size} x {problem.depth}{cut or ''}{serial}, summed in {problem.dtype}"
 
 
 def _epilogue(problem: Problem) -> Iterator[str]:
@@ -71,7 +75,11 @@ def _epilogue(problem: Problem) -> Iterator[str]:
             yield f"{part.kind} along rows"
             continue
         names = [
-            f"{detail[0]} down columns" if op == "accumulate" else op
+            f"{detail[0]} down columns"
+            if op == "accumulate"
+            else f"add {detail[1]} split-K slices"
+            if op == "total"
+            else op
             for op, _, _, detail in part.instructions
             if op not in ("sum", "constant", "load")
             and not (op == "store" and detail >= len(problem.views))
@@ -89,7 +97,10 @@ def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
         yield "packs", " and ".join(["A"] * any(packs_a) + ["B"] * any(packs_b)) or "nothing"
     registers = " (from registers)" if blueprint.from_registers else ""
     yield "epilogue", "; ".join(_epilogue(choice.problem)) + registers
-    yield "threads", f"{step.threads}, over {blueprint.grid.cells} cells"
+    yield (
+        "threads",
+        f"{step.threads}, over {blueprint.grid.cells} cells" + " (tuned)" * step.is_tuned,
+    )
     yield "scratch", f"{step.scratch_bytes:,} bytes for each thread"
     for rival in step.rivals:
         if isinstance(rival, Rejection):

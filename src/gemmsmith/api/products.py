@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy import empty
@@ -12,20 +12,29 @@ from gemmsmith.api.arrays import Array, as_array, as_output
 from gemmsmith.api.fused import named, remember
 from gemmsmith.api.handle import active, current
 from gemmsmith.api.packed import Packed
+from gemmsmith.api.planar import Planar, planar_if_complex
 from gemmsmith.api.programs import NativeProgram
+from gemmsmith.cpu.candidates import SMALLEST_TRIANGLE
 from gemmsmith.cpu.threads.pool import the_pool
 from gemmsmith.graph import dtypes, elementwise, products, views
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Node, constant
+from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced, as_node, as_term
 
 
-def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: DTypeLike | None = None) -> Any:
+def matmul(a: Any, b: Any, **options: Any) -> Any:
     """`np.matmul`: matrices, vectors and broadcast batches, in any memory layout.
 
-    The result goes into `out`, or into a new array of `out_dtype`.
+    | Option         | Meaning                                                             |
+    |----------------|---------------------------------------------------------------------|
+    | `out`          | the array for the result, whose dtype is the result's               |
+    | `out_dtype`    | the dtype of the result                                             |
+    | `split_k`      | into how many slices to cut K; by default, as the shape suggests    |
+    | `split_k_mode` | "parallel" (the default), or "serial" to add them up in one buffer  |
+    | `algorithm`    | "3m" for complex products by three real ones, less accurately       |
     """
-    if out is None and out_dtype is None:
+    if not options:
         # A tiny product takes a quarter of a microsecond, so every line here counts.
         handle = active.handle
         if handle is not None and (shortcut := handle._shortcuts.get(handle._layouts(a, b))):
@@ -33,40 +42,49 @@ def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: DTypeLike | None = Non
             result = empty(shape, dtype)
             if launch(record, handle._workspace, a, b, result):
                 return result
-        if type(a) is type(b) is np.ndarray:
+        if type(a) is type(b) is np.ndarray and not _may_be_transposes(a, b):
             return _first_matmul(a, b)
-    return _matmul(_operand(a, "`a`"), _operand(b, "`b`"), _result_dtype(out, out_dtype), out=out)
+    out, out_dtype, how = read_options("matmul", **options)
+    return _matmul(*_operands(a, b), out_dtype, how, out=out)
 
 
 def _first_matmul(a: Array, b: Array) -> Any:
     """Multiply two plain arrays, and leave a shortcut for the next two that are laid out alike."""
     handle = current()
-    call, arrays = _matmul._prepare((a, b, None), {}, None, handle._settings)
+    call, arrays = _matmul._prepare((a, b), {}, None, handle._settings)
     result = call.run(handle, arrays)
-    if isinstance(call.program, NativeProgram) and a.dtype.isnative and b.dtype.isnative:
+    shortcut = isinstance(call.program, NativeProgram) and call.program.shortcut()
+    if shortcut and a.dtype.isnative and b.dtype.isnative:
         handle._layouts = the_pool().layouts
-        remember(handle._shortcuts, handle._layouts(a, b), call.program.shortcut())
+        remember(handle._shortcuts, handle._layouts(a, b), shortcut)
     return result
 
 
-def gemm(
-    a: Any,
-    b: Any,
-    c: Any = None,
-    *,
-    alpha: Any = 1,
-    beta: Any = 1,
-    out: Any = None,
-    out_dtype: DTypeLike | None = None,
-) -> Any:
+def gemm(a: Any, b: Any, c: Any = None, *, alpha: Any = 1, beta: Any = 1, **options: Any) -> Any:
     """`alpha * a @ b + beta * c`, with `c` broadcast. It takes `matmul`'s options.
 
     With `beta=0` it never reads `c`, and with `alpha=0` it never reads `a` or `b`.
     """
-    addend = c if c is None or type(c) in (int, float) else _operand(c, "`c`")
+    out, result, how = read_options("gemm", **options)
+    addend = c if c is None or type(c) in (int, float, complex) else as_operand(c, "`c`")
     factors = _factor(alpha, "`alpha`"), _factor(beta, "`beta`")
-    dtype = _result_dtype(out, out_dtype)
-    return _gemm(_operand(a, "`a`"), _operand(b, "`b`"), addend, *factors, dtype, out=out)
+    return _gemm(*_operands(a, b), addend, *factors, result, how, out=out)
+
+
+def read_options(
+    name: str,
+    /,
+    *,
+    out: Any = None,
+    out_dtype: DTypeLike | None = None,
+    split_k: int | None = None,
+    split_k_mode: Literal["parallel", "serial"] = "parallel",
+    algorithm: str | None = None,
+    **unknown: Any,
+) -> tuple[Any, DType | None, Product]:
+    if unknown:
+        raise TypeError(f"{name}() got an unexpected keyword argument {next(iter(unknown))!r}")
+    return out, result_dtype(out, out_dtype), Product.asked(split_k, split_k_mode, algorithm)
 
 
 class _Factor(NamedTuple):
@@ -77,78 +95,104 @@ class _Factor(NamedTuple):
     is_whole: bool
 
     def times(self, term: Node, dtype: DType) -> Node:
-        if not dtypes.is_float(dtype) and not self.is_whole:
+        factor = as_node(self.value)
+        if factor.dtype.kind == "c" and dtype.kind != "c":
+            raise TypeError(
+                f"alpha and beta cannot be complex for a result of dtype {dtype}; "
+                "ask for a complex result with `out_dtype`"
+            )
+        if dtype.kind in "biu" and not self.is_whole:
             raise TypeError(
                 f"alpha and beta must be whole numbers for a result of dtype {dtype}; "
                 "ask for a float result with `out_dtype`"
             )
-        factor = elementwise.convert(as_node(self.value), dtype)
         if self.is_zero:
             return views.broadcast_to(constant(0, dtype), term.shape)
-        return elementwise.combine("multiply", [factor, elementwise.convert(term, dtype)], dtype)
+        value = elementwise.convert(term, dtype)
+        if dtype.kind == "c" and factor.dtype.kind != "c":  # 0j times infinity would be NaN
+            planes = elementwise.real(value), elementwise.imag(value)
+            return elementwise.complex_from(*(self.times(plane, plane.dtype) for plane in planes))
+        return elementwise.combine("multiply", [elementwise.convert(factor, dtype), value], dtype)
 
 
-def _operand(value: Any, what: str) -> Any:
-    return value if type(value) in (np.ndarray, Packed, Traced) else as_array(value, what)
+def as_operand(value: Any, what: str) -> Any:
+    return value if type(value) in (np.ndarray, Packed, Planar, Traced) else as_array(value, what)
+
+
+def _operands(a: Any, b: Any) -> tuple[Any, Any]:
+    """With None for a `b` that is `a` transposed, so that the trace can see the symmetry."""
+    a, b = as_operand(a, "`a`"), as_operand(b, "`b`")
+    is_gram = type(a) is type(b) is np.ndarray and _may_be_transposes(a, b)
+    return a, None if is_gram and a.ctypes.data == b.ctypes.data else b
+
+
+def _may_be_transposes(a: Array, b: Array) -> bool:
+    if a.ndim < 2 or a.shape[-2] < SMALLEST_TRIANGLE:
+        return False
+    turned = a.mT
+    return (turned.shape, turned.strides, turned.dtype) == (b.shape, b.strides, b.dtype)
 
 
 def _factor(value: Any, what: str) -> _Factor:
-    factor = _operand(value, what)
-    if isinstance(factor, Traced) or factor.shape:
-        return _Factor(factor, False, not dtypes.is_float(factor.dtype))
-    number = factor.item()
-    return _Factor(factor, number == 0, float(number).is_integer())
+    factor = as_operand(value, what)
+    if not isinstance(factor, np.ndarray) or factor.shape:
+        return _Factor(factor, False, factor.dtype.kind in "biu")
+    number = complex(as_array(factor, what).item())
+    return _Factor(factor, number == 0, number.real.is_integer())
 
 
-def _result_dtype(out: Any, out_dtype: DTypeLike | None) -> DType | None:
+def result_dtype(out: Any, out_dtype: DTypeLike | None) -> DType | None:
     wanted = None if out_dtype is None else dtypes.supported(out_dtype, "`out_dtype`")
     if out is None:
         return wanted
-    found = dtypes.supported(as_output(out).dtype, "`out`")
+    found = dtypes.supported((out if isinstance(out, Planar) else as_output(out)).dtype, "`out`")
     if wanted is not None and wanted != found:
         raise TypeError(f"`out` has dtype {found}, but `out_dtype` is {wanted}")
     return found
 
 
-def _product(a: Any, b: Any, result: DType | None) -> Node:
-    """`a @ b`, summed in the result's dtype if that is a wider one of the same kind."""
-    left, right = as_node(a), as_node(b)
-    dtype = dtypes.of_product(left.dtype, right.dtype)
-    if result is not None and (dtypes.is_float(result)) == (dtypes.is_float(dtype)):
-        dtype = (
-            result
-            if result.itemsize > dtype.itemsize and dtypes.can_store(dtype, result)
-            else dtype
-        )
-    return products.matmul(left, right, dtype)
+def summed_dtype(a: Node, b: Node, result: DType | None) -> DType:
+    """The product's own dtype, or the result's if that is a wider one of the same kind."""
+    dtype = dtypes.of_product(a.dtype, b.dtype)
+    if result is None or not dtypes.can_store(dtype, result):
+        return dtype
+    is_same_kind = dtypes.rank(result) == dtypes.rank(dtype)
+    return result if is_same_kind and result.itemsize > dtype.itemsize else dtype
 
 
-def _as_result(value: Node, dtype: DType | None) -> Traced:
-    if dtype is None or dtype == value.dtype:
-        return Traced(value)
-    if not dtypes.can_store(value.dtype, dtype):
-        raise TypeError(f"a {value.dtype} result cannot be stored as {dtype}")
-    return Traced(elementwise.astype(value, dtype))
+def finish(value: Node, dtype: DType | None, *operands: Any) -> Any:
+    """A product in the dtype that was asked for, and in planes if an operand is."""
+    if dtype is not None and dtype != value.dtype:
+        if not dtypes.can_store(value.dtype, dtype):
+            raise TypeError(f"a {value.dtype} result cannot be stored as {dtype}")
+        value = elementwise.astype(value, dtype)
+    is_planar = any(isinstance(operand, Planar) for operand in operands)
+    return planar_if_complex(Traced(value)) if is_planar else Traced(value)
 
 
-def _trace_matmul(a: Any, b: Any, result: DType | None) -> Traced:
-    return _as_result(_product(a, b, result), result)
+def _product(a: Any, b: Any, result: DType | None, how: Product) -> Node:
+    left, right = as_node(a), as_node(a.mT if b is None else b)
+    return products.matmul(left, right, summed_dtype(left, right, result), how)
+
+
+def trace_matmul(a: Any, b: Any, result: DType | None = None, how: Product | None = None) -> Any:
+    return finish(_product(a, b, result, how or Product()), result, a, b)
 
 
 def _trace_gemm(
-    a: Any, b: Any, c: Any, alpha: _Factor, beta: _Factor, result: DType | None
-) -> Traced:
-    product = _product(a, b, result)
+    a: Any, b: Any, c: Any, alpha: _Factor, beta: _Factor, result: DType | None, how: Product
+) -> Any:
+    product = _product(a, b, result, how)
     terms = [product] if c is None else [product, as_term(c)]
     dtype = product.dtype if c is None else elementwise.apply(np.add, *terms).dtype
-    if result is not None and dtypes.is_float(result) and not dtypes.is_float(dtype):
-        dtype = dtypes.promoted(result, dtypes.FLOAT32)
+    if result is not None and dtypes.rank(result) > dtypes.rank(dtype):
+        dtype = dtypes.promoted(result, dtype if dtypes.is_float(dtype) else dtypes.FLOAT32)
     total = alpha.times(product, dtype)
     if c is not None:
         addend = beta.times(elementwise.convert(terms[1], dtype), dtype)
         total = elementwise.combine("add", [total, addend], dtype)
-    return _as_result(total, result)
+    return finish(total, result, a, b, c)
 
 
-_matmul = named("matmul", _trace_matmul)
+_matmul = named("matmul", trace_matmul)
 _gemm = named("gemm", _trace_gemm)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from gemmsmith.api.arrays import Array
 from gemmsmith.api.handle import Handle, Settings
 from gemmsmith.api.packed import Packed
 from gemmsmith.api.plan import Plan
-from gemmsmith.cpu import hardware, kernels, planner, targets
+from gemmsmith.cpu import hardware, kernels, planner, targets, tuning
 from gemmsmith.cpu.threads import pool
+from gemmsmith.cpu.tuning import Tweak
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.errors import WorkspaceError
 from gemmsmith.graph.evaluate import evaluate
@@ -24,15 +25,13 @@ from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.schedule import NeedsUnpacking, schedule
-from gemmsmith.kernel.steps import IndexCheck, Schedule, Step
+from gemmsmith.kernel.steps import IndexCheck, Schedule
 
-Shortcut = tuple[Callable[..., bool], Array | None, Shape, DType, Plan]
+Shortcut = tuple[Callable[..., bool], Array, Shape, DType, Plan]
 """The entry point, its record, the result's shape and dtype, and the plan."""
 
-
-class _Launch(NamedTuple):
-    record: Array | None  # None for a check
-    step: Step
+Launch = tuple[Array, float, list[Any]]
+"""A kernel's record, its estimated cycles and its buffers."""
 
 
 class NativeProgram:
@@ -51,73 +50,97 @@ class NativeProgram:
         settings: Settings,
         staged: bool = False,
     ) -> None:
-        target = targets.named(settings.target)
-        self._schedule, self._readers = _schedule(graph, arrays, outs, target)
+        self._name, self._settings = name, settings
+        self._schedule, self._readers = _schedule(graph, arrays, outs, settings)
+        self._problems = [s.work for s in self._schedule.steps if isinstance(s.work, Problem)]
         self._results = [(node.shape, node.dtype) for node in graph.results]
         self.can_overwrite = cache(self._schedule.can_overwrite)
         results = range(len(arrays), len(arrays) + len(graph.results))
         self.may_fail_late = self._schedule.may_fail_after_writing(results)
 
         unpacked = [arrays[i] for i, read in self._readers if read is Packed.unpack]
-        held = self._schedule.peak_bytes + sum(
-            math.prod(b.shape) * b.dtype.itemsize for b in unpacked
-        )
-        held += staged * sum(node.size * node.dtype.itemsize for node in graph.results)
-        limit = settings.workspace_limit
-        room = None if limit is None else limit - held
-        self._kernels = [
-            planner.plan(step.work, target, hardware.caches(), settings.threads, room)
-            for step in self._schedule.steps
-            if isinstance(step.work, Problem)
+        copies = [*unpacked, *(graph.results if staged else ())]
+        self.held_bytes = self._schedule.peak_bytes + sum(x.size * x.dtype.itemsize for x in copies)
+        self._notes = [f"first: unpack {b}, which is not only a right operand" for b in unpacked]
+        if staged:
+            self._notes.append("last: copy to `out`, which cannot safely be written any sooner")
+        self._plan([tuning.recall(self._tuning_key(problem)) for problem in self._problems])
+
+    def _plan(self, tweaks: Sequence[Tweak]) -> None:
+        threads, limit, _, target_name, is_uniform = self._settings
+        target, caches = targets.named(target_name), hardware.caches()
+        room = None if limit is None else limit - self.held_bytes
+        self.kernels = [
+            planner.plan(problem, target, caches, threads, room, tweak, is_uniform)
+            for problem, tweak in zip(self._problems, tweaks, strict=True)
         ]
-        self._scratch = max((kernel.workspace_bytes for kernel in self._kernels), default=0)
-        self._threads = max((kernel.threads for kernel in self._kernels), default=1)
-        if limit is not None and held + self._scratch > limit:
-            raise WorkspaceError(
-                f"{name} needs {held + self._scratch} bytes of workspace, "
-                f"but the handle's workspace_limit is {limit}"
-            )
-        notes = [f"first: unpack {b}, which is not only a right operand" for b in unpacked]
-        notes += ["last: copy to `out`, which cannot safely be written as the kernels run"] * staged
-        self.plan = Plan(f"{name} on {target.name}", self._kernels, held + self._scratch, notes)
-        self._launches: list[_Launch] | None = None
+        self.cycles = sum(kernel.choice.cycles for kernel in self.kernels)
+        self._scratch = max((kernel.workspace_bytes for kernel in self.kernels), default=0)
+        self._threads = max((kernel.threads for kernel in self.kernels), default=1)
+        total = self.held_bytes + self._scratch
+        check_workspace(self._name, total, limit)
+        self.plan = Plan(f"{self._name} on {target.name}", self.kernels, total, self._notes)
+        self._records: list[tuple[Array, float]] | None = None
+
+    def _tuning_key(self, problem: Problem) -> object:
+        return problem, self._settings.target, self._settings.threads, hardware.caches()
+
+    def adjusted(self, tweaks: Sequence[Tweak]) -> NativeProgram:
+        other = copy.copy(self)
+        other._plan(tweaks)
+        return other
+
+    def keep(self, tweaks: Sequence[Tweak]) -> None:
+        """Have every later program of the same kernels adjusted like this."""
+        for problem, tweak in zip(self._problems, tweaks, strict=True):
+            tuning.keep(self._tuning_key(problem), tweak)
 
     def run(self, handle: Handle, arrays: list[Any], outs: Sequence[Array] | None) -> list[Array]:
-        launches = self._launches or self._compile()
+        results, launches = self.start(arrays, outs)
+        if self._threads > 1:
+            self._pool.provide(self._threads)
+        workspace = handle._reserve(self._scratch)
+        for record, _, buffers in launches:
+            while not self._pool.launch(record, workspace, *buffers):
+                workspace = pool.workspace(self._scratch)  # the handle's is serving another call
+            buffers.clear()
+        return results
+
+    def start(
+        self, arrays: list[Any], outs: Sequence[Array] | None
+    ) -> tuple[list[Array], Iterator[Launch]]:
+        """The arrays for the results, and the launches that fill them. Run each before the next."""
+        records = self._records
+        if records is None:
+            self._pool = pool.the_pool()
+            records = [(kernels.launch_record(k), k.choice.cycles) for k in self.kernels]
+            self._records = records
         results = list(outs) if outs else [np.empty(*result) for result in self._results]
         buffers = arrays + results + [None] * self._schedule.temporaries
         for position, read in self._readers:
             buffers[position] = read(buffers[position])
-        if self._threads > 1:
-            self._pool.provide(self._threads)
-        workspace = handle._reserve(self._scratch)
-        for record, step in launches:
+        return results, self._launches(iter(records), buffers)
+
+    def _launches(
+        self, records: Iterator[tuple[Array, float]], buffers: list[Any]
+    ) -> Iterator[Launch]:
+        for step in self._schedule.steps:
             for buffer, temporary in step.created.items():
                 buffers[buffer] = temporary.allocate()
-            used = [buffers[buffer] for buffer in step.buffers]
-            if isinstance(step.work, IndexCheck):
-                step.work.run(*used)
-            while record is not None and not self._pool.launch(record, workspace, *used):
-                workspace = pool.workspace(self._scratch)  # the handle's is serving another call
+            if type(step.work) is IndexCheck:
+                step.work.run(buffers[step.buffers[0]])
+            else:
+                yield *next(records), [buffers[buffer] for buffer in step.buffers]
             for buffer in step.released:
                 buffers[buffer] = None
-        return results
 
     def shortcut(self) -> Shortcut | None:
         """After a run, if that was one kernel from two arrays to one, on the calling thread."""
-        ((shape, dtype),), launches = self._results, self._launches or []
-        if [step.buffers for _, step in launches] != [(0, 1, 2)] or self._threads > 1 or not shape:
+        ((shape, dtype),), steps = self._results, self._schedule.steps
+        if self._threads > 1 or not shape or [step.buffers for step in steps] != [(0, 1, 2)]:
             return None
-        return self._pool.launch, launches[0].record, shape, dtype, self.plan
-
-    def _compile(self) -> list[_Launch]:
-        self._pool = pool.the_pool()
-        records = map(kernels.launch_record, self._kernels)
-        self._launches = [
-            _Launch(next(records) if isinstance(step.work, Problem) else None, step)
-            for step in self._schedule.steps
-        ]
-        return self._launches
+        assert self._records
+        return self._pool.launch, self._records[0][0], shape, dtype, self.plan
 
 
 class ReferenceProgram:
@@ -133,31 +156,38 @@ class ReferenceProgram:
         return True
 
     def run(self, handle: Handle, arrays: list[Any], outs: Sequence[Array] | None) -> list[Array]:
-        results = evaluate(self._graph, [np.asarray(array) for array in arrays])
+        results = evaluate(self._graph.results, arrays)
         for out, result in zip(outs or (), results, strict=False):
             out[...] = result
         return list(outs or results)
 
 
+def check_workspace(name: str, needed: int, limit: int | None) -> None:
+    if limit is not None and needed > limit:
+        raise WorkspaceError(
+            f"{name} needs {needed} bytes of workspace, but the handle's workspace_limit is {limit}"
+        )
+
+
 def _schedule(
-    graph: Graph, arrays: Sequence[Any], outs: Sequence[Array] | None, target: targets.Target
+    graph: Graph, arrays: Sequence[Any], outs: Sequence[Array] | None, settings: Settings
 ) -> tuple[Schedule, list[tuple[int, Callable[[Packed], Array]]]]:
     """The kernels, and for each packed input, how to get the memory that they read."""
+    target = targets.named(settings.target)
     results = [
         _layout(buffer, outs[i]) if outs else Layout.contiguous(buffer, node.dtype, node.shape)
         for i, (buffer, node) in enumerate(enumerate(graph.results, len(arrays)))
     ]
-    readers: dict[int, Callable[[Packed], Array]] = {}
-    inputs = []
-    for buffer, array in enumerate(arrays):
-        if isinstance(array, Packed):
-            readers[buffer] = attrgetter("_panels")
-        inputs.append(
-            array._layout(buffer, target) if buffer in readers else _layout(buffer, array)
-        )
+    readers: dict[int, Callable[[Packed], Array]] = {
+        buffer: attrgetter("_panels") for buffer, x in enumerate(arrays) if isinstance(x, Packed)
+    }
+    inputs = [
+        array._layout(buffer, target) if buffer in readers else _layout(buffer, array)
+        for buffer, array in enumerate(arrays)
+    ]
     while True:
         try:
-            return schedule(graph, inputs, results), list(readers.items())
+            return schedule(graph, inputs, results, settings.is_uniform), list(readers.items())
         except NeedsUnpacking as wanted:
             buffer, array = wanted.buffer, arrays[wanted.buffer]
             inputs[buffer] = Layout.contiguous(buffer, array.dtype, array.shape)

@@ -7,7 +7,7 @@ from typing import Any
 from gemmsmith.api.activations import as_argument
 from gemmsmith.api.fused import named
 from gemmsmith.graph import reductions
-from gemmsmith.graph.traced import Traced
+from gemmsmith.graph.traced import Traced, as_node
 
 
 def logsumexp(x: Any, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Any:
@@ -24,5 +24,7 @@ def topk(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Any, 
     return values, indices
 
 
-_logsumexp = named("logsumexp", lambda x, *args: Traced(reductions.logsumexp(x.node, *args)))
-_topk = named("topk", lambda x, *args: [Traced(part) for part in reductions.topk(x.node, *args)])
+_logsumexp = named("logsumexp", lambda x, *args: Traced(reductions.logsumexp(as_node(x), *args)))
+_topk = named(
+    "topk", lambda x, *args: [Traced(part) for part in reductions.topk(as_node(x), *args)]
+)

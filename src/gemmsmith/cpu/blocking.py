@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from gemmsmith.cpu.blueprint import Blocks
-from gemmsmith.cpu.candidates import Candidate
+from gemmsmith.cpu.candidates import MOST_ROWS_IN_PLACE, Candidate
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.tiles import DotTiling
+from gemmsmith.cpu.tuning import Tweak
+from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.work import Grid
 
 _FEW_ROWS = 128
@@ -26,6 +29,7 @@ def blocks_for(choice: Candidate, caches: Caches) -> Blocks:
     width = problem.stretches.columns or problem.columns
     if program.needs_whole_rows:
         columns = round_up(width, tiling.width)
+        rows = min(rows, 256 if any(choice.method.packs_b) else 96)
     elif program.reductions and problem.terms and not choice.streams_b:
         columns = _piece_length(choice, caches)
     if program.reductions:
@@ -53,29 +57,43 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
 
     # Half of L2 holds the blocks of B, and half of L1 a strip's sums on their way to the epilogue.
     size = problem.dtype.itemsize
-    fits_l2 = caches.l2 // 2 // (choice.segment * size * len(problem.terms))
+    fits_l2 = caches.l2 // 2 // (choice.segment * size * _blocks_of_b(problem))
     b_columns = min(fits_l2, caches.l1 // 2 // (tiling.height * size * problem.planes))
     if isinstance(tiling, DotTiling) and not any(packs_b):
         return 96, 256, tiling.width
     if choice.streams_b:
-        fits = min(fits_l2, caches.l2 // 4 // (problem.rows * size * problem.planes))
+        rows = min(problem.rows, MOST_ROWS_IN_PLACE)
+        fits = min(fits_l2, caches.l2 // 4 // (rows * size * problem.planes))
         columns = round_up(max(fits, 1), tiling.width)
-        return problem.rows, columns, columns
+        return rows, columns, columns
     if any(packs_a):
         if problem.columns > b_columns:  # a packed block of A waits in L3 for many blocks of B
             return 512, 1024, b_columns
         return max(fits_l2 // 2, 48), b_columns, b_columns
-    if problem.rows <= _FEW_ROWS:  # leave room in L2 for B's next block
+    if problem.evened().rows <= _FEW_ROWS:  # leave room in L2 for B's next block
         b_columns = min(b_columns, fits_l2 // 2)
     return 2048, b_columns, b_columns
+
+
+def _blocks_of_b(problem: Problem) -> int:
+    return len(set(problem.first_term_with("b")))
 
 
 def _piece_length(choice: Candidate, caches: Caches) -> int:
     """How much of a row is reduced at once. It must not depend on how many rows there are."""
     problem = choice.problem
-    fits_l2 = caches.l2 // 2 // (choice.segment * problem.dtype.itemsize * len(problem.terms))
+    fits_l2 = caches.l2 // 2 // (choice.segment * problem.dtype.itemsize * _blocks_of_b(problem))
     most = min(max(fits_l2 // _EVERY_WIDTH, 1) * _EVERY_WIDTH, 512)
     return min(most, round_up(problem.columns, _EVERY_WIDTH))
+
+
+def tweaked(blocks: Blocks, choice: Candidate, tweak: Tweak) -> Blocks:
+    tiling, (rows, columns, depth, b_columns) = choice.method.tiling, blocks
+    scaled = round_up(math.ceil(b_columns * 2**tweak.columns), tiling.width)
+    if not choice.problem.epilogue.reductions:
+        columns = scaled if columns == b_columns else round_up(columns, scaled)
+    rows = round_up(math.ceil(rows * 2**tweak.rows), tiling.height)
+    return Blocks(rows, columns, depth, min(scaled, round_up(columns, tiling.width)))
 
 
 def shrinking(blocks: Blocks, choice: Candidate) -> Iterator[Blocks]:
@@ -119,7 +137,13 @@ def grid_for(choice: Candidate, blocks: Blocks, threads: int) -> Grid:
     fixed_rows, fixed_columns = problem.stretches
     if problem.epilogue.reductions:
         fixed_columns = fixed_columns or problem.columns
-    grids = [Grid.over(shape, fixed_rows or blocks.rows, fixed_columns or blocks.columns)]
+    grids = [
+        Grid.over(
+            shape,
+            fixed_rows or (problem.rows if problem.is_ragged else blocks.rows),
+            fixed_columns or blocks.columns,
+        )
+    ]
     while threads > 1 and grids[-1].cells < 64 * threads:
         rows, columns = grids[-1].cell_rows, grids[-1].cell_columns
         # Panels of B start at cells' edges, and threads should not share a line of the output.

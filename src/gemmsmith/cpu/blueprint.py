@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.tiles import Tiling
 from gemmsmith.graph.dtypes import DType
-from gemmsmith.ir import Machine, Pointer
+from gemmsmith.ir import Pointer
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import Matrix
 from gemmsmith.kernel.work import Grid
@@ -42,12 +43,13 @@ class Region(NamedTuple):
 class Scratch:
     """For each term, where A and B are packed (None: read in place); for each plane, its sums.
 
+    A number in place of a region names an earlier term that has the same operand.
     `strip_stride` is the sums' row stride, or 0 if every strip can use the same few rows.
     `buffers` are the epilogue's.
     """
 
-    a: tuple[Region | None, ...]
-    b: tuple[Region | None, ...]
+    a: tuple[Region | int | None, ...]
+    b: tuple[Region | int | None, ...]
     sums: tuple[Region, ...]
     strip_stride: int
     buffers: tuple[Region, ...]
@@ -55,11 +57,12 @@ class Scratch:
 
 @dataclass(frozen=True)
 class Blueprint:
-    machine: Machine
+    target: Target
     problem: Problem
     grid: Grid
     tiling: Tiling
     blocks: Blocks
     scratch: Scratch
     from_registers: bool
+    is_triangular: bool  # only tiles on and below the diagonal are computed
     looks_ahead: bool  # tiles prefetch the next block of B

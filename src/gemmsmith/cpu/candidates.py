@@ -6,7 +6,7 @@ Nothing here may depend on the number of threads, since the choice fixes the ord
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -21,6 +21,13 @@ from gemmsmith.kernel.problem import Problem
 _TALLEST = 6
 """Six rows leave registers for two vectors across out of 16, and for four out of 32."""
 
+_HEIGHTS = (_TALLEST, 4, 2)
+MOST_ROWS_IN_PLACE = 8 * _TALLEST
+
+
+SMALLEST_TRIANGLE = 48
+"""With fewer rows, the tiles on the diagonal are most of a symmetric product."""
+
 
 class Method(NamedTuple):
     """Which tiles to use, which terms' operands to pack, and the longest segment of K."""
@@ -30,6 +37,7 @@ class Method(NamedTuple):
     packs_b: tuple[bool, ...]
     longest: int
     slowdown: float = 1.0
+    is_triangular: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,8 @@ class Candidate:
     def segment(self) -> int:
         """The length of equal segments of K. Long ones are whole cache lines."""
         depth, longest = max(self.problem.depth, 1), self.method.longest
-        count, unit = -(-depth // longest), min(longest, 16)
+        count = max(-(-depth // longest), min(self.problem.slices, depth))
+        unit = min(longest, 16) if self.problem.slices == 1 else 1
         return -(-depth // (count * unit)) * unit
 
     @property
@@ -52,16 +61,22 @@ class Candidate:
 
     @cached_property
     def cycles(self) -> float:
-        problem, (tiling, packs_a, packs_b, _, slowdown) = self.problem, self.method
+        problem, (tiling, packs_a, packs_b, *_) = self.problem.evened(), self.method
         rows, columns, lanes = problem.rows, problem.columns, tiling.atom.lanes
         along_k = isinstance(tiling, DotTiling) or tiling.atom.depth > 1
         packing = 0.0
-        for (a, b, depth, _), pack_a, pack_b in zip(problem.terms, packs_a, packs_b, strict=True):
-            b_block = (b.T, columns, depth) if along_k else (b, depth, columns)
-            packing += pack_a * costs.packing(a, rows, depth, lanes)
-            packing += pack_b * costs.packing(*b_block, lanes)
-        multiplying = slowdown * costs.multiplying(problem, tiling, self.segment)
-        return problem.groups * packing + multiplying + costs.finishing(problem, lanes)
+        for i in set(problem.first_term_with("a")):
+            a, _, depth = problem.terms[i]
+            packing += packs_a[i] * costs.packing(a, rows, depth, lanes)
+        for i in set(problem.first_term_with("b")):
+            _, b, depth = problem.terms[i]
+            block = (b.T, columns, depth) if along_k else (b, depth, columns)
+            packing += packs_b[i] * costs.packing(*block, lanes)
+        multiplying = self.method.slowdown * costs.multiplying(problem, tiling, self.segment)
+        if self.method.is_triangular:  # half the sums are stored a second time, down the columns
+            share = (1 + (tiling.width + tiling.height) / rows) / 2
+            multiplying = share * multiplying + problem.matrices * rows * columns
+        return problem.matrices * packing + multiplying + costs.finishing(problem, lanes)
 
 
 class Rejection(NamedTuple):
@@ -74,17 +89,33 @@ def panel_width(target: Target, dtype: DType) -> int:
     return (target.registers - 1) // (_TALLEST + 1) * Atom.widest(target, dtype).lanes
 
 
-def candidates(problem: Problem, target: Target, caches: Caches) -> Iterator[Candidate | Rejection]:
+def is_batch_of_tiny(problem: Problem) -> bool:
+    """Whether the matrices are so many and so small that they deserve a kernel of their size."""
+    is_tiny = max(problem.rows, problem.columns, problem.depth) <= 16
+    return is_tiny and problem.matrices >= 1024 and bool(problem.terms) and not problem.cut
+
+
+def candidates(
+    problem: Problem, target: Target, caches: Caches, is_uniform: bool = False
+) -> Iterator[Candidate | Rejection]:
+    """With `is_uniform`, the one form that suits any size, so that many sizes share a kernel."""
     if not problem.terms:
         yield Candidate("element-wise", problem, _elementwise(problem, target))
         return
     # One form serves a packed B, so that a row's bits do not depend on the rows beside it.
     prepacked = any(term.b.panel_width for term in problem.terms)
-    orientations = [(problem, "")] + [(problem.transposed(), ", transposed")] * (
-        not problem.reduces
-    )
+    if is_uniform and problem.rows > 1:
+        usual = _outer_packed(problem, target, caches)
+        tiling = OuterTiling(usual.tiling.atom, _HEIGHTS, _outer_widths(problem.dtype, target))
+        yield Candidate(next(iter(_FORMS)), problem, usual._replace(tiling=tiling))
+        return
+    orientations = [(problem, "")]
+    if not problem.reduces and not problem.is_ragged:
+        orientations.append((problem.transposed(), ", transposed"))
     for oriented, suffix in orientations:
         for name, form in _FORMS.items():
+            if form is _triangle and (suffix or not problem.is_symmetric):
+                continue
             ruled_out = prepacked and (suffix or form is not _outer_packed)
             found = "B is already packed" if ruled_out else form(oriented, target, caches)
             if isinstance(found, str):
@@ -112,7 +143,7 @@ def _outer_packed(problem: Problem, target: Target, caches: Caches) -> Method:
 def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method | str:
     if not all(term.b.has_contiguous_rows for term in problem.terms):
         return "B's rows are not contiguous"
-    if problem.rows > 8 * _TALLEST:
+    if problem.evened().rows > MOST_ROWS_IN_PLACE:
         return "enough strips reuse B to pay for packing it"
     stride = max(abs(term.b.row_stride) for term in problem.terms)
     longest, slowdown = _longest(problem, caches), 1.05
@@ -124,23 +155,38 @@ def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method 
     return Method(tiling, _packs_a(problem, caches), packs_b, longest, slowdown)
 
 
+def _triangle(problem: Problem, target: Target, caches: Caches) -> Method | str:
+    if problem.reduces or problem.is_ragged:
+        return "the epilogue needs the rows whole and in order"
+    if problem.rows < SMALLEST_TRIANGLE:
+        return "the diagonal is most of it"
+    return _outer_packed(problem, target, caches)._replace(is_triangular=True)
+
+
 def _outer_tiling(problem: Problem, target: Target) -> OuterTiling:
-    atom, panel = Atom.widest(target, problem.dtype), panel_width(target, problem.dtype)
+    atom, (panel, lanes) = Atom.widest(target, problem.dtype), _outer_widths(problem.dtype, target)
+    if is_batch_of_tiny(problem) and problem.columns <= lanes and problem.rows <= 8:
+        lanes = max(1 << (problem.columns - 1).bit_length(), 16 // problem.dtype.itemsize)
+        return OuterTiling(replace(atom, lanes=lanes), (problem.rows,), (lanes, lanes))
     if problem.rows <= 3:  # short tiles are wide, to have enough sums in flight
-        wide = max(panel, atom.lanes * (8 if problem.rows == 1 else 4))
-        return OuterTiling(atom, (problem.rows,), (wide, 2 * atom.lanes, atom.lanes))
-    return OuterTiling(atom, _heights(problem.rows), (panel, atom.lanes))
+        wide = max(panel, lanes * (8 if problem.rows == 1 else 4))
+        return OuterTiling(atom, (problem.rows,), (wide, 2 * lanes, lanes))
+    return OuterTiling(atom, _heights(problem.rows), (panel, lanes))
+
+
+def _outer_widths(dtype: DType, target: Target) -> tuple[int, int]:
+    return panel_width(target, dtype), Atom.widest(target, dtype).lanes
 
 
 def _heights(rows: int) -> tuple[int, ...]:
-    return (4,) if rows in (4, 7, 8) else (_TALLEST, 4, 2)  # 4 + 4 is faster than 6 + 2
+    return (4,) if rows in (4, 7, 8) else _HEIGHTS  # 4 + 4 is faster than 6 + 2
 
 
 def _packs_a(problem: Problem, caches: Caches) -> tuple[bool, ...]:
     """A is read in place, unless it needs converting or each step of K would miss the cache."""
     return tuple(
         a.dtype != problem.dtype or abs(a.column_stride) * min(depth, 512) > caches.l1
-        for a, _, depth, _ in problem.terms
+        for a, _, depth in problem.terms
     )
 
 
@@ -189,4 +235,5 @@ _FORMS: dict[str, Callable[[Problem, Target, Caches], Method | str]] = {
     "outer tiles, K folded by 2": partial(_folded, 2),
     "outer tiles, K folded by 4": partial(_folded, 4),
     "dot tiles": _dot,
+    "outer tiles, one triangle": _triangle,
 }

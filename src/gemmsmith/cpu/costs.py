@@ -35,7 +35,7 @@ def multiplying(problem: Problem, tiling: Tiling, segment: int) -> float:
         for width, count in across:
             step, ending, steps = _tile(tiling, height, width)
             cycles += down * count * (step * -(-problem.depth // steps) + ending * segments)
-    return cycles * problem.groups * len(problem.terms)
+    return cycles * problem.matrices * len(problem.terms)
 
 
 def _tile(tiling: Tiling, height: int, width: int) -> tuple[float, float, int]:
@@ -52,14 +52,16 @@ def _tile(tiling: Tiling, height: int, width: int) -> tuple[float, float, int]:
 def packing(source: View, rows: int, columns: int, lanes: int) -> float:
     """To pack one matrix into contiguous rows."""
     vectors = rows * -(-columns // lanes)
-    if source.has_contiguous_rows:
+    dense = (source.dtype.itemsize, 2 * source.dtype.itemsize)
+    if source.column_stride in dense:
         return 2.5 * vectors + 6 * rows + 30
-    return (0.6 if source.T.has_contiguous_rows else 1.5) * lanes * vectors + 30
+    return (0.6 if source.row_stride in dense else 1.5) * lanes * vectors + 30
 
 
 def instructions(program: Program) -> int:
     """Roughly how many instructions the epilogue takes for each vector."""
-    return sum(_INSTRUCTIONS.get(step.op, 1) for step in program.instructions) + sum(
+    steps = program.instructions
+    return sum(s.detail[1] if s.op == "total" else _INSTRUCTIONS.get(s.op, 1) for s in steps) + sum(
         _INSTRUCTIONS.get(reduction.kind, 3) for reduction in program.reductions
     )
 
@@ -69,4 +71,4 @@ def finishing(problem: Problem, lanes: int) -> float:
     vectors = -(-problem.columns // lanes)
     per_row = vectors * instructions(problem.epilogue) / 2 + 1.5 * strided * problem.columns
     per_row += 40 * len(problem.epilogue.reductions)
-    return problem.groups * problem.rows * (per_row + 8 * (problem.columns % lanes > 0))
+    return problem.matrices * problem.rows * (per_row + 8 * (problem.columns % lanes > 0))

@@ -17,7 +17,7 @@ def generate(template: Blueprint) -> ir.Module:
     """A module with `kernel(worker, first, stop)`, which computes that range of cells."""
     from gemmsmith.cpu.main_loop import main_loop  # with a warm cache, never needed
 
-    module = ir.Module(template.machine)
+    module = ir.Module(template.target.machine)
     blueprint = parameters.bind(template, lambda context: Worker(context).words.pointer())
     with ir.function(module, "kernel", [ir.PTR, ir.I64, ir.I64]) as (context, first, stop):
         main_loop(blueprint, Worker(ir.Pointer(context)), first, stop)
@@ -27,4 +27,5 @@ def generate(template: Blueprint) -> ir.Module:
 def launch_record(plan: KernelPlan) -> pool.Array:
     template, words = parameters.lift(plan.blueprint)
     address = cache.addresses(template, partial(generate, template), ["kernel"])["kernel"]
-    return pool.record(address, plan.blueprint.grid.cells, plan.threads, plan.scratch_bytes, words)
+    cells, threads = plan.blueprint.grid.cells, plan.threads
+    return pool.record(address, cells, threads, plan.scratch_bytes, words, plan.largest_claim)

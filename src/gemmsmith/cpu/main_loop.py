@@ -6,7 +6,7 @@ stays in L2 while strips of A, each small enough for L1, are multiplied across i
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import repeat
 
@@ -19,19 +19,25 @@ from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.cpu.tiles import UNROLL, Ahead
 from gemmsmith.ir import Int, Span, Value, blocks, when
 from gemmsmith.kernel.views import Matrix, View
-from gemmsmith.kernel.work import Item
+from gemmsmith.kernel.work import Group, Item, groups
+
+_LEAST_WORK = 16
+"""Multiply-adds to count for each element, however shallow: its epilogue takes time too."""
 
 
 def main_loop(plan: Blueprint, worker: Worker, first: Value, stop: Value) -> None:
     """Compute the cells from `first` to `stop`."""
-    problem = plan.problem
+    problem, cut = plan.problem, plan.problem.cut
+    ends = cut and cut.ends.matrix(worker.buffer(cut.ends.buffer), ())
     with plan.grid.items(first, stop) as item:
-        work = _ItemWork(plan, worker, item)
         with _stretches(item.rows, problem.stretches.rows) as down:
-            with _stretches(item.columns, problem.stretches.columns) as across:
-                with blocks(down.span, plan.blocks.rows) as rows:
-                    with blocks(across.span, plan.blocks.columns) as columns:
-                        work.compute(Place(rows, columns, down, across))
+            with groups(cut, ends, item, down.span) as group:
+                work = _ItemWork(plan, worker, item, group)
+                with _stretches(item.columns, problem.stretches.columns) as across:
+                    with blocks(group.rows, plan.blocks.rows) as rows:
+                        with blocks(across.span, plan.blocks.columns) as columns:
+                            with when(not plan.is_triangular or columns.start < rows.stop):
+                                work.compute(Place(rows, columns, down, across))
 
 
 @contextmanager
@@ -46,55 +52,79 @@ def _stretches(whole: Span, length: Int | None) -> Iterator[Stretch]:
 class _ItemWork:
     """Generates the work on blocks of one item."""
 
-    def __init__(self, plan: Blueprint, worker: Worker, item: Item) -> None:
+    def __init__(self, plan: Blueprint, worker: Worker, item: Item, group: Group) -> None:
         def matrix(view: View) -> Matrix:
-            return view.matrix(worker.buffer(view.buffer), item.group)
+            return view.matrix(worker.buffer(view.buffer), item.batch, group.number)
 
         problem = plan.problem
         self.plan = plan
         self.worker = worker
-        self.a = [matrix(term.a) for term in problem.terms]
-        self.b = [matrix(term.b) for term in problem.terms]
+        spans = [_within(group.depth or Span(0, term.depth), term.depth) for term in problem.terms]
+        pairs = list(zip(problem.terms, spans, strict=True))
+        self.a = [matrix(term.a).at(0, span.start) for term, span in pairs]
+        self.b = [matrix(term.b).at(span.start, 0) for term, span in pairs]
+        self.depths = [span.size for span in spans]
         self.sums = [self._in_scratch(region) for region in plan.scratch.sums]
         self.column_states = tuple(map(matrix, problem.column_states))
         matrices = tuple(map(matrix, problem.views))
-        self.sink = Sink(problem.epilogue, matrices, plan.tiling.atom.lanes, plan.from_registers)
+        vectors = plan.tiling.atom.lanes, plan.target.vector_bytes
+        self.sink = Sink(problem.epilogue, matrices, *vectors, plan.from_registers)
 
     def compute(self, place: Place) -> None:
-        plan, terms, rows, columns = self.plan, self.plan.problem.terms, place.rows, place.columns
+        plan, rows, columns = self.plan, place.rows, place.columns
         depth: Int = 1  # an empty K still has one segment, whose sums are zero
-        for term in terms:
-            depth = ir.greater(depth, term.depth)
+        for own in self.depths:
+            depth = ir.greater(depth, own)
 
         with blocks(Span(0, depth), plan.blocks.depth) as segment:
-            segments = [_within(segment, term.depth) for term in terms]
-            a = list(map(self._stage, self.a, plan.scratch.a, repeat(rows), segments))
+            segments = [_within(segment, own) for own in self.depths]
+            a = self._stage_all(self.a, plan.scratch.a, repeat(rows), segments)
             is_last = ir.as_value(segment.stop == depth)
 
             with blocks(columns, plan.blocks.b_columns) as part:
-                self.worker.check_in(rows.size * part.size * segment.size)
-                b = list(map(self._stage, self.b, plan.scratch.b, segments, repeat(part)))
+                self.worker.check_in(rows.size * part.size * ir.greater(segment.size, _LEAST_WORK))
+                b = self._stage_all(self.b, plan.scratch.b, segments, repeat(part))
                 upcoming = _next_block(segment, part, columns, is_last)
 
                 with blocks(Span(0, rows.size), plan.tiling.height) as strip:
                     planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
-                    sink = self.sink.at(rows.start + strip.start, columns.start)
-                    offset = part.start - columns.start
-                    for i, term in enumerate(terms):
-                        follows = any(earlier.plane == term.plane for earlier in terms[:i])
+                    sink = self.sink.at(rows.start + strip.start, part.start)
+                    for i, plane in enumerate(planes):
                         work = Strip(
                             a=a[i].at(strip.start, 0),
                             b=b[i],
-                            sums=planes[term.plane].at(0, offset),
+                            sums=plane.at(0, part.start - columns.start),
                             ahead=self._ahead(self.b[i], upcoming, segment, rows.size - strip.stop),
                             rows=strip.size,
-                            columns=part.size,
+                            columns=self._columns_wanted(part, rows.start + strip.stop),
                             depth=segments[i].size,
-                            resumed=ir.as_value(follows or segment.start > 0),
+                            resumed=ir.as_value(segment.start > 0),
                         )
-                        multiply_strip(plan.tiling, work, sink.at(0, offset), is_last)
+                        multiply_strip(plan.tiling, ir.detached(work), sink, is_last)
                     with when(is_last & (part.stop == columns.stop)):
                         self._finish(place, strip, planes)
+
+    def _columns_wanted(self, part: Span, row_stop: Int) -> Int:
+        """Of a triangle, a strip needs only the tiles that reach the diagonal."""
+        if not self.plan.is_triangular:
+            return part.size
+        width = self.plan.tiling.width
+        reach = (ir.greater(row_stop - part.start, 0) + (width - 1)) // width * width
+        return ir.lesser(reach, part.size)
+
+    def _stage_all(
+        self,
+        sources: Sequence[Matrix],
+        homes: Sequence[Region | int | None],
+        rows: Iterable[Span],
+        columns: Iterable[Span],
+    ) -> list[Matrix]:
+        staged: list[Matrix] = []
+        for source, home, *block in zip(sources, homes, rows, columns, strict=False):
+            staged.append(
+                staged[home] if isinstance(home, int) else self._stage(source, home, *block)
+            )
+        return staged
 
     def _ahead(
         self, b: Matrix, upcoming: tuple[Int, Int], segment: Span, rows_below: Int
@@ -135,10 +165,16 @@ class _ItemWork:
             block.columns,
             block.down if self.column_states else None,
             block.across if program.reductions else None,
+            plan.is_triangular,
         )
         done: Int = 0
         if plan.from_registers:
-            done = ir.select(strip.size == tiling.height, columns - columns % tiling.width, 0)
+            is_whole, in_tiles = strip.size == tiling.height, columns - columns % tiling.width
+            done = (
+                is_whole * in_tiles
+                if isinstance(is_whole, bool)
+                else ir.select(is_whole, in_tiles, 0)
+            )
         with when(bool(program.reductions) or done < columns):
             drain(self.sink, (*planes, *buffers), self.column_states, place, done)
 
@@ -157,6 +193,7 @@ def _next_block(segment: Span, part: Span, columns: Span, is_last: Value) -> tup
     return row, ir.select(across | is_last, part.stop, columns.start)
 
 
-def _within(segment: Span, depth: Int) -> Span:
-    """The part of a segment that a product of this depth has."""
-    return Span(segment.start, ir.greater(ir.lesser(segment.size, depth - segment.start), 0))
+def _within(span: Span, depth: Int) -> Span:
+    """The part of a span of K that a product of this depth has."""
+    start = ir.greater(span.start, 0)
+    return Span(start, ir.greater(ir.lesser(span.size, depth - start), 0))

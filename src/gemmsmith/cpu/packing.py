@@ -19,11 +19,11 @@ def pack(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) ->
         _interleave(atom, source, target, rows, columns)
         return
     atom = replace(atom, depth=1)  # only B is folded
-    if source.has_contiguous_rows:
+    if source.has_dense_rows:
         _copy_rows(atom, source, target, rows, columns)
         return
     transposed: Int = 0
-    if not source.panel_width and source.T.has_contiguous_rows:
+    if not source.panel_width and source.T.has_dense_rows:
         side = 16 // atom.dtype.itemsize
         transposed = rows & -side
         _transpose(atom, source, target, transposed, columns, side)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from gemmsmith.cpu import blocking, costs
 from gemmsmith.cpu.blueprint import Blueprint
-from gemmsmith.cpu.candidates import Candidate, Rejection, candidates, panel_width
+from gemmsmith.cpu.candidates import Candidate, Rejection, candidates, is_batch_of_tiny, panel_width
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.scratch import lay_out
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.tiles import OuterTiling
+from gemmsmith.cpu.tuning import UNTUNED, Tweak
 from gemmsmith.ir import map_leaves
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem, Stretches
@@ -33,26 +35,39 @@ class KernelPlan:
     blueprint: Blueprint
     threads: int
     scratch_bytes: int
+    is_tuned: bool
 
     @property
     def workspace_bytes(self) -> int:
         return self.threads * self.scratch_bytes
 
+    @property
+    def largest_claim(self) -> int:
+        """Where cells differ in cost, a thread takes few at once, lest they be most of the work."""
+        is_uneven = self.choice.problem.cut or self.blueprint.is_triangular
+        return max(self.blueprint.grid.cells // (16 * self.threads if is_uneven else 1), 1)
+
 
 def plan(
-    problem: Problem, target: Target, caches: Caches, threads: int, room: int | None = None
+    problem: Problem,
+    target: Target,
+    caches: Caches,
+    threads: int,
+    room: int | None = None,
+    tweak: Tweak = UNTUNED,
+    is_uniform: bool = False,
 ) -> KernelPlan:
-    """A pure function of its arguments. `threads` and `room` never change the result's bits.
+    """A pure function of its arguments. `threads`, `room` and `tweak` never change any bits.
 
     The plan's workspace fits in `room` bytes, or else is the smallest there is.
     """
-    options = list(candidates(problem.with_unit_strides(), target, caches))
+    options = list(candidates(problem.with_unit_strides(), target, caches, is_uniform))
     choice = min((c for c in options if isinstance(c, Candidate)), key=lambda c: c.cycles)
-    tiling, panel = choice.method.tiling, panel_width(target, problem.dtype)
+    threads = max(threads_for(choice.cycles, threads) >> -tweak.threads, 1)
 
-    threads = max(min(threads, int(choice.cycles // _CYCLES_FOR_A_THREAD)), 1)
-    for blocks in blocking.shrinking(blocking.blocks_for(choice, caches), choice):
-        scratch, scratch_bytes = lay_out(choice, blocks, panel)
+    preferred = blocking.tweaked(blocking.blocks_for(choice, caches), choice, tweak)
+    for blocks in blocking.shrinking(preferred, choice):
+        scratch, scratch_bytes = lay_out(choice, blocks, panel_width(target, problem.dtype))
         if room is None or threads * scratch_bytes <= room:
             break
     if room is not None and scratch_bytes:
@@ -60,18 +75,27 @@ def plan(
     grid = blocking.grid_for(choice, blocks, threads)
 
     direct = _from_registers(choice)
+    is_fixed = is_batch_of_tiny(problem) and grid.down == grid.across == 1
+    fitted = replace(choice.problem, epilogue=direct or choice.problem.epilogue)
+    general = _for_any_batch(fitted) if is_fixed else _for_any_size(fitted)
     blueprint = Blueprint(
-        target.machine,
-        _generalised(replace(choice.problem, epilogue=direct or choice.problem.epilogue)),
-        map_leaves(grid, Runtime),
-        tiling,
-        map_leaves(blocks, Runtime),
-        scratch,
-        direct is not None,
-        _looks_ahead(choice),
+        target=target,
+        problem=general,
+        grid=replace(grid, shape=general.shape) if is_fixed else map_leaves(grid, Runtime),
+        tiling=choice.method.tiling,
+        blocks=blocks if is_fixed else map_leaves(blocks, Runtime),
+        scratch=scratch,
+        from_registers=direct is not None,
+        is_triangular=choice.method.is_triangular,
+        looks_ahead=_looks_ahead(choice) and not is_fixed,
     )
     rivals = tuple(option for option in options if option is not choice)
-    return KernelPlan(choice, rivals, blueprint, min(threads, grid.cells), scratch_bytes)
+    threads = min(threads, grid.cells)
+    return KernelPlan(choice, rivals, blueprint, threads, scratch_bytes, tweak != UNTUNED)
+
+
+def threads_for(cycles: float, most: int) -> int:
+    return max(min(most, int(cycles // _CYCLES_FOR_A_THREAD)), 1)
 
 
 def _from_registers(choice: Candidate) -> Program | None:
@@ -79,7 +103,11 @@ def _from_registers(choice: Candidate) -> Program | None:
     problem, tiling, program = choice.problem, choice.method.tiling, choice.problem.epilogue
     if not isinstance(tiling, OuterTiling) or tiling.atom.depth > 1 or len(problem.terms) != 1:
         return None
-    if problem.column_states or not all(view.is_unit_or_broadcast for view in problem.views):
+    if (
+        choice.method.is_triangular
+        or problem.column_states
+        or not all(view.is_unit_or_broadcast for view in problem.views)
+    ):
         return None
     if costs.instructions(Program(program.along[:1])) > _CHEAP_EPILOGUE:
         return None
@@ -96,10 +124,19 @@ def _looks_ahead(choice: Candidate) -> bool:
     return in_blocks and tiling.atom.depth == 1 and tiling.height >= 4
 
 
-def _generalised(problem: Problem) -> Problem:
+def _for_any_size(problem: Problem) -> Problem:
     """The problem with its sizes left to the launch."""
-    terms = tuple(term._replace(depth=Runtime(term.depth)) for term in problem.terms)
-    shape = tuple(map(Runtime, problem.shape))
-    stretches = Stretches(*(length and Runtime(length) for length in problem.stretches))
-    lifted = replace(problem, shape=shape, terms=terms, stretches=stretches)
-    return lifted.with_views(View.generalised)
+    return replace(
+        problem,
+        shape=tuple(map(Runtime, problem.shape)),
+        terms=tuple(term._replace(depth=Runtime(term.depth)) for term in problem.terms),
+        stretches=Stretches(*(length and Runtime(length) for length in problem.stretches)),
+        cut=problem.cut and problem.cut._replace(groups=Runtime(problem.cut.groups)),
+        slices=1,  # the blocks' depth has taken them into account
+    ).with_views(View.generalised)
+
+
+def _for_any_batch(problem: Problem) -> Problem:
+    """The problem with its matrices' sizes and strides compiled in, so that its loops vanish."""
+    shape = (*map(Runtime, problem.shape[:-2]), *problem.shape[-2:])
+    return replace(problem, shape=shape).with_views(partial(View.generalised, keep_strides=True))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Literal
+
 from gemmsmith.cpu.blocking import round_up
 from gemmsmith.cpu.blueprint import Blocks, Region, Scratch
 from gemmsmith.cpu.candidates import Candidate
@@ -25,8 +28,14 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
         steps = tiling.atom.depth
         return arena.panels(blocks.depth, blocks.b_columns, panel // steps, steps)
 
-    b = tuple(b_block() if packs else None for packs in packs_b)
-    a = tuple(arena.rows(blocks.rows, blocks.depth) if packs else None for packs in packs_a)
+    def homes(
+        side: Literal["a", "b"], packs: tuple[bool, ...], new: Callable[[], Region]
+    ) -> tuple[Region | int | None, ...]:
+        firsts = enumerate(problem.first_term_with(side))
+        return tuple(first if first < i else new() if packs[i] else None for i, first in firsts)
+
+    b = homes("b", packs_b, b_block)
+    a = homes("a", packs_a, lambda: arena.rows(blocks.rows, blocks.depth))
     one_pass = problem.depth <= blocks.depth and blocks.columns == blocks.b_columns
     height = tiling.height if one_pass else blocks.rows
     sums = tuple(arena.rows(height, blocks.columns) for _ in range(problem.planes))

@@ -30,6 +30,7 @@ class Sink:
     program: Program
     matrices: tuple[Matrix, ...]
     lanes: int
+    vector_bytes: int
     from_registers: bool
 
     def at(self, row: Int, column: Int) -> Sink:
@@ -77,6 +78,7 @@ class Place(NamedTuple):
     columns: Span
     down: Stretch | None
     across: Stretch | None
+    is_triangular: bool = False  # a sum below the diagonal stands for its mirror image too
 
 
 @ir.subroutine
@@ -94,8 +96,15 @@ def drain(
             index,
             index == place.down.span.start,
         )
-        row = _Row(sink.at(index, 0), [buffer.at(i, 0) for buffer in buffers], place, downwards)
-        row.run(done)
+        own = [buffer.at(i, 0) for buffer in buffers]
+        if not place.is_triangular:
+            _Row(sink.at(index, 0), own, place, downwards).run(done)
+        else:
+            mirrored = replace(sink, matrices=tuple(matrix.T for matrix in sink.matrices))
+            for half, stop in ((sink, index + 1), (mirrored, index)):
+                start, size = place.columns
+                columns = Span(start, ir.greater(ir.lesser(stop - start, size), 0))
+                _Row(half.at(index, 0), own, place._replace(columns=columns), None).run(done)
 
 
 @dataclass(frozen=True)
@@ -163,7 +172,8 @@ class _Row:
         values, *indices = (self.buffers[buffer] for buffer in inputs)
         state = [self.buffers[buffer] for buffer in fields]
         columns = self.place.columns if width is None else Span(0, width)
-        piece = Piece(values, columns, self.sink.lanes)
+        # Lanes set the order of a sum, so they follow from its dtype and not from the tile's.
+        piece = Piece(values, columns, self.sink.vector_bytes // max(values.dtype.itemsize, 4))
         if kind == "take":
             take(piece, indices[0], state[0], size)
         elif kind in REDUCERS:

@@ -12,7 +12,10 @@ DType: TypeAlias = np.dtype[Any]
 BOOL, INT32, INT64, UINT64 = (np.dtype(name) for name in ("bool", "int32", "int64", "uint64"))
 FLOAT16, FLOAT32, FLOAT64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-_NUMPYS_OWN = {dtype: dtype for dtype in (BOOL, *INTEGERS, FLOAT16, FLOAT32, FLOAT64)}
+COMPLEX64, COMPLEX128 = np.dtype(np.complex64), np.dtype(np.complex128)
+_NUMPYS_OWN = {
+    dtype: dtype for dtype in (BOOL, *INTEGERS, FLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128)
+}
 
 # Known by name, because importing ml_dtypes can take a second. Whoever has such an array has paid.
 _FROM_ML_DTYPES = ("bfloat16",)
@@ -27,7 +30,7 @@ def supported(dtype: Any, what: str) -> DType:
     if native not in _NUMPYS_OWN and not is_narrow(native):
         raise TypeError(
             f"{what} has dtype {given}; the supported dtypes are bool, the integers, "
-            "float16, bfloat16, float32 and float64"
+            "float16, bfloat16, float32, float64, complex64 and complex128"
         )
     return _NUMPYS_OWN.get(native, native)
 
@@ -39,6 +42,19 @@ def is_narrow(dtype: DType) -> bool:
 
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or is_narrow(dtype)
+
+
+def rank(dtype: DType) -> int:
+    """0 for whole numbers, 1 for floats and 2 for complex numbers."""
+    return 2 if dtype.kind == "c" else int(is_float(dtype))
+
+
+def real_part(dtype: DType) -> DType:
+    return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(dtype, dtype)
+
+
+def complex_of(part: DType) -> DType:
+    return COMPLEX128 if part.itemsize == 8 else COMPLEX64
 
 
 def carried(dtype: DType) -> DType:
@@ -61,5 +77,7 @@ def promoted(a: DType, b: DType) -> DType:
 
 
 def can_store(value: DType, target: DType) -> bool:
-    """NumPy's "same_kind" rule: precision may be lost, but not a fraction or a sign."""
-    return is_float(target) or (not is_float(value) and np.can_cast(value, target, "same_kind"))
+    """NumPy's "same_kind" rule: precision may go, but no sign, fraction or imaginary part."""
+    if rank(value) or rank(target):
+        return rank(target) >= rank(value)
+    return bool(np.can_cast(value, target, "same_kind"))

@@ -13,7 +13,7 @@ from gemmsmith.graph.dtypes import BOOL, FLOAT64, INTEGERS, UINT64, DType
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, Shape, constant, node, value_of
 
-Term: TypeAlias = Node | int | float
+Term: TypeAlias = Node | int | float | complex
 """An array, or a Python number, which takes the dtype of the array that it meets."""
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
@@ -36,6 +36,15 @@ _OPERATIONS = (
 UFUNCS = frozenset(getattr(np, name) for name in _OPERATIONS if name in vars(np))
 
 
+_ON_COMPLEX = frozenset(
+    (
+        *("add", "subtract", "multiply", "divide", "negative", "positive", "conjugate", "square"),
+        *("reciprocal", "absolute", "sqrt", "exp", "log", "equal", "not_equal"),
+        *("isnan", "isinf", "isfinite", "real", "imag", "cast", "where"),
+    )
+)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     result = [1] * max(map(len, shapes))
     for shape in shapes:
@@ -49,6 +58,8 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def combine(op: str, args: Sequence[Node], dtype: DType) -> Node:
+    if op not in _ON_COMPLEX and any(arg.dtype.kind == "c" for arg in args):
+        raise refusal(f"{op} of complex values", "Apply it to `.real`, `.imag` or `abs()`.")
     return node(op, args, broadcast(*(arg.shape for arg in args)), dtype)
 
 
@@ -63,6 +74,21 @@ def astype(x: Node, dtype: DType) -> Node:
     if dtypes.is_narrow(dtype):
         return combine("round", [x if dtypes.is_float(x.dtype) else convert(x, FLOAT64)], dtype)
     return convert(x, dtype)
+
+
+def real(x: Node) -> Node:
+    return combine("real", [x], dtypes.real_part(x.dtype)) if x.dtype.kind == "c" else x
+
+
+def imag(x: Node) -> Node:
+    if x.dtype.kind == "c":
+        return combine("imag", [x], dtypes.real_part(x.dtype))
+    return node("axes", [constant(0, x.dtype)], x.shape, x.dtype, (None,) * x.ndim)
+
+
+def complex_from(real: Node, imag: Node) -> Node:
+    dtype = dtypes.complex_of(real.dtype)
+    return combine("complex", [convert(x, dtypes.real_part(dtype)) for x in (real, imag)], dtype)
 
 
 def apply(ufunc: np.ufunc, *terms: Term) -> Node:
@@ -84,8 +110,8 @@ def _compare(ufunc: np.ufunc, terms: Sequence[Term], inputs: Sequence[DType]) ->
     for term, dtype in zip(terms, inputs, strict=True):
         if isinstance(term, Node):
             args.append(convert(term, dtype))
-        elif dtype in INTEGERS and not np.iinfo(dtype).min <= term <= np.iinfo(dtype).max:
-            beyond = math.inf if term > 0 else -math.inf
+        elif dtype in INTEGERS and not np.iinfo(dtype).min <= term.real <= np.iinfo(dtype).max:
+            beyond = math.inf if term.real > 0 else -math.inf
             return apply(ufunc, *(x if isinstance(x, Node) else beyond for x in terms))
         else:  # rounded, so that a float16 0.1 equals 0.1
             with np.errstate(over="ignore"):
@@ -105,8 +131,8 @@ def _power(base: Node, exponent: Node) -> Node:
     if known in (1, 2, 3, 4):  # these few products stay within 4 ULP
         squared = combine("square", [base], dtype)
         cubed = combine("multiply", [squared, base], dtype)
-        return (base, squared, cubed, combine("square", [squared], dtype))[int(known) - 1]
-    if dtypes.is_float(dtype) and known in (0.5, -1):
+        return (base, squared, cubed, combine("square", [squared], dtype))[int(known.real) - 1]
+    if dtypes.rank(dtype) and known in (0.5, -1):
         return combine("sqrt" if known == 0.5 else "reciprocal", [base], dtype)
     if dtype.kind == "i" and known is not None and known < 0:
         raise ValueError("integers to negative integer powers are not allowed")
@@ -142,6 +168,6 @@ def clip(x: Node, low: Term | None, high: Term | None) -> Node:
 
 def activation(name: str, x: Node, *parameters: Term) -> Node:
     """One of the functions that NumPy lacks. All but ReLU turn integers into floats."""
-    keeps_dtype = dtypes.is_float(x.dtype) or name == "relu"
+    keeps_dtype = dtypes.rank(x.dtype) or name == "relu"
     dtype = x.dtype if keeps_dtype else dtypes.promoted(x.dtype, dtypes.FLOAT32)
     return combine(name, [convert(term, dtype) for term in (x, *parameters)], dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,19 +13,18 @@ from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.errors import check_indices
 from gemmsmith.graph.nodes import Node, in_order, value_of
 from gemmsmith.graph.states import ROUNDING
-from gemmsmith.graph.trace import Graph
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
 
-def evaluate(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+def evaluate(results: Sequence[Node], arrays: Sequence[Any]) -> list[Array]:
     values: dict[Node, Array] = {}
     with np.errstate(all="ignore"):
-        for node in in_order(graph.results):
+        for node in in_order(results):
             args = [values[arg] for arg in node.args]
             value = arrays[node.detail] if node.op == "input" else _compute(node, *args)
             values[node] = np.asarray(value).astype(carried(node.dtype), copy=False)
-        return [values[result].astype(result.dtype, order="C") for result in graph.results]
+        return [values[result].astype(result.dtype, order="C") for result in results]
 
 
 def _compute(node: Node, *args: Array) -> Any:
@@ -42,7 +42,13 @@ def _compute(node: Node, *args: Array) -> Any:
         case "reshape":
             return args[0].reshape(node.shape)
         case "matmul":
-            return np.matmul(*(arg.astype(carried(node.dtype), copy=False) for arg in args))
+            a, b = (arg.astype(carried(node.dtype), copy=False) for arg in args[:2])
+            return _in_groups(node, a, b, args[2]) if node.detail.cut else np.matmul(a, b)
+        case "repeat":
+            sizes = [stop - start for start, stop in pairwise([0, *args[1].tolist()])]
+            return np.repeat(args[0], sizes, node.detail)
+        case "complex":
+            return np.ascontiguousarray(np.stack(args, axis=-1)).view(node.dtype)[..., 0]
         case "reduce":
             kind, axis, size, field = node.detail
             return _state(kind, axis, size, *args)[field]
@@ -50,7 +56,7 @@ def _compute(node: Node, *args: Array) -> Any:
             check_indices(args[0], node.detail)
             return args[0]
         case "cast":
-            return args[0]
+            return args[0] if node.dtype.kind in "bc" else args[0].real
         case "round":
             return args[0].astype(node.dtype)
         case "relu":
@@ -61,10 +67,21 @@ def _compute(node: Node, *args: Array) -> Any:
             return getattr(np, name)(*args)
 
 
+def _in_groups(product: Node, a: Array, b: Array, ends: Array) -> Array:
+    result = np.empty(product.shape, a.dtype)
+    for group, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
+        if product.detail.cut == "rows":
+            result[start:stop] = a[start:stop] @ b[group]
+        else:
+            result[group] = a[..., start:stop] @ b[..., start:stop, :]
+    return result
+
+
 def _state(kind: str, axis: int, size: int, x: Array, *indices: Array) -> Sequence[Any]:
     """The fields that `states` describes."""
     along: dict[str, Any] = {"axis": axis, "keepdims": True}
-    wide = x.astype(np.float64, copy=False) if x.dtype.kind == "f" and kind in ROUNDING else x
+    rounds = x.dtype.kind in "fc" and kind in ROUNDING
+    wide = x.astype(np.promote_types(x.dtype, np.float64), copy=False) if rounds else x
     match kind:
         case "argmax" | "argmin":
             return getattr(x, kind[3:])(**along), getattr(x, kind)(**along)

@@ -26,7 +26,9 @@ class Node:
     | "axes"        | for each axis, the source's axis, or None for a new one; broadcasts  |
     | "slice"       | for each axis, a start and a step                                    |
     | "reshape"     |                                                                      |
-    | "matmul"      | both operands have two axes or more, and keep their own dtypes       |
+    | "matmul"      | a `products.Product`; the operands keep their own dtypes             |
+    | "repeat"      | the axis along which its values repeat, up to its second argument    |
+    | "total"       | (the sum, in order, of the slices of a split product)                |
     | "reduce"      | a `states.Reduce`                                                    |
     | "checked"     | the length of the axis that its argument's values must index         |
     | anything else | element-wise, on arguments that are already converted                |
@@ -52,13 +54,18 @@ class Node:
 
 
 VIEWS = frozenset({"axes", "slice", "reshape"})
-_STRUCTURAL = VIEWS | {"input", "constant", "matmul", "reduce", "checked"}
+_STRUCTURAL = VIEWS | {"input", "constant", "matmul", "reduce", "checked", "repeat", "total"}
 _interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 
 
 def node(op: str, args: Iterable[Node], shape: Shape, dtype: DType, detail: Any = None) -> Node:
     fields = (op, tuple(args), shape, dtype, detail)
     return _interned.setdefault(fields, Node(*fields))
+
+
+def with_args(old: Node, args: Iterable[Node]) -> Node:
+    new = tuple(args)
+    return old if new == old.args else node(old.op, new, old.shape, old.dtype, old.detail)
 
 
 def constant(value: Any, dtype: DType) -> Node:
@@ -94,6 +101,5 @@ def substituted(
     rebuilt = dict(replacements)
     for old in in_order(roots, stop=lambda found: found in replacements or stop(found)):
         if old not in rebuilt and not stop(old) and not rebuilt.keys().isdisjoint(old.args):
-            args = (rebuilt.get(arg, arg) for arg in old.args)
-            rebuilt[old] = node(old.op, args, old.shape, old.dtype, old.detail)
+            rebuilt[old] = with_args(old, (rebuilt.get(arg, arg) for arg in old.args))
     return [rebuilt.get(root, root) for root in roots]

@@ -29,7 +29,10 @@ FUNCTIONS.update(
         np.ndim: lambda a: a.ndim,
         np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
         np.result_type: lambda *xs: np.result_type(*(getattr(x, "dtype", x) for x in xs)),
-        np.real: lambda val: val,
+        np.real: lambda val: val.real,
+        np.imag: lambda val: val.imag,
+        np.angle: lambda z: np.arctan2(z.imag, z.real),
+        np.iscomplexobj: lambda x: x.dtype.kind == "c",
         np.copy: lambda a: Traced(a.node),
         np.astype: Traced.astype,
         np.transpose: lambda a, axes=None: a.viewed(views.transpose, axes),
@@ -66,7 +69,7 @@ def clip(
 
 @stands_in_for(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
-    if not dtypes.is_float(a.dtype):
+    if not dtypes.rank(a.dtype):
         return a.copy() if decimals >= 0 else round_(a.astype(float), decimals).astype(a.dtype)
     scale = 10.0 ** abs(decimals)
     if decimals == 0:
@@ -78,6 +81,8 @@ def round_(a: Any, decimals: int = 0) -> Any:
 def nan_to_num(
     x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Any:
+    if x.dtype.kind == "c":
+        raise refusal("np.nan_to_num of complex values", "Apply it to `.real` and `.imag`.")
     if x.dtype.kind != "f":
         return x.copy()
     largest = float(np.finfo(x.dtype).max)

@@ -84,7 +84,7 @@ def count_nonzero(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
 
 @stands_in_for(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Any:
-    magnitude = abs(x if dtypes.is_float(x.dtype) else x.astype(float))
+    magnitude = abs(x if dtypes.rank(x.dtype) else x.astype(float))
     of_vectors = x.ndim == 1 if axis is None else np.size(axis) == 1
     if ord is None or ord == (2 if of_vectors else "fro"):
         return np.sqrt(np.square(magnitude).sum(axis, keepdims=keepdims))

@@ -1,22 +1,88 @@
-"""Matrix products, with NumPy's rules for vectors and batches."""
+"""Matrix products, with NumPy's rules for vectors and batches, and their ragged forms."""
 
 from __future__ import annotations
 
-from gemmsmith.graph import dtypes, views
+import operator
+from typing import Any, Literal, NamedTuple
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from gemmsmith.graph import dtypes, tracing, views
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.elementwise import broadcast, convert
 from gemmsmith.graph.nodes import Node, Shape, node
 
+ALGORITHMS = ("3m",)
 
-def matmul(a: Node, b: Node, dtype: DType | None = None) -> Node:
+
+class Product(NamedTuple):
+    """The detail of a "matmul" node. With a `cut`, its third argument is the groups' ends.
+
+    Cut along "rows", it is (M, K) by (G, K, N). Cut along "depth", its first axis is the groups.
+    """
+
+    split_k: int | None = None
+    is_serial: bool = False
+    algorithm: str | None = None
+    cut: Literal["rows", "depth"] | None = None
+
+    @classmethod
+    def asked(cls, split_k: Any, split_k_mode: Any, algorithm: Any) -> Product:
+        if split_k is not None:
+            if isinstance(split_k, bool) or not hasattr(split_k, "__index__"):
+                raise TypeError(f"split_k must be an integer or None, not {split_k!r}")
+            if (split_k := operator.index(split_k)) < 1:
+                raise ValueError(f"split_k is {split_k}, but must be at least 1")
+        if split_k_mode not in ("parallel", "serial"):
+            raise ValueError(f"split_k_mode is {split_k_mode!r}; choose 'parallel' or 'serial'")
+        if algorithm is not None and algorithm not in ALGORITHMS:
+            raise ValueError(f"algorithm is {algorithm!r}; choose None or one of {ALGORITHMS}")
+        return cls(split_k, split_k_mode == "serial", algorithm)
+
+
+_PLAIN = Product()
+
+
+def matmul(a: Node, b: Node, dtype: DType | None = None, how: Product = _PLAIN) -> Node:
     """`a @ b`, summed in `dtype` if that is given."""
     shape = _matrix_shape(a.shape, b.shape)
     left = views.expand_dims(a, 0) if a.ndim == 1 else a
     right = views.expand_dims(b, 1) if b.ndim == 1 else b
-    dtype = dtype or dtypes.of_product(a.dtype, b.dtype)
-    summed = dtypes.INT32 if dtype.itemsize == 1 and not dtypes.is_float(dtype) else dtype
-    product = convert(node("matmul", [left, right], shape, summed), dtype)
+    product = _product([left, right], shape, dtype, how)
     return views.squeeze(product, [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+
+
+def ragged_matmul(a: Node, b: Node, ends: Node, dtype: DType | None, how: Product) -> Node:
+    """The ranks of the operands tell which axis `ends` cuts."""
+    if (a.ndim, b.ndim) not in ((2, 3), (3, 2), (2, 2)):
+        raise ValueError(
+            f"with `ends`, shapes {a.shape} and {b.shape} must be (M, K) by (G, K, N), "
+            "(G, M, K) by (K, N), or (M, K) by (K, N)"
+        )
+    *groups, m, n = _matrix_shape(a.shape, b.shape)
+    cut_length = m if b.ndim == 3 else n if a.ndim == 3 else a.shape[1]
+    tracing.use_ends(ends, groups[0] if groups else None, cut_length)
+    if not groups:
+        return _product([a, b, ends], (ends.size, m, n), dtype, how._replace(cut="depth"))
+    if b.ndim == 3:
+        return _product([a, b, ends], (m, n), dtype, how._replace(cut="rows"))
+    turned = [views.transpose(b), views.swapaxes(a, 1, 2), ends]
+    return views.transpose(_product(turned, (n, m), dtype, how._replace(cut="rows")))
+
+
+def per_group(values: Node, ends: Node, axis: int) -> Node:
+    axis = normalize_axis_index(axis, values.ndim)
+    length = tracing.use_ends(ends, values.shape[axis], None)
+    shape = (*values.shape[:axis], length, *values.shape[axis + 1 :])
+    return node("repeat", [values, ends], shape, values.dtype, axis)
+
+
+def _product(args: list[Node], shape: Shape, dtype: DType | None, how: Product) -> Node:
+    dtype = dtype or dtypes.of_product(args[0].dtype, args[1].dtype)
+    if how.algorithm == "3m" and dtype.kind != "c":
+        raise ValueError(f"algorithm '3m' is for complex products, and this one is {dtype}")
+    summed = dtypes.INT32 if dtype.itemsize == 1 and not dtypes.is_float(dtype) else dtype
+    return convert(node("matmul", args, shape, summed, how), dtype)
 
 
 def _matrix_shape(a: Shape, b: Shape) -> Shape:

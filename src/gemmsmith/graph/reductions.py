@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gemmsmith.graph import dtypes, states, views
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
-from gemmsmith.graph.elementwise import apply, astype, broadcast, convert, where
+from gemmsmith.graph.elementwise import apply, astype, broadcast, convert, imag, real, where
 from gemmsmith.graph.nodes import VIEWS, Node, constant, node
 
 Axis: TypeAlias = int | Sequence[int] | None
@@ -28,7 +28,7 @@ _OF_NOTHING = {
 def total(kind: str, x: Node, axis: Axis, keepdims: bool, dtype: DType | None = None) -> Node:
     """A "sum" or a "prod"."""
     if dtype is None:
-        dtype = x.dtype if dtypes.is_float(x.dtype) else UINT64 if x.dtype.kind == "u" else INT64
+        dtype = x.dtype if dtypes.rank(x.dtype) else UINT64 if x.dtype.kind == "u" else INT64
     term = x if dtype == x.dtype else astype(x, dtype)
     (state,) = _reduce(kind, convert(term, INT64) if dtype == BOOL else term, axis, keepdims)
     return convert(state, dtype)
@@ -42,6 +42,9 @@ def mean(x: Node, axis: Axis, keepdims: bool, dtype: DType | None = None) -> Nod
 
 def variance(x: Node, axis: Axis, keepdims: bool, ddof: float, dtype: DType | None = None) -> Node:
     term = _as_float(x, dtype)
+    if term.dtype.kind == "c":
+        planes = (variance(plane(term), axis, keepdims, ddof) for plane in (real, imag))
+        return apply(np.add, *planes)
     *_, squares = _reduce("moments", term, axis, keepdims)
     return convert(apply(np.divide, squares, float(max(_count(x, axis) - ddof, 0))), term.dtype)
 
@@ -139,7 +142,7 @@ def _filled(value: float, dtype: DType, like: Node, axes: Sequence[int], size: i
 
 
 def _as_float(x: Node, dtype: DType | None = None) -> Node:
-    if dtype is not None and not dtypes.is_float(dtype):
+    if dtype is not None and not dtypes.rank(dtype):
         raise TypeError(f"`dtype=` must be a float type here, not {dtype}")
-    wanted = dtype or (x.dtype if dtypes.is_float(x.dtype) else FLOAT64)
+    wanted = dtype or (x.dtype if dtypes.rank(x.dtype) else FLOAT64)
     return x if wanted == x.dtype else astype(x, wanted)

@@ -24,6 +24,7 @@ import numpy as np
 from gemmsmith.graph import dtypes, views
 from gemmsmith.graph.dtypes import FLOAT64, INT64, DType
 from gemmsmith.graph.elementwise import Term, apply, broadcast, convert, where
+from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, constant, node
 
 State = list[Node]
@@ -45,7 +46,7 @@ class Reduce(NamedTuple):
 def field_dtypes(kind: str, dtype: DType) -> tuple[DType, ...]:
     match kind:
         case "sum" | "prod":
-            return (FLOAT64 if dtypes.is_float(dtype) else dtype,)
+            return ((dtype, FLOAT64, dtypes.COMPLEX128)[dtypes.rank(dtype)],)
         case "argmax" | "argmin" | "largest" | "smallest":
             return dtype, INT64
         case "logsumexp":
@@ -57,6 +58,8 @@ def field_dtypes(kind: str, dtype: DType) -> tuple[DType, ...]:
 
 def reduce(kind: str, x: Node, axis: int, size: int = 1, indices: Node | None = None) -> State:
     """The state of `x` along an axis that is not empty."""
+    if x.dtype.kind == "c" and kind not in ("sum", "take"):
+        raise refusal(f"the {kind} of complex values", "Apply it to `.real`, `.imag` or `abs()`.")
     shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
     types = field_dtypes(kind, x.dtype)
     if x.shape[axis] == 1:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import gemmsmith.graph.numpy_reductions  # noqa: F401  (registers the stand-ins)
-from gemmsmith.graph.dtypes import DType
+from gemmsmith.graph import tracing
 from gemmsmith.graph.errors import FusionError
-from gemmsmith.graph.nodes import Node, Shape, in_order
-from gemmsmith.graph.traced import Traced, as_node, scalar_arrays
+from gemmsmith.graph.nodes import Node, in_order
+from gemmsmith.graph.traced import Traced, as_node, is_planar
 
 
 @dataclass(frozen=True)
@@ -19,23 +19,20 @@ class Graph:
 
     inputs: tuple[Node, ...]
     results: tuple[Node, ...]
+    is_planar: tuple[bool, ...]
     collect: Callable[[list[Any]], Any]
-    scalar_arrays: list[Any]
+    findings: tracing.Findings
 
 
-def trace(function: Callable[..., Any], arrays: Sequence[tuple[Shape, DType]], name: str) -> Graph:
-    """Call `function` with a traced array of each shape and dtype."""
-    inputs = tuple(Node("input", (), *array, position) for position, array in enumerate(arrays))
-    captured: list[Any] = []
-    token = scalar_arrays.set(captured)
-    try:
+def trace(function: Callable[..., Any], arrays: Sequence[Any], name: str) -> Graph:
+    """Call `function` with a traced array in place of each of these."""
+    inputs = tuple(Node("input", (), x.shape, x.dtype, place) for place, x in enumerate(arrays))
+    with tracing.recording(arrays) as findings:
         returned = function(*map(Traced.argument, inputs))
-    finally:
-        scalar_arrays.reset(token)
     several = isinstance(returned, tuple | list)
     values = list(returned) if several else [returned]
     for value in values or [returned]:
-        if not hasattr(value, "shape") and not isinstance(value, int | float):
+        if not hasattr(value, "shape") and not isinstance(value, int | float | complex):
             raise FusionError(
                 f"cannot fuse {name}: it returned {value!r:.60}\n"
                 "Return an array, or a flat tuple of arrays."
@@ -47,7 +44,8 @@ def trace(function: Callable[..., Any], arrays: Sequence[tuple[Shape, DType]], n
             "Pass every array as an argument."
         )
     kind = type(returned)
-    return Graph(inputs, results, getattr(kind, "_make", kind) if several else _only, captured)
+    collect = getattr(kind, "_make", kind) if several else _only
+    return Graph(inputs, results, tuple(map(is_planar, values)), collect, findings)
 
 
 def _only(results: list[Any]) -> Any:

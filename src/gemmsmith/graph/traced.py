@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gemmsmith.graph import dtypes, elementwise, products, views
+from gemmsmith.graph import dtypes, elementwise, products, tracing, views
 from gemmsmith.graph.elementwise import Term
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, Shape, constant
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """What stands in for each NumPy function. `numpy_functions` and `numpy_reductions` fill it."""
-
-scalar_arrays: ContextVar[list[Any]] = ContextVar("scalar_arrays")
-"""The arrays with no axes that the current trace took as constants.
-
-They cannot just be refused: NumPy wraps its own scalars in them on the way to a ufunc.
-"""
 
 _METHODS = {
     name: getattr(np, name)
@@ -37,8 +30,9 @@ _UFUNC_ALIASES = {"radians": np.deg2rad, "degrees": np.rad2deg}
 class _Memory:
     """What an array and its views would share. `writes` counts the updates made in place."""
 
-    def __init__(self, *, writable: bool) -> None:
+    def __init__(self, node: Node, *, writable: bool) -> None:
         self.writable = writable
+        self.is_complex = node.dtype.kind == "c"
         self.writes = 0
 
 
@@ -47,12 +41,12 @@ class Traced(NDArrayOperatorsMixin):
 
     def __init__(self, node: Node, memory: _Memory | None = None) -> None:
         self._node = node
-        self._memory = memory or _Memory(writable=True)
+        self._memory = memory or _Memory(node, writable=True)
         self._writes_seen = self._memory.writes
 
     @classmethod
     def argument(cls, node: Node) -> Traced:
-        return cls(node, _Memory(writable=False))
+        return cls(node, _Memory(node, writable=False))
 
     @property
     def node(self) -> Node:
@@ -96,7 +90,11 @@ class Traced(NDArrayOperatorsMixin):
 
     @property
     def real(self) -> Traced:
-        return self
+        return self.viewed(elementwise.real)
+
+    @property
+    def imag(self) -> Traced:
+        return self.viewed(elementwise.imag)
 
     def transpose(self, *axes: Any) -> Traced:
         return self.viewed(views.transpose, _spread(axes) if axes else None)
@@ -139,6 +137,8 @@ class Traced(NDArrayOperatorsMixin):
         raise refusal(f"the array attribute .{name}")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(map(is_planar, inputs)) and "out" not in options:
+            return NotImplemented
         if method != "__call__":
             return _stand_in((ufunc, method), f"np.{ufunc.__name__}.{method}", inputs, options)
         (out,) = options.pop("out", None) or (None,)
@@ -193,16 +193,23 @@ for _name in vars(NDArrayOperatorsMixin):
         setattr(Traced, _name, _in_place(_name))
 
 
+def is_planar(x: Any) -> bool:
+    """Whether this is a `Planar`, which this layer knows only as two planes that can be joined."""
+    return hasattr(type(x), "_joined")
+
+
 def as_term(x: Any) -> Term:
     if isinstance(x, Traced):
         return x.node
-    if isinstance(x, Node) or type(x) in (int, float):
+    if isinstance(x, Node) or type(x) in (int, float, complex):
         return x  # type: ignore[no-any-return]
+    if is_planar(x):
+        return as_term(x._joined())
     is_number = isinstance(x, int | float | complex | np.generic)
     if is_number or isinstance(x, list | tuple) or (type(x) is np.ndarray and not x.ndim):
         value = np.asarray(x)
         if value is x:
-            scalar_arrays.get([]).append(x)
+            tracing.use_scalar_array(x)
         return constant(value, dtypes.supported(value.dtype, f"the constant {x!r:.40}"))
     if hasattr(x, "shape"):
         raise unpassed_array(x.shape)
@@ -259,7 +266,8 @@ def _stand_in(key: Any, name: str, args: Any, kwargs: Any) -> Any:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
         # The call itself failed: NumPy's function has options that ours lacks.
-        raise refusal(f"{name} with these arguments ({error})") from None
+        reason = str(error).rpartition("() ")[2]
+        raise refusal(f"{name} with these arguments ({reason})") from None
 
 
 def _overwrite(out: Any, result: Node) -> Traced:
@@ -269,6 +277,8 @@ def _overwrite(out: Any, result: Node) -> Traced:
             "a write into an array that the function did not make",
             "Return the new value, and give the fused function `out=` to choose where it goes.",
         )
+    if out._memory.is_complex and out.dtype.kind != "c":
+        raise refusal("a write into one part of a complex array", "Build a new array instead.")
     if not dtypes.can_store(result.dtype, out.dtype):
         raise TypeError(f"cannot store {result.dtype} values in place in a {out.dtype} array")
     out._node = views.broadcast_to(elementwise.convert(result, out.dtype), out.shape)

@@ -11,7 +11,15 @@ from gemmsmith.ir.control import (
     repeat,
     when,
 )
-from gemmsmith.ir.functions import Ambient, address_of, call_address, context, function, subroutine
+from gemmsmith.ir.functions import (
+    Ambient,
+    address_of,
+    call_address,
+    context,
+    detached,
+    function,
+    subroutine,
+)
 from gemmsmith.ir.lanes import (
     any_lane,
     first_lane,
@@ -89,6 +97,7 @@ __all__ = [
     "constants",
     "context",
     "copysign",
+    "detached",
     "first_lane",
     "first_lanes",
     "floor",

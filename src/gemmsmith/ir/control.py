@@ -77,6 +77,12 @@ def repeat() -> Iterator[Callable[[Value | bool], None]]:
 def loop(first: Int, stop: Int | None = None, *, step: Int = 1) -> Iterator[Value]:
     """Run the body for each index of `range(first, stop, step)`, with a step above zero."""
     start, end = (as_value(x) for x in ((0, first) if stop is None else (first, stop)))
+    known = [
+        x for x in ((0, first, step) if stop is None else (first, stop, step)) if type(x) is int
+    ]
+    if len(known) == 3 and len(range(*known)) == 1:
+        yield start
+        return
     code = builder()
     more = start < end
     before = code.block
@@ -106,6 +112,9 @@ class Span(NamedTuple):
 @contextmanager
 def blocks(whole: Span, size: Int) -> Iterator[Span]:
     """Run the body for each piece of `whole`. Only the last may be shorter than `size`."""
+    if isinstance(whole.size, int) and isinstance(size, int) and 0 < whole.size <= size:
+        yield whole
+        return
     stop = whole.stop
     with loop(whole.start, stop, step=size) as start:
         yield Span(start, lesser(stop - start, size))

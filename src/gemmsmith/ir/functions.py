@@ -9,7 +9,7 @@ from typing import Any, ParamSpec
 
 from gemmsmith.ir.memory import Pointer
 from gemmsmith.ir.module import Function, Module, builder, building, current, in_prologue, signature
-from gemmsmith.ir.records import map_leaves
+from gemmsmith.ir.records import Record, map_leaves
 from gemmsmith.ir.types import PTR, Type
 from gemmsmith.ir.values import Number, Value, as_value
 
@@ -69,6 +69,11 @@ class Ambient(Value):
             with in_prologue():
                 hoisted[self.name] = self.read(context()).ll
         return hoisted[self.name]
+
+
+def detached(record: Record) -> Record:
+    """With ambient values read now, so that calls which differ only in them share a subroutine."""
+    return map_leaves(record, lambda x: Value(x.ll, x.type) if isinstance(x, Ambient) else x)
 
 
 def subroutine(generate: Callable[Parameters, None]) -> Callable[Parameters, None]:

@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir as llvm
 
 from gemmsmith.ir.control import Variable, when
-from gemmsmith.ir.lanes import first_lanes, lane_numbers, part
+from gemmsmith.ir.lanes import first_lanes, lane_numbers, part, shuffle
 from gemmsmith.ir.module import builder, in_prologue, machine_has
 from gemmsmith.ir.operations import call, select
 from gemmsmith.ir.types import I8, I32, I64, PTR, Type
@@ -71,6 +71,11 @@ class Pointer:
         """`load`, for lanes that lie `stride` bytes apart."""
         if type.lanes == 1:
             return self.load(type)
+        if count is None and isinstance(stride, int) and stride == 2 * type.itemsize:
+            # The second load starts a lane early, so that it ends on the last element wanted.
+            lanes, later = type.lanes, self + (type.lanes - 1) * type.itemsize
+            picks = [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]
+            return shuffle(self.load(type), later.load(type), picks)
         addresses, mask = self._lanes(type.lanes, stride, count)
         name = f"llvm.masked.gather.{type.suffix}.{addresses.type.suffix}"
         return call(name, type, addresses, constant(1, I32), mask, constant(0, type))

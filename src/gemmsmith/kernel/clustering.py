@@ -73,11 +73,15 @@ def _seeds(
     root, reachable = goals[0], reach(goals[0])
     if products := {node: needs(node) for node in reachable if node.op == "matmul"}:
         for others in (reach(goal) for goal in goals[1:] if goal not in taken):
-            if not products.keys().isdisjoint(others):
+            operands = {arg for product in products for arg in product.args}
+            if any(node.op == "matmul" and operands & {*node.args} for node in others):
                 products |= {node: needs(node) for node in others if node.op == "matmul"}
         chosen: list[Node] = []
         for product in sorted(products, key=lambda node: -len(products[node])):
-            kinds = {(node.shape, carried(node.dtype)) for node in (product, *chosen)}
+            kinds = {
+                (node.shape, carried(node.dtype), node.detail.cut, node.args[2:])
+                for node in (product, *chosen)
+            }
             if len(kinds) == 1 and not any(product in products[node] for node in chosen):
                 chosen.append(product)
         return [node for node in products if node in chosen[:MOST_PRODUCTS]]
@@ -99,10 +103,13 @@ def _orientations(seeds: Sequence[Node]) -> list[tuple[int, int]]:
     """The axes of the frame that could be rows and columns, the natural pair first."""
     seed, shape = seeds[0], frame(seeds[0])
     last = len(shape) - 1
-    if seed.op != "reduce":
-        return [(last - 1, last), (last, last - 1)][: 1 + (seed.op == "matmul")]
-    axis = seed.detail.axis + len(shape) - seed.ndim
+    if seed.op not in ("reduce", "repeat"):
+        can_turn = seed.op == "matmul" and seed.detail.cut != "rows"
+        return [(last - 1, last), (last, last - 1)][: 1 + can_turn]
+    axis = (seed.detail if seed.op == "repeat" else seed.detail.axis) + len(shape) - seed.ndim
     other = max((i for i in range(len(shape)) if i != axis), key=lambda i: (shape[i] > 1, i))
+    if seed.op == "repeat":
+        return [(axis, other)]
     along_rows = other, axis
     if other < axis or shape[other] == 1 or any(n.detail.kind in SELECTIONS for n in seeds):
         return [along_rows]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -73,12 +73,26 @@ class Epilogue:
                 values[position] = fragment.sums(step.detail)
             elif step.op == "load":
                 values[position] = self._matrices[step.detail].load(0, column, lanes, count)
+            elif step.op == "total":
+                values[position] = self._total(step, fragment)
             elif step.op == "store":
                 self._matrices[step.detail].store(0, column, args[0].splat(lanes), count)
             elif step.op == "accumulate":
                 self._accumulate(step, args[0].splat(lanes), fragment)
             else:
                 values[position] = operators.generate(step.op, step.dtype, *args)
+
+    def _total(self, step: Instruction, fragment: Fragment) -> Value:
+        """The finished sum of a split product, from its slices in order."""
+        (view, slices, stride), where = (
+            step.detail,
+            (fragment.column, fragment.lanes, fragment.count),
+        )
+        first: Matrix = self._matrices[view]
+        total = ir.Variable(first.load(0, *where))
+        with ir.loop(1, slices) as i:
+            total.value += replace(first, origin=first.origin + i * stride).load(0, *where)
+        return total.value
 
     def _accumulate(self, step: Instruction, value: Value, fragment: Fragment) -> None:
         assert self._downwards is not None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from gemmsmith.graph.dtypes import DType
+from gemmsmith.graph.dtypes import DType, real_part
 from gemmsmith.graph.nodes import Node, Shape
 
 Axes = tuple[int | None, ...]
@@ -31,11 +31,18 @@ class Layout:
     offset: int = 0
     panel_width: int = 0
     panel_stride: int = 0
+    plane_stride: int = 0  # from a packed complex array's real parts to its imaginary ones
 
     @classmethod
     def contiguous(cls, buffer: int, dtype: DType, shape: Shape) -> Layout:
         strides = (dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(buffer, dtype, shape, tuple(strides))
+
+    def planes(self) -> tuple[Layout, Layout]:
+        """The real and imaginary parts of a complex array."""
+        real = replace(self, dtype=real_part(self.dtype))
+        distance = self.plane_stride if self.panel_width else real.dtype.itemsize
+        return real, replace(real, offset=self.offset + distance)
 
     def strides_over(self, axes: Axes, ndim: int) -> tuple[int, ...]:
         """The stride along each axis of a domain, with 0 where this array is broadcast."""

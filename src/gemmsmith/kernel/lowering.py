@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 from gemmsmith.graph.dtypes import FLOAT32, DType, carried
 from gemmsmith.graph.nodes import Node, in_order
 from gemmsmith.kernel.fusion import Cluster, argument_axes, axes_of, is_inlined
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.parameters import Runtime
-from gemmsmith.kernel.problem import Problem, Stretches, Term
+from gemmsmith.kernel.problem import Cut, Problem, Stretches, Term
 from gemmsmith.kernel.program import Instruction
 from gemmsmith.kernel.staging import Width, staged
 from gemmsmith.kernel.views import View
@@ -43,9 +44,13 @@ class Lowering:
         self._widths: dict[int, Width] = {}
         self._positions: dict[tuple[Node, Axes], int] = {}
         self._reductions: dict[Any, int] = {}
+        self._cut: Cut | None = None
 
     def problem(
-        self, outputs: Sequence[tuple[Node, Layout]], partials: Sequence[Partial], cut: Stretches
+        self,
+        outputs: Sequence[tuple[Node, Layout]],
+        partials: Sequence[Partial],
+        stretches: Stretches,
     ) -> Problem:
         cluster = self._cluster
         roots = [(node, cluster.members[node]) for node, _ in outputs]
@@ -64,7 +69,9 @@ class Lowering:
         program = staged(self._flat, self._widths, len(self._terms), len(self._views))
         dtype = carried(products[0].dtype) if products else FLOAT32
         views, states = tuple(self._views), tuple(self._column_states)
-        return Problem(cluster.domain, dtype, tuple(self._terms), views, program, states, cut)
+        slices = max([1, *(product.detail.split_k or 1 for product in products)])
+        work = tuple(self._terms), views, program, states, stretches, self._cut, slices
+        return Problem(cluster.domain, dtype, *work)
 
     def _is_own(self, node: Node, *ops: str) -> bool:
         return node.op in ops and node in self._cluster.members
@@ -88,7 +95,9 @@ class Lowering:
     def _needed(self, roots: Sequence[tuple[Node, Axes]]) -> list[tuple[Node, Axes]]:
         """Each node that the roots need, once for each way that it lies over the domain."""
         for node in self._order(roots):
-            if self._is_leaf(node) and node not in self._cluster.members and not _is_number(node):
+            if node.op in ("total", "repeat") and node not in self._stored:
+                self._place(node.args[0])
+            elif self._is_leaf(node) and node not in self._cluster.members and not _is_number(node):
                 self._place(node)  # its kernel may store more of what is needed here
         order = self._order(roots)
         uses: dict[Node, dict[Axes, None]] = defaultdict(dict)
@@ -107,8 +116,7 @@ class Lowering:
 
     def _compute(self, node: Node, axes: Axes) -> int:
         if self._is_leaf(node):
-            self._views.append(self._over_domain(self._place(node), axes))
-            return self._emit("load", node.dtype, detail=len(self._views) - 1)
+            return self._load(node, axes)
         arguments = self._arguments(node, axes)
         if node.op == "reduce":
             return self._field(node, arguments, node.detail.field)
@@ -123,6 +131,40 @@ class Lowering:
         if node.op == "axes" or (node.op == "cast" and node.dtype == node.args[0].dtype):
             return inputs[0]
         return self._emit(node.op, node.dtype, *inputs)
+
+    def _load(self, node: Node, axes: Axes) -> int:
+        """From memory, where a split product is in slices and a group's value is there once."""
+        if node.op == "total" and node not in self._stored:
+            slices = self._place(node.args[0])
+            self._views.append(self._over_domain(slices, (None, *axes)))
+            detail = len(self._views) - 1, Runtime(slices.shape[0]), Runtime(slices.strides[0])
+            return self._emit("total", node.dtype, detail=detail)
+        if node.op == "repeat" and node not in self._stored and self._follows_groups(node, axes):
+            values, axis = self._place(node.args[0]), node.detail
+            self._views.append(self._by_group(values, axis, axes))
+        else:
+            self._views.append(self._over_domain(self._place(node), axes))
+        return self._emit("load", node.dtype, detail=len(self._views) - 1)
+
+    def _follows_groups(self, repeat: Node, axes: Axes) -> bool:
+        """Whether this kernel's rows are, or can now be, cut into the same groups."""
+        domain, axis = self._cluster.domain, repeat.detail
+        if repeat.shape[axis] != domain[-2] or axes[axis] not in (None, len(domain) - 2):
+            return False
+        cut = self._cut_by("rows", repeat.args[1])
+        self._cut = self._cut or cut
+        return self._cut == cut
+
+    def _cut_by(self, axis: Literal["rows", "depth"], ends: Node) -> Cut:
+        layout = self._place(ends)
+        return Cut(
+            axis, View(layout.buffer, layout.dtype, (0, *layout.strides), layout.offset), ends.size
+        )
+
+    def _by_group(self, layout: Layout, axis: int, axes: Axes) -> View:
+        """A view whose `axis` is chosen by the group."""
+        view = self._over_domain(layout, (*axes[:axis], None, *axes[axis + 1 :]))
+        return replace(view, group_stride=layout.strides[axis])
 
     def _field(self, node: Node, arguments: Sequence[tuple[Node, Axes]], field: int) -> int:
         """One field of a row reduction, which is begun for the first field that is asked for."""
@@ -171,11 +213,20 @@ class Lowering:
 
     def _add_product(self, product: Node) -> None:
         """Multiply as the domain lies: B'A' if its rows are the product's columns."""
-        a, b = map(self._operand, product.args)
+        left, right, *ends = product.args
+        if ends:
+            self._cut = self._cut_by(product.detail.cut, ends[0])
+        a = self._operand(left)
+        by_group = product.detail.cut == "rows"
+        b = (
+            self._by_group(self._place(right), 0, (None, 0, 1))
+            if by_group
+            else self._operand(right)
+        )
         if self._cluster.order[-1] != self._cluster.column_axis:
             a, b = b.T, a.T
         plane = len(self._terms)
-        self._terms.append(Term(a, b, product.args[0].shape[-1], plane))
+        self._terms.append(Term(a, b, left.shape[-1]))
         position = self._emit("sum", product.dtype, detail=plane)
         self._positions[product, self._cluster.members[product]] = position
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.kernel.program import Program
@@ -13,12 +13,22 @@ from gemmsmith.kernel.views import View
 
 
 class Term(NamedTuple):
-    """A row of the product table: `a @ b`, over `depth`, is added to one plane of sums."""
+    """A row of the product table: `a @ b` over `depth`, which has a plane of sums to itself."""
 
     a: View
     b: View
     depth: int
-    plane: int
+
+
+class Cut(NamedTuple):
+    """Ragged groups. `ends` is a row with the cumulative end of each, known only at the launch.
+
+    Along "depth", the problem's first batch axis counts the groups.
+    """
+
+    axis: Literal["rows", "depth"]
+    ends: View
+    groups: int
 
 
 class Stretches(NamedTuple):
@@ -46,6 +56,8 @@ class Problem:
     epilogue: Program
     column_states: tuple[View, ...]  # each has a row for each stretch of rows
     stretches: Stretches
+    cut: Cut | None = None
+    slices: int = 1  # K is added up in at least this many parts, one after another
 
     @property
     def rows(self) -> int:
@@ -56,7 +68,7 @@ class Problem:
         return self.shape[-1]
 
     @property
-    def groups(self) -> int:
+    def matrices(self) -> int:
         return math.prod(self.shape[:-2])
 
     @property
@@ -65,7 +77,7 @@ class Problem:
 
     @property
     def planes(self) -> int:
-        return len({term.plane for term in self.terms})
+        return len(self.terms)
 
     @property
     def reduces(self) -> bool:
@@ -73,9 +85,44 @@ class Problem:
         return bool(self.column_states or self.epilogue.reductions)
 
     @property
+    def is_ragged(self) -> bool:
+        return self.cut is not None and self.cut.axis == "rows"
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the product is some matrix times its own transpose."""
+        return (
+            len(self.terms) == 1
+            and self.rows == self.columns
+            and self.terms[0].b == self.terms[0].a.T
+        )
+
+    @property
+    def operands(self) -> list[View]:
+        """All that is read ahead of the epilogue."""
+        ends = [self.cut.ends] if self.cut else []
+        return [*(view for term in self.terms for view in (term.a, term.b)), *ends]
+
+    @property
     def all_views(self) -> list[View]:
-        operands = (view for term in self.terms for view in (term.a, term.b))
-        return [*operands, *self.views, *self.column_states]
+        return [*self.operands, *self.views, *self.column_states]
+
+    def first_term_with(self, side: Literal["a", "b"]) -> list[int]:
+        """For each term, the first with the same operand on this side, which packs for both."""
+        operands = [(getattr(term, side), term.depth) for term in self.terms]
+        return [operands.index(operand) for operand in operands]
+
+    def evened(self) -> Problem:
+        """A batch of equal matrices with as much work as these ragged groups, for estimates."""
+        if self.cut is None:
+            return self
+        axis, _, groups = self.cut
+        if axis == "depth":
+            terms = tuple(term._replace(depth=-(-term.depth // groups)) for term in self.terms)
+            return replace(self, terms=terms, cut=None)
+        groups = min(groups, self.rows)
+        shape = (self.matrices * groups, -(-self.rows // groups), self.columns)
+        return replace(self, shape=shape, cut=None)
 
     def transposed(self) -> Problem:
         """The same work with rows and columns exchanged: B'A' in place of AB."""
@@ -89,7 +136,8 @@ class Problem:
     def with_views(self, change: Callable[[View], View]) -> Problem:
         terms = (term._replace(a=change(term.a), b=change(term.b)) for term in self.terms)
         views, states = tuple(map(change, self.views)), tuple(map(change, self.column_states))
-        return replace(self, terms=tuple(terms), views=views, column_states=states)
+        cut = self.cut and self.cut._replace(ends=change(self.cut.ends))
+        return replace(self, terms=tuple(terms), views=views, column_states=states, cut=cut)
 
     def with_unit_strides(self) -> Problem:
         """Call every axis of length 1 contiguous: it is, and that is the fastest kind."""
@@ -112,6 +160,8 @@ class Problem:
 
     def simplified(self) -> Problem:
         """The same work with as few axes as possible: a stack of matrices may be one tall one."""
+        if self.cut:
+            return self
         problem = self
         for axis in reversed(range(len(self.shape) - 2)):
             problem = problem._merged(axis)

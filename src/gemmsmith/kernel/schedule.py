@@ -9,12 +9,14 @@ from dataclasses import replace
 from gemmsmith.graph import states
 from gemmsmith.graph.dtypes import DType, carried
 from gemmsmith.graph.nodes import VIEWS, Node, Shape, in_order, substituted
+from gemmsmith.graph.planes import Planes, split
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.clustering import next_cluster
 from gemmsmith.kernel.fusion import Cluster, is_inlined
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.lowering import Lowering, Partial
 from gemmsmith.kernel.problem import Problem, Stretches
+from gemmsmith.kernel.splitting import split_deep_products
 from gemmsmith.kernel.steps import IndexCheck, Schedule, Temporary
 
 
@@ -29,24 +31,58 @@ _LONGEST_CHAIN = 32
 """Placing a node recurses through all that it waits for, so longer chains are placed in parts."""
 
 
-def schedule(graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout]) -> Schedule:
-    scheduler = _Scheduler(graph, inputs, results)
+def schedule(
+    graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout], is_uniform: bool
+) -> Schedule:
+    """With `is_uniform`, no product is split unless that was asked for."""
+    stored, wanted = _in_real_numbers(graph, inputs, results)
+    packed = {node for node, layout in stored.items() if layout.panel_width}
+    roots = split_deep_products(
+        [node for node, _ in wanted],
+        lambda product: not is_uniform and product.args[1] not in packed,
+    )
+    aims = [(root, layout) for root, (_, layout) in zip(roots, wanted, strict=True)]
+    scheduler = _Scheduler(stored, aims, len(inputs) + len(results))
     scheduler.run()
     return Schedule.of(scheduler.work, scheduler.temporaries, len(inputs) + len(results))
 
 
+def _in_real_numbers(
+    graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout]
+) -> tuple[dict[Node, Layout], list[tuple[Node, Layout]]]:
+    """The inputs and the results with their layouts. Each complex one becomes two planes."""
+    stored: dict[Node, Layout] = {}
+    in_planes: dict[Node, Planes] = {}
+    for node, layout in zip(graph.inputs, inputs, strict=True):
+        if node.dtype.kind == "c":
+            parts = {Node("input", (), node.shape, part.dtype): part for part in layout.planes()}
+            stored |= parts
+            in_planes[node] = Planes(*parts)
+        else:
+            stored[node] = layout
+    wanted: list[tuple[Node, Layout]] = []
+    for value, layout in zip(split(graph.results, in_planes), results, strict=True):
+        if isinstance(value, Node):
+            wanted.append((value, layout))
+        else:
+            wanted += zip(value, layout.planes(), strict=True)
+    return stored, wanted
+
+
 class _Scheduler:
-    def __init__(self, graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout]) -> None:
+    def __init__(
+        self, stored: dict[Node, Layout], results: Sequence[tuple[Node, Layout]], buffers: int
+    ) -> None:
         self.work: list[Problem | IndexCheck] = []
         self.temporaries: list[Temporary] = []
-        self._stored = dict(zip(graph.inputs, inputs, strict=True))
-        self._packed = {node for node, layout in self._stored.items() if layout.panel_width}
-        self._first_temporary = len(inputs) + len(results)
-        self._largest_result = max(result.size for result in graph.results)
+        self._stored = stored
+        self._packed = {node for node, layout in stored.items() if layout.panel_width}
+        self._first_temporary = buffers
+        self._largest_result = max(node.size for node, _ in results)
         self._taken: set[Node] = set()  # waiting for a kernel that is still being put together
         self._wanted: list[Node] = []  # on top of the targets
         self._targets: dict[Node, Layout] = {}
-        for node, target in zip(graph.results, results, strict=True):
+        for node, target in results:
             while node.op == "reshape" and (source := target.reshaped(node.args[0].shape)):
                 node, target = node.args[0], source  # written straight into its final shape
             if node.size:

@@ -89,11 +89,10 @@ class Schedule:
         (step, *others), problem = uses, uses[0].work
         if others or isinstance(problem, IndexCheck) or problem.epilogue.reductions:
             return False
-        operands = [view for term in problem.terms for view in (term.a, term.b)]
-        if any(step.buffers[view.buffer] == source for view in operands):
+        if any(step.buffers[view.buffer] == source for view in problem.operands):
             return False
         shared = [view for view in problem.views if step.buffers[view.buffer] in (source, target)]
-        return len({(view.dtype, view.strides, view.offset) for view in shared}) == 1
+        return len({replace(view, buffer=0) for view in shared}) == 1
 
     def may_fail_after_writing(self, results: Container[int]) -> bool:
         written = False

@@ -25,6 +25,7 @@ class View:
     offset: int = 0
     panel_width: int = 0
     panel_stride: int = 0
+    group_stride: int = 0  # from one group of a problem's `cut` to the next
 
     @property
     def row_stride(self) -> int:
@@ -47,23 +48,24 @@ class View:
     def T(self) -> View:
         return replace(self, strides=(*self.strides[:-2], self.column_stride, self.row_stride))
 
-    def generalised(self) -> View:
+    def generalised(self, keep_strides: bool = False) -> View:
         """Leave to the launch every number but the strides that change how to load."""
         *batch, row, column = self.strides
-        fixed = (0, self.dtype.itemsize)
-        row = row if row in fixed or self.panel_width else Runtime(row)
-        column = column if column in fixed else Runtime(column)
+        fixed = (0, self.dtype.itemsize, 2 * self.dtype.itemsize)
+        row = row if keep_strides or row in fixed or self.panel_width else Runtime(row)
+        column = column if keep_strides or column in fixed else Runtime(column)
         return replace(
             self,
             strides=(*map(Runtime, batch), row, column),
             offset=Runtime(self.offset),
             panel_stride=Runtime(self.panel_stride),
+            group_stride=self.group_stride and Runtime(self.group_stride),
         )
 
-    def matrix(self, buffer: Pointer, group: Sequence[Int]) -> Matrix:
-        """In generated code, the matrix at these batch coordinates."""
-        origin = buffer + self.offset
-        for coordinate, stride in zip(group, self.strides[:-2], strict=True):
+    def matrix(self, buffer: Pointer, batch: Sequence[Int], group: Int = 0) -> Matrix:
+        """In generated code, the matrix at these batch coordinates, for this group of a cut."""
+        origin = buffer + self.offset + _times(group, self.group_stride)
+        for coordinate, stride in zip(batch, self.strides[:-2], strict=True):
             origin += coordinate * stride
         panels = self.panel_width, self.panel_stride
         return Matrix(origin, self.dtype, self.row_stride, self.column_stride, *panels)
@@ -87,6 +89,11 @@ class Matrix:
     @property
     def has_contiguous_rows(self) -> bool:
         return is_fixed(self.column_stride, self.dtype.itemsize)
+
+    @property
+    def has_dense_rows(self) -> bool:
+        """Contiguous, or one plane of interleaved complex numbers."""
+        return self.has_contiguous_rows or is_fixed(self.column_stride, 2 * self.dtype.itemsize)
 
     @property
     def T(self) -> Matrix:

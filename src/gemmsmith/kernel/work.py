@@ -10,14 +10,46 @@ from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import Int, Span, Value
+from gemmsmith.kernel.problem import Cut
+from gemmsmith.kernel.views import Matrix, is_fixed
 
 
 class Item(NamedTuple):
-    """A rectangle of one group's output. Whoever has it runs all of K for it."""
+    """A rectangle of one matrix's output. Whoever has it runs all of K for it."""
 
-    group: tuple[Int, ...]
+    batch: tuple[Int, ...]
     rows: Span
     columns: Span
+
+
+class Group(NamedTuple):
+    """One of a cut's groups: which it is, its rows among those asked for, and its part of K."""
+
+    number: Int
+    rows: Span
+    depth: Span | None
+
+
+@contextmanager
+def groups(cut: Cut | None, ends: Matrix | None, item: Item, rows: Span) -> Iterator[Group]:
+    """Run the body for each group that has any of these rows."""
+    if cut is None or ends is None:
+        yield Group(0, rows, None)
+        return
+
+    def bounds(number: Int) -> tuple[Value, Value]:
+        before = ends.load(0, ir.greater(number - 1, 0)).to(ir.I64)
+        return ir.select(number == 0, 0, before), ends.load(0, number).to(ir.I64)
+
+    if cut.axis == "depth":
+        start, stop = bounds(item.batch[0])
+        yield Group(0, rows, Span(start, stop - start))
+        return
+    with ir.loop(cut.groups) as number:
+        start, stop = bounds(number)
+        start, stop = ir.greater(start, rows.start), ir.lesser(stop, rows.stop)
+        with ir.when(start < stop):
+            yield Group(number, Span(start, stop - start), None)
 
 
 @dataclass(frozen=True)
@@ -43,17 +75,21 @@ class Grid:
     def items(self, first: Value, stop: Value) -> Iterator[Item]:
         """Run the body over a range of cells, with neighbours joined into large rectangles."""
         *batch, rows, columns = self.shape
+        if is_fixed(self.down, 1) and is_fixed(self.across, 1):
+            with ir.loop(first, stop) as cell:
+                yield Item(tuple(_coordinates(cell, tuple(batch))), Span(0, rows), Span(0, columns))
+            return
         cursor = ir.Variable(first)
         with ir.repeat() as leave_if:
             left = stop - cursor.value
             leave_if(left <= 0)
-            *group, i, j = _coordinates(cursor.value, (*batch, self.down, self.across))
+            *matrix, i, j = _coordinates(cursor.value, (*batch, self.down, self.across))
             across = ir.lesser(left, self.across - j)
             whole_rows = ir.lesser(left // self.across, self.down - i)
             down = ir.select(across == self.across, whole_rows, 1)
             cursor.value += down * across
             yield Item(
-                tuple(group),
+                tuple(matrix),
                 _span(i, down, self.cell_rows, rows),
                 _span(j, across, self.cell_columns, columns),
             )

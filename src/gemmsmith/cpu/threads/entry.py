@@ -15,7 +15,7 @@ from gemmsmith.cpu.threads import crew, jobs
 from gemmsmith.cpu.threads.protocol import Job, Launch, Pool
 from gemmsmith.ir import I64, PTR, Field, Pointer, Struct, Value, loop, when
 
-EXPORTS = ("launch", "layouts", "serve")
+EXPORTS = ("launch", "layouts", "run_bundle", "serve")
 PYTHON_API = (
     "PyBool_FromLong",
     "PyBytes_FromStringAndSize",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gemmsmith import ir
-from gemmsmith.cpu.threads.protocol import Job, Launch, Worker
+from gemmsmith.cpu.threads.protocol import Entry, Job, Launch, Worker
 from gemmsmith.ir import I32, I64, PTR, Pointer, Value, when
 
 _FUEL = 1 << 21
@@ -35,6 +35,9 @@ def define(module: ir.Module) -> None:
 
     with ir.function(module, "take_part", [PTR]) as (address,):
         _take_part(Job(Pointer(address)))
+
+    with ir.function(module, "run_bundle", [PTR, I64, I64]) as (address, first, stop):
+        _run_bundle(Worker(Pointer(address)), first, stop)
 
 
 def clock() -> Value:
@@ -88,10 +91,41 @@ def _take_part(job: Job) -> None:
         left = launch.cells.get() - first
         leave_if((left <= 0) | (job.cancelled.atomic_get() != 0))
         # Claims shrink as the work runs out, so that all threads finish together.
-        stop = first + ir.select(threads == 1, left, ir.greater(left // (2 * threads), 1))
+        claim = ir.lesser(ir.greater(left // (2 * threads), 1), launch.largest_claim.get())
+        stop = first + ir.select(threads == 1, left, claim)
         with when(job.next_cell.replace(first, stop)):
             ir.call_address(launch.kernel.pointer(), None, worker.at.address, first, stop)
     job.running.increase(-1)
+
+
+def _run_bundle(worker: Worker, first: Value, stop: Value) -> None:
+    """The kernel of a bundle: passes a range of shares on to the members that they belong to."""
+    table, buffers, job = (
+        worker.words.pointer(),
+        worker.buffers.pointer(),
+        Job(worker.job.pointer()),
+    )
+    offset, reached = ir.Variable(0), ir.Variable(first)
+    with ir.repeat() as leave_if:
+        leave_if((reached.value == stop) | (job.cancelled.get() != 0))
+        entry = Entry(table + offset.value)
+        offset.value += Entry.size()
+        with when(entry.stop.get() > reached.value):
+            own, shares = buffers + entry.buffer.get() * ir.WORD, entry.shares.get()
+            member, start = Launch(own.load_pointer()), entry.stop.get() - shares
+            bounds = reached.value, ir.lesser(entry.stop.get(), stop)
+            cells = [_scaled(share - start, member.cells.get(), shares) for share in bounds]
+            worker.words.set(member.at + Launch.size())
+            worker.buffers.set(own + ir.WORD)
+            ir.call_address(member.kernel.pointer(), None, worker.at.address, *cells)
+            reached.value = bounds[1]
+    worker.words.set(table)
+    worker.buffers.set(buffers)
+
+
+def _scaled(share: Value, cells: Value, shares: Value) -> Value:
+    """`share * cells / shares`, in floats so that it cannot overflow. Both ends are exact."""
+    return (share.to(ir.F64) / shares.to(ir.F64) * cells.to(ir.F64)).to(I64)
 
 
 @contextmanager

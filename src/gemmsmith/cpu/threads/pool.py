@@ -6,11 +6,12 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gemmsmith import ir
 from gemmsmith.cpu import targets
@@ -38,6 +39,7 @@ class ThreadPool:
         generate = partial(entry.generate, machine)
         exports = code.addresses(key, generate, entry.EXPORTS, entry.PYTHON_API)
         self._serve = exports["serve"]
+        self.run_bundle = exports["run_bundle"]
         self._words = immortal(np.zeros((MOST_THREADS, SEAT_BYTES // ir.WORD), np.int64))
         self.launch: Callable[..., bool] = _python_function(exports["launch"], self._words)
         self.layouts: Callable[[Any, Any], bytes] = _python_function(exports["layouts"], np.ndarray)
@@ -93,10 +95,18 @@ def the_pool() -> ThreadPool:
         return _the_pool()
 
 
-def record(kernel: int, cells: int, threads: int, scratch: int, words: Sequence[int]) -> Array:
+def record(
+    kernel: int, cells: int, threads: int, scratch: int, words: ArrayLike, largest_claim: int = 0
+) -> Array:
     """The first argument of `launch`."""
-    header = Launch.laid_out(kernel=kernel, cells=cells, threads=threads, scratch_bytes=scratch)
-    return np.array([*header, *words], np.int64)
+    header = Launch.laid_out(
+        kernel=kernel,
+        cells=cells,
+        threads=threads,
+        scratch_bytes=scratch,
+        largest_claim=largest_claim or cells,
+    )
+    return np.concatenate([header, np.asarray(words, np.int64)])
 
 
 def workspace(size: int) -> Array:

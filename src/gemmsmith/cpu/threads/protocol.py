@@ -19,6 +19,15 @@ class Launch(Struct):
     cells = Field()
     threads = Field()
     scratch_bytes = Field()
+    largest_claim = Field()
+
+
+class Entry(Struct):
+    """One member of a bundle of launches: its shares of the work, and where its record is."""
+
+    stop = Field()
+    shares = Field()
+    buffer = Field()
 
 
 class Job(Struct):

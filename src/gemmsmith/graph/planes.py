@@ -1,0 +1,148 @@
+"""Rewrites complex arithmetic as real arithmetic on two planes, which is all that kernels know.
+
+A complex product becomes four real products that share a kernel, or three, or with a real
+operand two. A conjugate's sign moves past them into the epilogue, so it costs no copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmsmith.graph import dtypes, views
+from gemmsmith.graph.elementwise import apply, combine, convert, where
+from gemmsmith.graph.nodes import VIEWS, Node, constant, in_order, node, value_of, with_args
+from gemmsmith.graph.traced import Traced
+
+
+class Planes(NamedTuple):
+    real: Node
+    imag: Node
+
+
+def split(roots: Iterable[Node], inputs: Mapping[Node, Planes]) -> list[Node | Planes]:
+    """Each root with no complex node left beneath it. `inputs` has the complex inputs' planes."""
+    done: dict[Node, Node | Planes] = dict(inputs)
+    for old in in_order(roots, stop=inputs.__contains__):
+        if old not in done:
+            done[old] = _rewrite(old, [done[arg] for arg in old.args])
+    return [done[root] for root in roots]
+
+
+def _rewrite(old: Node, args: list[Node | Planes]) -> Node | Planes:
+    real_args = [arg for arg in args if isinstance(arg, Node)]
+    if len(real_args) == len(args) and old.dtype.kind != "c":
+        return with_args(old, real_args)
+    part = dtypes.real_part(old.dtype)
+    if old.op == "constant":
+        return Planes(constant(value_of(old).real, part), constant(value_of(old).imag, part))
+    if old.op == "complex":
+        return Planes(*real_args)
+    if old.op == "matmul":
+        return _product(old, args[0], args[1], real_args[-1:] if old.detail.cut else [])
+    if old.op in ("cast", "round"):
+        return _cast(old, args[0])
+    if old.op in (*VIEWS, "repeat", "reduce", "where"):  # these treat both planes alike
+        planes = ([arg if isinstance(arg, Node) else arg[i] for arg in args] for i in (0, 1))
+        return Planes(*(_linear(old, plane) for plane in planes))
+    values = (Traced(plane) for arg in args if isinstance(arg, Planes) for plane in arg)
+    result = _FORMULAS[old.op](*values)
+    return result.node if isinstance(result, Traced) else Planes(result[0].node, result[1].node)
+
+
+def _linear(old: Node, args: list[Node]) -> Node:
+    """A negation is kept outermost, where a product can see it."""
+    part = dtypes.real_part(old.dtype)
+    if old.op in VIEWS and args[0].op == "negative":
+        return apply(np.negative, _linear(old, list(args[0].args)))
+    return node(old.op, args, old.shape, part, old.detail)
+
+
+def _cast(old: Node, x: Node | Planes) -> Node | Planes:
+    part = dtypes.real_part(old.dtype)
+    if isinstance(x, Node):
+        return Planes(convert(x, part), views.broadcast_to(constant(0, part), x.shape))
+    if old.dtype.kind == "c":
+        return Planes(convert(x.real, part), convert(x.imag, part))
+    if old.dtype == dtypes.BOOL:
+        return apply(np.logical_or, *x)
+    return combine(old.op, [x.real], old.dtype)
+
+
+def _product(old: Node, a: Node | Planes, b: Node | Planes, ends: list[Node]) -> Planes:
+    part, how = dtypes.real_part(old.dtype), old.detail._replace(algorithm=None)
+
+    def times(x: Node, y: Node) -> Any:
+        if x.op == "negative" or y.op == "negative":
+            return -(times(x.args[0], y) if x.op == "negative" else times(x, y.args[0]))
+        return Traced(node("matmul", [x, y, *ends], old.shape, part, how))
+
+    if isinstance(a, Node) and isinstance(b, Node):
+        return Planes(times(a, b).node, views.broadcast_to(constant(0, part), old.shape))
+    if isinstance(a, Node):
+        return Planes(*(times(a, plane).node for plane in b))  # type: ignore[union-attr]
+    if isinstance(b, Node):
+        return Planes(*(times(plane, b).node for plane in a))
+    reals, imaginaries = times(a.real, b.real), times(a.imag, b.imag)
+    if old.detail.algorithm == "3m":
+        sums = (apply(np.add, convert(x.real, part), convert(x.imag, part)) for x in (a, b))
+        mixed = times(*sums) - reals - imaginaries
+    else:
+        mixed = times(a.real, b.imag) + times(a.imag, b.real)
+    return Planes((reals - imaginaries).node, mixed.node)
+
+
+def _divide(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
+    """Smith's method: scaling by the divisor's larger part keeps the squares from overflowing."""
+    wide = abs(c) >= abs(d)
+    larger, smaller = _pick(wide, c, d), _pick(wide, d, c)
+    ratio = smaller / larger
+    size = larger + smaller * ratio
+    real = _pick(wide, a + b * ratio, a * ratio + b) / size
+    imag = _pick(wide, b - a * ratio, b * ratio - a) / size
+    by_zero = (c == 0) & (d == 0)
+    return _pick(by_zero, a / abs(c), real), _pick(by_zero, b / abs(c), imag)
+
+
+def _pick(condition: Traced, x: Traced | float, y: Traced | float) -> Traced:
+    return Traced(where(*(v.node if isinstance(v, Traced) else v for v in (condition, x, y))))
+
+
+def _exp(a: Any, b: Any) -> tuple[Any, Any]:
+    """The size is applied in two halves, since it may overflow where the result does not."""
+    half, vanishes = np.exp(a / 2), a == -np.inf
+    real, imag = half * np.cos(b) * half, _pick(b == 0, b, half * np.sin(b) * half)
+    real = _pick(vanishes, 0, _pick((a == np.inf) & ~np.isfinite(b), np.inf, real))
+    return real, _pick(vanishes, 0, imag)
+
+
+def _sqrt(a: Any, b: Any) -> tuple[Any, Any]:
+    larger = _pick(np.isinf(b), np.inf, np.sqrt(abs(a) / 2 + np.hypot(a / 2, b / 2)))
+    smaller = _pick(np.isinf(b), np.inf, _pick(larger == 0, 0, abs(b) / larger / 2))
+    return _pick(a < 0, smaller, larger), np.copysign(_pick(a < 0, larger, smaller), b)
+
+
+_FORMULAS: dict[str, Callable[..., Traced | tuple[Traced, Traced]]] = {
+    "real": lambda a, b: a,
+    "imag": lambda a, b: b,
+    "positive": lambda a, b: (a, b),
+    "negative": lambda a, b: (-a, -b),
+    "conjugate": lambda a, b: (a, -b),
+    "add": lambda a, b, c, d: (a + c, b + d),
+    "subtract": lambda a, b, c, d: (a - c, b - d),
+    "multiply": lambda a, b, c, d: (a * c - b * d, a * d + b * c),
+    "square": lambda a, b: (a * a - b * b, 2 * (a * b)),
+    "divide": _divide,
+    "reciprocal": lambda c, d: _divide(np.ones_like(c), np.zeros_like(c), c, d),
+    "absolute": np.hypot,
+    "exp": _exp,
+    "log": lambda a, b: (np.log(np.hypot(a, b)), np.arctan2(b, a)),
+    "sqrt": _sqrt,
+    "equal": lambda a, b, c, d: (a == c) & (b == d),
+    "not_equal": lambda a, b, c, d: (a != c) | (b != d),
+    "isnan": lambda a, b: np.isnan(a) | np.isnan(b),
+    "isinf": lambda a, b: np.isinf(a) | np.isinf(b),
+    "isfinite": lambda a, b: np.isfinite(a) & np.isfinite(b),
+}

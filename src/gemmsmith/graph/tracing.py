@@ -1,0 +1,79 @@
+"""What the trace in progress has learnt of real arrays, which later calls must bear out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gemmsmith.graph.dtypes import INTEGERS
+from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.evaluate import evaluate
+from gemmsmith.graph.nodes import Node, in_order
+
+
+@dataclass
+class Findings:
+    """`ends` holds the last value of each array of group ends, since shapes depend on it.
+
+    `scalar_arrays` are arrays with no axes that were taken as constants. They cannot just be
+    refused, because NumPy wraps its own scalars in them on the way to a ufunc.
+    """
+
+    ends: dict[Node, int] = field(default_factory=dict)
+    scalar_arrays: list[Any] = field(default_factory=list)
+
+    def hold_for(self, arrays: Sequence[Any]) -> bool:
+        """Whether the trace serves these arrays too. Raises if their ends are not valid."""
+        return all(_last_end(node, arrays) == last for node, last in self.ends.items())
+
+
+_current: ContextVar[tuple[Findings, Sequence[Any]]] = ContextVar("tracing")
+
+
+@contextmanager
+def recording(arrays: Sequence[Any]) -> Iterator[Findings]:
+    findings = Findings()
+    token = _current.set((findings, arrays))
+    try:
+        yield findings
+    finally:
+        _current.reset(token)
+
+
+def use_scalar_array(array: Any) -> None:
+    if found := _current.get(None):
+        found[0].scalar_arrays.append(array)
+
+
+def use_ends(ends: Node, groups: int | None, length: int | None) -> int:
+    """Check the ends of this many groups along an axis of this length, and give the last."""
+    if ends.ndim != 1 or (groups is not None and ends.size != groups):
+        wanted = "one axis" if groups is None else f"one entry for each of the {groups} groups"
+        raise ValueError(f"`ends` has shape {ends.shape}, but must have {wanted}")
+    if ends.size and ends.dtype not in INTEGERS:
+        raise TypeError(f"`ends` must hold integers, not {ends.dtype}")
+    if any(node.op == "matmul" for node in in_order([ends])):
+        raise refusal("`ends` that depend on a product", "Compute them in an earlier call.")
+    findings, arrays = _current.get()
+    findings.ends[ends] = last = _last_end(ends, arrays, length)
+    return last
+
+
+def _last_end(node: Node, arrays: Sequence[Any], length: int | None = None) -> int:
+    ends = np.asarray(arrays[node.detail]) if node.op == "input" else evaluate([node], arrays)[0]
+    if len(ends) and ends[0] < 0:
+        raise ValueError(f"ends[0] is {ends[0]}, but no group can end before 0")
+    if (falls := ends[1:] < ends[:-1]).any():
+        i = int(falls.argmax()) + 1
+        raise ValueError(f"ends[{i}] is {ends[i]}, below ends[{i - 1}], which is {ends[i - 1]}")
+    last = int(ends[-1]) if len(ends) else 0
+    if length is not None and last != length:
+        i = int((ends > length).argmax()) if last > length else len(ends) - 1
+        entry = f"ends[{i}] is {ends[i]}" if len(ends) else "`ends` is empty"
+        raise ValueError(f"{entry}, but the last group must end at {length}, the axis's length")
+    return last

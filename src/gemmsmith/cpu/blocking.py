@@ -1,4 +1,4 @@
-"""Sizes a kernel's blocks for the caches, and its cells for the threads."""
+"""Sizes a kernel's blocks for the caches."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.tiles import DotTiling
 from gemmsmith.cpu.tuning import Tweak
 from gemmsmith.kernel.problem import Problem
-from gemmsmith.kernel.work import Grid
 
 _FEW_ROWS = 128
 _EVERY_WIDTH = 128
@@ -63,14 +62,16 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
         return 96, 256, tiling.width
     if choice.streams_b:
         rows = min(problem.rows, MOST_ROWS_IN_PLACE)
-        fits = min(fits_l2, caches.l2 // 4 // (rows * size * problem.planes))
+        fits = min(fits_l2, caches.l2 // 2 // (rows * size * problem.planes))
         columns = round_up(max(fits, 1), tiling.width)
         return rows, columns, columns
     if any(packs_a):
         if problem.columns > b_columns:  # a packed block of A waits in L3 for many blocks of B
             return 512, 1024, b_columns
         return max(fits_l2 // 2, 48), b_columns, b_columns
-    if problem.evened().rows <= _FEW_ROWS:  # leave room in L2 for B's next block
+    if (
+        problem.evened().rows <= _FEW_ROWS and problem.columns > b_columns
+    ):  # leave room in L2 for B's next block
         b_columns = min(b_columns, fits_l2 // 2)
     return 2048, b_columns, b_columns
 
@@ -112,48 +113,6 @@ def shrinking(blocks: Blocks, choice: Candidate) -> Iterator[Blocks]:
             b_columns = round_up(b_columns // 2, tiling.width)
             columns = columns if keeps_columns else b_columns
         yield Blocks(rows, columns, depth, b_columns)
-
-
-def grid_for(choice: Candidate, blocks: Blocks, threads: int) -> Grid:
-    """Cells small enough for threads to finish together, and large enough to reuse operands.
-
-    A claim fetches, and may pack, its rows of A and its columns of B. Against the cost of its
-    multiply-adds, that is some columns' worth for A and some rows' worth for B.
-    """
-    problem, (tiling, packs_a, packs_b, *_) = choice.problem, choice.method
-    shape = problem.shape
-    a_cost, b_cost = (14 if any(packs) else 2 for packs in (packs_a, packs_b))
-    # Short runs along the rows of a streamed B, or of a shallow product's output, are slow too.
-    a_cost += 500 if choice.streams_b else 2048 // max(choice.problem.depth, 1)
-
-    def waste(grid: Grid) -> float:
-        claim = max(grid.cells / (6 * threads), 1)  # most cells are claimed with their neighbours
-        columns = min(grid.cell_columns * claim, blocks.columns)
-        rows = min(grid.cell_rows * max(claim / grid.across, 1), blocks.rows)
-        idle = round_up(grid.cells, threads) / grid.cells - 1
-        return a_cost / columns + b_cost / rows + max(idle, threads / (2 * grid.cells))
-
-    # A stretch of a reduction belongs to one thread.
-    fixed_rows, fixed_columns = problem.stretches
-    if problem.epilogue.reductions:
-        fixed_columns = fixed_columns or problem.columns
-    grids = [
-        Grid.over(
-            shape,
-            fixed_rows or (problem.rows if problem.is_ragged else blocks.rows),
-            fixed_columns or blocks.columns,
-        )
-    ]
-    while threads > 1 and grids[-1].cells < 64 * threads:
-        rows, columns = grids[-1].cell_rows, grids[-1].cell_columns
-        # Panels of B start at cells' edges, and threads should not share a line of the output.
-        narrower = rows, fixed_columns or round_up(columns // 2, max(tiling.width, 16))
-        shorter = fixed_rows or round_up(rows // 2, tiling.height if problem.terms else 1), columns
-        halved = (Grid.over(shape, *size) for size in (narrower, shorter) if all(size))
-        if not (finer := [grid for grid in halved if grid.cells > grids[-1].cells]):
-            break
-        grids.append(min(finer, key=waste))
-    return min(grids, key=waste)
 
 
 def _share(total: int, most: int, unit: int) -> int:

@@ -148,7 +148,7 @@ def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method 
     stride = max(abs(term.b.row_stride) for term in problem.terms)
     longest, slowdown = _longest(problem, caches), 1.05
     if stride * problem.depth > caches.l1:
-        slowdown = 1.2
+        slowdown = 1.1
         if stride >= 512:  # few enough rows to be followed as streams; fewer still from memory
             longest = 8 if stride * problem.depth > 32 * caches.l2 and problem.rows <= 8 else 32
     tiling, packs_b = _outer_tiling(problem, target), (False,) * len(problem.terms)
@@ -191,12 +191,12 @@ def _packs_a(problem: Problem, caches: Caches) -> tuple[bool, ...]:
 
 
 def _longest(problem: Problem, caches: Caches, steps: int = 1) -> int:
-    """768 keeps a strip of A in L1. A narrow B leaves room in L2 for longer runs along A's rows.
+    """About what keeps a strip of A in L1, or more if a narrow B leaves room in L2.
 
     The cap bounds the rounding error of one running sum.
     """
     fits = caches.l2 // 2 // (max(problem.columns, 8) * problem.dtype.itemsize)
-    return min(max(fits, 768), 2048 * steps)
+    return min(max(fits, 4096 // problem.dtype.itemsize, 768), 2048 * steps)
 
 
 def _folded(steps: int, problem: Problem, target: Target, caches: Caches) -> Method | str:

@@ -67,7 +67,7 @@ def instructions(program: Program) -> int:
 
 
 def finishing(problem: Problem, lanes: int) -> float:
-    strided = sum(not view.is_unit_or_broadcast for view in problem.views)
+    strided = sum(not 0 <= view.column_stride <= 2 * view.dtype.itemsize for view in problem.views)
     vectors = -(-problem.columns // lanes)
     per_row = vectors * instructions(problem.epilogue) / 2 + 1.5 * strided * problem.columns
     per_row += 40 * len(problem.epilogue.reductions)

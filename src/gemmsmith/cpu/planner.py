@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gemmsmith.cpu import blocking, costs
+from gemmsmith.cpu import blocking, cells, costs
 from gemmsmith.cpu.blueprint import Blueprint
 from gemmsmith.cpu.candidates import Candidate, Rejection, candidates, is_batch_of_tiny, panel_width
 from gemmsmith.cpu.hardware import Caches
@@ -43,9 +43,7 @@ class KernelPlan:
 
     @property
     def largest_claim(self) -> int:
-        """Where cells differ in cost, a thread takes few at once, lest they be most of the work."""
-        is_uneven = self.choice.problem.cut or self.blueprint.is_triangular
-        return max(self.blueprint.grid.cells // (16 * self.threads if is_uneven else 1), 1)
+        return cells.largest_claim(self.choice, self.blueprint.grid, self.threads)
 
 
 def plan(
@@ -72,7 +70,7 @@ def plan(
             break
     if room is not None and scratch_bytes:
         threads = max(min(threads, room // scratch_bytes), 1)
-    grid = blocking.grid_for(choice, blocks, threads)
+    grid = cells.grid_for(choice, blocks, caches, threads)
 
     direct = _from_registers(choice)
     is_fixed = is_batch_of_tiny(problem) and grid.down == grid.across == 1

@@ -75,6 +75,9 @@ class Epilogue:
                 values[position] = self._matrices[step.detail].load(0, column, lanes, count)
             elif step.op == "total":
                 values[position] = self._total(step, fragment)
+            elif step.op == "store" and len(args) == 2:
+                real, imag = (arg.splat(lanes) for arg in args)
+                self._matrices[step.detail].store_pairs(column, real, imag, count)
             elif step.op == "store":
                 self._matrices[step.detail].store(0, column, args[0].splat(lanes), count)
             elif step.op == "accumulate":

@@ -62,9 +62,7 @@ class Lowering:
             self._positions[node, axes] = self._compute(node, axes)
         for partial in partials:
             self._add_partial(partial)
-        for node, layout in outputs:  # last, so that a result may overwrite an argument
-            axes = cluster.members[node]
-            self._store(self._position(node, axes), layout, axes, cluster.width(node))
+        self._store_all(outputs)  # last, so that a result may overwrite an argument
 
         program = staged(self._flat, self._widths, len(self._terms), len(self._views))
         dtype = carried(products[0].dtype) if products else FLOAT32
@@ -184,7 +182,7 @@ class Lowering:
         along, sources = self._cluster.partial[node], self._sources(node)
         if along[node.detail.axis] == self._cluster.column_axis:
             for field, layout in enumerate(fields):
-                self._store(self._field(node, sources, field), layout, along, node.detail.size)
+                self._store([self._field(node, sources, field)], layout, along, node.detail.size)
             return
         first = len(self._column_states)
         self._column_states += [self._over_domain(layout, along) for layout in fields]
@@ -192,9 +190,20 @@ class Lowering:
         value = self._position(*sources[0])
         self._widths[self._emit("accumulate", node.args[0].dtype, value, detail=detail)] = None
 
-    def _store(self, value: int, layout: Layout, axes: Axes, width: int) -> None:
+    def _store_all(self, outputs: Sequence[tuple[Node, Layout]]) -> None:
+        """The two planes of an interleaved complex result go in one store."""
+        members = self._cluster.members
+        waiting = {(layout, members[node]): node for node, layout in outputs}
+        for layout, axes in sorted(waiting, key=lambda place: place[0].offset):
+            if (node := waiting.pop((layout, axes), None)) is not None:
+                beside = replace(layout, offset=layout.offset + layout.dtype.itemsize)
+                planes = [node, waiting.pop((beside, axes), None)]
+                values = [self._position(plane, axes) for plane in planes if plane]
+                self._store(values, layout, axes, self._cluster.width(node))
+
+    def _store(self, values: Sequence[int], layout: Layout, axes: Axes, width: int) -> None:
         self._views.append(self._over_domain(layout, axes))
-        position = self._emit("store", layout.dtype, value, detail=len(self._views) - 1)
+        position = self._emit("store", layout.dtype, *values, detail=len(self._views) - 1)
         self._widths[position] = self._width(width)
 
     def _width(self, width: int) -> Width:

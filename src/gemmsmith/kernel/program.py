@@ -14,7 +14,7 @@ class Instruction(NamedTuple):
     |---------------|-------------------------------------------------------------------------|
     | "sum"         | the plane of sums to read                                               |
     | "load"        | a position among the problem's `views`, followed by the `windows`       |
-    | "store"       | likewise                                                                |
+    | "store"       | likewise; with two inputs, the second goes just after the first         |
     | "total"       | a position as for "load", how many slices to add, and their stride      |
     | "constant"    | the bits of its value                                                   |
     | "accumulate"  | a kind of reduction, and where its fields are among the `column_states` |

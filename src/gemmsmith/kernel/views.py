@@ -131,6 +131,16 @@ class Matrix:
         else:
             at.scatter(bits, self.column_stride, count)
 
+    def store_pairs(self, column: Int, real: Value, imag: Value, count: Int | None) -> None:
+        """Write interleaved complex numbers, whose real parts are this matrix's first row."""
+        size, lanes = self.dtype.itemsize, real.type.lanes
+        if lanes == 1 or not is_fixed(self.column_stride, 2 * size):
+            self.store(0, column, real, count)
+            replace(self, origin=self.origin + size).store(0, column, imag, count)
+            return
+        pairs = ir.shuffle(real, imag, [i + half for i in range(lanes) for half in (0, lanes)])
+        self.address(0, column).store(pairs, None if count is None else 2 * count)
+
 
 def is_fixed(number: Int | None, value: int) -> bool:
     """Whether the number is known to have this value while generating."""

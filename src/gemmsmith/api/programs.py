@@ -135,12 +135,17 @@ class NativeProgram:
                 buffers[buffer] = None
 
     def shortcut(self) -> Shortcut | None:
-        """After a run, if that was one kernel from two arrays to one, on the calling thread."""
+        """After a run, if that was one kernel from two arrays to one."""
         ((shape, dtype),), steps = self._results, self._schedule.steps
-        if self._threads > 1 or not shape or [step.buffers for step in steps] != [(0, 1, 2)]:
+        if not shape or [step.buffers for step in steps] != [(0, 1, 2)]:
             return None
         assert self._records
-        return self._pool.launch, self._records[0][0], shape, dtype, self.plan
+        launch = self._pool.launch if self._threads == 1 else self._launch_on_threads
+        return launch, self._records[0][0], shape, dtype, self.plan
+
+    def _launch_on_threads(self, *arguments: Array) -> bool:
+        self._pool.provide(self._threads)
+        return self._pool.launch(*arguments)
 
 
 class ReferenceProgram:

@@ -24,16 +24,20 @@ def grid_for(choice: Candidate, blocks: Blocks, caches: Caches, threads: int) ->
     # Panels of B start at cells' edges, and threads should not share a line of the output.
     column_unit = max(tiling.width, 16)
 
-    grids = [Grid.over(problem.shape, fixed_rows or blocks.rows, fixed_columns or blocks.columns)]
-    while threads > 1 and grids[-1].cells < 64 * threads:
-        rows, columns = grids[-1].cell_rows, grids[-1].cell_columns
-        narrower = rows, fixed_columns or round_up(columns // 2, column_unit)
-        shorter = fixed_rows or round_up(rows // 2, row_unit), columns
-        halved = (Grid.over(problem.shape, *size) for size in (narrower, shorter) if all(size))
-        if not (finer := [grid for grid in halved if grid.cells > grids[-1].cells]):
-            break
-        grids.append(min(finer, key=waste))
-    return min(grids, key=waste)
+    first = Grid.over(problem.shape, fixed_rows or blocks.rows, fixed_columns or blocks.columns)
+    if threads == 1:
+        return first
+    heights = [fixed_rows] if fixed_rows else _halvings(first.cell_rows, row_unit)
+    widths = [fixed_columns] if fixed_columns else _halvings(first.cell_columns, column_unit)
+    grids = (Grid.over(problem.shape, rows, columns) for rows in heights for columns in widths)
+    return min([first, *(grid for grid in grids if grid.cells < 128 * threads)], key=waste)
+
+
+def _halvings(size: int, unit: int) -> list[int]:
+    sizes = [size]
+    while sizes[-1] > unit and len(sizes) < 10:
+        sizes.append(round_up(sizes[-1] // 2, unit))
+    return sizes
 
 
 def largest_claim(choice: Candidate, grid: Grid, threads: int) -> int:

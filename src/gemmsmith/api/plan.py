@@ -11,7 +11,7 @@ from gemmsmith.cpu.planner import KernelPlan
 from gemmsmith.jit import cache, compiler
 from gemmsmith.kernel import parameters
 from gemmsmith.kernel.problem import Problem
-from gemmsmith.kernel.program import Reduction
+from gemmsmith.kernel.program import Instruction, Reduction
 
 _AXES = {"rows": "M", "depth": "K"}
 
@@ -74,18 +74,21 @@ def _epilogue(problem: Problem) -> Iterator[str]:
         if isinstance(part, Reduction):
             yield f"{part.kind} along rows"
             continue
-        names = [
-            f"{detail[0]} down columns"
-            if op == "accumulate"
-            else f"add {detail[1]} split-K slices"
-            if op == "total"
-            else op
-            for op, _, _, detail in part.instructions
-            if op not in ("sum", "constant", "load")
-            and not (op == "store" and detail >= len(problem.views))
-        ]
-        if names:
-            yield ", ".join(names)
+        names = [_name(step, len(problem.views)) for step in part.instructions]
+        if any(names):
+            yield ", ".join(filter(None, names))
+
+
+def _name(step: Instruction, views: int) -> str | None:
+    """None for a step that only moves values about inside the kernel."""
+    match step.op:
+        case "accumulate":
+            return f"{step.detail[0]} down columns"
+        case "total":
+            return f"add {step.detail[1]} split-K slices"
+        case "store":
+            return "store" if step.detail < views else None
+    return None if step.op in ("sum", "constant", "load") else step.op
 
 
 def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
@@ -97,10 +100,8 @@ def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
         yield "packs", " and ".join(["A"] * any(packs_a) + ["B"] * any(packs_b)) or "nothing"
     registers = " (from registers)" if blueprint.from_registers else ""
     yield "epilogue", "; ".join(_epilogue(choice.problem)) + registers
-    yield (
-        "threads",
-        f"{step.threads}, over {blueprint.grid.cells} cells" + " (tuned)" * step.is_tuned,
-    )
+    tuned = " (tuned)" if step.is_tuned else ""
+    yield "threads", f"{step.threads}, over {blueprint.grid.cells} cells{tuned}"
     yield "scratch", f"{step.scratch_bytes:,} bytes for each thread"
     for rival in step.rivals:
         if isinstance(rival, Rejection):

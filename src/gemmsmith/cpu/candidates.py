@@ -50,6 +50,9 @@ class Candidate:
     def segment(self) -> int:
         """The length of equal segments of K. Long ones are whole cache lines."""
         depth, longest = max(self.problem.depth, 1), self.method.longest
+        is_pinned = self.problem.is_repeated and not _is_prepacked(self.problem)
+        if is_pinned and depth > longest and self.problem.slices == 1:
+            return longest  # a shallower term is then cut as it would be alone
         count = max(-(-depth // longest), min(self.problem.slices, depth))
         unit = min(longest, 16) if self.problem.slices == 1 else 1
         return -(-depth // (count * unit)) * unit
@@ -103,7 +106,7 @@ def candidates(
         yield Candidate("element-wise", problem, _elementwise(problem, target))
         return
     # One form serves a packed B, so that a row's bits do not depend on the rows beside it.
-    prepacked = any(term.b.panel_width for term in problem.terms)
+    prepacked = _is_prepacked(problem)
     if is_uniform and problem.rows > 1:
         usual = _outer_packed(problem, target, caches)
         tiling = OuterTiling(usual.tiling.atom, _HEIGHTS, _outer_widths(problem.dtype, target))
@@ -118,6 +121,8 @@ def candidates(
                 continue
             ruled_out = prepacked and (suffix or form is not _outer_packed)
             found = "B is already packed" if ruled_out else form(oriented, target, caches)
+            if problem.is_repeated and form is not _outer_packed:
+                found = "another kernel must get the same sums"
             if isinstance(found, str):
                 yield Rejection(name + suffix, found)
             else:
@@ -125,6 +130,10 @@ def candidates(
                 handicap = 1.08 if suffix and oriented.columns > 32 else 1.0
                 method = found._replace(slowdown=found.slowdown * handicap)
                 yield Candidate(name + suffix, oriented, method)
+
+
+def _is_prepacked(problem: Problem) -> bool:
+    return any(term.b.panel_width for term in problem.terms)
 
 
 def _elementwise(problem: Problem, target: Target) -> Method:
@@ -195,6 +204,8 @@ def _longest(problem: Problem, caches: Caches, steps: int = 1) -> int:
 
     The cap bounds the rounding error of one running sum.
     """
+    if problem.is_repeated and not _is_prepacked(problem):
+        return 768  # whichever way round the product is
     fits = caches.l2 // 2 // (max(problem.columns, 8) * problem.dtype.itemsize)
     return min(max(fits, 4096 // problem.dtype.itemsize, 768), 2048 * steps)
 

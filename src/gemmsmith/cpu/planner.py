@@ -131,6 +131,7 @@ def _for_any_size(problem: Problem) -> Problem:
         stretches=Stretches(*(length and Runtime(length) for length in problem.stretches)),
         cut=problem.cut and problem.cut._replace(groups=Runtime(problem.cut.groups)),
         slices=1,  # the blocks' depth has taken them into account
+        is_repeated=False,
     ).with_views(View.generalised)
 
 

@@ -117,6 +117,9 @@ def _reduce(kind: str, x: Node, axis: Axis, keepdims: bool) -> list[Node]:
             raise ValueError(f"cannot take the {kind} over an empty axis of shape {x.shape}")
         fields = zip(_OF_NOTHING[kind], states.field_dtypes(kind, x.dtype), strict=True)
         state = [_filled(value, dtype, x, axes, 1) for value, dtype in fields]
+    elif x.op == "reshape" and _count(x, axis) == x.size:  # the same values, in the same order
+        whole = _reduce(kind, x.args[0], None, keepdims=False)
+        state = [views.reshape(field, (1,) * x.ndim) for field in whole]
     elif not axes:
         lone = states.reduce(kind, views.expand_dims(x, -1), x.ndim)
         state = [views.squeeze(field, -1) for field in lone]

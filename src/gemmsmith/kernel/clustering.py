@@ -75,7 +75,10 @@ def _seeds(
         for others in (reach(goal) for goal in goals[1:] if goal not in taken):
             operands = {arg for product in products for arg in product.args}
             if any(node.op == "matmul" and operands & {*node.args} for node in others):
-                products |= {node: needs(node) for node in others if node.op == "matmul"}
+                found = {node: needs(node) for node in others if node.op == "matmul"}
+                products |= {
+                    node: found[node] for node in found if found[node].isdisjoint(products)
+                }
         chosen: list[Node] = []
         for product in sorted(products, key=lambda node: -len(products[node])):
             kinds = {
@@ -89,11 +92,13 @@ def _seeds(
     first = next((node for node in reachable if node.op == "reduce"), None)
     if first is None:
         return [root]
+    earlier = needs(first)
     return [
         node
         for node in nodes
         if node.op == "reduce"
         and node not in taken
+        and node not in earlier
         and (node.args[0].shape, node.detail.axis) == (first.args[0].shape, first.detail.axis)
         and (node.args == first.args or not any(n.op in ("reduce", "matmul") for n in needs(node)))
     ]

@@ -34,6 +34,7 @@ class Lowering:
     def __init__(
         self, cluster: Cluster, stored: Container[Node], place: Callable[[Node], Layout]
     ) -> None:
+        self.products: list[Node] = []
         self._cluster = cluster
         self._stored = stored
         self._place = place
@@ -55,8 +56,8 @@ class Lowering:
         cluster = self._cluster
         roots = [(node, cluster.members[node]) for node, _ in outputs]
         roots += [use for reduction, _ in partials for use in self._sources(reduction)]
-        products = [node for node in self._order(roots) if self._is_own(node, "matmul")]
-        for product in products:
+        self.products = [node for node in self._order(roots) if self._is_own(node, "matmul")]
+        for product in self.products:
             self._add_product(product)
         for node, axes in self._needed(roots):
             self._positions[node, axes] = self._compute(node, axes)
@@ -65,9 +66,9 @@ class Lowering:
         self._store_all(outputs)  # last, so that a result may overwrite an argument
 
         program = staged(self._flat, self._widths, len(self._terms), len(self._views))
-        dtype = carried(products[0].dtype) if products else FLOAT32
+        dtype = carried(self.products[0].dtype) if self.products else FLOAT32
         views, states = tuple(self._views), tuple(self._column_states)
-        slices = max([1, *(product.detail.split_k or 1 for product in products)])
+        slices = max([1, *(product.detail.split_k or 1 for product in self.products)])
         work = tuple(self._terms), views, program, states, stretches, self._cut, slices
         return Problem(cluster.domain, dtype, *work)
 

@@ -58,6 +58,7 @@ class Problem:
     stretches: Stretches
     cut: Cut | None = None
     slices: int = 1  # K is added up in at least this many parts, one after another
+    is_repeated: bool = False  # another kernel computes one of these products, to the same bits
 
     @property
     def rows(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from gemmsmith.kernel.clustering import next_cluster
 from gemmsmith.kernel.fusion import Cluster, is_inlined
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.lowering import Lowering, Partial
+from gemmsmith.kernel.narrowing import narrowed
 from gemmsmith.kernel.problem import Problem, Stretches
 from gemmsmith.kernel.splitting import split_deep_products
 from gemmsmith.kernel.steps import IndexCheck, Schedule, Temporary
@@ -38,7 +40,7 @@ def schedule(
     stored, wanted = _in_real_numbers(graph, inputs, results)
     packed = {node for node, layout in stored.items() if layout.panel_width}
     roots = split_deep_products(
-        [node for node, _ in wanted],
+        narrowed([node for node, _ in wanted], packed),
         lambda product: not is_uniform and product.args[1] not in packed,
     )
     aims = [(root, layout) for root, (_, layout) in zip(roots, wanted, strict=True)]
@@ -81,6 +83,7 @@ class _Scheduler:
         self._largest_result = max(node.size for node, _ in results)
         self._taken: set[Node] = set()  # waiting for a kernel that is still being put together
         self._wanted: list[Node] = []  # on top of the targets
+        self._products: dict[int, list[Node]] = {}  # by their kernel's position in `work`
         self._targets: dict[Node, Layout] = {}
         for node, target in results:
             while node.op == "reshape" and (source := target.reshaped(node.args[0].shape)):
@@ -94,6 +97,10 @@ class _Scheduler:
         while pending := [node for node in self._targets if node not in self._stored]:
             if merged := self._launch(pending[0]):
                 self._continue_from(merged)
+        counts = Counter(node for products in self._products.values() for node in products)
+        for i, work in enumerate(self.work):
+            if isinstance(work, Problem) and any(counts[n] > 1 for n in self._products[i]):
+                self.work[i] = replace(work, is_repeated=True)
 
     def _continue_from(self, merged: dict[Node, Node]) -> None:
         """Rebuild the remaining work on the merged states, so that it can share their kernel."""
@@ -143,22 +150,26 @@ class _Scheduler:
                 raise NeedsUnpacking(view.buffer)
         self._stored.update(outputs)
         if all(problem.shape):
+            self._products[len(self.work)] = lowering.products
             self.work.append(problem.simplified())
         return merged
 
     def _outputs(self, cluster: Cluster, goals: Sequence[Node]) -> list[Node]:
         """The members that are goals, or that some node outside the cluster needs."""
         outside = cluster.downstream - cluster.members.keys() - cluster.partial.keys()
-        recomputes = self._largest_result < math.prod(cluster.domain) and not any(
-            node.op == "matmul" for node in outside
+        size = math.prod(cluster.domain)
+        operands = (arg for node in outside if node.op == "matmul" for arg in node.args)
+        recomputes = self._largest_result < size and not any(
+            arg in cluster.downstream and arg.size >= size for arg in operands
         )
 
         def wanted(skip_wide: bool) -> list[Node]:
-            found = set(goals)
-            for node in outside:
-                can_redo = skip_wide and (is_inlined(node) or node.op == "reduce")
-                members = (arg for arg in node.args if arg in cluster.members)
-                found.update(arg for arg in members if not (can_redo and cluster.is_wide(arg)))
+            found, redone = set(goals), set[Node]()
+            for node in (*outside, *reversed(cluster.members)):
+                if node in outside or (node in redone and node not in found):
+                    can_redo = skip_wide and (is_inlined(node) or node.op == "reduce")
+                    for arg in cluster.members.keys() & node.args:
+                        (redone if can_redo and cluster.is_wide(arg) else found).add(arg)
             for node in reversed(cluster.members):
                 if node.op == "axes" and node in found:  # a view of its source will do
                     found.add(node.args[0])

@@ -68,11 +68,20 @@ class Call:
     def collect(self, results: list[Array]) -> Any:
         return self._graph.collect(results) if self._is_simple else collected(self._graph, results)
 
+    @property
+    def must_stage(self) -> bool:
+        return self._is_swapped or self.program.may_fail_late
+
+    def staged(self, arrays: list[Any], outs: Sequence[Array]) -> NativeProgram | ReferenceProgram:
+        """The program for results that are to be copied into `outs` afterwards."""
+        self._staged = self._staged or self._program(arrays, outs, staged=True)
+        return self._staged
+
     def run_into(self, handle: Handle, arrays: list[Any], outputs: Outputs) -> None:
         outputs.check_writable()
         program, outs = self.program, outputs.arrays
-        if self._is_swapped or program.may_fail_late or self._would_clobber(arrays, outs):
-            program = self._staged = self._staged or self._program(arrays, outs, staged=True)
+        if self.must_stage or self._would_clobber(arrays, outs):
+            program = self.staged(arrays, outs)
             for out, result in zip(outs, program.run(handle, arrays, None), strict=True):
                 out[...] = result
         else:

@@ -14,7 +14,7 @@ from gemmsmith.api.handle import Handle, Settings, active, current
 from gemmsmith.api.outputs import Outputs
 from gemmsmith.api.plan import Plan
 from gemmsmith.api.programs import NativeProgram
-from gemmsmith.api.together import run_together
+from gemmsmith.api.together import Prepared, run_together
 from gemmsmith.api.tuner import tune
 from gemmsmith.cpu import targets
 from gemmsmith.graph.errors import FusionError, refusal
@@ -48,8 +48,7 @@ class Fused:
                 return call.run(handle, arrays)
             call.run_into(handle, arrays, outs)
             return out
-        if out is not None:
-            raise refusal("`out=` on a call inside a fused function", "Give it to the outer call.")
+        _refuse_inner_out(out)
         return self._function(*args, **kwargs)
 
     def grouped(self, /, *lists: Sequence[Any]) -> list[Any]:
@@ -59,12 +58,18 @@ class Fused:
                 raise TypeError(f"argument {position} must be a list, with an entry for each group")
             if len(given) != len(lists[0]):
                 raise ValueError(f"the lists' lengths {len(lists[0])} and {len(given)} differ")
-        handle, calls = current(), []
-        settings = handle._settings._replace(is_uniform=True)
+        return self._grouped(lists, None)
+
+    def _grouped(self, lists: Sequence[Sequence[Any]], out: Sequence[Any] | None) -> list[Any]:
+        handle = current()
+        settings = handle._settings._replace(workspace_limit=None, is_uniform=True)
+        calls: list[Prepared] = []
         try:
-            for args in zip(*lists, strict=True):
-                calls.append(self._prepare(args, {}, None, settings))
+            for group, args in enumerate(zip(*lists, strict=True)):
+                outs = None if out is None else Outputs.of(out[group])
+                calls.append((*self._prepare(args, {}, outs, settings), outs and outs.arrays))
         except InsideTrace:
+            _refuse_inner_out(out)
             return [self._function(*args) for args in zip(*lists, strict=True)]
         except (ValueError, TypeError) as error:
             if type(error) in (ValueError, TypeError, FusionError):
@@ -155,6 +160,11 @@ def named(name: str, fn: Callable[..., Any]) -> Fused:
     fused = Fused(fn)
     fused._name = name
     return fused
+
+
+def _refuse_inner_out(out: Any) -> None:
+    if out is not None:
+        raise refusal("`out=` on a call inside a fused function", "Give it to the outer call.")
 
 
 def remember(cache: dict[object, Any], key: object, value: Any) -> None:

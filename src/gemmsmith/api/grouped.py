@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from gemmsmith.api.fused import named
-from gemmsmith.api.outputs import Outputs
 from gemmsmith.api.products import (
     as_operand,
     finish,
@@ -59,28 +56,14 @@ def _of_lists(a: Any, b: Any, out: Any, out_dtype: DType | None, how: Product) -
             raise TypeError(f"without `ends`, {what} must be a list, not {type(given).__name__}")
         if len(given) != len(a):
             raise ValueError(f"`a` has {len(a)} matrices, but {what} has {len(given)}")
-    results = _listed.grouped(
+    lists = (
         [as_operand(x, f"a[{i}]") for i, x in enumerate(a)],
         [as_operand(x, f"b[{i}]") for i, x in enumerate(b)],
         [result_dtype(each, out_dtype) for each in out or [None] * len(a)],
         [how] * len(a),
     )
-    if out is not None:
-        _copy_into(out, results)
+    results = _listed._grouped(lists, out)
     return results if out is None else out
-
-
-def _copy_into(outs: Any, results: list[Any]) -> None:
-    """Afterwards, since any group's `out` may be another's operand. All are checked first."""
-    for position, (out, result) in enumerate(zip(outs, results, strict=True)):
-        Outputs.of(out).check_writable()
-        if out.shape != result.shape:
-            raise ValueError(f"out[{position}] has shape {out.shape}, not {result.shape}")
-    for out, result in zip(outs, results, strict=True):
-        if isinstance(out, np.ndarray):
-            out[...] = result
-        else:
-            out.real[...], out.imag[...] = result.real, result.imag
 
 
 def _trace_ragged(a: Any, b: Any, ends: Any, result: DType | None, how: Product) -> Any:

@@ -113,11 +113,15 @@ os.register_at_fork(
 )
 
 
+def thread_cap() -> int:
+    return _cap
+
+
 def limit_threads(most: int) -> None:
-    """Cap every handle's threads. The default number, which ends a temporary limit, lifts it."""
+    """Cap every handle's threads."""
     global _cap
     with _lock:
-        _cap = MOST_THREADS if most == _default_threads() else max(most, 1)
+        _cap = max(most, 1)
         for handle in _handles:
             handle._settings = handle._settings._replace(threads=min(handle._threads, _cap))
             handle._shortcuts.clear()

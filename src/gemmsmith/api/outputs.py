@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import combinations
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from gemmsmith.api.arrays import Array, as_output, check_output
 from gemmsmith.api.planar import Planar
 from gemmsmith.graph import dtypes, elementwise
 from gemmsmith.graph.trace import Graph
+
+_FEW = 16
+"""Up to about this many arrays, comparing every pair is quicker than sorting them."""
 
 
 class Outputs(NamedTuple):
@@ -36,11 +42,33 @@ class Outputs(NamedTuple):
         return self.is_planar, *[(out.shape, out.strides, out.dtype) for out in self.arrays]
 
     def check_writable(self) -> None:
-        for position, out in enumerate(self.arrays):
-            if not out.flags.writeable:
-                raise ValueError("`out` is read-only")
-            if any(np.shares_memory(out, other) for other in self.arrays[:position]):
-                raise ValueError("the arrays of `out` overlap each other")
+        check_writable(self.arrays)
+
+
+def check_writable(outs: Sequence[Array]) -> None:
+    for out in outs:
+        if not out.flags.writeable:
+            raise ValueError("`out` is read-only")
+    for pair in combinations(outs, 2) if len(outs) <= _FEW else _neighbours(outs, outs):
+        if np.shares_memory(*pair):
+            raise ValueError("the arrays of `out` overlap each other")
+
+
+def may_overlap(outs: Sequence[Array], arrays: Sequence[Any]) -> bool:
+    plain = [array for array in arrays if type(array) is np.ndarray]
+    return any(True for _ in _neighbours(outs, plain))
+
+
+def _neighbours(left: Sequence[Array], right: Sequence[Array]) -> Iterator[tuple[Array, Array]]:
+    """The pairs whose ranges of addresses meet, found by sorting, as lists can be long."""
+    sides = (left,) if left is right else (left, right)
+    spans = [(byte_bounds(x), side, x) for side, xs in enumerate(sides) for x in xs if x.size]
+    begun: list[list[tuple[int, Array]]] = [[] for _ in sides]
+    for (start, stop), side, array in sorted(spans, key=itemgetter(0)):
+        others = begun[side - 1]
+        others[:] = [(end, other) for end, other in others if end > start]
+        yield from ((other, array) for _, other in others)
+        begun[side].append((stop, array))
 
 
 def one_result_for_each_array(graph: Graph, outs: Outputs | None) -> Graph:

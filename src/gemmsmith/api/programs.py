@@ -66,10 +66,12 @@ class NativeProgram:
             self._notes.append("last: copy to `out`, which cannot safely be written any sooner")
         self._plan([tuning.recall(self._tuning_key(problem)) for problem in self._problems])
 
-    def _plan(self, tweaks: Sequence[Tweak]) -> None:
+    def _plan(self, tweaks: Sequence[Tweak], room: int | None = None) -> None:
         threads, limit, _, target_name, is_uniform = self._settings
         target, caches = targets.named(target_name), hardware.caches()
-        room = None if limit is None else limit - self.held_bytes
+        room = room if limit is None else limit - self.held_bytes
+        self._tweaks = tweaks
+        self._within: dict[int, NativeProgram] = {}
         self.kernels = [
             planner.plan(problem, target, caches, threads, room, tweak, is_uniform)
             for problem, tweak in zip(self._problems, tweaks, strict=True)
@@ -83,11 +85,19 @@ class NativeProgram:
         self._records: list[tuple[Array, float]] | None = None
 
     def _tuning_key(self, problem: Problem) -> object:
-        return problem, self._settings.target, self._settings.threads, hardware.caches()
+        return problem, self._settings._replace(workspace_limit=None), hardware.caches()
 
     def adjusted(self, tweaks: Sequence[Tweak]) -> NativeProgram:
         other = copy.copy(self)
         other._plan(tweaks)
+        return other
+
+    def within(self, room: int) -> NativeProgram:
+        """This program, which has no limit of its own, with scratch that fits `room` if any can."""
+        if (other := self._within.get(room)) is None:
+            other = copy.copy(self)
+            other._plan(self._tweaks, room)
+            self._within = {room: other}
         return other
 
     def keep(self, tweaks: Sequence[Tweak]) -> None:

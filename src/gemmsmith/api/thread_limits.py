@@ -7,6 +7,12 @@ import threadpoolctl
 from gemmsmith.api import handle
 
 
+class _Reading(int):
+    """threadpoolctl ends a limit by setting what it read before, so that carries the cap then."""
+
+    cap: int
+
+
 class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     """threadpoolctl finds pools by their shared libraries. Ours has none, so LLVM's stands in."""
 
@@ -15,10 +21,12 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     filename_prefixes = ("libllvmlite",)
 
     def get_num_threads(self) -> int:
-        return handle.Handle()._settings.threads
+        reading = _Reading(handle.Handle()._settings.threads)
+        reading.cap = handle.thread_cap()
+        return reading
 
     def set_num_threads(self, num_threads: int) -> None:
-        handle.limit_threads(num_threads)
+        handle.limit_threads(num_threads.cap if isinstance(num_threads, _Reading) else num_threads)
 
     def get_version(self) -> str | None:
         from importlib import metadata  # slow to import

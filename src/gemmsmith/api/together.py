@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
+from gemmsmith.api.arrays import Array
 from gemmsmith.api.calls import Call
 from gemmsmith.api.handle import Handle
+from gemmsmith.api.outputs import check_writable, may_overlap
 from gemmsmith.api.plan import Plan
-from gemmsmith.api.programs import NativeProgram, check_workspace
+from gemmsmith.api.programs import NativeProgram, ReferenceProgram, check_workspace
 from gemmsmith.cpu import planner
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.bundles import Member, bundle
@@ -17,17 +19,46 @@ from gemmsmith.cpu.threads.bundles import Member, bundle
 _MOST_AT_ONCE = 8192
 """The entry point keeps a launch's pointers on the stack."""
 
-Prepared = tuple[Call, list[Any]]
-"""A call and its arrays."""
+Prepared = tuple[Call, list[Any], list[Array] | None]
+"""A call, its arrays and those of its `out`. It is planned with no limit on its workspace."""
+
+_Run = tuple[NativeProgram | ReferenceProgram, list[Any], list[Array] | None]
 
 
 def run_together(name: str, handle: Handle, calls: Sequence[Prepared]) -> list[Any]:
-    """Each call's result. Calls of several kernels advance in step, a launch for each round."""
-    programs = [call.program for call, _ in calls if isinstance(call.program, NativeProgram)]
+    """Each call's result, unless it has an `out`, which may be any group's operand."""
+    written = [out for *_, outs in calls for out in outs or ()]
+    check_writable(written)
+    is_staged = bool(written) and (
+        any(call.must_stage for call, *_ in calls)
+        or may_overlap(written, [array for _, arrays, _ in calls for array in arrays])
+    )
+    runs: list[_Run] = [
+        (call.staged(arrays, outs), arrays, None)
+        if outs and is_staged
+        else (call.program, arrays, outs)
+        for call, arrays, outs in calls
+    ]
+    results = _run(name, handle, runs)
+    if is_staged:
+        for out, result in zip(written, chain.from_iterable(results), strict=True):
+            out[...] = result
+    if written:
+        return []
+    return [call.collect(arrays) for (call, *_), arrays in zip(calls, results, strict=True)]
+
+
+def _run(name: str, handle: Handle, calls: Sequence[_Run]) -> list[list[Array]]:
+    """Programs of several kernels advance in step, a launch for each round."""
+    programs = [program for program, *_ in calls if isinstance(program, NativeProgram)]
     if not programs:
-        return [call.run(handle, arrays) for call, arrays in calls]
-    limit, distinct = handle._settings.workspace_limit, list(dict.fromkeys(programs))
-    held = sum(program.held_bytes for program in programs)
+        if calls:
+            handle.last_operation = calls[-1][0].plan
+        return [program.run(handle, arrays, outs) for program, arrays, outs in calls]
+    limit, held = handle._settings.workspace_limit, sum(p.held_bytes for p in programs)
+    if limit is not None:
+        programs = [program.within(limit - held) for program in programs]
+    distinct = dict.fromkeys(programs)
     kernels = [kernel for program in distinct for kernel in program.kernels]
     scratch = max((kernel.scratch_bytes for kernel in kernels), default=0)
     threads = planner.threads_for(sum(p.cycles for p in programs), handle._settings.threads)
@@ -38,7 +69,7 @@ def run_together(name: str, handle: Handle, calls: Sequence[Prepared]) -> list[A
     the_pool = pool.the_pool()
     if threads > 1:
         the_pool.provide(threads)
-    runs = [p.start(arrays, None) for p, (_, arrays) in zip(programs, calls, strict=True)]
+    runs = [p.start(arrays, outs) for p, (_, arrays, outs) in zip(programs, calls, strict=True)]
     for launches in zip_longest(*(launches for _, launches in runs)):
         members = [Member(*launch) for launch in launches if launch]
         for first in range(0, len(members), _MOST_AT_ONCE):
@@ -50,4 +81,4 @@ def run_together(name: str, handle: Handle, calls: Sequence[Prepared]) -> list[A
     note = f"{len(calls)} groups share each launch, on {threads} threads; equal ones are shown once"
     title = f"{name} on {handle._settings.target}"
     handle.last_operation = Plan(title, kernels, held + threads * scratch, [note])
-    return [call.collect(results) for (call, _), (results, _) in zip(calls, runs, strict=True)]
+    return [results for results, _ in runs]

@@ -12,8 +12,8 @@ from gemmsmith.graph.states import ROUNDING, SELECTIONS
 from gemmsmith.kernel.fusion import Cluster, Rules, frame, is_inlined
 from gemmsmith.kernel.problem import Stretches
 
-MOST_PRODUCTS = 4
-"""Each product of a kernel has its own block of B in L2, so more would crowd each other out."""
+MOST_PRODUCTS = 8
+"""Enough for a gated pair of complex products. More blocks of B would crowd each other in L2."""
 
 LONGEST_WHOLE_ROW = 1 << 18
 """A strip of rows this long takes 6 MiB of each thread's scratch."""

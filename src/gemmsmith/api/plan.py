@@ -65,7 +65,7 @@ def _headline(problem: Problem) -> str:
         return f"{'reduction' if problem.reduces else 'element-wise'}, {size}"
     products = "product" if len(problem.terms) == 1 else f"{len(problem.terms)} products"
     cut = problem.cut and f", cut along {_AXES[problem.cut.axis]} into {problem.cut.groups} groups"
-    serial = f", serial split-K in {min(problem.slices, problem.depth)}" * (problem.slices > 1)
+    serial = f", serial split-K in {problem.slices}" * (problem.slices > 1)
     return f"{products}, {size} x {problem.depth}{cut or ''}{serial}, summed in {problem.dtype}"
 
 

@@ -61,8 +61,23 @@ class Planar(NDArrayOperatorsMixin):
         conjugate._is_conjugated = not self._is_conjugated
         return conjugate
 
+    def __len__(self) -> int:
+        return len(self._real)
+
     def __getitem__(self, key: Any) -> Planar:
-        return self._with(self._real[key], self._imag[key])
+        return self._with(_plane(self._real[key], "`real`"), _plane(self._imag[key], "`imag`"))
+
+    def __bool__(self) -> bool:
+        return bool(self._joined())
+
+    def __getattr__(self, name: str) -> Any:
+        """An array's other attributes. They see a read-only copy, so that no write is lost."""
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a Planar has no attribute {name!r}")
+        values = self._joined()
+        if not isinstance(values, Traced):
+            values.flags.writeable = False
+        return getattr(values, name)
 
     def _with(self, real: Any, imag: Any) -> Planar:
         """Other planes, conjugated if these are."""

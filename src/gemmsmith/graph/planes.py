@@ -75,9 +75,9 @@ def _product(old: Node, a: Node | Planes, b: Node | Planes, ends: list[Node]) ->
     part, how = dtypes.real_part(old.dtype), old.detail._replace(algorithm=None)
 
     def times(x: Node, y: Node) -> Any:
-        if x.op == "negative" or y.op == "negative":
-            return -(times(x.args[0], y) if x.op == "negative" else times(x, y.args[0]))
-        return Traced(node("matmul", [x, y, *ends], old.shape, part, how))
+        (x, x_negated), (y, y_negated) = _bare(x), _bare(y)
+        product = Traced(node("matmul", [x, y, *ends], old.shape, part, how))
+        return -product if x_negated != y_negated else product
 
     if isinstance(a, Node) and isinstance(b, Node):
         return Planes(times(a, b).node, views.broadcast_to(constant(0, part), old.shape))
@@ -94,6 +94,20 @@ def _product(old: Node, a: Node | Planes, b: Node | Planes, ends: list[Node]) ->
     return Planes((reals - imaginaries).node, mixed.node)
 
 
+def _bare(x: Node) -> tuple[Node, bool]:
+    """An operand without the widening that a product does anyway, and whether it was negated.
+
+    An integer keeps its negation, which may wrap around.
+    """
+    is_negated = False
+    while x.op in ("negative", "cast") and dtypes.is_float(x.args[0].dtype):
+        is_wider = dtypes.is_float(x.dtype) and x.dtype.itemsize > x.args[0].dtype.itemsize
+        if x.op == "cast" and not is_wider:
+            break
+        x, is_negated = x.args[0], is_negated != (x.op == "negative")
+    return x, is_negated
+
+
 def _divide(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
     """Smith's method: scaling by the divisor's larger part keeps the squares from overflowing."""
     wide = abs(c) >= abs(d)
@@ -104,6 +118,11 @@ def _divide(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
     imag = _pick(wide, b - a * ratio, b * ratio - a) / size
     by_zero = (c == 0) & (d == 0)
     return _pick(by_zero, a / abs(c), real), _pick(by_zero, b / abs(c), imag)
+
+
+def _reciprocal(c: Any, d: Any) -> tuple[Any, Any]:
+    """NumPy's is NaN in both parts at zero, unlike its `1 / z`."""
+    return _divide(_pick((c == 0) & (d == 0), c, 1), np.zeros_like(c), c, d)
 
 
 def _pick(condition: Traced, x: Traced | float, y: Traced | float) -> Traced:
@@ -118,9 +137,25 @@ def _exp(a: Any, b: Any) -> tuple[Any, Any]:
     return real, _pick(vanishes, 0, imag)
 
 
+def _scale(a: Any, b: Any) -> Any:
+    """An even power of two that keeps the modulus from overflowing or being subnormal."""
+    size = np.fmax(abs(a), abs(b))
+    return _pick(size > 2.0**60, 0.25, _pick(size < 2.0**-60, 2.0**64, np.ones_like(size)))
+
+
+def _log(a: Any, b: Any) -> tuple[Any, Any]:
+    """Near the unit circle, rounding the modulus would lose the logarithm's leading digits."""
+    scale, larger, smaller = _scale(a, b), np.maximum(abs(a), abs(b)), np.minimum(abs(a), abs(b))
+    near = np.log1p((larger - 1) * (larger + 1) + smaller * smaller) / 2
+    far = np.log(np.hypot(a * scale, b * scale)) - np.log(scale)
+    return _pick((larger > 0.6) & (larger < 2), near, far), np.arctan2(b, a)
+
+
 def _sqrt(a: Any, b: Any) -> tuple[Any, Any]:
-    larger = _pick(np.isinf(b), np.inf, np.sqrt(abs(a) / 2 + np.hypot(a / 2, b / 2)))
-    smaller = _pick(np.isinf(b), np.inf, _pick(larger == 0, 0, abs(b) / larger / 2))
+    scale = _scale(a, b)
+    root = np.sqrt((abs(a) * scale + np.hypot(a * scale, b * scale)) / 2) / np.sqrt(scale)
+    larger = _pick(np.isinf(b), np.inf, root)
+    smaller = _pick(np.isinf(b), np.inf, _pick(larger == 0, 0, abs(b) / (2 * larger)))
     return _pick(a < 0, smaller, larger), np.copysign(_pick(a < 0, larger, smaller), b)
 
 
@@ -135,10 +170,10 @@ _FORMULAS: dict[str, Callable[..., Traced | tuple[Traced, Traced]]] = {
     "multiply": lambda a, b, c, d: (a * c - b * d, a * d + b * c),
     "square": lambda a, b: (a * a - b * b, 2 * (a * b)),
     "divide": _divide,
-    "reciprocal": lambda c, d: _divide(np.ones_like(c), np.zeros_like(c), c, d),
+    "reciprocal": _reciprocal,
     "absolute": np.hypot,
     "exp": _exp,
-    "log": lambda a, b: (np.log(np.hypot(a, b)), np.arctan2(b, a)),
+    "log": _log,
     "sqrt": _sqrt,
     "equal": lambda a, b, c, d: (a == c) & (b == d),
     "not_equal": lambda a, b, c, d: (a != c) | (b != d),

@@ -81,6 +81,8 @@ def _product(args: list[Node], shape: Shape, dtype: DType | None, how: Product) 
     dtype = dtype or dtypes.of_product(args[0].dtype, args[1].dtype)
     if how.algorithm == "3m" and dtype.kind != "c":
         raise ValueError(f"algorithm '3m' is for complex products, and this one is {dtype}")
+    if how.split_k:
+        how = how._replace(split_k=min(how.split_k, max(args[0].shape[-1], 1)))
     summed = dtypes.INT32 if dtype.itemsize == 1 and not dtypes.is_float(dtype) else dtype
     return convert(node("matmul", args, shape, summed, how), dtype)
 

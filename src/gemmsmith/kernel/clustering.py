@@ -71,6 +71,9 @@ def _seeds(
         return [node for node in in_order([goal], stop=is_barrier) if node not in stored]
 
     root, reachable = goals[0], reach(goals[0])
+    split = [node.args[0] for node in nodes if node.op == "total"]
+    if root in split:  # no goal reaches its siblings, which lie behind totals of their own
+        reachable += [n for n in split if n not in stored and n not in taken and n not in reachable]
     if products := {node: needs(node) for node in reachable if node.op == "matmul"}:
         for others in (reach(goal) for goal in goals[1:] if goal not in taken):
             operands = {arg for product in products for arg in product.args}

@@ -30,7 +30,7 @@ def _slices(product: Node, may_choose: bool) -> int:
     if how.is_serial or how.cut:
         return 1
     if how.split_k is not None:
-        return int(min(how.split_k, depth))
+        return int(how.split_k)
     if not may_choose or product.size > _SMALL_OUTPUT or depth < 16 * max(product.shape):
         return 1
     is_worth_a_kernel = depth * max(product.size, 16) >= 1 << 22

@@ -94,7 +94,7 @@ def panel_width(target: Target, dtype: DType) -> int:
 
 def is_batch_of_tiny(problem: Problem) -> bool:
     """Whether the matrices are so many and so small that they deserve a kernel of their size."""
-    is_tiny = max(problem.rows, problem.columns, problem.depth) <= 16
+    is_tiny = max(problem.rows, problem.columns, problem.depth) <= 32
     return is_tiny and problem.matrices >= 1024 and bool(problem.terms) and not problem.cut
 
 
@@ -206,7 +206,7 @@ def _longest(problem: Problem, caches: Caches, steps: int = 1) -> int:
     """
     if problem.is_repeated and not _is_prepacked(problem):
         return 768  # whichever way round the product is
-    fits = caches.l2 // 2 // (max(problem.columns, 8) * problem.dtype.itemsize)
+    fits = caches.l2 // 4 // (max(problem.columns, 4) * problem.dtype.itemsize)
     return min(max(fits, 4096 // problem.dtype.itemsize, 768), 2048 * steps)
 
 

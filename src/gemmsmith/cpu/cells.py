@@ -50,12 +50,19 @@ def _waste(choice: Candidate, blocks: Blocks, caches: Caches, threads: int, grid
     """The share of the time that goes on fetching operands again, and on waiting at the end."""
     problem, method, cells = choice.problem, choice.method, grid.cells
     area = math.prod(problem.shape)
-    # Fetching a row of A costs as much as multiplying it by so many columns; likewise for B.
-    a_cost, b_cost = (14 if any(packs) else 1.5 for packs in (method.packs_a, method.packs_b))
+    size = problem.dtype.itemsize
+
+    def cost(packs: tuple[bool, ...], length: int) -> float:
+        """Fetching a row of A takes as long as multiplying it by so many columns; likewise B."""
+        is_far = length * problem.depth * size > caches.l2
+        return (20 if is_far else 4) if any(packs) else 1.5
+
+    # Columns cut apart also put threads on neighbouring lines of the output.
+    a_cost, b_cost = cost(method.packs_a, problem.rows) + 2, cost(method.packs_b, problem.columns)
     # Short runs are slow along the rows of a streamed B, or of an output too large for the cache.
     if choice.streams_b:
         a_cost += 500
-    elif area * problem.dtype.itemsize > 4 * caches.l2:
+    elif area * size > 4 * caches.l2:
         a_cost += 2048 / max(problem.depth, 1)
 
     # A claim is a fixed share of the cells that are left, and joins its cells where it can.
@@ -68,4 +75,4 @@ def _waste(choice: Candidate, blocks: Blocks, caches: Caches, threads: int, grid
     fetching = (a_cost * rows_again + b_cost * columns_again * problem.columns) / area
 
     # Equal shares end together but for the cores' own differences, which are several percent.
-    return fetching + max(round_up(cells, threads) / cells - 1, 0.15 * (threads / cells) ** 0.6)
+    return fetching + max(round_up(cells, threads) / cells - 1, 0.09 * (threads / cells) ** 0.6)

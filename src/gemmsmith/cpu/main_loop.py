@@ -84,7 +84,7 @@ class _ItemWork:
             with blocks(columns, plan.blocks.b_columns) as part:
                 self.worker.check_in(rows.size * part.size * ir.greater(segment.size, _LEAST_WORK))
                 b = self._stage_all(self.b, plan.scratch.b, segments, repeat(part))
-                upcoming = _next_block(segment, part, columns, is_last)
+                upcoming = _next_block(segment, part, columns, plan.problem.columns, is_last)
 
                 with blocks(Span(0, rows.size), plan.tiling.height) as strip:
                     planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
@@ -186,11 +186,17 @@ class _ItemWork:
         return Matrix(origin, plane.dtype, plane.row_stride, plane.column_stride)
 
 
-def _next_block(segment: Span, part: Span, columns: Span, is_last: Value) -> tuple[Int, Int]:
-    """The corner of the block of B that the loops come to after this one."""
+def _next_block(
+    segment: Span, part: Span, columns: Span, width: Int, is_last: Value
+) -> tuple[Int, Int]:
+    """The corner of the block of B that the loops come to after this one.
+
+    After the last, that is a guess: the next matrix or slice, if it follows on in memory.
+    """
     across = part.stop < columns.stop
-    row = ir.select(across, segment.start, ir.select(is_last, 0, segment.stop))
-    return row, ir.select(across | is_last, part.stop, columns.start)
+    onwards = across | (is_last & (part.stop < width))
+    row = ir.select(across, segment.start, ir.select(onwards, 0, segment.stop))
+    return row, ir.select(onwards, part.stop, ir.select(is_last, 0, columns.start))
 
 
 def _within(span: Span, depth: Int) -> Span:

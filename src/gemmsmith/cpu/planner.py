@@ -85,7 +85,7 @@ def plan(
         scratch=scratch,
         from_registers=direct is not None,
         is_triangular=choice.method.is_triangular,
-        looks_ahead=_looks_ahead(choice) and not is_fixed,
+        looks_ahead=_looks_ahead(choice),
     )
     rivals = tuple(option for option in options if option is not choice)
     threads = min(threads, grid.cells)
@@ -114,12 +114,15 @@ def _from_registers(choice: Candidate) -> Program | None:
 
 def _looks_ahead(choice: Candidate) -> bool:
     """It pays when B is used in blocks, and a tile does enough with each line to hide its fetch."""
-    tiling, packs_b = choice.method.tiling, choice.method.packs_b
-    in_blocks = all(
-        b.panel_width or (packs and (b.has_contiguous_rows or b.T.has_contiguous_rows))
-        for (_, b, *_), packs in zip(choice.problem.terms, packs_b, strict=True)
+    problem, (tiling, _, packs_b, *_) = choice.problem, choice.method
+    if not isinstance(tiling, OuterTiling) or tiling.atom.depth > 1 or tiling.height < 4:
+        return False
+    if choice.streams_b or (is_batch_of_tiny(problem) and problem.depth <= 16):
+        return False
+    return all(
+        b.has_contiguous_rows or (packs and b.T.has_contiguous_rows)
+        for (_, b, _), packs in zip(problem.terms, packs_b, strict=True)
     )
-    return in_blocks and tiling.atom.depth == 1 and tiling.height >= 4
 
 
 def _for_any_size(problem: Problem) -> Problem:

@@ -92,7 +92,7 @@ class OuterTiling(Tiling):
             a_here, b_here = [row.at(0, k) for row in a], b.at(k, 0)
             tile = [[total.value for total in row] for row in sums]
             for step in range(0, steps, atom.depth):
-                if not b.panel_width and count is None:
+                if not b.panel_width and ahead is None and count is None:
                     for j in range(0, width, ir.CACHE_LINE // b.dtype.itemsize):
                         (b_here.address(step, j) + _BYTES_AHEAD).prefetch()
                 vectors = [atom.vector(b_here, step, j, mask) for j in starts]

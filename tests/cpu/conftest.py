@@ -4,7 +4,9 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.cpu import hardware, targets
+from gemmsmith.cpu.threads import pool
 from tests.cpu import emulation
+from tests.cpu.memory import fenced
 
 
 def _avx512_shapes():
@@ -35,3 +37,16 @@ def each_target(request, monkeypatch):
 def small_caches(monkeypatch):
     """Small problems then have several blocks. It affects only functions that are fused anew."""
     monkeypatch.setattr(hardware, "caches", lambda: hardware.Caches(l1=2 << 10, l2=96 << 10))
+
+
+@pytest.fixture
+def fenced_scratch(monkeypatch):
+    """Workspaces start as NaN and end at an unreadable page."""
+    allocate = pool.workspace
+
+    def workspace(size):
+        memory = allocate(size)
+        memory[len(memory) - size :] = 0xFF
+        return fenced(memory)
+
+    monkeypatch.setattr(pool, "workspace", workspace)

@@ -10,7 +10,6 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.cpu import candidates, planner, targets
-from gemmsmith.cpu.threads import pool
 from tests.cpu.memory import fenced
 from tests.support import assert_identical, normal, whole_numbers
 
@@ -19,27 +18,16 @@ FOLDS = {"outer tiles, K folded by 2": 2, "outer tiles, K folded by 4": 4}
 FORMS = [PACKED, IN_PLACE, *FOLDS, DOT]
 FLOATS = [np.float32, np.float64]
 
+pytestmark = pytest.mark.usefixtures("fenced_scratch")
 each_form = pytest.mark.parametrize("form", FORMS)
 each_float = pytest.mark.parametrize("dtype", FLOATS)
-
-
-@pytest.fixture(autouse=True)
-def fenced_scratch(monkeypatch):
-    allocate = pool.workspace
-
-    def workspace(size):
-        memory = allocate(size)
-        memory[len(memory) - size :] = 0xFF
-        return fenced(memory)
-
-    monkeypatch.setattr(pool, "workspace", workspace)
 
 
 @pytest.fixture
 def force(monkeypatch):
     """`force(form, function)` fuses a function whose product can take only that form."""
 
-    def forced(form, function=lambda a, b: a @ b):
+    def forced(form, function=lambda a, b: gs.matmul(a, b, split_k=1)):
         def only(problem, *context):
             found = [c for c in candidates.candidates(problem, *context) if c.name == form]
             assert [type(c) for c in found] == [candidates.Candidate], found

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cpu.threads import pool
 from tests.cpu.memory import fenced
 from tests.reductions.oracles import PLAIN, softmax
 from tests.support import assert_identical, whole_numbers
@@ -14,18 +13,6 @@ from tests.support import assert_identical, whole_numbers
 pytestmark = pytest.mark.usefixtures("each_target", "small_caches", "fenced_scratch")
 
 SHAPES = [(13, 131, 5), (31, 659, 7)]
-
-
-@pytest.fixture
-def fenced_scratch(monkeypatch):
-    allocate = pool.workspace
-
-    def workspace(size):
-        memory = allocate(size)
-        memory[len(memory) - size :] = 0xFF
-        return fenced(memory)
-
-    monkeypatch.setattr(pool, "workspace", workspace)
 
 
 def offsets(m, n, dtype=np.float32):

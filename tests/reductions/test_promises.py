@@ -34,6 +34,7 @@ def test_top_10_of_ten_billion_scores():
         lambda z: abs(z - z.mean(0)).max(1),
         lambda z: (*gs.topk(z, 3, 0), *gs.topk(z, 3, 1)),
         lambda z: (softmax(z, 1) * z).sum(1),
+        lambda z: gs.topk(z.ravel(), 10),
     ],
 )
 def test_only_reductions_need_no_room_for_the_product(epilogue):

@@ -165,6 +165,16 @@ def test_topk_down_columns_and_of_sorted_rows():
     check_plain(lambda lib, z: lib.topk(z, 10), np.arange(6000, dtype=np.float32).reshape(2, -1))
 
 
+@pytest.mark.parametrize("k", [1, 5, 29, 30, 200])
+def test_topk_of_a_flattened_product(k):
+    x, w = whole_numbers(40, 3), whole_numbers(3, 30)
+    check(
+        lambda lib, z: (*lib.topk(z.ravel(), k), *lib.topk(z.reshape(1, -1), k, largest=False)),
+        x,
+        w,
+    )
+
+
 def test_plain_arrays():
     x = normal(4, 50, 6)
     for axis in (0, 1, 2):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 from gemmsmith.api.fused import named
 from gemmsmith.api.products import (
+    ProductOptions,
     as_operand,
     finish,
     read_options,
@@ -19,7 +20,7 @@ from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced, as_node
 
 
-def grouped_matmul(a: Any, b: Any, *, ends: Any = None, **options: Any) -> Any:
+def grouped_matmul(a: Any, b: Any, *, ends: Any = None, **options: Unpack[ProductOptions]) -> Any:
     """Many products in one launch. It takes `matmul`'s options.
 
     Without `ends`, `a` and `b` are lists, and so are the result and `out`. Otherwise `ends` holds

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 from numpy import empty
@@ -23,7 +23,15 @@ from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced, as_node, as_term
 
 
-def matmul(a: Any, b: Any, **options: Any) -> Any:
+class ProductOptions(TypedDict, total=False):
+    out: Any
+    out_dtype: DTypeLike | None
+    split_k: int | None
+    split_k_mode: Literal["parallel", "serial"]
+    algorithm: str | None
+
+
+def matmul(a: Any, b: Any, **options: Unpack[ProductOptions]) -> Any:
     """`np.matmul`: matrices, vectors and broadcast batches, in any memory layout.
 
     | Option         | Meaning                                                             |
@@ -60,7 +68,15 @@ def _first_matmul(a: Array, b: Array) -> Any:
     return result
 
 
-def gemm(a: Any, b: Any, c: Any = None, *, alpha: Any = 1, beta: Any = 1, **options: Any) -> Any:
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    **options: Unpack[ProductOptions],
+) -> Any:
     """`alpha * a @ b + beta * c`, with `c` broadcast. It takes `matmul`'s options.
 
     With `beta=0` it never reads `c`, and with `alpha=0` it never reads `a` or `b`.

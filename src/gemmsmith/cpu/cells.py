@@ -61,7 +61,8 @@ def _waste(choice: Candidate, blocks: Blocks, caches: Caches, threads: int, grid
     a_cost, b_cost = cost(method.packs_a, problem.rows) + 2, cost(method.packs_b, problem.columns)
     # Short runs are slow along the rows of a streamed B, or of an output too large for the cache.
     if choice.streams_b:
-        a_cost += 500
+        is_in_memory = problem.cut or problem.columns * problem.depth * size > 16 * caches.l2
+        a_cost += 500 if is_in_memory else 60
     elif area * size > 4 * caches.l2:
         a_cost += 2048 / max(problem.depth, 1)
 

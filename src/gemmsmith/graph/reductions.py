@@ -75,7 +75,21 @@ def topk(x: Node, k: int, axis: int, largest: bool) -> list[Node]:
         raise ValueError(f"k is {k}, but axis {axis} of shape {x.shape} has {x.shape[axis]} values")
     if k == 0:
         return [_filled(0, dtype, x, [axis], 0) for dtype in (x.dtype, INT64)]
-    return states.reduce("largest" if largest else "smallest", x, axis, k)
+    kind = "largest" if largest else "smallest"
+    if x.op == "reshape" and x.shape[axis] == x.size and k < x.args[0].shape[-1]:
+        best = _topk_of_all(kind, x.args[0], k)
+        return [
+            views.reshape(field, [k if i == axis else 1 for i in range(x.ndim)]) for field in best
+        ]
+    return states.reduce(kind, x, axis, k)
+
+
+def _topk_of_all(kind: str, x: Node, k: int) -> list[Node]:
+    """The best of each row's best, so that the flattened array need not exist."""
+    values, columns = (views.reshape(field, -1) for field in states.reduce(kind, x, x.ndim - 1, k))
+    best, places = states.reduce(kind, values, 0, k)
+    row_starts = apply(np.multiply, apply(np.floor_divide, places, k), x.shape[-1])
+    return [best, apply(np.add, row_starts, states.take(columns, places, 0))]
 
 
 def take_along_axis(x: Node, indices: Node, axis: int) -> Node:

@@ -11,7 +11,7 @@ import numpy as np
 from gemmsmith.api import arguments
 from gemmsmith.api.arrays import Array
 from gemmsmith.api.handle import Handle, Settings
-from gemmsmith.api.outputs import Outputs, collected, one_result_for_each_array
+from gemmsmith.api.outputs import Outputs, check_writable, collected, one_result_for_each_array
 from gemmsmith.api.programs import NativeProgram, ReferenceProgram
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.trace import trace
@@ -78,7 +78,7 @@ class Call:
         return self._staged
 
     def run_into(self, handle: Handle, arrays: list[Any], outputs: Outputs) -> None:
-        outputs.check_writable()
+        check_writable(outputs.arrays)
         program, outs = self.program, outputs.arrays
         if self.must_stage or self._would_clobber(arrays, outs):
             program = self.staged(arrays, outs)

@@ -14,6 +14,7 @@ from gemmsmith.api.arrays import Array
 from gemmsmith.cpu import hardware, targets
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.protocol import MOST_THREADS
+from gemmsmith.graph.errors import at_least
 
 if TYPE_CHECKING:
     from gemmsmith.api.plan import Plan
@@ -54,8 +55,8 @@ class Handle:
             raise ValueError(f"device is {device!r}, but this version runs only on 'cpu'")
         if stream is not None:
             raise ValueError("a stream belongs to a CUDA device, and this handle's is the CPU")
-        self._threads = min(_at_least(1, threads, "threads") or _default_threads(), MOST_THREADS)
-        limit = _at_least(0, workspace_limit, "workspace_limit")
+        self._threads = min(at_least(1, threads, "threads") or _default_threads(), MOST_THREADS)
+        limit = at_least(0, workspace_limit, "workspace_limit")
         self._workspace: Array = pool.workspace(0)
         self._shortcuts: dict[Any, Any] = {}  # `matmul` fills it, and sets what makes its keys
         self._layouts: Callable[[Any, Any], Any] = operator.is_  # any key will do until then
@@ -78,12 +79,15 @@ class Handle:
         threads, limit, provider, *_ = self._settings
         return f"Handle(threads={threads}, workspace_limit={limit}, provider={provider!r})"
 
-    def _reserve(self, size: int) -> Array:
-        """The workspace, grown if need be. It is replaced whole, as a call may be using it."""
+    def _launch(
+        self, launch: Callable[..., bool], record: Array, size: int, buffers: list[Any]
+    ) -> None:
+        """Run a kernel with `size` bytes of workspace: this handle's, unless that is in use."""
         workspace = self._workspace
-        if pool.capacity(workspace) < size:
+        if pool.capacity(workspace) < size:  # it is replaced whole, as a call may be using it
             workspace = self._workspace = pool.workspace(size)
-        return workspace
+        while not launch(record, workspace, *buffers):
+            workspace = pool.workspace(size)
 
 
 class _Active(threading.local):
@@ -125,13 +129,3 @@ def limit_threads(most: int) -> None:
         for handle in _handles:
             handle._settings = handle._settings._replace(threads=min(handle._threads, _cap))
             handle._shortcuts.clear()
-
-
-def _at_least(lowest: int, value: Any, name: str) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer or None, not {value!r}")
-    if value < lowest:
-        raise ValueError(f"{name} is {value}, but must be at least {lowest}")
-    return operator.index(value)

@@ -41,9 +41,6 @@ class Outputs(NamedTuple):
     def describe(self) -> object:
         return self.is_planar, *[(out.shape, out.strides, out.dtype) for out in self.arrays]
 
-    def check_writable(self) -> None:
-        check_writable(self.arrays)
-
 
 def check_writable(outs: Sequence[Array]) -> None:
     for out in outs:

@@ -109,10 +109,8 @@ class NativeProgram:
         results, launches = self.start(arrays, outs)
         if self._threads > 1:
             self._pool.provide(self._threads)
-        workspace = handle._reserve(self._scratch)
         for record, _, buffers in launches:
-            while not self._pool.launch(record, workspace, *buffers):
-                workspace = pool.workspace(self._scratch)  # the handle's is serving another call
+            handle._launch(self._pool.launch, record, self._scratch, buffers)
             buffers.clear()
         return results
 

@@ -74,9 +74,7 @@ def _run(name: str, handle: Handle, calls: Sequence[_Run]) -> list[list[Array]]:
         members = [Member(*launch) for launch in launches if launch]
         for first in range(0, len(members), _MOST_AT_ONCE):
             record, buffers = bundle(members[first : first + _MOST_AT_ONCE], threads, scratch)
-            workspace = handle._reserve(threads * scratch)
-            while not the_pool.launch(record, workspace, *buffers):
-                workspace = pool.workspace(threads * scratch)
+            handle._launch(the_pool.launch, record, threads * scratch, buffers)
 
     note = f"{len(calls)} groups share each launch, on {threads} threads; equal ones are shown once"
     title = f"{name} on {handle._settings.target}"

@@ -10,7 +10,6 @@ from gemmsmith.cpu.candidates import MOST_ROWS_IN_PLACE, Candidate
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.tiles import DotTiling
 from gemmsmith.cpu.tuning import Tweak
-from gemmsmith.kernel.problem import Problem
 
 _FEW_ROWS = 128
 _EVERY_WIDTH = 128
@@ -56,7 +55,7 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
 
     # Half of L2 holds the blocks of B, and half of L1 a strip's sums on their way to the epilogue.
     size = problem.dtype.itemsize
-    fits_l2 = caches.l2 // 2 // (choice.segment * size * _blocks_of_b(problem))
+    fits_l2 = _columns_in_l2(choice, caches)
     b_columns = min(fits_l2, caches.l1 // 2 // (tiling.height * size * problem.planes))
     if isinstance(tiling, DotTiling) and not any(packs_b):
         return 96, 256, tiling.width
@@ -69,21 +68,22 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
         if problem.columns > b_columns:  # a packed block of A waits in L3 for many blocks of B
             return 512, 1024, b_columns
         return max(fits_l2 // 2, 48), b_columns, b_columns
-    if (
-        problem.evened().rows <= _FEW_ROWS and problem.columns > b_columns
-    ):  # leave room in L2 for B's next block
+    if problem.evened().rows <= _FEW_ROWS and problem.columns > b_columns:
+        # Leave room in L2 for B's next block.
         b_columns = min(b_columns, fits_l2 // 2)
     return 2048, b_columns, b_columns
 
 
-def _blocks_of_b(problem: Problem) -> int:
-    return len(set(problem.first_term_with("b")))
+def _columns_in_l2(choice: Candidate, caches: Caches) -> int:
+    """How wide a segment of each distinct B can be, for them all to fit in half of L2."""
+    blocks = len(set(choice.problem.first_term_with("b")))
+    return caches.l2 // 2 // (choice.segment * choice.problem.dtype.itemsize * blocks)
 
 
 def _piece_length(choice: Candidate, caches: Caches) -> int:
     """How much of a row is reduced at once. It must not depend on how many rows there are."""
     problem = choice.problem
-    fits_l2 = caches.l2 // 2 // (choice.segment * problem.dtype.itemsize * _blocks_of_b(problem))
+    fits_l2 = _columns_in_l2(choice, caches)
     most = min(max(fits_l2 // _EVERY_WIDTH, 1) * _EVERY_WIDTH, 512)
     return min(most, round_up(problem.columns, _EVERY_WIDTH))
 

@@ -50,8 +50,7 @@ class Candidate:
     def segment(self) -> int:
         """The length of equal segments of K. Long ones are whole cache lines."""
         depth, longest = max(self.problem.depth, 1), self.method.longest
-        is_pinned = self.problem.is_repeated and not _is_prepacked(self.problem)
-        if is_pinned and depth > longest and self.problem.slices == 1:
+        if _is_pinned(self.problem) and depth > longest and self.problem.slices == 1:
             return longest  # a shallower term is then cut as it would be alone
         count = max(-(-depth // longest), min(self.problem.slices, depth))
         unit = min(longest, 16) if self.problem.slices == 1 else 1
@@ -136,6 +135,11 @@ def _is_prepacked(problem: Problem) -> bool:
     return any(term.b.panel_width for term in problem.terms)
 
 
+def _is_pinned(problem: Problem) -> bool:
+    """Whether its segments must match another kernel's. A packed B sees to that by itself."""
+    return problem.is_repeated and not _is_prepacked(problem)
+
+
 def _elementwise(problem: Problem, target: Target) -> Method:
     dtypes = [problem.dtype, *(step.dtype for step in problem.epilogue.instructions)]
     atom = Atom.widest(target, max(dtypes, key=lambda dtype: dtype.itemsize))
@@ -199,12 +203,17 @@ def _packs_a(problem: Problem, caches: Caches) -> tuple[bool, ...]:
     )
 
 
+def _packs_a_for_vectors(problem: Problem) -> tuple[bool, ...]:
+    """For the forms that load several steps of K from A at once."""
+    return tuple(not a.has_contiguous_rows or a.dtype != problem.dtype for a, *_ in problem.terms)
+
+
 def _longest(problem: Problem, caches: Caches, steps: int = 1) -> int:
     """About what keeps a strip of A in L1, or more if a narrow B leaves room in L2.
 
     The cap bounds the rounding error of one running sum.
     """
-    if problem.is_repeated and not _is_prepacked(problem):
+    if _is_pinned(problem):
         return 768  # whichever way round the product is
     fits = caches.l2 // 4 // (max(problem.columns, 4) * problem.dtype.itemsize)
     return min(max(fits, 4096 // problem.dtype.itemsize, 768), 2048 * steps)
@@ -217,7 +226,7 @@ def _folded(steps: int, problem: Problem, target: Target, caches: Caches) -> Met
         return "the tile is too narrow"
     if problem.depth < 64:
         return "K is too short to pay for folding"
-    packs_a = tuple(not a.has_contiguous_rows or a.dtype != atom.dtype for a, *_ in problem.terms)
+    packs_a = _packs_a_for_vectors(problem)
     tiling = OuterTiling(atom, _heights(problem.rows), (width, atom.columns))
     return Method(tiling, packs_a, (True,) * len(packs_a), _longest(problem, caches, steps))
 
@@ -233,7 +242,7 @@ def _dot(problem: Problem, target: Target, caches: Caches) -> Method | str:
         (problem.rows,) if problem.rows <= tallest else (tallest, 2 * tallest // 3, tallest // 3)
     )
     tiling = DotTiling(atom, heights, (8, 4) if problem.rows == 1 else (4, 4))
-    packs_a = tuple(not a.has_contiguous_rows or a.dtype != atom.dtype for a, *_ in problem.terms)
+    packs_a = _packs_a_for_vectors(problem)
     packs_b = tuple(not term.b.T.has_contiguous_rows for term in problem.terms)
     # Memory is fastest in long runs. With several strips, they share a block of B in L1 instead.
     is_one_pass = problem.rows <= tallest and not any(packs_b)

@@ -14,7 +14,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cpu.atoms import Atom
@@ -44,7 +44,6 @@ class Ahead(NamedTuple):
 class Tiling(ABC):
     """A form of tile, and the sizes in which it is compiled, largest first."""
 
-    form: ClassVar[str]
     atom: Atom
     heights: tuple[int, ...]
     widths: tuple[int, ...]
@@ -72,8 +71,6 @@ class Tiling(ABC):
 @dataclass(frozen=True)
 class OuterTiling(Tiling):
     """Each step of K adds a column of A times a row of B. B's rows must be contiguous."""
-
-    form = "outer"
 
     def multiply(
         self,
@@ -147,8 +144,6 @@ class DotTiling(Tiling):
 
     It reads a transposed B where it lies, and pays for that by adding up lanes at the end.
     """
-
-    form = "dot"
 
     def multiply(
         self,

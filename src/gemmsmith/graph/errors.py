@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import linecache
+import operator
 from typing import Any
 
 
@@ -24,6 +25,17 @@ AFTERWARDS = "Return its input from the fused function, and do this step outside
 
 def refusal(operation: str, way_out: str = AFTERWARDS) -> FusionError:
     return FusionError(f"cannot fuse {operation}\n{_user_line()}{way_out}")
+
+
+def at_least(lowest: int, value: Any, name: str) -> int | None:
+    """An optional whole-number option, checked."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer or None, not {value!r}")
+    if value < lowest:
+        raise ValueError(f"{name} is {value}, but must be at least {lowest}")
+    return operator.index(value)
 
 
 def check_indices(indices: Any, length: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, Literal, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -10,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from gemmsmith.graph import dtypes, tracing, views
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.elementwise import broadcast, convert
+from gemmsmith.graph.errors import at_least
 from gemmsmith.graph.nodes import Node, Shape, node
 
 ALGORITHMS = ("3m",)
@@ -28,11 +28,7 @@ class Product(NamedTuple):
 
     @classmethod
     def asked(cls, split_k: Any, split_k_mode: Any, algorithm: Any) -> Product:
-        if split_k is not None:
-            if isinstance(split_k, bool) or not hasattr(split_k, "__index__"):
-                raise TypeError(f"split_k must be an integer or None, not {split_k!r}")
-            if (split_k := operator.index(split_k)) < 1:
-                raise ValueError(f"split_k is {split_k}, but must be at least 1")
+        split_k = at_least(1, split_k, "split_k")
         if split_k_mode not in ("parallel", "serial"):
             raise ValueError(f"split_k_mode is {split_k_mode!r}; choose 'parallel' or 'serial'")
         if algorithm is not None and algorithm not in ALGORITHMS:

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gemmsmith.graph import dtypes, states, views
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
-from gemmsmith.graph.elementwise import apply, astype, broadcast, convert, imag, real, where
+from gemmsmith.graph.elementwise import apply, astype, convert, imag, real, where
 from gemmsmith.graph.nodes import VIEWS, Node, constant, node
 
 Axis: TypeAlias = int | Sequence[int] | None
@@ -99,8 +99,7 @@ def take_along_axis(x: Node, indices: Node, axis: int) -> Node:
     if indices.ndim != x.ndim:
         raise ValueError(f"indices of shape {indices.shape} do not have the axes of {x.shape}")
     length = x.shape[axis]
-    others = broadcast(*((*n.shape[:axis], 1, *n.shape[axis + 1 :]) for n in (x, indices)))
-    shape = (*others[:axis], indices.shape[axis], *others[axis + 1 :])
+    shape = states.shape_for_take(x, indices, axis, indices.shape[axis])
     if not math.prod(shape):
         return views.broadcast_to(constant(0, x.dtype), shape)
     if not length:

@@ -25,7 +25,7 @@ from gemmsmith.graph import dtypes, views
 from gemmsmith.graph.dtypes import FLOAT64, INT64, DType
 from gemmsmith.graph.elementwise import Term, apply, broadcast, convert, where
 from gemmsmith.graph.errors import refusal
-from gemmsmith.graph.nodes import Node, constant, node
+from gemmsmith.graph.nodes import Node, Shape, constant, node
 
 State = list[Node]
 
@@ -84,9 +84,13 @@ def fields_of(field: Node) -> State:
 
 def take(x: Node, indices: Node, axis: int) -> Node:
     """`np.take_along_axis`, for int64 indices that are known to be in range and not negative."""
-    others = broadcast(*((*n.shape[:axis], 1, *n.shape[axis + 1 :]) for n in (x, indices)))
-    whole = views.broadcast_to(x, (*others[:axis], x.shape[axis], *others[axis + 1 :]))
+    whole = views.broadcast_to(x, shape_for_take(x, indices, axis, x.shape[axis]))
     return reduce("take", whole, axis, indices.shape[axis], indices)[0]
+
+
+def shape_for_take(x: Node, indices: Node, axis: int, length: int) -> Shape:
+    """Their other axes broadcast together, with this length along `axis`."""
+    return broadcast(*((*n.shape[:axis], length, *n.shape[axis + 1 :]) for n in (x, indices)))
 
 
 def merge(kind: str, parts: Sequence[Node], axis: int, size: int = 1, spacing: int = 0) -> State:

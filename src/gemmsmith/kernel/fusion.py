@@ -75,8 +75,10 @@ class Cluster:
 
     def width(self, node: Node) -> int:
         """How many values a member has in each row."""
-        along = dict(zip(self.members[node], node.shape, strict=True))
-        return along.get(self.column_axis, 1)
+        return self._width_along(node.shape, self.members[node])
+
+    def _width_along(self, shape: Shape, axes: Axes) -> int:
+        return dict(zip(axes, shape, strict=True)).get(self.column_axis, 1)
 
     def is_wide(self, node: Node) -> bool:
         return self.width(node) == self.domain[-1]
@@ -107,7 +109,7 @@ class Cluster:
             axes = self._merged(node.shape, inside)
         if axes is None:
             return
-        is_wide = dict(zip(axes, node.shape, strict=True)).get(self.column_axis) == self.domain[-1]
+        is_wide = self._width_along(node.shape, axes) == self.domain[-1]
         if self._waits(node):
             if is_wide and not self.rules.returns_to_columns:
                 return
@@ -117,8 +119,7 @@ class Cluster:
     def _add_reduction(self, node: Node, source: Axes) -> None:
         """`source` is how the reduced array lies over the domain."""
         kind, axis, *_ = node.detail
-        widths = dict(zip(source, node.args[0].shape, strict=True))
-        is_wide = widths.get(self.column_axis, 1) == self.domain[-1]
+        is_wide = self._width_along(node.args[0].shape, source) == self.domain[-1]
         if source[axis] == self.column_axis:
             if not self.rules.follows_reductions:
                 self.partial[node] = source
@@ -136,8 +137,7 @@ class Cluster:
                 view.shape, [None if i is None else along[i] for i in view.detail]
             )
         # A slice can pick among the values that a reduction keeps for each row.
-        picks = zip(view.detail, view.shape, source.shape, along, strict=True)
-        cut = {axis for steps, size, length, axis in picks if (steps, size) != ((0, 1), length)}
+        cut = {along[axis] for axis in _cut_axes(view)}
         fits = source.op == "reduce" and cut == {self.column_axis} and view.size
         return axes_of(view.shape, along) if fits else None
 
@@ -186,13 +186,12 @@ def argument_axes(node: Node, axes: Axes, arg: Node, column_axis: int) -> Axes:
         along = dict(zip(node.detail, axes, strict=True))
         return axes_of(arg.shape, [along.get(axis) for axis in range(arg.ndim)])
     if node.op in ("reduce", "slice"):
-        cut = node.detail.axis if node.op == "reduce" else _cut_axis(node)
+        cut = node.detail.axis if node.op == "reduce" else _cut_axes(node)[0]
         axes = (*axes[:cut], column_axis, *axes[cut + 1 :])
     return axes_of(arg.shape, axes[node.ndim - arg.ndim :])
 
 
-def _cut_axis(view: Node) -> int:
-    picks = zip(view.detail, view.shape, view.args[0].shape, strict=True)
-    return next(
-        i for i, (steps, size, length) in enumerate(picks) if (steps, size) != ((0, 1), length)
-    )
+def _cut_axes(view: Node) -> list[int]:
+    """The axes that a slice does not take whole and in order."""
+    picks = enumerate(zip(view.detail, view.shape, view.args[0].shape, strict=True))
+    return [axis for axis, (steps, size, length) in picks if (steps, size) != ((0, 1), length)]

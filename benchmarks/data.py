@@ -25,6 +25,16 @@ def weights(depth: int, columns: int) -> Recipe:
     return normal(depth, columns, scale=depth**-0.5)
 
 
+def integers(*shape: int, dtype: DTypeLike, bits: int = 8) -> Recipe:
+    """Every value that fits in so many bits is as likely as any other."""
+    low = -(2 ** (bits - 1)) if np.issubdtype(dtype, np.signedinteger) else 0
+    return lambda rng: rng.integers(low, low + 2**bits, shape, dtype)
+
+
+def scales(*shape: int, near: float) -> Recipe:
+    return lambda rng: (near * rng.uniform(0.5, 1.5, shape)).astype(np.float32)
+
+
 def unit_rows(rows: int, depth: int) -> Recipe:
     def recipe(rng: np.random.Generator) -> Array:
         x = normal(rows, depth)(rng)

@@ -9,8 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
+from benchmarks.data import Array
 from benchmarks.row import Contender, Function, Inputs
 from gemmsmith.cli.alignment import aligned
+from gemmsmith.cli.limits import FEATURES
 from gemmsmith.cli.timing import Entry
 from gemmsmith.cpu.hardware import usable_cores
 
@@ -37,7 +42,7 @@ def numpy(function: Function, variant: str = "") -> Contender:
 def torch_eager(function: Function, variant: str = "") -> Contender:
     def prepare(inputs: Inputs) -> Entry:
         torch = import_torch()
-        tensors = map(torch.from_numpy, inputs.arrays.values())
+        tensors = map(to_torch, inputs.arrays.values())
         return Entry(partial(function, torch, *tensors), torch.inference_mode)
 
     return Contender("torch", prepare, variant)
@@ -51,7 +56,7 @@ def torch_compile(function: Function, variant: str = "", *, autotune: bool = Fal
         from torch._dynamo import config as dynamo
         from torch._inductor import config as inductor
 
-        tensors = {name: torch.from_numpy(x) for name, x in inputs.arrays.items()}
+        tensors = {name: to_torch(x) for name, x in inputs.arrays.items()}
         frozen = {name: tensors.pop(name) for name in inputs.constant}
         order = list(inputs.arrays)
 
@@ -96,6 +101,24 @@ def import_torch() -> Any:
     return torch
 
 
+def to_torch(x: Array) -> Any:
+    """`torch.from_numpy` knows nothing of ml_dtypes, but the two name their types alike."""
+    torch = import_torch()
+    if is_builtin(x):
+        return torch.from_numpy(x)
+    return torch.from_numpy(x.view(f"u{x.itemsize}")).view(getattr(torch, x.dtype.name))
+
+
+def to_numpy(result: Any) -> Array:
+    if str(getattr(result, "dtype", None)) == "torch.bfloat16":
+        return result.float().numpy().astype(ml_dtypes.bfloat16)
+    return np.asarray(result)
+
+
+def is_builtin(x: Array) -> bool:
+    return x.dtype.type.__module__ == "numpy"
+
+
 def jax_jit(function: Function, variant: str = "") -> Contender:
     def prepare(inputs: Inputs) -> Entry:
         import jax
@@ -121,16 +144,17 @@ def onnx_runtime(nodes: str, variant: str = "") -> Contender:
         import onnx
         import onnxruntime
 
-        header = '<ir_version: 10, opset_import: ["": 21]>'
+        header = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
         model = onnx.parser.parse_model(f"{header} row () => () {{ {nodes} }}")
         graph, feed = model.graph, {}
+        typed = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
         for name, x in inputs.arrays.items():
             if name in inputs.constant:
                 graph.initializer.append(onnx.numpy_helper.from_array(x, name))
             else:
                 element = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
                 graph.input.append(onnx.helper.make_tensor_value_info(name, element, x.shape))
-                feed[name] = x
+                feed[name] = x if is_builtin(x) else typed(x.view(f"u{x.itemsize}"), element)
         results = list(graph.node[-1].output)
         graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, results))
 
@@ -164,6 +188,23 @@ def scikit_learn(fit: Callable[..., Callable[[], Any]], variant: str = "") -> Co
         return Entry(fit(*inputs.arrays.values()), unchecked)
 
     return Contender("scikit-learn", prepare, variant)
+
+
+def with_constants(convert: Callable[..., dict[str, Array]], contender: Contender) -> Contender:
+    """The same contender, its constants replaced ahead by those of `convert(*constants)`."""
+
+    def prepare(inputs: Inputs) -> Entry:
+        varying = {name: x for name, x in inputs.arrays.items() if name not in inputs.constant}
+        converted = convert(*(inputs.arrays[name] for name in inputs.constant))
+        stored = {name: aligned(x) for name, x in converted.items()}
+        return contender.prepare(Inputs({**varying, **stored}, list(stored)))
+
+    return contender._replace(prepare=prepare)
+
+
+def only_with(features: set[str], *contenders: Contender) -> tuple[Contender, ...]:
+    """Contenders that crawl or go wrong on a CPU with none of these features, by LLVM's names."""
+    return contenders if features & FEATURES else ()
 
 
 def with_transposed_weights(contender: Contender) -> Contender:

@@ -1,6 +1,6 @@
 """Runs one row: checks every contender's result, then times those that are right."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import gemmsmith as gs
-from benchmarks import data
+from benchmarks import data, peers
 from benchmarks.data import Array
 from benchmarks.row import Contender, Inputs, Row
 from gemmsmith.cli.interference import Interference
@@ -42,9 +42,9 @@ class Judge:
     def __init__(self, row: Row) -> None:
         self.row = row
         self.inputs = Inputs(data.make(row.operands), row.constant)
-        arrays = self.inputs.arrays.values()
-        self.dtype = np.finfo(np.result_type(*filter(is_inexact, arrays))).dtype  # a real one
-        self.widened = [widened(x) for x in arrays]
+        self.widened = [widened(x) for x in self.inputs.arrays.values()]
+        self.dtype = summed_in(self.inputs.arrays.values())
+        self.tolerance = TOLERANCES[self.dtype] if row.tolerance is None else row.tolerance
         self.answer = row.answer(*self.widened)
 
     def admit(self, contender: Contender) -> Entry:
@@ -62,13 +62,19 @@ class Judge:
         if found.shape != self.answer.shape:
             raise ValueError(f"the result's shape is {found.shape}, not {self.answer.shape}")
         error = np.abs(found - self.answer).max() / np.abs(self.answer).max()
-        if not error <= TOLERANCES[self.dtype]:
+        if not error <= self.tolerance:
             raise ValueError(f"the result is off by {error:.1e} of its largest value")
 
 
 def is_inexact(x: Array) -> bool:
-    """Whether these are values to multiply, and not positions such as `ends`."""
-    return np.issubdtype(x.dtype, np.inexact)
+    """Unlike `np.inexact`, this takes in bfloat16 and FP8."""
+    return not np.issubdtype(x.dtype, np.integer)
+
+
+def summed_in(arrays: Iterable[Array]) -> np.dtype[Any]:
+    """The real type, float32 at least, that holds these operands' floats."""
+    floats = [np.promote_types(x.dtype, np.float32) for x in arrays if is_inexact(x)]
+    return np.finfo(np.result_type(np.float32, *floats)).dtype
 
 
 def widened(x: Array) -> Array:
@@ -76,10 +82,12 @@ def widened(x: Array) -> Array:
 
 
 def as_arrays(result: Any) -> list[Array]:
-    return [np.asarray(x) for x in (result if isinstance(result, tuple | list) else [result])]
+    return [peers.to_numpy(x) for x in (result if isinstance(result, tuple | list) else [result])]
 
 
 def prepare_ours(row: Row, inputs: Inputs) -> Entry:
+    if row.our_operands:
+        return Entry(partial(row.ours, *row.our_operands(*inputs.arrays.values())))
     operands = [
         gs.pack(x) if name in inputs.constant and x.ndim > 1 else x
         for name, x in inputs.arrays.items()
@@ -94,7 +102,7 @@ def race(row: Row, libraries: Collection[str], rounds: int) -> Outcome:
     with gs.Handle() as handle:
         written = sum(x.nbytes for x in as_arrays(ours.call()))
         workspace_bytes = handle.last_operation.workspace_bytes
-    read = sum(x.nbytes for x in judge.inputs.arrays.values())
+    read = row.bytes_read or sum(x.nbytes for x in judge.inputs.arrays.values())
 
     entries, failures = {"gemmsmith": ours}, []
     for peer in row.peers:

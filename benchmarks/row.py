@@ -40,9 +40,15 @@ class Row:
     operands: Mapping[str, Recipe]
     constant: Collection[str] = ()
     """The operands that anyone may prepare ahead. We pack the matrices among them."""
+    bytes_read: int | None = None
+    """What has to be read, if that is less than the operands' arrays hold."""
     answer: Function
-    """The right answer, from the operands widened to float64 or complex128."""
+    """The right answer, from the operands with their floats widened to float64 or complex128."""
+    tolerance: float | None = None
+    """As a share of the answer's largest magnitude. By default, room for summation alone."""
     compared: Function = lambda result, *operands: result
     """What of a result must match the answer. Indices may differ in a near tie; scores may not."""
     ours: Function
+    our_operands: Function | None = None
+    """Makes the arguments of `ours`, untimed, where packing the constants is not enough."""
     peers: Sequence[Contender]

@@ -16,6 +16,6 @@ def normal(*shape, dtype=np.float32, seed=0):
 def assert_identical(actual, expected):
     """The same shape, dtype and values, with NaN equal to NaN."""
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    if expected.dtype.kind == "V":  # NumPy does not know that bfloat16 has NaN
+    if expected.dtype.type.__module__ == "ml_dtypes":  # NumPy does not know that these have NaN
         actual, expected = actual.astype(np.float32), expected.astype(np.float32)
     np.testing.assert_array_equal(actual, expected)

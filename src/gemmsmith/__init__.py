@@ -18,6 +18,8 @@ from gemmsmith.api.packed import Packed, pack
 from gemmsmith.api.plan import Plan
 from gemmsmith.api.planar import Planar
 from gemmsmith.api.products import gemm, matmul
+from gemmsmith.api.quantized import Quantized
+from gemmsmith.api.quantizing import quantize
 from gemmsmith.api.reductions import logsumexp, topk
 from gemmsmith.graph.errors import FusionError, WorkspaceError
 
@@ -28,6 +30,7 @@ __all__ = [
     "Packed",
     "Plan",
     "Planar",
+    "Quantized",
     "WorkspaceError",
     "erf",
     "fuse",
@@ -40,6 +43,7 @@ __all__ = [
     "matmul",
     "pack",
     "per_group",
+    "quantize",
     "relu",
     "sigmoid",
     "silu",

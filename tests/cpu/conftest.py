@@ -11,20 +11,39 @@ from tests.cpu.memory import fenced
 
 def _avx512_shapes():
     """AVX-512's tiles and masks, in vectors that LLVM splits to fit this machine."""
+    return _with_twins(targets.AVX512, "avx512-shapes", "masked stores")
+
+
+def _with_twins(target, name, *traits):
+    """A target's tiles and layouts on this machine, with portable twins for its instructions."""
     machine = targets.host().machine
-    machine = machine._replace(traits=(*machine.traits, "masked stores"))
-    return replace(targets.AVX512, name="avx512-shapes", machine=machine, requires=())
+    kept = [trait for trait in machine.traits if trait == "half"]
+    return replace(
+        target, name=name, machine=machine._replace(traits=(*kept, *traits)), requires=()
+    )
 
 
-@pytest.fixture(params=["host", "portable", "avx512-shapes", "neon"])
+@pytest.fixture(params=["host", "portable", "other width", "neon"])
 def each_target(request, monkeypatch):
     """Makes one target the host's, for the test's calls and for any handle that it creates."""
-    if request.param == "host":
-        target = targets.host()
-    elif request.param == "avx512-shapes":
-        target = _avx512_shapes()
+    name = request.param
+    if name == "other width":
+        is_wide = targets.AVX512.runs_here
+        yield from _as_host(targets.AVX2 if is_wide else _avx512_shapes(), monkeypatch)
     else:
-        target = targets.named(request.param)
+        yield from _as_host(targets.host() if name == "host" else targets.named(name), monkeypatch)
+
+
+@pytest.fixture(params=[*targets.TARGETS, "twins"])
+def each_instruction_set(request, monkeypatch):
+    """Every target: natively, under QEMU, or failing both with twins. And once with twins alone."""
+    target = targets.named("avx512-bf16" if request.param == "twins" else request.param)
+    if request.param == "twins" or not (target.runs_here or target.machine.family == "aarch64"):
+        target = _with_twins(target, f"{target.name}-twins")
+    yield from _as_host(target, monkeypatch)
+
+
+def _as_host(target, monkeypatch):
     if not target.runs_here:
         emulation.install(monkeypatch)
     monkeypatch.setitem(targets.TARGETS, target.name, target)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from gemmsmith.api.arrays import as_array
 from gemmsmith.api.fused import Fused
 from gemmsmith.api.planar import Planar
+from gemmsmith.api.quantized import Quantized
 from gemmsmith.graph import elementwise
 from gemmsmith.graph.traced import Traced, as_node, as_term
 
@@ -17,7 +18,7 @@ def activation(name: str, x: Any, *parameters: Any) -> Traced:
 
 
 def as_argument(x: Any) -> Any:
-    return x if isinstance(x, Traced | Planar) else as_array(x, "`x`")
+    return x if isinstance(x, Traced | Planar | Quantized) else as_array(x, "`x`")
 
 
 def _apply(name: str, x: Any, *parameters: Any) -> Any:

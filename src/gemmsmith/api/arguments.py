@@ -11,7 +11,9 @@ import numpy as np
 
 from gemmsmith.api.arrays import as_array, is_array_like
 from gemmsmith.api.packed import Packed
+from gemmsmith.api.panels import Panels
 from gemmsmith.api.planar import Planar
+from gemmsmith.api.quantized import Quantized
 from gemmsmith.graph.traced import Traced
 
 _BY_EQUALITY = (type(None), bool, int, str, bytes, range, type, np.dtype, MethodType)
@@ -30,8 +32,12 @@ def describe(value: Any, arrays: list[Any]) -> object:
         arrays.append(value)
         return value.shape, value.strides, value.dtype
     if kind is Packed:
+        return describe(value._content, arrays)
+    if kind is Panels:
         arrays.append(value)
-        return Packed, value.shape, value.dtype
+        return kind, value.shape, value.dtype
+    if kind is Quantized:
+        return value._form, *[describe(part, arrays) for part in value._parts]
     if kind is Planar:
         return kind, value._is_conjugated, describe((value._real, value._imag), arrays)
     if _is_sequence(value):
@@ -59,6 +65,10 @@ def describe(value: Any, arrays: list[Any]) -> object:
 def substitute(value: Any, arrays: Iterator[Any]) -> Any:
     """`value` with each array that `describe` finds replaced by the next of `arrays`."""
     kind = type(value)
+    if kind is Packed:
+        return substitute(value._content, arrays)
+    if kind is Quantized:
+        return value._with(substitute(value._parts, arrays))
     if kind is Planar:
         return value._with(next(arrays), next(arrays))
     if _is_sequence(value):

@@ -44,6 +44,20 @@ def _refuse_look_alike(value: Any, what: str) -> None:
         raise TypeError(f"{what} is a {name}, not a NumPy array; convert it with np.asarray")
 
 
+def read_only(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        value.flags.writeable = False
+    return value
+
+
+def check_version(kind: str, pickled: dict[str, Any], known: int) -> None:
+    if pickled["version"] != known:
+        raise ValueError(
+            f"this {kind} array has format version {pickled['version']}; "
+            "a newer gemmsmith is needed to load it"
+        )
+
+
 def as_output(out: Any) -> Array:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"`out` must be a NumPy array, not {type(out).__name__}")

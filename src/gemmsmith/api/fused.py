@@ -94,7 +94,7 @@ class Fused:
     def plan(
         self, /, *args: Any, target: str | None = None, out: Any = None, **kwargs: Any
     ) -> Plan:
-        """What the call would run, here or on `target`. Nothing is compiled or run."""
+        """What the call would run, here or on `target`. No kernel of it is compiled or run."""
         settings = current()._settings
         if target is not None:
             settings = settings._replace(provider="native", target=targets.named(target).name)

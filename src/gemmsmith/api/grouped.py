@@ -47,7 +47,10 @@ def per_group(values: Any, ends: Any, axis: int = 0) -> Any:
 
 def _as_ends(ends: Any, operands: Any) -> Any:
     """While tracing, a list stays one, and so becomes a constant."""
-    is_tracing = any(isinstance(getattr(x, "_real", x), Traced) for x in operands)
+    is_tracing = any(
+        isinstance(getattr(x, "_real", x), Traced) or getattr(x, "_is_traced", False)
+        for x in operands
+    )
     return ends if is_tracing and isinstance(ends, list | tuple) else as_operand(ends, "`ends`")
 
 

@@ -70,6 +70,8 @@ def _neighbours(left: Sequence[Array], right: Sequence[Array]) -> Iterator[tuple
 
 def one_result_for_each_array(graph: Graph, outs: Outputs | None) -> Graph:
     """The graph with planar results in two, and each result in the dtype of its `out`."""
+    if outs and graph.has_quantized:
+        raise TypeError("a quantised result cannot be written to `out`")
     is_planar = graph.is_planar if outs is None else outs.is_planar
     if len(is_planar) != len(graph.results):
         raise ValueError(

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from gemmsmith.cpu import kernels
+from gemmsmith.cpu.atoms import WordAtom
 from gemmsmith.cpu.candidates import Rejection
 from gemmsmith.cpu.planner import KernelPlan
 from gemmsmith.jit import cache, compiler
@@ -96,6 +97,8 @@ def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
     (tiling, packs_a, packs_b, *_), blocks = choice.method, blueprint.blocks
     if choice.problem.terms:
         yield "tile", f"{tiling.height} x {tiling.width}: {choice.name}"
+        if isinstance(atom := tiling.atom, WordAtom):
+            yield "atom", f"{atom.instruction.name}, {atom.a} by {atom.b}"
         yield "blocks", f"{blocks.rows} x {blocks.b_columns}, in segments of {blocks.depth} along K"
         yield "packs", " and ".join(["A"] * any(packs_a) + ["B"] * any(packs_b)) or "nothing"
     registers = " (from registers)" if blueprint.from_registers else ""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gemmsmith.api.arrays import Array, as_array
+from gemmsmith.api.arrays import Array, as_array, read_only
 from gemmsmith.graph import dtypes, elementwise
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.traced import Traced, as_node
@@ -74,10 +74,7 @@ class Planar(NDArrayOperatorsMixin):
         """An array's other attributes. They see a read-only copy, so that no write is lost."""
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a Planar has no attribute {name!r}")
-        values = self._joined()
-        if not isinstance(values, Traced):
-            values.flags.writeable = False
-        return getattr(values, name)
+        return getattr(read_only(self._joined()), name)
 
     def _with(self, real: Any, imag: Any) -> Planar:
         """Other planes, conjugated if these are."""

@@ -14,6 +14,7 @@ from gemmsmith.api.handle import active, current
 from gemmsmith.api.packed import Packed
 from gemmsmith.api.planar import Planar, planar_if_complex
 from gemmsmith.api.programs import NativeProgram
+from gemmsmith.api.quantized import Quantized
 from gemmsmith.cpu.candidates import SMALLEST_TRIANGLE
 from gemmsmith.cpu.threads.pool import the_pool
 from gemmsmith.graph import dtypes, elementwise, products, views
@@ -40,7 +41,7 @@ def matmul(a: Any, b: Any, **options: Unpack[ProductOptions]) -> Any:
     | `out_dtype`    | the dtype of the result                                             |
     | `split_k`      | into how many slices to cut K; by default, as the shape suggests    |
     | `split_k_mode` | "parallel" (the default), or "serial" to add them up in one buffer  |
-    | `algorithm`    | "3m" for complex products by three real ones, less accurately       |
+    | `algorithm`    | "3m" for complex products, "bf16x3" or "bf16x9" for float32 ones    |
     """
     if not options:
         # A tiny product takes a quarter of a microsecond, so every line here counts.
@@ -132,7 +133,8 @@ class _Factor(NamedTuple):
 
 
 def as_operand(value: Any, what: str) -> Any:
-    return value if type(value) in (np.ndarray, Packed, Planar, Traced) else as_array(value, what)
+    is_ours = type(value) in (np.ndarray, Packed, Planar, Quantized, Traced)
+    return value if is_ours else as_array(value, what)
 
 
 def _operands(a: Any, b: Any) -> tuple[Any, Any]:
@@ -169,7 +171,7 @@ def result_dtype(out: Any, out_dtype: DTypeLike | None) -> DType | None:
 
 def summed_dtype(a: Node, b: Node, result: DType | None) -> DType:
     """The product's own dtype, or the result's if that is a wider one of the same kind."""
-    dtype = dtypes.of_product(a.dtype, b.dtype)
+    dtype = products.dtype_of(a, b)
     if result is None or not dtypes.can_store(dtype, result):
         return dtype
     is_same_kind = dtypes.rank(result) == dtypes.rank(dtype)

@@ -12,9 +12,9 @@ import numpy as np
 
 from gemmsmith.api.arrays import Array
 from gemmsmith.api.handle import Handle, Settings
-from gemmsmith.api.packed import Packed
+from gemmsmith.api.panels import Panels
 from gemmsmith.api.plan import Plan
-from gemmsmith.cpu import hardware, kernels, planner, targets, tuning
+from gemmsmith.cpu import hardware, kernels, planner, self_check, targets, tuning
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.tuning import Tweak
 from gemmsmith.graph.dtypes import DType
@@ -58,7 +58,7 @@ class NativeProgram:
         results = range(len(arrays), len(arrays) + len(graph.results))
         self.may_fail_late = self._schedule.may_fail_after_writing(results)
 
-        unpacked = [arrays[i] for i, read in self._readers if read is Packed.unpack]
+        unpacked = [arrays[i] for i, read in self._readers if read is Panels.unpack]
         copies = [*unpacked, *(graph.results if staged else ())]
         self.held_bytes = self._schedule.peak_bytes + sum(x.size * x.dtype.itemsize for x in copies)
         self._notes = [f"first: unpack {b}, which is not only a right operand" for b in unpacked]
@@ -72,10 +72,14 @@ class NativeProgram:
         room = room if limit is None else limit - self.held_bytes
         self._tweaks = tweaks
         self._within: dict[int, NativeProgram] = {}
-        self.kernels = [
-            planner.plan(problem, target, caches, threads, room, tweak, is_uniform)
-            for problem, tweak in zip(self._problems, tweaks, strict=True)
-        ]
+        while True:
+            self.kernels = [
+                planner.plan(problem, target, caches, threads, room, tweak, is_uniform)
+                for problem, tweak in zip(self._problems, tweaks, strict=True)
+            ]
+            if not (faulty := self_check.faulty(self.kernels, targets.named(target_name))):
+                break
+            target = target.without(faulty)
         self.cycles = sum(kernel.choice.cycles for kernel in self.kernels)
         self._scratch = max((kernel.workspace_bytes for kernel in self.kernels), default=0)
         self._threads = max((kernel.threads for kernel in self.kernels), default=1)
@@ -184,18 +188,18 @@ def check_workspace(name: str, needed: int, limit: int | None) -> None:
 
 def _schedule(
     graph: Graph, arrays: Sequence[Any], outs: Sequence[Array] | None, settings: Settings
-) -> tuple[Schedule, list[tuple[int, Callable[[Packed], Array]]]]:
+) -> tuple[Schedule, list[tuple[int, Callable[[Panels], Array]]]]:
     """The kernels, and for each packed input, how to get the memory that they read."""
     target = targets.named(settings.target)
     results = [
         _layout(buffer, outs[i]) if outs else Layout.contiguous(buffer, node.dtype, node.shape)
         for i, (buffer, node) in enumerate(enumerate(graph.results, len(arrays)))
     ]
-    readers: dict[int, Callable[[Packed], Array]] = {
-        buffer: attrgetter("_panels") for buffer, x in enumerate(arrays) if isinstance(x, Packed)
+    readers: dict[int, Callable[[Panels], Array]] = {
+        buffer: attrgetter("memory") for buffer, x in enumerate(arrays) if isinstance(x, Panels)
     }
     inputs = [
-        array._layout(buffer, target) if buffer in readers else _layout(buffer, array)
+        array.layout(buffer, target) if buffer in readers else _layout(buffer, array)
         for buffer, array in enumerate(arrays)
     ]
     while True:
@@ -204,7 +208,7 @@ def _schedule(
         except NeedsUnpacking as wanted:
             buffer, array = wanted.buffer, arrays[wanted.buffer]
             inputs[buffer] = Layout.contiguous(buffer, array.dtype, array.shape)
-            readers[buffer] = Packed.unpack
+            readers[buffer] = Panels.unpack
 
 
 def _layout(buffer: int, array: Array) -> Layout:

@@ -77,7 +77,9 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
 def _columns_in_l2(choice: Candidate, caches: Caches) -> int:
     """How wide a segment of each distinct B can be, for them all to fit in half of L2."""
     blocks = len(set(choice.problem.first_term_with("b")))
-    return caches.l2 // 2 // (choice.segment * choice.problem.dtype.itemsize * blocks)
+    return (
+        caches.l2 // 2 // (choice.segment * choice.method.tiling.atom.formats[1].itemsize * blocks)
+    )
 
 
 def _piece_length(choice: Candidate, caches: Caches) -> int:

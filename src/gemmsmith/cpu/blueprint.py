@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.tiles import Tiling
-from gemmsmith.graph.dtypes import DType
 from gemmsmith.ir import Pointer
+from gemmsmith.kernel.formats import Format
+from gemmsmith.kernel.matrices import Folded, Matrix
 from gemmsmith.kernel.problem import Problem
-from gemmsmith.kernel.views import Matrix
 from gemmsmith.kernel.work import Grid
 
 
@@ -35,8 +35,8 @@ class Region(NamedTuple):
     panel_width: int = 0
     panel_stride: int = 0
 
-    def matrix(self, scratch: Pointer, dtype: DType) -> Matrix:
-        return Matrix(scratch + self.offset, dtype, *self[1:])
+    def matrix(self, scratch: Pointer, format: Format, is_folded: bool = False) -> Matrix:
+        return (Folded if is_folded else Matrix)(scratch + self.offset, format, *self[1:])
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,15 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from gemmsmith.cpu import costs
-from gemmsmith.cpu.atoms import Atom
+from gemmsmith.cpu.atoms import Atom, WordAtom
 from gemmsmith.cpu.hardware import Caches
+from gemmsmith.cpu.matching import word_atom
+from gemmsmith.cpu.scaling import UNIT, period_of, scales_sums
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.tiles import DotTiling, OuterTiling, Tiling
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.views import View
 
 _TALLEST = 6
 """Six rows leave registers for two vectors across out of 16, and for four out of 32."""
@@ -24,6 +27,8 @@ _TALLEST = 6
 _HEIGHTS = (_TALLEST, 4, 2)
 MOST_ROWS_IN_PLACE = 8 * _TALLEST
 
+_MOST_ROWS_DECODING = 2 * _TALLEST
+"""With more rows, a narrow B is converted once for all strips, and not in each one's registers."""
 
 SMALLEST_TRIANGLE = 48
 """With fewer rows, the tiles on the diagonal are most of a symmetric product."""
@@ -53,8 +58,16 @@ class Candidate:
         if _is_pinned(self.problem) and depth > longest and self.problem.slices == 1:
             return longest  # a shallower term is then cut as it would be alone
         count = max(-(-depth // longest), min(self.problem.slices, depth))
-        unit = min(longest, 16) if self.problem.slices == 1 else 1
+        unit = min(longest, UNIT) if self.problem.slices == 1 or self._is_in_words else 1
+        period = period_of(*self.problem.terms)
+        if 0 < period <= longest and period % UNIT == 0:
+            unit = period
         return -(-depth // (count * unit)) * unit
+
+    @property
+    def _is_in_words(self) -> bool:
+        is_folded = any(b.panel_width and b.format.fold > 1 for _, b, _ in self.problem.terms)
+        return is_folded or period_of(*self.problem.terms) > 0
 
     @property
     def streams_b(self) -> bool:
@@ -65,7 +78,7 @@ class Candidate:
     def cycles(self) -> float:
         problem, (tiling, packs_a, packs_b, *_) = self.problem.evened(), self.method
         rows, columns, lanes = problem.rows, problem.columns, tiling.atom.lanes
-        along_k = isinstance(tiling, DotTiling) or tiling.atom.depth > 1
+        along_k = isinstance(tiling, DotTiling) or tiling.atom.splits_lanes
         packing = 0.0
         for i in set(problem.first_term_with("a")):
             a, _, depth = problem.terms[i]
@@ -74,7 +87,10 @@ class Candidate:
             _, b, depth = problem.terms[i]
             block = (b.T, columns, depth) if along_k else (b, depth, columns)
             packing += packs_b[i] * costs.packing(*block, lanes)
-        multiplying = self.method.slowdown * costs.multiplying(problem, tiling, self.segment)
+        in_place = (b for (_, b, _), packs in zip(problem.terms, packs_b, strict=True) if not packs)
+        decoding = max((costs.decoding(b, tiling) for b in in_place), default=0.0)
+        multiplying = costs.multiplying(problem, tiling, self.segment, decoding)
+        multiplying *= self.method.slowdown
         if self.method.is_triangular:  # half the sums are stored a second time, down the columns
             share = (1 + (tiling.width + tiling.height) / rows) / 2
             multiplying = share * multiplying + problem.matrices * rows * columns
@@ -108,7 +124,7 @@ def candidates(
     prepacked = _is_prepacked(problem)
     if is_uniform and problem.rows > 1:
         usual = _outer_packed(problem, target, caches)
-        tiling = OuterTiling(usual.tiling.atom, _HEIGHTS, _outer_widths(problem.dtype, target))
+        tiling = _usual_tiling(usual.tiling.atom, target)
         yield Candidate(next(iter(_FORMS)), problem, usual._replace(tiling=tiling))
         return
     orientations = [(problem, "")]
@@ -146,11 +162,32 @@ def _elementwise(problem: Problem, target: Target) -> Method:
     return Method(OuterTiling(atom, (8,), (2 * atom.lanes, atom.lanes)), (), (), 16)
 
 
+def _atom(problem: Problem, target: Target, rows: int = 2) -> Atom:
+    """A dot-product instruction, unless making its bfloat16 words would cost more than it saves."""
+    atom = word_atom(problem, target, rows)
+    if atom and atom.type.is_float and problem.evened().rows <= 3 and not _keeps_bits(problem):
+        atom = atom if all(term.b.format is atom.b for term in problem.terms) else None
+    return atom or Atom.widest(target, problem.dtype)
+
+
+def _keeps_bits(problem: Problem) -> bool:
+    """Whether its sums must not depend on how many rows there are."""
+    return problem.is_repeated or any(b.panel_width and not b.scales for _, b, _ in problem.terms)
+
+
 def _outer_packed(problem: Problem, target: Target, caches: Caches) -> Method:
-    wanted = panel_width(target, problem.dtype), problem.dtype
-    packs_b = tuple((term.b.panel_width, term.b.dtype) != wanted for term in problem.terms)
-    tiling = _outer_tiling(problem, target)
-    return Method(tiling, _packs_a(problem, caches), packs_b, _longest(problem, caches))
+    atom = _atom(problem, target)
+    may_decode = problem.evened().rows <= _MOST_ROWS_DECODING
+
+    def is_ready(b: View) -> bool:
+        is_as_wanted = b.format is atom.formats[1] and not (b.zeros and atom.type.is_float)
+        fits = b.panel_width == panel_width(target, atom.dtype) and not _is_dequantised(b, problem)
+        return fits and (is_as_wanted or may_decode)
+
+    packs_a = _packs_a(problem, atom, caches)
+    packs_b = tuple(not is_ready(term.b) for term in problem.terms)
+    tiling = _outer_tiling(problem, atom, target)
+    return Method(tiling, packs_a, packs_b, _longest(problem, atom, caches))
 
 
 def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method | str:
@@ -158,14 +195,17 @@ def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method 
         return "B's rows are not contiguous"
     if problem.evened().rows > MOST_ROWS_IN_PLACE:
         return "enough strips reuse B to pay for packing it"
+    if any(_is_dequantised(term.b, problem) for term in problem.terms):
+        return "B's scales must be applied as it is packed"
+    atom = _atom(problem, target, rows=1)
     stride = max(abs(term.b.row_stride) for term in problem.terms)
-    longest, slowdown = _longest(problem, caches), 1.05
+    longest, slowdown = _longest(problem, atom, caches), 1.05
     if stride * problem.depth > caches.l1:
         slowdown = 1.1
         if stride >= 512:  # few enough rows to be followed as streams; fewer still from memory
             longest = 8 if stride * problem.depth > 32 * caches.l2 and problem.rows <= 8 else 32
-    tiling, packs_b = _outer_tiling(problem, target), (False,) * len(problem.terms)
-    return Method(tiling, _packs_a(problem, caches), packs_b, longest, slowdown)
+    tiling, packs_b = _outer_tiling(problem, atom, target), (False,) * len(problem.terms)
+    return Method(tiling, _packs_a(problem, atom, caches), packs_b, longest, slowdown)
 
 
 def _triangle(problem: Problem, target: Target, caches: Caches) -> Method | str:
@@ -176,47 +216,65 @@ def _triangle(problem: Problem, target: Target, caches: Caches) -> Method | str:
     return _outer_packed(problem, target, caches)._replace(is_triangular=True)
 
 
-def _outer_tiling(problem: Problem, target: Target) -> OuterTiling:
-    atom, (panel, lanes) = Atom.widest(target, problem.dtype), _outer_widths(problem.dtype, target)
-    if is_batch_of_tiny(problem) and problem.columns <= lanes and problem.rows <= 8:
+def _usual_tiling(atom: Atom, target: Target) -> OuterTiling:
+    if atom.rows == 2:  # each vector of B takes a shuffle, which more rows share
+        return OuterTiling(atom, (8, 4, 2), (2 * atom.lanes, atom.lanes))
+    return OuterTiling(atom, _HEIGHTS, (panel_width(target, atom.dtype), atom.lanes))
+
+
+def _outer_tiling(problem: Problem, atom: Atom, target: Target) -> OuterTiling:
+    usual, rows = _usual_tiling(atom, target), problem.rows
+    panel, lanes = usual.widths
+    if atom.rows == 2:
+        return usual if rows > 2 else OuterTiling(atom, (2,), (2 * panel, lanes))
+    if is_batch_of_tiny(problem) and problem.columns <= lanes and rows <= 8 and atom.depth == 1:
         lanes = max(1 << (problem.columns - 1).bit_length(), 16 // problem.dtype.itemsize)
-        return OuterTiling(replace(atom, lanes=lanes), (problem.rows,), (lanes, lanes))
-    if problem.rows <= 3:  # short tiles are wide, to have enough sums in flight
-        wide = max(panel, lanes * (8 if problem.rows == 1 else 4))
-        return OuterTiling(atom, (problem.rows,), (wide, 2 * lanes, lanes))
-    return OuterTiling(atom, _heights(problem.rows), (panel, lanes))
-
-
-def _outer_widths(dtype: DType, target: Target) -> tuple[int, int]:
-    return panel_width(target, dtype), Atom.widest(target, dtype).lanes
+        return OuterTiling(replace(atom, lanes=lanes), (rows,), (lanes, lanes))
+    if rows <= 3:  # short tiles are wide, to have enough sums in flight
+        wide = max(panel, lanes * (8 if rows == 1 else 4))
+        return OuterTiling(atom, (rows,), (wide, 2 * lanes, lanes))
+    return replace(usual, heights=_heights(rows))
 
 
 def _heights(rows: int) -> tuple[int, ...]:
     return (4,) if rows in (4, 7, 8) else _HEIGHTS  # 4 + 4 is faster than 6 + 2
 
 
-def _packs_a(problem: Problem, caches: Caches) -> tuple[bool, ...]:
+def _is_dequantised(operand: View, problem: Problem) -> bool:
+    """Whether packing must apply its scales."""
+    return operand.scales is not None and not scales_sums(problem)
+
+
+def _needs_converting(a: View, atom: Atom, problem: Problem) -> bool:
+    return a.format is not atom.formats[0] or a.zeros is not None or _is_dequantised(a, problem)
+
+
+def _packs_a(problem: Problem, atom: Atom, caches: Caches) -> tuple[bool, ...]:
     """A is read in place, unless it needs converting or each step of K would miss the cache."""
+    if isinstance(atom, WordAtom):
+        return _packs_a_for_vectors(problem, atom)
     return tuple(
-        a.dtype != problem.dtype or abs(a.column_stride) * min(depth, 512) > caches.l1
+        _needs_converting(a, atom, problem) or abs(a.column_stride) * min(depth, 512) > caches.l1
         for a, _, depth in problem.terms
     )
 
 
-def _packs_a_for_vectors(problem: Problem) -> tuple[bool, ...]:
+def _packs_a_for_vectors(problem: Problem, atom: Atom) -> tuple[bool, ...]:
     """For the forms that load several steps of K from A at once."""
-    return tuple(not a.has_contiguous_rows or a.dtype != problem.dtype for a, *_ in problem.terms)
+    operands = (term.a for term in problem.terms)
+    return tuple(not a.has_contiguous_rows or _needs_converting(a, atom, problem) for a in operands)
 
 
-def _longest(problem: Problem, caches: Caches, steps: int = 1) -> int:
+def _longest(problem: Problem, atom: Atom, caches: Caches) -> int:
     """About what keeps a strip of A in L1, or more if a narrow B leaves room in L2.
 
-    The cap bounds the rounding error of one running sum.
+    The cap bounds the rounding error of one running sum, and keeps an integer one within 32 bits.
     """
     if _is_pinned(problem):
         return 768  # whichever way round the product is
-    fits = caches.l2 // 4 // (max(problem.columns, 4) * problem.dtype.itemsize)
-    return min(max(fits, 4096 // problem.dtype.itemsize, 768), 2048 * steps)
+    size = atom.formats[1].itemsize
+    fits = caches.l2 // 4 // (max(problem.columns, 4) * size)
+    return min(max(fits, 4096 // size, 768), 2048 * atom.depth)
 
 
 def _folded(steps: int, problem: Problem, target: Target, caches: Caches) -> Method | str:
@@ -226,14 +284,14 @@ def _folded(steps: int, problem: Problem, target: Target, caches: Caches) -> Met
         return "the tile is too narrow"
     if problem.depth < 64:
         return "K is too short to pay for folding"
-    packs_a = _packs_a_for_vectors(problem)
+    packs_a = _packs_a_for_vectors(problem, atom)
     tiling = OuterTiling(atom, _heights(problem.rows), (width, atom.columns))
-    return Method(tiling, packs_a, (True,) * len(packs_a), _longest(problem, caches, steps))
+    return Method(tiling, packs_a, (True,) * len(packs_a), _longest(problem, atom, caches))
 
 
 def _dot(problem: Problem, target: Target, caches: Caches) -> Method | str:
-    atom = Atom.widest(target, problem.dtype)
-    if problem.dtype.itemsize < 4:
+    atom = _atom(problem, target, rows=1)
+    if atom.dtype.itemsize < 4:
         return "its sums are too narrow to add across lanes"
     if problem.depth < atom.lanes:
         return "K is shorter than a vector"
@@ -242,11 +300,14 @@ def _dot(problem: Problem, target: Target, caches: Caches) -> Method | str:
         (problem.rows,) if problem.rows <= tallest else (tallest, 2 * tallest // 3, tallest // 3)
     )
     tiling = DotTiling(atom, heights, (8, 4) if problem.rows == 1 else (4, 4))
-    packs_a = _packs_a_for_vectors(problem)
-    packs_b = tuple(not term.b.T.has_contiguous_rows for term in problem.terms)
+    packs_a = _packs_a_for_vectors(problem, atom)
+    packs_b = tuple(
+        not b.T.has_contiguous_rows or _is_dequantised(b, problem) for _, b, _ in problem.terms
+    )
     # Memory is fastest in long runs. With several strips, they share a block of B in L1 instead.
     is_one_pass = problem.rows <= tallest and not any(packs_b)
-    return Method(tiling, packs_a, packs_b, 16384 if is_one_pass else 1024)
+    longest = 16384 if is_one_pass else 1024 * atom.length // atom.lanes
+    return Method(tiling, packs_a, packs_b, longest)
 
 
 _FORMS: dict[str, Callable[[Problem, Target, Caches], Method | str]] = {

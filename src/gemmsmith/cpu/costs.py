@@ -6,6 +6,7 @@ every candidate on random shapes on an AVX2 core.
 
 from __future__ import annotations
 
+from gemmsmith.cpu.scaling import period_of, scales_sums
 from gemmsmith.cpu.tiles import DotTiling, Tiling
 from gemmsmith.graph.elementwise import TRANSCENDENTAL
 from gemmsmith.kernel.problem import Problem
@@ -20,7 +21,8 @@ _INSTRUCTIONS = {
 }
 
 
-def multiplying(problem: Problem, tiling: Tiling, segment: int) -> float:
+def multiplying(problem: Problem, tiling: Tiling, segment: int, decoding: float) -> float:
+    """`decoding` is the cycles that a tile spends converting each vector of B."""
     whole, rest = divmod(problem.rows, tiling.height)
     strips = [(tiling.height, whole), (min(h for h in tiling.heights if h >= rest), min(rest, 1))]
     across, left = [], problem.columns
@@ -31,29 +33,43 @@ def multiplying(problem: Problem, tiling: Tiling, segment: int) -> float:
 
     segments = max(-(-problem.depth // segment), 1)
     cycles = 40.0 * segments * (whole + 1)
+    if scales_sums(problem) and (period := period_of(*problem.terms)):
+        segment = min(period, segment)
+    periods = max(-(-problem.depth // segment), 1)
     for height, down in strips:
         for width, count in across:
-            step, ending, steps = _tile(tiling, height, width)
-            cycles += down * count * (step * -(-problem.depth // steps) + ending * segments)
+            step, ending, steps = _tile(tiling, height, width, decoding)
+            turns = max(-(-problem.depth // steps), periods)
+            cycles += down * count * (step * turns + ending * periods)
     return cycles * problem.matrices * len(problem.terms)
 
 
-def _tile(tiling: Tiling, height: int, width: int) -> tuple[float, float, int]:
+def _tile(tiling: Tiling, height: int, width: int, decoding: float) -> tuple[float, float, int]:
     """Cycles for a step of the K loop, cycles to end a segment, and how much of K a step takes."""
     atom = tiling.atom
     is_dot = isinstance(tiling, DotTiling)
     vectors = width if is_dot else width // atom.columns
-    step = max(height * vectors / 2, (height + vectors) / 2, _LATENCY)
+    height //= atom.rows
+    step = max((height / 2 + decoding) * vectors, (height + vectors) / 2, _LATENCY)
     if is_dot:  # its operands come from L2 as fast as L2 can give them
-        return 1.2 * step, 2.5 * height * vectors + 20, atom.lanes
-    return step, height * vectors * (1 if atom.depth == 1 else 2) + 10, atom.depth
+        return 1.2 * step, 2.5 * height * vectors + 20, atom.length
+    return step, height * vectors * (2 if atom.splits_lanes else 1) + 10, atom.depth
+
+
+def decoding(source: View, tiling: Tiling) -> float:
+    """To make a vector of B for a tile out of its stored form."""
+    atom = tiling.atom
+    is_in_order = source.panel_width or atom.depth == 1 or isinstance(tiling, DotTiling)
+    if source.format is atom.formats[1] and is_in_order:
+        return 0.0
+    return (0.5 if source.format.bits > 8 else 1.0) * (atom.length // atom.lanes)
 
 
 def packing(source: View, rows: int, columns: int, lanes: int) -> float:
     """To pack one matrix into contiguous rows."""
     vectors = rows * -(-columns // lanes)
-    dense = (source.dtype.itemsize, 2 * source.dtype.itemsize)
-    if source.column_stride in dense:
+    dense = (source.itemsize, 2 * source.itemsize)
+    if source.column_stride in dense or source.panel_width:
         return 2.5 * vectors + 6 * rows + 30
     return (0.6 if source.row_stride in dense else 1.5) * lanes * vectors + 30
 
@@ -67,7 +83,7 @@ def instructions(program: Program) -> int:
 
 
 def finishing(problem: Problem, lanes: int) -> float:
-    strided = sum(not 0 <= view.column_stride <= 2 * view.dtype.itemsize for view in problem.views)
+    strided = sum(not 0 <= view.column_stride <= 2 * view.itemsize for view in problem.views)
     vectors = -(-problem.columns // lanes)
     per_row = vectors * instructions(problem.epilogue) / 2 + 1.5 * strided * problem.columns
     per_row += 40 * len(problem.epilogue.reductions)

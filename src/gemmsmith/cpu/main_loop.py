@@ -6,19 +6,25 @@ stays in L2 while strips of A, each small enough for L1, are multiplied across i
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import repeat
 
 from gemmsmith import ir
+from gemmsmith.cpu import scaling
+from gemmsmith.cpu.atoms import WordAtom
 from gemmsmith.cpu.blueprint import Blueprint, Region
 from gemmsmith.cpu.packing import pack
+from gemmsmith.cpu.scaling import Scaling
 from gemmsmith.cpu.sinks import Place, Sink, Stretch, drain
 from gemmsmith.cpu.strips import Strip, multiply_strip
 from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.cpu.tiles import UNROLL, Ahead
 from gemmsmith.ir import Int, Span, Value, blocks, when
-from gemmsmith.kernel.views import Matrix, View
+from gemmsmith.kernel.formats import Format, format_of
+from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.views import View
 from gemmsmith.kernel.work import Group, Item, groups
 
 _LEAST_WORK = 16
@@ -28,7 +34,7 @@ _LEAST_WORK = 16
 def main_loop(plan: Blueprint, worker: Worker, first: Value, stop: Value) -> None:
     """Compute the cells from `first` to `stop`."""
     problem, cut = plan.problem, plan.problem.cut
-    ends = cut and cut.ends.matrix(worker.buffer(cut.ends.buffer), ())
+    ends = cut and cut.ends.matrix(worker.buffer, ())
     with plan.grid.items(first, stop) as item:
         with _stretches(item.rows, problem.stretches.rows) as down:
             with groups(cut, ends, item, down.span) as group:
@@ -54,17 +60,24 @@ class _ItemWork:
 
     def __init__(self, plan: Blueprint, worker: Worker, item: Item, group: Group) -> None:
         def matrix(view: View) -> Matrix:
-            return view.matrix(worker.buffer(view.buffer), item.batch, group.number)
+            return view.matrix(worker.buffer, item.batch, group.number)
 
         problem = plan.problem
         self.plan = plan
         self.worker = worker
         spans = [_within(group.depth or Span(0, term.depth), term.depth) for term in problem.terms]
-        pairs = list(zip(problem.terms, spans, strict=True))
-        self.a = [matrix(term.a).at(0, span.start) for term, span in pairs]
-        self.b = [matrix(term.b).at(span.start, 0) for term, span in pairs]
+        self.a: list[Matrix] = []
+        self.b: list[Matrix] = []
+        self.scalings: list[Scaling | None] = []
+        for term, span in zip(problem.terms, spans, strict=True):
+            a, b, rest = matrix(term.a).at(0, span.start), matrix(term.b).at(span.start, 0), None
+            if scaling.scales_sums(problem):
+                a, b, rest = scaling.detached(plan.tiling.atom, scaling.period_of(term), a, b)
+            self.a.append(a)
+            self.b.append(b)
+            self.scalings.append(rest)
         self.depths = [span.size for span in spans]
-        self.sums = [self._in_scratch(region) for region in plan.scratch.sums]
+        self.sums = [self._in_scratch(x, format_of(problem.dtype)) for x in plan.scratch.sums]
         self.column_states = tuple(map(matrix, problem.column_states))
         matrices = tuple(map(matrix, problem.views))
         vectors = plan.tiling.atom.lanes, plan.target.vector_bytes
@@ -78,23 +91,25 @@ class _ItemWork:
 
         with blocks(Span(0, depth), plan.blocks.depth) as segment:
             segments = [_within(segment, own) for own in self.depths]
-            a = self._stage_all(self.a, plan.scratch.a, repeat(rows), segments)
+            a = self._stage_all(0, repeat(rows), segments)
             is_last = ir.as_value(segment.stop == depth)
 
             with blocks(columns, plan.blocks.b_columns) as part:
                 self.worker.check_in(rows.size * part.size * ir.greater(segment.size, _LEAST_WORK))
-                b = self._stage_all(self.b, plan.scratch.b, segments, repeat(part))
+                b = self._stage_all(1, segments, repeat(part))
                 upcoming = _next_block(segment, part, columns, plan.problem.columns, is_last)
 
                 with blocks(Span(0, rows.size), plan.tiling.height) as strip:
                     planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
                     sink = self.sink.at(rows.start + strip.start, part.start)
-                    for i, plane in enumerate(planes):
+                    corner = rows.start + strip.start, segment.start, part.start
+                    for i, (plane, rest) in enumerate(zip(planes, self.scalings, strict=True)):
                         work = Strip(
                             a=a[i].at(strip.start, 0),
                             b=b[i],
                             sums=plane.at(0, part.start - columns.start),
                             ahead=self._ahead(self.b[i], upcoming, segment, rows.size - strip.stop),
+                            scaling=rest and rest.at(*corner),
                             rows=strip.size,
                             columns=self._columns_wanted(part, rows.start + strip.stop),
                             depth=segments[i].size,
@@ -112,17 +127,14 @@ class _ItemWork:
         reach = (ir.greater(row_stop - part.start, 0) + (width - 1)) // width * width
         return ir.lesser(reach, part.size)
 
-    def _stage_all(
-        self,
-        sources: Sequence[Matrix],
-        homes: Sequence[Region | int | None],
-        rows: Iterable[Span],
-        columns: Iterable[Span],
-    ) -> list[Matrix]:
+    def _stage_all(self, side: int, rows: Iterable[Span], columns: Iterable[Span]) -> list[Matrix]:
+        """Each term's block of A, or with `side` 1 of B."""
+        scratch, format = self.plan.scratch, self.plan.tiling.atom.formats[side]
+        sources, homes = (self.b, scratch.b) if side else (self.a, scratch.a)
         staged: list[Matrix] = []
         for source, home, *block in zip(sources, homes, rows, columns, strict=False):
             staged.append(
-                staged[home] if isinstance(home, int) else self._stage(source, home, *block)
+                staged[home] if isinstance(home, int) else self._stage(source, home, format, *block)
             )
         return staged
 
@@ -134,14 +146,17 @@ class _ItemWork:
             return None
         (row, column), height = upcoming, self.plan.tiling.height
         turn = ir.as_value(UNROLL - 1 - (rows_below + (height - 1)) // height)
-        return Ahead(b.at(row + turn * segment.size // UNROLL, column), turn >= 0)
+        codes, share = replace(b, scales=None, zeros=None), ir.greater(turn, 0) * segment.size
+        return Ahead(codes.at(row + share // UNROLL, column), turn >= 0)
 
-    def _stage(self, source: Matrix, region: Region | None, rows: Span, columns: Span) -> Matrix:
+    def _stage(
+        self, source: Matrix, region: Region | None, format: Format, rows: Span, columns: Span
+    ) -> Matrix:
         """A block of an operand where tiles will read it: in place, or packed into `region`."""
         block = source.at(rows.start, columns.start)
         if region is None:
             return block
-        atom, packed = self.plan.tiling.atom, self._in_scratch(region)
+        atom, packed = self.plan.tiling.atom, self._in_scratch(region, format)
         if source.panel_width:  # its panels may be wider, so the block may start inside one
             with blocks(columns, packed.panel_width) as panel:
                 there = packed.at(0, panel.start - columns.start)
@@ -154,10 +169,10 @@ class _ItemWork:
 
     def _finish(self, block: Place, strip: Span, planes: tuple[Matrix, ...]) -> None:
         """Run the epilogue on a strip, but for what its tiles did from their registers."""
-        plan, columns, scratch = self.plan, block.columns.size, self.worker.scratch.pointer()
+        plan, columns = self.plan, block.columns.size
         program, tiling = plan.problem.epilogue, plan.tiling
         buffers = [
-            region.matrix(scratch, buffer.dtype).at(strip.start, 0)
+            self._in_scratch(region, format_of(buffer.dtype)).at(strip.start, 0)
             for region, buffer in zip(plan.scratch.buffers, program.buffers, strict=True)
         ]
         place = Place(
@@ -178,12 +193,13 @@ class _ItemWork:
         with when(bool(program.reductions) or done < columns):
             drain(self.sink, (*planes, *buffers), self.column_states, place, done)
 
-    def _in_scratch(self, region: Region) -> Matrix:
-        return region.matrix(self.worker.scratch.pointer(), self.plan.tiling.atom.dtype)
+    def _in_scratch(self, region: Region, format: Format) -> Matrix:
+        is_folded = bool(region.panel_width) and isinstance(self.plan.tiling.atom, WordAtom)
+        return region.matrix(self.worker.scratch.pointer(), format, is_folded)
 
     def _strip_of(self, plane: Matrix, strip: Span) -> Matrix:
         origin = plane.origin + strip.start * self.plan.scratch.strip_stride
-        return Matrix(origin, plane.dtype, plane.row_stride, plane.column_stride)
+        return Matrix(origin, plane.format, plane.row_stride, plane.column_stride)
 
 
 def _next_block(

@@ -1,69 +1,115 @@
-"""Copies a block of an operand into the layout and dtype that tiles read fastest."""
+"""Copies a block of an operand into the layout and format that tiles read fastest."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from gemmsmith import ir
-from gemmsmith.cpu.atoms import Atom
+from gemmsmith.cpu.atoms import Atom, words
 from gemmsmith.ir import Int, Span, blocks, loop
-from gemmsmith.kernel.views import Matrix
+from gemmsmith.kernel.formats import FORMATS
+from gemmsmith.kernel.matrices import Matrix
 
 _ROWS_AHEAD = 8
+_RUN_BYTES = 1024
+"""How much of each column is converted at once, on its way to being transposed."""
 
 
 @ir.subroutine
 def pack(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
     """Copy `source` to `target`, whose rows are contiguous and padded to whole vectors."""
-    if atom.depth > 1 and target.panel_width:
+    lanes = atom.lanes
+    by_columns = not (source.has_dense_rows or source.panel_width) and source.T.has_dense_rows
+    converts = source.format is not target.format or not source.is_plain
+    if atom.splits_lanes and target.panel_width:
         _interleave(atom, source, target, rows, columns)
-        return
-    atom = replace(atom, depth=1)  # only B is folded
-    if source.has_dense_rows:
-        _copy_rows(atom, source, target, rows, columns)
-        return
-    transposed: Int = 0
-    if not source.panel_width and source.T.has_dense_rows:
-        side = 16 // atom.dtype.itemsize
-        transposed = rows & -side
-        _transpose(atom, source, target, transposed, columns, side)
-    with blocks(Span(0, columns), atom.lanes) as vector:
-        with loop(transposed, rows) as row:
-            elements = [
-                source.load(row, column).to(atom.type) for column in _clamped(vector, atom.lanes)
-            ]
-            target.store(row, vector.start, ir.join(elements))
+    elif by_columns and (target.is_folded or (converts and target.itemsize >= 4)):
+        _convert_and_transpose(lanes, source, target, rows, columns)
+    elif target.is_folded:
+        _fold_rows(lanes, source, target, rows, columns)
+    elif source.has_dense_rows:
+        _copy_rows(lanes if target.panel_width else atom.length, source, target, rows, columns)
+    else:
+        _transpose(lanes, source, target, rows, columns)
 
 
-def _copy_rows(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
+def _copy_rows(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
     """Row by row, which is the order in which memory delivers the source fastest."""
-    step = target.panel_width if target.panel_width and not source.panel_width else atom.lanes
+    step = target.panel_width if target.panel_width and not source.panel_width else lanes
     whole = columns - columns % step
+
+    def move(row: Int, column: Int, j: int, count: Int | None = None) -> None:
+        bits = source.at(0, column).recoded(target.format, row, j, lanes, count)
+        target.at(row, column).address(0, j).store(bits)
+
     with loop(rows) as row:
-        read, write = source.at(row, 0), target.at(row, 0)
         with loop(whole, step=step) as column:
-            here, there = read.at(0, column), write.at(0, column)
-            for j in range(0, step, ir.CACHE_LINE // source.dtype.itemsize):
-                here.address(_ROWS_AHEAD, j).prefetch()
-            for j in range(0, step, atom.lanes):
-                there.store(0, j, atom.vector(here, 0, j))
-        with blocks(Span(whole, columns - whole), atom.lanes) as vector:
-            write.store(0, vector.start, atom.vector(read, 0, vector.start, vector.size))
+            _prefetch(source.at(0, column), row + _ROWS_AHEAD, step)
+            for j in range(0, step, lanes):
+                move(row, column, j)
+        with blocks(Span(whole, columns - whole), lanes) as vector:
+            move(row, vector.start, 0, vector.size)
 
 
-def _transpose(
-    atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int, side: int
+def _fold_rows(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
+    """Gather each column's next few rows into a word, with zeros for the rows past the end."""
+    fold, width = target.format.fold, target.panel_width
+    whole_rows, whole = rows & -fold, columns - columns % width
+
+    def move(row: Int, column: Int, j: int, count: Int | None, live: Int | None = None) -> None:
+        folded = words(source.at(0, column), target.format, row, j, lanes, count, live)
+        target.at(row, column).address(0, j).store(folded)
+
+    with loop(whole_rows, step=fold) as row:
+        with loop(whole, step=width) as column:
+            for i in range(fold):
+                _prefetch(source.at(0, column), row + (i + _ROWS_AHEAD), width)
+            for j in range(0, width, lanes):
+                move(row, column, j, None)
+        with blocks(Span(whole, columns - whole), lanes) as vector:
+            move(row, vector.start, 0, vector.size)
+    with ir.when(whole_rows < rows), blocks(Span(0, columns), lanes) as vector:
+        move(whole_rows, vector.start, 0, vector.size, rows - whole_rows)
+
+
+def _prefetch(source: Matrix, row: Int, columns: int) -> None:
+    for j in range(0, columns, 8 * ir.CACHE_LINE // source.format.bits):
+        source.address(row, j).prefetch()
+
+
+def _transpose(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
+    """From contiguous columns, a few rows at a time. Anything else goes element by element."""
+    done: Int = 0
+    if source.T.has_dense_rows:
+        side = min(16 // target.itemsize, lanes)
+        done = rows & -side
+        with blocks(Span(0, columns), lanes) as vector:
+            lines = [source.T.at(column, 0) for column in _clamped(vector, lanes)]
+            write = target.at(0, vector.start)
+            with loop(done, step=side) as row:
+                pieces = [line.recoded(target.format, 0, row, side) for line in lines]
+                squares = [ir.join(pieces[i::side]) for i in range(side)]
+                for i, transposed in enumerate(ir.transpose_squares(squares)):
+                    write.at(row, 0).address(i, 0).store(transposed)
+    with blocks(Span(0, columns), lanes) as vector:
+        with loop(done, rows) as row:
+            elements = [source.recoded(target.format, row, j, 1) for j in _clamped(vector, lanes)]
+            target.address(row, vector.start).store(ir.join(elements))
+
+
+def _convert_and_transpose(
+    lanes: int, source: Matrix, target: Matrix, rows: Int, columns: Int
 ) -> None:
-    """From contiguous columns, `side` rows at a time."""
-    piece = replace(atom, lanes=side)
-    with blocks(Span(0, columns), atom.lanes) as vector:
-        lines = [source.T.at(column, 0) for column in _clamped(vector, atom.lanes)]
-        write = target.at(0, vector.start)
-        with loop(rows, step=side) as row:
-            pieces = [piece.vector(line, 0, row) for line in lines]
-            squares = [ir.join(pieces[i::side]) for i in range(side)]
-            for i, transposed in enumerate(ir.transpose_squares(squares)):
-                write.at(row, 0).store(i, 0, transposed)
+    """Whole vectors are converted along the columns into a small tile, which is then transposed."""
+    fold = target.format.fold if target.is_folded else 1
+    moved = FORMATS["uint32"] if target.is_folded else target.format
+    stride = _RUN_BYTES + ir.CACHE_LINE
+    tile = Matrix(ir.stack(lanes * stride), target.format, stride, target.itemsize)
+    turned = Matrix(tile.origin, moved, moved.itemsize, stride)
+    with blocks(Span(0, columns), lanes) as vector:
+        with blocks(Span(0, rows), _RUN_BYTES // target.itemsize) as run:
+            corner = run.start, vector.start
+            _copy_rows(lanes * fold, source.at(*corner).T, tile, vector.size, run.size)
+            write = Matrix(target.address(*corner), moved, target.row_stride * fold, moved.itemsize)
+            _transpose(lanes, turned, write, (run.size + (fold - 1)) // fold, lanes)
 
 
 def _interleave(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
@@ -73,10 +119,7 @@ def _interleave(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: 
         lines = [source.T.at(column, 0) for column in _clamped(vector, atom.columns)]
 
         def move(row: Int, count: Int | None) -> None:
-            pieces = [line.load(0, row, atom.depth, count).to(atom.type) for line in lines]
-            if pieces[0].type.lanes == 1:  # each column is one repeated value
-                live = ir.first_lanes(atom.depth if count is None else count, atom.depth)
-                pieces = [ir.select(live, piece, 0) for piece in pieces]
+            pieces = [line.recoded(target.format, 0, row, atom.depth, count) for line in lines]
             target.address(row, vector.start).store(ir.join(pieces))
 
         with loop(whole, step=atom.depth) as row:

@@ -64,8 +64,9 @@ def plan(
     threads = max(threads_for(choice.cycles, threads) >> -tweak.threads, 1)
 
     preferred = blocking.tweaked(blocking.blocks_for(choice, caches), choice, tweak)
+    panel = panel_width(target, choice.method.tiling.atom.dtype)
     for blocks in blocking.shrinking(preferred, choice):
-        scratch, scratch_bytes = lay_out(choice, blocks, panel_width(target, problem.dtype))
+        scratch, scratch_bytes = lay_out(choice, blocks, panel)
         if room is None or threads * scratch_bytes <= room:
             break
     if room is not None and scratch_bytes:
@@ -99,7 +100,7 @@ def threads_for(cycles: float, most: int) -> int:
 def _from_registers(choice: Candidate) -> Program | None:
     """The epilogue in a form whose first sweep can run on a tile's registers, if that pays."""
     problem, tiling, program = choice.problem, choice.method.tiling, choice.problem.epilogue
-    if not isinstance(tiling, OuterTiling) or tiling.atom.depth > 1 or len(problem.terms) != 1:
+    if not isinstance(tiling, OuterTiling) or tiling.atom.splits_lanes or len(problem.terms) != 1:
         return None
     if (
         choice.method.is_triangular
@@ -115,7 +116,7 @@ def _from_registers(choice: Candidate) -> Program | None:
 def _looks_ahead(choice: Candidate) -> bool:
     """It pays when B is used in blocks, and a tile does enough with each line to hide its fetch."""
     problem, (tiling, _, packs_b, *_) = choice.problem, choice.method
-    if not isinstance(tiling, OuterTiling) or tiling.atom.depth > 1 or tiling.height < 4:
+    if not isinstance(tiling, OuterTiling) or tiling.atom.splits_lanes or tiling.height < 4:
         return False
     if choice.streams_b or (is_batch_of_tiny(problem) and problem.depth <= 16):
         return False

@@ -19,14 +19,16 @@ _OVERRUN = 8 * CACHE_LINE
 def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int]:
     """The regions that a kernel needs, and their total size."""
     problem, (tiling, packs_a, packs_b, *_) = choice.problem, choice.method
-    arena = _Arena(problem.dtype.itemsize)
+    arena, atom, size = _Arena(), tiling.atom, problem.dtype.itemsize
+    a_size, b_size = (format.itemsize for format in atom.formats)
 
     def b_block() -> Region:
         if isinstance(tiling, DotTiling):
-            columns = arena.rows(blocks.b_columns, blocks.depth)
+            columns = arena.rows(blocks.b_columns, blocks.depth, b_size)
             return Region(columns.offset, columns.column_stride, columns.row_stride)
-        steps = tiling.atom.depth
-        return arena.panels(blocks.depth, blocks.b_columns, panel // steps, steps)
+        width = panel // atom.depth if atom.splits_lanes else panel
+        depth = round_up(blocks.depth, atom.depth)
+        return arena.panels(depth, blocks.b_columns, width, atom.depth // atom.rows, b_size)
 
     def homes(
         side: Literal["a", "b"], packs: tuple[bool, ...], new: Callable[[], Region]
@@ -35,11 +37,12 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
         return tuple(first if first < i else new() if packs[i] else None for i, first in firsts)
 
     b = homes("b", packs_b, b_block)
-    a = homes("a", packs_a, lambda: arena.rows(blocks.rows, blocks.depth))
+    a = homes("a", packs_a, lambda: arena.rows(blocks.rows, blocks.depth, a_size))
     one_pass = problem.depth <= blocks.depth and blocks.columns == blocks.b_columns
     height = tiling.height if one_pass else blocks.rows
-    sums = tuple(arena.rows(height, blocks.columns) for _ in range(problem.planes))
-    strip_stride = Runtime(0) if one_pass else arena.stride(blocks.columns)
+    columns = round_up(blocks.columns, tiling.widths[-1])
+    sums = tuple(arena.rows(height, columns, size) for _ in range(problem.planes))
+    strip_stride = Runtime(0) if one_pass else _stride(columns * size)
     buffers = tuple(
         arena.buffer(
             buffer.dtype.itemsize,
@@ -52,28 +55,28 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
     return Scratch(a, b, sums, strip_stride, buffers), arena.used + overrun
 
 
+def _stride(size: int) -> Runtime:
+    """An odd number of cache lines, so that neighbours fall in different cache sets."""
+    return Runtime(round_up(size, CACHE_LINE) | CACHE_LINE)
+
+
 class _Arena:
-    def __init__(self, itemsize: int) -> None:
-        self.itemsize = itemsize
+    def __init__(self) -> None:
         self.used = 0
 
-    def stride(self, elements: int) -> Runtime:
-        """An odd number of cache lines, so that neighbours fall in different cache sets."""
-        return Runtime(round_up(elements * self.itemsize, CACHE_LINE) | CACHE_LINE)
+    def rows(self, rows: int, columns: int, itemsize: int) -> Region:
+        stride = _stride(columns * itemsize)
+        return Region(self._take(rows * stride), stride, itemsize)
 
-    def rows(self, rows: int, columns: int) -> Region:
-        stride = self.stride(columns)
-        return Region(self._take(rows * stride), stride, self.itemsize)
-
-    def panels(self, rows: int, columns: int, width: int, steps: int) -> Region:
-        stride = self.stride(rows * width)
+    def panels(self, rows: int, columns: int, width: int, steps: int, itemsize: int) -> Region:
+        stride = _stride(rows * width * itemsize)
         offset = self._take(-(-columns // width) * stride)
-        return Region(offset, width * self.itemsize, steps * self.itemsize, width, stride)
+        return Region(offset, width * itemsize, steps * itemsize, width, stride)
 
     def buffer(self, itemsize: int, width: int, rows: int) -> Region:
-        """With no rows, every row of the product uses the same memory."""
+        """With no rows, every row of the product uses the same memory. A vector may overrun it."""
         size = width * itemsize
-        offset = self._take(round_up(size * max(rows, 1), CACHE_LINE))
+        offset = self._take(round_up(size * max(rows, 1), CACHE_LINE) + CACHE_LINE)
         return Region(offset, Runtime(size if rows else 0), itemsize)
 
     def _take(self, size: int) -> Runtime:

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.cpu.tiles import Sums
+from gemmsmith.cpu.atoms import Sums
 from gemmsmith.ir import Int, Span, Value, blocks, loop, when
+from gemmsmith.kernel.blockwise import by_blocks
 from gemmsmith.kernel.epilogue import Downwards, Epilogue, Fragment
+from gemmsmith.kernel.matrices import Matrix, is_fixed
 from gemmsmith.kernel.program import Program, Reduction, Sweep
 from gemmsmith.kernel.reducers import REDUCERS, Piece
 from gemmsmith.kernel.selections import Top, take
-from gemmsmith.kernel.views import Matrix, is_fixed
 
 _LONGEST_PIECE = 2048
 """Reducers add up a piece in its own precision, so this bounds their rounding error."""
@@ -51,7 +52,7 @@ class Sink:
             ):
                 tile = matrix.at(0, column)
                 for i in range(rows):
-                    for j in range(width - 1, -1, -ir.CACHE_LINE // matrix.dtype.itemsize):
+                    for j in range(width - 1, -1, -ir.CACHE_LINE // matrix.itemsize):
                         tile.address(i, j).prefetch()
 
     def take(self, sums: Sums, column: Int, plane: Matrix) -> None:
@@ -165,16 +166,18 @@ class _Row:
             finish(edge.start, lanes, edge.size)
 
     def _size(self, buffer: int) -> int:
-        return self.buffers[buffer].dtype.itemsize
+        return self.buffers[buffer].itemsize
 
     def _reduce(self, reduction: Reduction, begins: Value, ends: Value) -> None:
-        kind, width, size, inputs, fields = reduction
+        kind, width, size, inputs, fields, block = reduction
         values, *indices = (self.buffers[buffer] for buffer in inputs)
         state = [self.buffers[buffer] for buffer in fields]
         columns = self.place.columns if width is None else Span(0, width)
         # Lanes set the order of a sum, so they follow from its dtype and not from the tile's.
-        piece = Piece(values, columns, self.sink.vector_bytes // max(values.dtype.itemsize, 4))
-        if kind == "take":
+        piece = Piece(values, columns, self.sink.vector_bytes // max(values.itemsize, 4))
+        if block:
+            by_blocks(kind, block, piece, state[0], size)
+        elif kind == "take":
             take(piece, indices[0], state[0], size)
         elif kind in REDUCERS:
             with blocks(columns, _LONGEST_PIECE) as part:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from gemmsmith import ir
+from gemmsmith.cpu.atoms import Sums
+from gemmsmith.cpu.scaling import Scaler, Scaling
 from gemmsmith.cpu.sinks import Sink
-from gemmsmith.cpu.tiles import Ahead, Sums, Tiling
+from gemmsmith.cpu.tiles import Ahead, Tiling
 from gemmsmith.ir import Int, Span, Value, blocks, branch, loop, when
-from gemmsmith.kernel.views import Matrix
+from gemmsmith.kernel.matrices import Matrix
 
 
 class Strip(NamedTuple):
@@ -18,6 +22,7 @@ class Strip(NamedTuple):
     b: Matrix
     sums: Matrix
     ahead: Ahead | None
+    scaling: Scaling | None
     rows: Int
     columns: Int
     depth: Int
@@ -37,54 +42,74 @@ def _multiply(
     tiling: Tiling, height: int, lower: int, strip: Strip, ending: tuple[Sink, Value] | None
 ) -> None:
     # Rows that the strip may lack repeat its last row. Their sums land in padding.
-    a = [strip.a.at(i if i <= lower else ir.lesser(strip.rows - 1, i), 0) for i in range(height)]
+    rows = [i if i <= lower else ir.lesser(strip.rows - 1, i) for i in range(height)]
+    tiles = _Tiles(tiling, strip, rows)
     *wide, narrowest = tiling.widths
     done: Int = 0
     for width in wide:
         reach = strip.columns
-        if strip.b.panel_width == width:  # its padding lets a wide tile take a wide remainder
-            reach += narrowest - 1
+        if strip.b.panel_width == width and strip.scaling is None:
+            reach += narrowest - 1  # its padding lets a wide tile take a wide remainder
         stop = reach - (reach - done) % width
         with loop(done, stop, step=width) as column:
             if ending and width == tiling.width:
-                _main_tile(tiling, strip, a, column, *ending)
+                _main_tile(tiles, column, *ending)
             else:
-                _keep(_tile(tiling, strip, a, column, width), strip, column)
+                _keep(tiles.sums(column, width), strip, column)
         done = stop
     with blocks(Span(done, strip.columns - done), narrowest) as edge:
-        _keep(_tile(tiling, strip, a, edge.start, narrowest, edge.size), strip, edge.start)
+        _keep(tiles.sums(edge.start, narrowest, edge.size), strip, edge.start)
 
 
-def _main_tile(
-    tiling: Tiling, strip: Strip, a: list[Matrix], column: Value, sink: Sink, is_last: Value
-) -> None:
+class _Tiles:
+    """Generates the tiles of a strip, which have these of its rows."""
+
+    def __init__(self, tiling: Tiling, strip: Strip, rows: list[Int]) -> None:
+        self.tiling, self.strip = tiling, strip
+        self.a = [strip.a.at(row, 0) for row in rows]
+        self.scaler = strip.scaling and Scaler(
+            strip.scaling, tiling.atom, self.a, rows, strip.depth
+        )
+
+    def sums(self, column: Int, width: int, count: Int | None = None) -> Sums:
+        """One tile's sums over this segment of K, plus those of the segments before it."""
+        strip, type = self.strip, self.strip.sums.format.carried
+        multiply = partial(self._over, column, width, count)
+        if self.scaler is None:
+            segment = [[x.to(type) for x in row] for row in multiply(Span(0, strip.depth))]
+        else:
+            zeros = [ir.constant(0, type.vector(lanes)) for lanes in self.tiling.vectors(width)]
+            segment = self.scaler.sums(multiply, [zeros] * len(self.a), column, count)
+        totals = [[ir.Variable(vector) for vector in row] for row in segment]
+        with when(strip.resumed):
+            kept = strip.sums.at(0, column)
+            for i, row in enumerate(totals):
+                for j, total in enumerate(row):
+                    total.value += kept.load(i, j * total.type.lanes, total.type.lanes)
+        return [[total.value for total in row] for row in totals]
+
+    def _over(self, column: Int, width: int, count: Int | None, span: Span) -> Sums:
+        a, b = [row.at(0, span.start) for row in self.a], self.strip.b.at(span.start, column)
+        if b.zeros is not None:  # they hold for the whole of a period
+            b = replace(b, zeros=b.zeros.repeated_row(0))
+        ahead = self.strip.ahead and self.strip.ahead.at(span.start, column)
+        return self.tiling.multiply(a, b, ahead, width, span.size, count)
+
+
+def _main_tile(tiles: _Tiles, column: Value, sink: Sink, is_last: Value) -> None:
+    strip, height, width = tiles.strip, len(tiles.a), tiles.tiling.width
     with when(is_last):
-        sink.prefetch(len(a), column, tiling.width)
-    sums = _tile(tiling, strip, a, column, tiling.width)
+        sink.prefetch(height, column, width)
+    sums = tiles.sums(column, width)
     if not sink.from_registers:
         _keep(sums, strip, column)
         return
-    is_whole = (column + tiling.width <= strip.columns) & (strip.rows == len(a))
+    is_whole = (column + width <= strip.columns) & (strip.rows == height)
     with branch(is_last & is_whole) as (finished, unfinished):
         with finished:
             sink.take(sums, column, strip.sums)
         with unfinished:
             _keep(sums, strip, column)
-
-
-def _tile(
-    tiling: Tiling, strip: Strip, a: list[Matrix], column: Int, width: int, count: Int | None = None
-) -> Sums:
-    """One tile's sums over this segment of K, plus those of the segments before it."""
-    ahead = strip.ahead and strip.ahead.at(column)
-    segment = tiling.multiply(a, strip.b.at(0, column), ahead, width, strip.depth, count)
-    totals = [[ir.Variable(vector) for vector in row] for row in segment]
-    with when(strip.resumed):
-        kept = strip.sums.at(0, column)
-        for i, row in enumerate(totals):
-            for j, total in enumerate(row):
-                total.value += kept.load(i, j * total.type.lanes, total.type.lanes)
-    return [[total.value for total in row] for row in totals]
 
 
 def _keep(sums: Sums, strip: Strip, column: Int) -> None:

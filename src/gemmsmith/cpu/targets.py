@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
+from gemmsmith.cpu import instructions as dots
+from gemmsmith.cpu.instructions import DotProduct
 from gemmsmith.ir import Machine
 from gemmsmith.jit import compiler
 
@@ -17,6 +20,22 @@ class Target:
     vector_bytes: int
     registers: int
     requires: tuple[str, ...] = ()
+    instructions: tuple[DotProduct, ...] = ()  # best first
+
+    def extended(self, name: str, features: Sequence[str], *instructions: DotProduct) -> Target:
+        """This target with more of LLVM's features, and the instructions that they bring."""
+        listed = ",".join(filter(None, [self.machine.features, *(f"+{x}" for x in features)]))
+        traits = (*self.machine.traits, *(instruction.name for instruction in instructions))
+        return replace(
+            self,
+            name=name,
+            machine=self.machine._replace(features=listed, traits=traits),
+            requires=(*self.requires, *features),
+            instructions=(*instructions, *self.instructions),
+        )
+
+    def without(self, unwanted: Container[DotProduct]) -> Target:
+        return replace(self, instructions=tuple(x for x in self.instructions if x not in unwanted))
 
     @property
     def runs_here(self) -> bool:
@@ -35,29 +54,43 @@ def _triple(family: str) -> str:
 _LEVEL_3 = ("avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _LEVEL_4 = (*_LEVEL_3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
-AVX512 = Target(
-    "avx512",
-    Machine(_triple("x86_64"), "x86-64-v4", traits=("half", "masked stores")),
-    vector_bytes=64,
-    registers=32,
-    requires=_LEVEL_4,
-)
 AVX2 = Target(
     "avx2",
     Machine(_triple("x86_64"), "x86-64-v3", traits=("half",)),
     vector_bytes=32,
     registers=16,
     requires=_LEVEL_3,
-)
+).extended("avx2", (), dots.PMADDUBSW, dots.PMADDWD)
+AVX2_VNNI = AVX2.extended("avx2-vnni", ["avxvnni"], dots.VPDPBUSD, dots.VPDPWSSD)
+AVX512 = Target(
+    "avx512",
+    Machine(_triple("x86_64"), "x86-64-v4", traits=("half", "masked stores", "lookup")),
+    vector_bytes=64,
+    registers=32,
+    requires=_LEVEL_4,
+).extended("avx512", (), dots.PMADDUBSW, dots.PMADDWD)
+AVX512_VNNI = AVX512.extended("avx512-vnni", ["avx512vnni"], dots.VPDPBUSD, dots.VPDPWSSD)
+AVX512_BF16 = AVX512_VNNI.extended("avx512-bf16", ["avx512bf16"], dots.VDPBF16PS)
 NEON = Target(
     "neon",
     Machine(_triple("aarch64"), "generic", "+neon", traits=("half",)),
     vector_bytes=16,
     registers=32,
 )
+NEON_DOT = NEON.extended("neon-dot", ["dotprod"], dots.SDOT, dots.UDOT)
+NEON_I8MM = NEON_DOT.extended("neon-i8mm", ["i8mm"], dots.SMMLA, dots.UMMLA)
+NEON_BF16 = NEON_I8MM.extended("neon-bf16", ["bf16"], dots.BFMMLA, dots.BFDOT)
 PORTABLE = Target("portable", _BASELINE, vector_bytes=16, registers=16)
+if _BASELINE.family == "x86_64":  # SSE2 has no product of 32-bit integers
+    PORTABLE = PORTABLE.extended("portable", (), dots.PMADDWD)
 
-TARGETS = {target.name: target for target in (AVX512, AVX2, NEON, PORTABLE)}
+TARGETS = {
+    target.name: target
+    for target in (
+        *(AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2),
+        *(NEON_BF16, NEON_I8MM, NEON_DOT, NEON, PORTABLE),
+    )
+}
 """Best first."""
 
 

@@ -12,19 +12,17 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.cpu.atoms import Atom
+from gemmsmith.cpu.atoms import Atom, Sums
 from gemmsmith.ir import Int, Value, Variable, loop
-from gemmsmith.kernel.views import Matrix
-
-Sums = list[list[Value]]
+from gemmsmith.kernel.matrices import Matrix
 
 UNROLL = 4
-"""Steps of K in each turn of a whole outer tile's loop. Each turn prefetches one row."""
+"""Steps of K in each turn of a whole outer tile's loop. Each turn prefetches for one."""
 
 _BYTES_AHEAD = 256
 """How far along its rows an unpacked B is prefetched. The hardware loses track of so many."""
@@ -36,8 +34,8 @@ class Ahead(NamedTuple):
     block: Matrix
     is_due: Value
 
-    def at(self, column: Int) -> Ahead:
-        return Ahead(self.block.at(0, column), self.is_due)
+    def at(self, k: Int, column: Int) -> Ahead:
+        return Ahead(self.block.at(k // UNROLL, column), self.is_due)
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,10 @@ class Tiling(ABC):
         count: Int | None,
     ) -> Sums: ...
 
+    @abstractmethod
+    def vectors(self, width: int) -> list[int]:
+        """The lanes of each vector in a row of the sums."""
+
 
 @dataclass(frozen=True)
 class OuterTiling(Tiling):
@@ -82,19 +84,21 @@ class OuterTiling(Tiling):
         count: Int | None,
     ) -> Sums:
         atom, starts = self.atom, range(0, width, self.atom.columns)
-        sums = [[Variable(atom.zero()) for _ in starts] for _ in a]
-        mask = None if b.panel_width else count  # panels are padded
+        groups = [a[i : i + atom.rows] for i in range(0, len(a), atom.rows)]
+        sums = [[Variable(atom.zero()) for _ in starts] for _ in groups]
+        mask = None if b.panel_width and b.is_plain else count  # panels are padded
+        word = max(atom.depth, b.format.fold if b.is_folded else 1)
 
-        def advance(k: Int, steps: int, live: Int | None = None) -> None:
-            a_here, b_here = [row.at(0, k) for row in a], b.at(k, 0)
+        def advance(k: Int, steps: Iterable[Int], live: Int | None = None) -> None:
+            """`k` is the start of a word of B, and `steps` count from there."""
+            a_here, b_here = [[row.at(0, k) for row in rows] for rows in groups], b.at(k, 0)
             tile = [[total.value for total in row] for row in sums]
-            for step in range(0, steps, atom.depth):
+            for step in steps:
                 if not b.panel_width and ahead is None and count is None:
-                    for j in range(0, width, ir.CACHE_LINE // b.dtype.itemsize):
-                        (b_here.address(step, j) + _BYTES_AHEAD).prefetch()
-                vectors = [atom.vector(b_here, step, j, mask) for j in starts]
-                for i, row in enumerate(a_here):
-                    element = atom.broadcast(row, 0, step, live)
+                    _prefetch_along(b_here.at(step, 0), atom.depth, width)
+                vectors = [atom.of_b(b_here, step, j, mask, live) for j in starts]
+                for i, rows in enumerate(a_here):
+                    element = atom.of_a(rows, step, live)
                     for j, vector in enumerate(vectors):
                         tile[i][j] = atom.multiply_add(element, vector, tile[i][j])
             for totals, values in zip(sums, tile, strict=True):
@@ -104,25 +108,36 @@ class OuterTiling(Tiling):
         def run(first: Int, stop: Int, steps: int, prefetched: Matrix | None = None) -> Int:
             with loop(first, stop, step=steps) as k:
                 if prefetched is not None:
-                    _prefetch_row(prefetched, k >> (UNROLL.bit_length() - 1), width)
+                    _prefetch_rows(
+                        prefetched, k >> (UNROLL.bit_length() - 1), steps // UNROLL, width
+                    )
                 if steps == atom.depth or _unrolls():
-                    advance(k, steps)
+                    advance(k, range(0, steps, atom.depth))
                 else:
                     with loop(k, k + steps, step=atom.depth) as step:
-                        advance(step, atom.depth)
+                        advance(*_in_word(step, word, atom))
             return stop
 
         done: Int = 0
         if (len(a), width) == (self.height, self.width) and count is None:
-            steps = UNROLL * atom.depth
+            steps = max(UNROLL * atom.depth, word)
             if ahead is not None:
                 done = run(0, ir.select(ahead.is_due, depth & -steps, 0), steps, ahead.block)
             done = run(done, depth & -steps, steps)
-        done = run(done, depth & -atom.depth, atom.depth)
+        whole = depth & -atom.depth
+        with loop(done, whole, step=atom.depth) as k:
+            advance(*_in_word(k, word, atom))
         if atom.depth > 1:
-            with ir.when(done < depth):
-                advance(done, atom.depth, depth - done)
-        return [atom.totals([total.value for total in row]) for row in sums]
+            with ir.when(whole < depth):
+                advance(*_in_word(whole, word, atom), depth - whole)
+        return [row for totals in sums for row in atom.totals([total.value for total in totals])]
+
+    def vectors(self, width: int) -> list[int]:
+        return [width] if self.atom.splits_lanes else [self.atom.lanes] * (width // self.atom.lanes)
+
+
+def _in_word(k: Int, word: int, atom: Atom) -> tuple[Int, list[Int]]:
+    return (k, [0]) if word == atom.depth else (k & -word, [k & (word - 1)])
 
 
 def _unrolls() -> bool:
@@ -130,12 +145,27 @@ def _unrolls() -> bool:
     return not ir.machine_is("aarch64")
 
 
-def _prefetch_row(ahead: Matrix, row: Value, width: int) -> None:
-    """As many lines as a row has. If it is the columns that are contiguous, they take turns."""
-    per_line = ir.CACHE_LINE // ahead.dtype.itemsize
-    turn = 0 if ahead.has_contiguous_rows else row & (min(per_line, width) - 1)
-    for j in range(0, width, per_line):
-        ahead.address(row - turn, turn + j).prefetch(level=2)
+def _prefetch_along(b: Matrix, rows: int, width: int) -> None:
+    for i in range(rows):
+        for j in range(0, width, _per_line(b)):
+            (b.address(i, j) + _BYTES_AHEAD).prefetch()
+
+
+def _prefetch_rows(ahead: Matrix, first: Value, rows: int, width: int) -> None:
+    """As many lines as these rows have. If the columns are contiguous, they take turns."""
+    per_line = _per_line(ahead)
+    if ahead.panel_width:
+        for offset in range(0, rows * width * ahead.format.bits // 8, ir.CACHE_LINE):
+            (ahead.address(first, 0) + offset).prefetch(level=2)
+        return
+    for row in (first + i for i in range(rows)):
+        turn = 0 if ahead.has_contiguous_rows else row & (min(per_line, width) - 1)
+        for j in range(0, width, per_line):
+            ahead.address(row - turn, turn + j).prefetch(level=2)
+
+
+def _per_line(matrix: Matrix) -> int:
+    return 8 * ir.CACHE_LINE // matrix.format.bits
 
 
 @dataclass(frozen=True)
@@ -159,20 +189,23 @@ class DotTiling(Tiling):
         sums = [[Variable(atom.zero()) for _ in columns] for _ in a]
 
         def advance(k: Int, live: Int | None) -> None:
-            rows = [atom.vector(row, 0, k, live) for row in a]
+            rows = [atom.along_a(row, k, live) for row in a]
             for j, column in enumerate(columns):
-                vector = atom.vector(column, 0, k, live)
+                vector = atom.along_b(column, k, live)
                 for i, row in enumerate(rows):
                     sums[i][j].value = atom.multiply_add(row, vector, sums[i][j].value)
 
-        per_line = max(ir.CACHE_LINE // (atom.lanes * b.dtype.itemsize), 1) if _unrolls() else 1
-        lines = depth & -(per_line * atom.lanes)
-        with loop(lines, step=per_line * atom.lanes) as k:
-            for step in range(per_line):
-                advance(k + step * atom.lanes, None)
-        with loop(lines, depth, step=atom.lanes) as k:
-            advance(k, ir.lesser(depth - k, atom.lanes))
+        steps = max(ir.CACHE_LINE // atom.formats[1].itemsize, atom.length)
+        steps = steps if _unrolls() else atom.length
+        with loop(depth & -steps, step=steps) as k:
+            for step in range(0, steps, atom.length):
+                advance(k + step, None)
+        with loop(depth & -steps, depth, step=atom.length) as k:
+            advance(k, ir.lesser(depth - k, atom.length))
         return [[_totals([total.value for total in row])] for row in sums]
+
+    def vectors(self, width: int) -> list[int]:
+        return [width]
 
 
 def _totals(vectors: Sequence[Value]) -> Value:

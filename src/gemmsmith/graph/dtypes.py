@@ -18,19 +18,27 @@ _NUMPYS_OWN = {
 }
 
 # Known by name, because importing ml_dtypes can take a second. Whoever has such an array has paid.
-_FROM_ML_DTYPES = ("bfloat16",)
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+_FROM_ML_DTYPES = ("bfloat16", *_FLOAT8)
+
+
+def named(name: str) -> DType:
+    """One of NumPy's dtypes, or of ml_dtypes'."""
+    home = np if hasattr(np, name) else importlib.import_module("ml_dtypes")
+    return np.dtype(getattr(home, name))  # type: ignore[no-any-return]
 
 
 def supported(dtype: Any, what: str) -> DType:
     """`dtype` in native byte order, or a TypeError that blames `what`."""
     if isinstance(dtype, str) and dtype in _FROM_ML_DTYPES:
-        dtype = getattr(importlib.import_module("ml_dtypes"), dtype)
+        dtype = named(dtype)
     given = np.dtype(dtype)
     native = given if given.isnative else given.newbyteorder()
     if native not in _NUMPYS_OWN and not is_narrow(native):
         raise TypeError(
             f"{what} has dtype {given}; the supported dtypes are bool, the integers, "
-            "float16, bfloat16, float32, float64, complex64 and complex128"
+            "float8_e4m3fn, float8_e5m2, float16, bfloat16, float32, float64, "
+            "complex64 and complex128"
         )
     return _NUMPYS_OWN.get(native, native)
 
@@ -38,6 +46,10 @@ def supported(dtype: Any, what: str) -> DType:
 def is_narrow(dtype: DType) -> bool:
     """Whether this is a float with fewer bits than float32."""
     return dtype.type.__name__ in ("float16", *_FROM_ML_DTYPES)
+
+
+def is_float8(dtype: DType) -> bool:
+    return dtype.type.__name__ in _FLOAT8
 
 
 def is_float(dtype: DType) -> bool:
@@ -62,14 +74,18 @@ def carried(dtype: DType) -> DType:
     return FLOAT32 if is_narrow(dtype) else dtype
 
 
-def of_product(a: DType, b: DType) -> DType:
+def of_product(a: DType | None, b: DType | None) -> DType:
+    """None stands for a quantised operand, which like FP8 takes the type of a proper float."""
+    if a is None or b is None or is_float8(a) or is_float8(b):
+        proper = (x for x in (a, b) if x is not None and rank(x) and not is_float8(x))
+        return next(proper, FLOAT32)
     if a in INTEGERS and b in INTEGERS and a.itemsize == b.itemsize == 1:
         return INT32
     return promoted(a, b)
 
 
 def promoted(a: DType, b: DType) -> DType:
-    """`np.result_type`, which has no answer for bfloat16 with float16 or a wide integer."""
+    """`np.result_type`, which has no answer for some pairs with one of ml_dtypes' floats."""
     try:
         return supported(np.result_type(a, b), "the result")
     except np.exceptions.DTypePromotionError:

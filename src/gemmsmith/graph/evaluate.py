@@ -50,8 +50,19 @@ def _compute(node: Node, *args: Array) -> Any:
         case "complex":
             return np.ascontiguousarray(np.stack(args, axis=-1)).view(node.dtype)[..., 0]
         case "reduce":
-            kind, axis, size, field = node.detail
+            kind, axis, size, field, block = node.detail
+            if block:
+                return _by_blocks(kind, axis, block, args[0])
             return _state(kind, axis, size, *args)[field]
+        case "spread":
+            _, axis, size, _, block = node.detail
+            return args[0].take(np.arange(size) // block, axis)
+        case "dequantize":
+            return node.detail.reference(node.shape, carried(node.dtype), *args)
+        case "encode":
+            return node.detail.reference_codes(args[0])
+        case "decode":
+            return node.detail.reference(args[0])
         case "checked":
             check_indices(args[0], node.detail)
             return args[0]
@@ -75,6 +86,14 @@ def _in_groups(product: Node, a: Array, b: Array, ends: Array) -> Array:
         else:
             result[group] = a[..., start:stop] @ b[..., start:stop, :]
     return result
+
+
+def _by_blocks(kind: str, axis: int, block: int, x: Array) -> Any:
+    starts = np.arange(0, x.shape[axis], block)
+    if kind != "pairs":
+        return getattr(np, f"{kind}imum").reduceat(x, starts, axis)
+    places = 4 * (np.arange(x.shape[axis]) % 2)
+    return np.add.reduceat((x & 15) << places.reshape(-1, *[1] * (x.ndim - 1 - axis)), starts, axis)
 
 
 def _state(kind: str, axis: int, size: int, x: Array, *indices: Array) -> Sequence[Any]:

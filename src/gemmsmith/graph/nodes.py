@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -30,6 +30,9 @@ class Node:
     | "repeat"      | the axis along which its values repeat, up to its second argument    |
     | "total"       | (the sum, in order, of the slices of a split product)                |
     | "reduce"      | a `states.Reduce`                                                    |
+    | "spread"      | a `states.Reduce`; each value is repeated for its block              |
+    | "dequantize"  | a `coding.Coding`                                                    |
+    | "encode"      | a `coding.Codec`; element-wise, like its inverse, "decode"           |
     | "checked"     | the length of the axis that its argument's values must index         |
     | anything else | element-wise, on arguments that are already converted                |
     """
@@ -54,7 +57,10 @@ class Node:
 
 
 VIEWS = frozenset({"axes", "slice", "reshape"})
-_STRUCTURAL = VIEWS | {"input", "constant", "matmul", "reduce", "checked", "repeat", "total"}
+_STRUCTURAL = VIEWS | {
+    *("input", "constant", "matmul", "reduce", "checked"),
+    *("repeat", "total", "spread", "dequantize"),
+}
 _interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 
 
@@ -92,6 +98,14 @@ def in_order(
             pending.append((current, True))
             pending.extend((arg, False) for arg in reversed(current.args))
     return list(ordered)
+
+
+def rewritten(roots: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:
+    """The roots, with `change` applied to every node after its arguments."""
+    rebuilt: dict[Node, Node] = {}
+    for old in in_order(roots):
+        rebuilt[old] = change(with_args(old, [rebuilt[arg] for arg in old.args]))
+    return [rebuilt[root] for root in roots]
 
 
 def substituted(

@@ -83,7 +83,7 @@ def nan_to_num(
 ) -> Any:
     if x.dtype.kind == "c":
         raise refusal("np.nan_to_num of complex values", "Apply it to `.real` and `.imag`.")
-    if x.dtype.kind != "f":
+    if not issubclass(x.dtype.type, np.floating):  # NumPy leaves ml_dtypes' floats alone too
         return x.copy()
     largest = float(np.finfo(x.dtype).max)
     finite = np.where(x == np.inf, largest if posinf is None else posinf, x)

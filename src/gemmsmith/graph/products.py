@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from gemmsmith.graph import dtypes, tracing, views
+from gemmsmith.graph import coding, dtypes, tracing, views
 from gemmsmith.graph.dtypes import DType
-from gemmsmith.graph.elementwise import broadcast, convert
+from gemmsmith.graph.elementwise import broadcast, combine, convert
 from gemmsmith.graph.errors import at_least
 from gemmsmith.graph.nodes import Node, Shape, node
 
-ALGORITHMS = ("3m",)
+ALGORITHMS = ("3m", "bf16x3", "bf16x9")
 
 
 class Product(NamedTuple):
@@ -62,7 +63,7 @@ def ragged_matmul(a: Node, b: Node, ends: Node, dtype: DType | None, how: Produc
         return _product([a, b, ends], (ends.size, m, n), dtype, how._replace(cut="depth"))
     if b.ndim == 3:
         return _product([a, b, ends], (m, n), dtype, how._replace(cut="rows"))
-    turned = [views.transpose(b), views.swapaxes(a, 1, 2), ends]
+    turned = [coding.turned(b), coding.turned(a), ends]
     return views.transpose(_product(turned, (n, m), dtype, how._replace(cut="rows")))
 
 
@@ -73,14 +74,31 @@ def per_group(values: Node, ends: Node, axis: int) -> Node:
     return node("repeat", [values, ends], shape, values.dtype, axis)
 
 
+def dtype_of(a: Node, b: Node) -> DType:
+    return dtypes.of_product(*(None if coding.is_quantized(x) else x.dtype for x in (a, b)))
+
+
 def _product(args: list[Node], shape: Shape, dtype: DType | None, how: Product) -> Node:
-    dtype = dtype or dtypes.of_product(args[0].dtype, args[1].dtype)
+    dtype = dtype or dtype_of(*args[:2])
     if how.algorithm == "3m" and dtype.kind != "c":
         raise ValueError(f"algorithm '3m' is for complex products, and this one is {dtype}")
+    if how.algorithm in ("bf16x3", "bf16x9") and dtype != dtypes.FLOAT32:
+        raise ValueError(
+            f"algorithm {how.algorithm!r} is for float32 products, and this one is {dtype}"
+        )
     if how.split_k:
         how = how._replace(split_k=min(how.split_k, max(args[0].shape[-1], 1)))
     summed = dtypes.INT32 if dtype.itemsize == 1 and not dtypes.is_float(dtype) else dtype
-    return convert(node("matmul", args, shape, summed, how), dtype)
+    operands, scales = zip(*map(coding.unscaled, args), strict=True)
+    if dtypes.real_part(dtype) == dtypes.FLOAT64:
+        wide = dtypes.FLOAT64
+        operands = tuple(
+            coding.with_dtype(x, wide) if coding.is_quantized(x) else x for x in operands
+        )
+    product = convert(node("matmul", operands, shape, summed, how), dtype)
+    for scale in chain.from_iterable(scales):
+        product = combine("multiply", [product, convert(scale, dtype)], dtype)
+    return product
 
 
 def _matrix_shape(a: Shape, b: Shape) -> Shape:

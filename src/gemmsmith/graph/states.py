@@ -9,6 +9,9 @@
 | moments               | the count, the mean, and the sum of squared deviations          |
 | largest, smallest     | `size` values, best first, and their indices                    |
 | take                  | the values at `size` indices, which are the second argument     |
+| pairs                 | a byte for each block of two, whose low four bits it takes      |
+
+With a `block`, a "max" or a "min" has a value for each block of that length.
 
 States of neighbouring stretches merge into the state of the whole. That one rule serves
 reductions over several axes, and reductions that threads share.
@@ -29,7 +32,7 @@ from gemmsmith.graph.nodes import Node, Shape, constant, node
 
 State = list[Node]
 
-SELECTIONS = ("largest", "smallest", "take")
+SELECTIONS = ("largest", "smallest", "take", "pairs")
 ROUNDING = ("sum", "prod", "logsumexp", "moments")
 """The kinds whose bits depend on how the axis is cut up."""
 
@@ -41,6 +44,7 @@ class Reduce(NamedTuple):
     axis: int
     size: int
     field: int
+    block: int = 0
 
 
 def field_dtypes(kind: str, dtype: DType) -> tuple[DType, ...]:
@@ -76,8 +80,29 @@ def reduce(kind: str, x: Node, axis: int, size: int = 1, indices: Node | None = 
     ]
 
 
+def reduce_blocks(kind: str, x: Node, axis: int, block: int) -> Node:
+    """One value for each block along an axis that is not empty. The last block may be short."""
+    size = -(-x.shape[axis] // block)
+    if size == x.shape[axis]:
+        return x
+    if size == 1 and kind != "pairs":
+        return reduce(kind, x, axis)[0]
+    shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+    return node("reduce", [x], shape, x.dtype, Reduce(kind, axis, size, 0, block))
+
+
+def spread(x: Node, axis: int, block: int, length: int) -> Node:
+    """Each block's value for all its elements, or for broadcasting if there is only one."""
+    if x.shape[axis] in (1, length):
+        return x
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    return node("spread", [x], shape, x.dtype, Reduce("spread", axis, length, 0, block))
+
+
 def fields_of(field: Node) -> State:
     """The whole state that a "reduce" node is a field of."""
+    if field.detail.block:
+        return [field]
     x, *indices = field.args
     return reduce(field.detail.kind, x, field.detail.axis, field.detail.size, *indices)
 
@@ -122,7 +147,7 @@ def merge(kind: str, parts: Sequence[Node], axis: int, size: int = 1, spacing: i
 
 def merge_stretches(field: Node, parts: Sequence[Node], stretch: int) -> State:
     """`fields_of(field)`, from the states of the stretches of its axis, which lie end to end."""
-    kind, axis, size, _ = field.detail
+    kind, axis, size, *_ = field.detail
     last = field.ndim - 1
     rows = [views.moveaxis(part, axis, last) for part in parts]
     if kind == "take":

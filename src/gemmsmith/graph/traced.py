@@ -137,7 +137,7 @@ class Traced(NDArrayOperatorsMixin):
         raise refusal(f"the array attribute .{name}")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(map(is_planar, inputs)) and "out" not in options:
+        if any(map(is_composite, inputs)) and "out" not in options:
             return NotImplemented
         if method != "__call__":
             return _stand_in((ufunc, method), f"np.{ufunc.__name__}.{method}", inputs, options)
@@ -193,8 +193,8 @@ for _name in vars(NDArrayOperatorsMixin):
         setattr(Traced, _name, _in_place(_name))
 
 
-def is_planar(x: Any) -> bool:
-    """Whether this is a `Planar`, which this layer knows only as two planes that can be joined."""
+def is_composite(x: Any) -> bool:
+    """Whether this is a `Planar` or a `Quantized`: arrays that can be joined into one."""
     return hasattr(type(x), "_joined")
 
 
@@ -203,7 +203,7 @@ def as_term(x: Any) -> Term:
         return x.node
     if isinstance(x, Node) or type(x) in (int, float, complex):
         return x  # type: ignore[no-any-return]
-    if is_planar(x):
+    if is_composite(x):
         return as_term(x._joined())
     is_number = isinstance(x, int | float | complex | np.generic)
     if is_number or isinstance(x, list | tuple) or (type(x) is np.ndarray and not x.ndim):

@@ -52,10 +52,27 @@ from gemmsmith.ir.operations import (
 )
 from gemmsmith.ir.records import map_leaves
 from gemmsmith.ir.structs import WORD, Cell, Field, Struct
-from gemmsmith.ir.types import BOOL, F16, F32, F64, I8, I16, I32, I64, PTR, U8, U16, U32, U64, Type
+from gemmsmith.ir.types import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    PTR,
+    U8,
+    U16,
+    U32,
+    U64,
+    Type,
+)
 from gemmsmith.ir.values import Int, Number, Value, as_value, constant, constants, unify
 
 __all__ = [
+    "BF16",
     "BOOL",
     "CACHE_LINE",
     "F16",

@@ -12,7 +12,8 @@ from llvmlite import ir as llvm
 class Type(NamedTuple):
     """A scalar type, or with `lanes` above 1 a vector of them.
 
-    `kind` is NumPy's letter ("f", "i", "u" or "b"), or "p" for a pointer.
+    `kind` is NumPy's letter ("f", "i", "u" or "b"), "p" for a pointer, or "h" for a bfloat16,
+    which only intrinsics take.
     """
 
     kind: str
@@ -58,10 +59,17 @@ class Type(NamedTuple):
         return _lower(self)
 
 
+class _BFloatType(llvm.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 @cache
 def _lower(type: Type) -> Any:
     if type.lanes > 1:
         return llvm.VectorType(_lower(type.scalar), type.lanes)
+    if type.kind == "h":
+        return _BFloatType()
     if type.is_float:
         return {16: llvm.HalfType, 32: llvm.FloatType, 64: llvm.DoubleType}[type.bits]()
     return llvm.PointerType() if type.kind == "p" else llvm.IntType(type.bits)
@@ -71,4 +79,5 @@ BOOL = Type("b", 1)
 U8, U16, U32, U64 = (Type("u", bits) for bits in (8, 16, 32, 64))
 I8, I16, I32, I64 = (Type("i", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
+BF16 = Type("h", 16)
 PTR = Type("p", 64)

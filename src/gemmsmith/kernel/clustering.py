@@ -9,11 +9,12 @@ from dataclasses import replace
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.nodes import Node, in_order
 from gemmsmith.graph.states import ROUNDING, SELECTIONS
+from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.fusion import Cluster, Rules, frame, is_inlined
 from gemmsmith.kernel.problem import Stretches
 
-MOST_PRODUCTS = 8
-"""Enough for a gated pair of complex products. More blocks of B would crowd each other in L2."""
+MOST_PRODUCTS = 9
+"""Enough for "bf16x9", or a gated pair of complex products. More would crowd each other in L2."""
 
 LONGEST_WHOLE_ROW = 1 << 18
 """A strip of rows this long takes 6 MiB of each thread's scratch."""
@@ -62,7 +63,9 @@ def _seeds(
 
     def is_barrier(node: Node) -> bool:
         is_pick = node.op == "slice" and node.args[0].op == "reduce"
-        return node in stored or not (is_inlined(node) or is_pick or node.op == "reduce")
+        return node in stored or not (
+            is_inlined(node) or is_pick or node.op in ("reduce", "spread")
+        )
 
     def needs(node: Node) -> set[Node]:
         return {n for n in in_order(node.args, stop=stored.__contains__) if n not in stored}
@@ -85,7 +88,7 @@ def _seeds(
         chosen: list[Node] = []
         for product in sorted(products, key=lambda node: -len(products[node])):
             kinds = {
-                (node.shape, carried(node.dtype), node.detail.cut, node.args[2:])
+                (node.shape, carried(node.dtype), node.detail.cut, node.args[2:], _is_narrow(node))
                 for node in (product, *chosen)
             }
             if len(kinds) == 1 and not any(product in products[node] for node in chosen):
@@ -102,9 +105,18 @@ def _seeds(
         if node.op == "reduce"
         and node not in taken
         and node not in earlier
-        and (node.args[0].shape, node.detail.axis) == (first.args[0].shape, first.detail.axis)
+        and _reduced_axis(node) == _reduced_axis(first)
         and (node.args == first.args or not any(n.op in ("reduce", "matmul") for n in needs(node)))
     ]
+
+
+def _is_narrow(product: Node) -> bool:
+    """Whether it may have instructions of its own, which it must not lose to its company."""
+    return all(format_of(x.dtype).fits_bfloat16 or x.op == "dequantize" for x in product.args[:2])
+
+
+def _reduced_axis(node: Node) -> object:
+    return node.args[0].shape, node.detail.axis, node.detail.block
 
 
 def _orientations(seeds: Sequence[Node]) -> list[tuple[int, int]]:
@@ -121,7 +133,7 @@ def _orientations(seeds: Sequence[Node]) -> list[tuple[int, int]]:
     along_rows = other, axis
     if other < axis or shape[other] == 1 or any(n.detail.kind in SELECTIONS for n in seeds):
         return [along_rows]
-    return [(axis, other), along_rows]
+    return [(axis, other)] if seed.detail.block else [(axis, other), along_rows]
 
 
 def _best(options: Sequence[Cluster], is_packed: bool) -> Cluster:
@@ -149,7 +161,7 @@ def _is_one_long_strip(cluster: Cluster, seed: Node) -> bool:
 def _column_stretch(cluster: Cluster, is_packed: bool) -> int | None:
     """With few rows, threads have to share each row's reductions."""
     details = [node.detail for node in cluster.reduced if node.op == "reduce"]
-    if not details:
+    if not details or any(detail.block for detail in details):
         return None
     *outer, columns = cluster.domain
     rows, kept = max(math.prod(outer), 1), max(detail.size for detail in details)
@@ -160,13 +172,10 @@ def _column_stretch(cluster: Cluster, is_packed: bool) -> int | None:
 
 
 def _row_stretch(cluster: Cluster) -> int | None:
-    down = [
-        node
-        for node, axes in cluster.partial.items()
-        if axes[node.detail.axis] != cluster.column_axis
-    ]
-    if not down:
+    if not (down := cluster.down_columns):
         return None
+    if block := down[0].detail.block:
+        return int(block)
     state_bytes = max(sum(8 * node.size for node in down), 1)
     parts = min(_MOST_PARTS, _PARTIAL_BYTES // state_bytes)
     return _stretch(cluster.domain[-2], parts, 256, 24) or cluster.domain[-2]

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.ir import Int, Value
+from gemmsmith.ir import Int, Type, Value
 from gemmsmith.kernel import operators
 from gemmsmith.kernel.formats import format_of
+from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.program import Instruction
 from gemmsmith.kernel.reducers import REDUCERS
-from gemmsmith.kernel.views import Matrix, is_fixed
 
 _EFFECTS = ("store", "accumulate")
 
@@ -52,15 +52,15 @@ class Epilogue:
         self._downwards = downwards
         self._along_row: dict[int, Value] = {}
         for position, step in enumerate(instructions):
-            if step.op == "load" and is_fixed(matrices[step.detail].column_stride, 0):
-                self._along_row[position] = matrices[step.detail].load(0, 0)
+            if step.op == "load" and matrices[step.detail].has_uniform_rows:
+                self._along_row[position] = matrices[step.detail].read(_type(step), 0, 0)
             elif step.op == "constant":
                 self._along_row[position] = _constant(step)
             elif (
                 step.inputs and step.op not in _EFFECTS and self._along_row.keys() >= {*step.inputs}
             ):
                 args = [self._along_row[i] for i in step.inputs]
-                self._along_row[position] = operators.generate(step.op, step.dtype, *args)
+                self._along_row[position] = operators.generate(step, *args)
 
     def finish(self, fragment: Fragment) -> None:
         column, lanes, count = fragment.column, fragment.lanes, fragment.count
@@ -72,7 +72,8 @@ class Epilogue:
             if step.op == "sum":
                 values[position] = fragment.sums(step.detail)
             elif step.op == "load":
-                values[position] = self._matrices[step.detail].load(0, column, lanes, count)
+                type = _type(step).vector(lanes)
+                values[position] = self._matrices[step.detail].read(type, 0, column, count)
             elif step.op == "total":
                 values[position] = self._total(step, fragment)
             elif step.op == "store" and len(args) == 2:
@@ -83,7 +84,7 @@ class Epilogue:
             elif step.op == "accumulate":
                 self._accumulate(step, args[0].splat(lanes), fragment)
             else:
-                values[position] = operators.generate(step.op, step.dtype, *args)
+                values[position] = operators.generate(step, *args)
 
     def _total(self, step: Instruction, fragment: Fragment) -> Value:
         """The finished sum of a split product, from its slices in order."""
@@ -106,6 +107,10 @@ class Epilogue:
         )
 
 
+def _type(step: Instruction) -> Type:
+    return format_of(step.dtype).carried
+
+
 def _constant(step: Instruction) -> Value:
-    type = format_of(step.dtype).carried
+    type = _type(step)
     return ir.as_value(step.detail).to(type.signed).view(type)

@@ -69,6 +69,12 @@ class Cluster:
     def column_axis(self) -> int:
         return len(self.domain) - 1
 
+    @property
+    def down_columns(self) -> list[Node]:
+        """The reductions whose states have a value for each column."""
+        partial = self.partial.items()
+        return [node for node, axes in partial if axes[node.detail.axis] != self.column_axis]
+
     def domain_axes(self, ndim: int) -> list[int]:
         """Where the domain has each of the last `ndim` axes of the frame."""
         return [self.order.index(axis) for axis in range(len(self.order) - ndim, len(self.order))]
@@ -105,6 +111,9 @@ class Cluster:
                 self._add_reduction(node, axes)
             return
         axes = self._view_axes(node) if node.op in ("axes", "slice") else None
+        if node.op == "spread" and self._waits(node):
+            along = self.members[node.args[0]]
+            axes = along if along[node.detail.axis] == self.column_axis else None
         if node.is_elementwise:
             axes = self._merged(node.shape, inside)
         if axes is None:
@@ -127,7 +136,9 @@ class Cluster:
                 self.members[node] = axes_of(node.shape, source)
                 self.reduced.add(node)
         elif source[axis] == self.column_axis - 1 and is_wide and kind not in SELECTIONS:
-            self.partial[node] = source
+            blocks = {other.detail.block for other in self.down_columns}  # each sets the stretches
+            if blocks <= {node.detail.block}:
+                self.partial[node] = source
 
     def _view_axes(self, view: Node) -> Axes | None:
         (source,) = view.args

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 from gemmsmith.graph.dtypes import FLOAT32, DType, carried
 from gemmsmith.graph.nodes import Node, in_order
+from gemmsmith.kernel import coded
+from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.fusion import Cluster, argument_axes, axes_of, is_inlined
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.parameters import Runtime
@@ -76,9 +78,11 @@ class Lowering:
         return node.op in ops and node in self._cluster.members
 
     def _is_leaf(self, node: Node) -> bool:
-        return node in self._stored or not (
-            is_inlined(node) or self._is_own(node, "reduce", "slice")
-        )
+        is_own = self._is_own(node, "reduce", "slice") or node in self._cluster.reduced
+        return node in self._stored or not (is_inlined(node) or is_own)
+
+    def _is_coded(self, node: Node) -> bool:
+        return node.op in coded.CODED and node not in self._stored and self._is_leaf(node)
 
     def _order(self, roots: Sequence[tuple[Node, Axes]]) -> list[Node]:
         return in_order([node for node, _ in roots], stop=self._is_leaf)
@@ -96,6 +100,9 @@ class Lowering:
         for node in self._order(roots):
             if node.op in ("total", "repeat") and node not in self._stored:
                 self._place(node.args[0])
+            elif self._is_coded(node):
+                for source in coded.sources(node):
+                    self._place(source)
             elif self._is_leaf(node) and node not in self._cluster.members and not _is_number(node):
                 self._place(node)  # its kernel may store more of what is needed here
         order = self._order(roots)
@@ -117,7 +124,7 @@ class Lowering:
         if self._is_leaf(node):
             return self._load(node, axes)
         arguments = self._arguments(node, axes)
-        if node.op == "reduce":
+        if node.op in ("reduce", "spread"):
             return self._field(node, arguments, node.detail.field)
         if node.op == "slice":
             ((source, along),) = arguments
@@ -129,7 +136,7 @@ class Lowering:
         inputs = [self._position(*argument) for argument in arguments]
         if node.op == "axes" or (node.op == "cast" and node.dtype == node.args[0].dtype):
             return inputs[0]
-        return self._emit(node.op, node.dtype, *inputs)
+        return self._emit(node.op, node.dtype, *inputs, detail=node.detail)
 
     def _load(self, node: Node, axes: Axes) -> int:
         """From memory, where a split product is in slices and a group's value is there once."""
@@ -141,8 +148,10 @@ class Lowering:
         if node.op == "repeat" and node not in self._stored and self._follows_groups(node, axes):
             values, axis = self._place(node.args[0]), node.detail
             self._views.append(self._by_group(values, axis, axes))
+        elif self._is_coded(node) and coded.can_view(axes, len(self._cluster.domain)):
+            self._views.append(coded.view_of(node, axes, self._locate))
         else:
-            self._views.append(self._over_domain(self._place(node), axes))
+            self._views.append(self._locate(node, axes))
         return self._emit("load", node.dtype, detail=len(self._views) - 1)
 
     def _follows_groups(self, repeat: Node, axes: Axes) -> bool:
@@ -156,23 +165,22 @@ class Lowering:
 
     def _cut_by(self, axis: Literal["rows", "depth"], ends: Node) -> Cut:
         layout = self._place(ends)
-        return Cut(
-            axis, View(layout.buffer, layout.dtype, (0, *layout.strides), layout.offset), ends.size
-        )
+        view = View(layout.buffer, format_of(layout.dtype), (0, *layout.strides), layout.offset)
+        return Cut(axis, view, ends.size)
 
     def _by_group(self, layout: Layout, axis: int, axes: Axes) -> View:
         """A view whose `axis` is chosen by the group."""
         view = self._over_domain(layout, (*axes[:axis], None, *axes[axis + 1 :]))
-        return replace(view, group_stride=layout.strides[axis])
+        return replace(view, group_stride=layout.strides[axis] * (layout.shape[axis] > 1))
 
     def _field(self, node: Node, arguments: Sequence[tuple[Node, Axes]], field: int) -> int:
         """One field of a row reduction, which is begun for the first field that is asked for."""
-        kind, axis, size, _ = node.detail
-        key = kind, size, *arguments
+        kind, axis, size, _, block = node.detail
+        key = kind, size, block, *arguments
         if key not in self._reductions:
             inputs = [self._position(*argument) for argument in arguments]
             widths = tuple(self._width(arg.shape[axis]) for arg in node.args)
-            detail = kind, widths, _size(size)
+            detail = kind, widths, _size(size), block
             self._reductions[key] = self._emit("reduce", node.args[0].dtype, *inputs, detail=detail)
         return self._emit(
             "field", node.dtype, self._reductions[key], detail=(field, 0, int(size > 1))
@@ -226,13 +234,7 @@ class Lowering:
         left, right, *ends = product.args
         if ends:
             self._cut = self._cut_by(product.detail.cut, ends[0])
-        a = self._operand(left)
-        by_group = product.detail.cut == "rows"
-        b = (
-            self._by_group(self._place(right), 0, (None, 0, 1))
-            if by_group
-            else self._operand(right)
-        )
+        a, b = self._operand(left), self._operand(right, by_group=product.detail.cut == "rows")
         if self._cluster.order[-1] != self._cluster.column_axis:
             a, b = b.T, a.T
         plane = len(self._terms)
@@ -240,15 +242,22 @@ class Lowering:
         position = self._emit("sum", product.dtype, detail=plane)
         self._positions[product, self._cluster.members[product]] = position
 
-    def _operand(self, node: Node) -> View:
+    def _operand(self, node: Node, *, by_group: bool = False) -> View:
+        def locate(array: Node, axes: Axes) -> View:
+            layout = self._place(array)
+            return self._by_group(layout, 0, axes) if by_group else self._over_domain(layout, axes)
+
         ndim = len(self._cluster.domain)
-        axes = axes_of(node.shape, range(ndim - node.ndim, ndim))
-        return self._over_domain(self._place(node), (*axes[:-2], ndim - 2, ndim - 1))
+        axes = (*axes_of(node.shape, range(ndim - node.ndim, ndim))[:-2], ndim - 2, ndim - 1)
+        return coded.view_of(node, axes, locate) if node.op == "dequantize" else locate(node, axes)
+
+    def _locate(self, node: Node, axes: Axes) -> View:
+        return self._over_domain(self._place(node), axes)
 
     def _over_domain(self, layout: Layout, axes: Axes) -> View:
         strides = layout.strides_over(axes, len(self._cluster.domain))
         panels = (layout.panel_width, layout.panel_stride)
-        return View(layout.buffer, layout.dtype, strides, layout.offset, *panels)
+        return View(layout.buffer, format_of(layout.dtype), strides, layout.offset, *panels)
 
 
 def _is_number(node: Node) -> bool:

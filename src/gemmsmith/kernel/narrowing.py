@@ -29,7 +29,10 @@ def _moved(view: Node, packed: Container[Node]) -> Node | None:
     if not view.size or not (is_inlined(source) or is_plain_product):
         return None
     args = [_part(view, arg, _axes_in(source, i)) for i, arg in enumerate(source.args)]
-    if any(old in packed and new is not old for old, new in zip(source.args, args, strict=True)):
+    sliced = (old for old, new in zip(source.args, args, strict=True) if new is not old)
+    if is_plain_product and any(old.op == "dequantize" for old in source.args):
+        return None  # it would have to be stored as floats
+    if any(old in packed for old in sliced):
         return None
     return node(source.op, args, view.shape, source.dtype, source.detail)
 

@@ -7,17 +7,19 @@ import operator
 from collections.abc import Callable
 
 from gemmsmith import ir
-from gemmsmith.graph.dtypes import DType
 from gemmsmith.ir import I32, I64, Type, Value, select
 from gemmsmith.ir import math as vector_math
 from gemmsmith.kernel.formats import format_of
+from gemmsmith.kernel.program import Instruction
 
 Operator = Callable[..., Value]
 
 
-def generate(op: str, dtype: DType, *args: Value) -> Value:
-    """Apply `op`, whose result has `dtype`, to values in their carried types."""
-    format = format_of(dtype)
+def generate(step: Instruction, *args: Value) -> Value:
+    """Apply an element-wise step to values in their carried types."""
+    op, format = step.op, format_of(step.dtype)
+    if op in ("encode", "decode"):
+        return cast(getattr(step.detail, op)(*args), format.carried)
     if op == "cast":
         return cast(args[0], format.carried)
     if op == "round":

@@ -102,11 +102,15 @@ class Problem:
     def operands(self) -> list[View]:
         """All that is read ahead of the epilogue."""
         ends = [self.cut.ends] if self.cut else []
-        return [*(view for term in self.terms for view in (term.a, term.b)), *ends]
+        return [*(view for term in self.terms for view in (*term.a.parts, *term.b.parts)), *ends]
+
+    @property
+    def epilogue_views(self) -> list[View]:
+        return [part for view in self.views for part in view.parts]
 
     @property
     def all_views(self) -> list[View]:
-        return [*self.operands, *self.views, *self.column_states]
+        return [*self.operands, *self.epilogue_views, *self.column_states]
 
     def first_term_with(self, side: Literal["a", "b"]) -> list[int]:
         """For each term, the first with the same operand on this side, which packs for both."""
@@ -134,7 +138,10 @@ class Problem:
             views=tuple(view.T for view in self.views),
         )
 
-    def with_views(self, change: Callable[[View], View]) -> Problem:
+    def with_views(self, of_part: Callable[[View], View]) -> Problem:
+        def change(view: View) -> View:
+            return view.with_parts(of_part)
+
         terms = (term._replace(a=change(term.a), b=change(term.b)) for term in self.terms)
         views, states = tuple(map(change, self.views)), tuple(map(change, self.column_states))
         cut = self.cut and self.cut._replace(ends=change(self.cut.ends))
@@ -147,7 +154,7 @@ class Problem:
             if view.panel_width:
                 return view
             pairs = zip(sizes, view.strides[-2:], strict=True)
-            last = (view.dtype.itemsize if size <= 1 else stride for size, stride in pairs)
+            last = (view.itemsize if size <= 1 else stride for size, stride in pairs)
             return replace(view, strides=(*view.strides[:-2], *last))
 
         rows, columns = self.shape[-2:]
@@ -175,19 +182,23 @@ class Problem:
         """Fold a batch axis into the next axis, if every view steps evenly across both."""
         outer, inner = self.shape[axis : axis + 2]
         into_rows = axis == len(self.shape) - 3
-        shared = [term.b for term in self.terms] if into_rows else []
-        stepping = [*self.views, *self.column_states, *(term.a for term in self.terms)]
-        stepping += [] if into_rows else [term.b for term in self.terms]
+        a, b = (
+            [part for term in self.terms for part in getattr(term, side).parts] for side in "ab"
+        )
+        shared = b if into_rows else []
+        stepping = [*self.epilogue_views, *self.column_states, *a, *([] if into_rows else b)]
         if outer > 1 and (
             any(view.strides[axis] for view in shared)
-            or (into_rows and self.column_states)
+            or (into_rows and (self.column_states or any(view.block[0] > 1 for view in stepping)))
             or not self._steps_evenly(axis, stepping)
         ):
             return self
 
         def fold(view: View, keep_outer: bool) -> View:
-            dropped = axis + keep_outer
-            return replace(view, strides=view.strides[:dropped] + view.strides[dropped + 1 :])
+            gone = axis + keep_outer
+            return view.with_parts(
+                lambda part: replace(part, strides=part.strides[:gone] + part.strides[gone + 1 :])
+            )
 
         keep_outer = inner == 1 and outer > 1
         terms = (
@@ -203,8 +214,10 @@ class Problem:
         )
 
     def _rows_merged_into_columns(self) -> Problem:
-        axis = len(self.shape) - 2
-        if (self.rows == 1 and not axis) or not self._steps_evenly(axis, list(self.views)):
+        axis, views = len(self.shape) - 2, self.epilogue_views
+        if (self.rows == 1 and not axis) or not self._steps_evenly(axis, views):
+            return self
+        if any(view.block != (1, 1) for view in views):
             return self
         kept, front = (-2 if self.columns == 1 else -1), (() if axis else (0,))
         merged = self.with_views(

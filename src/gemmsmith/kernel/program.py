@@ -42,6 +42,7 @@ class Reduction(NamedTuple):
     size: int
     inputs: tuple[int, ...]
     fields: tuple[int, ...]
+    block: int = 0
 
 
 class Buffer(NamedTuple):

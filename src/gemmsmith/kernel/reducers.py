@@ -19,7 +19,7 @@ from gemmsmith import ir
 from gemmsmith.ir import F64, Int, Span, Value, Variable, blocks, loop, select
 from gemmsmith.ir.math import exp_nonpositive
 from gemmsmith.kernel import operators
-from gemmsmith.kernel.views import Matrix
+from gemmsmith.kernel.matrices import Matrix
 
 State = Sequence[Value]
 Combine = Callable[[Value, Value], Value]

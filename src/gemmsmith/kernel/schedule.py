@@ -13,10 +13,12 @@ from gemmsmith.graph.nodes import VIEWS, Node, Shape, in_order, substituted
 from gemmsmith.graph.planes import Planes, split
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.clustering import next_cluster
+from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.fusion import Cluster, is_inlined
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.lowering import Lowering, Partial
 from gemmsmith.kernel.narrowing import narrowed
+from gemmsmith.kernel.operands import with_best_operands
 from gemmsmith.kernel.problem import Problem, Stretches
 from gemmsmith.kernel.splitting import split_deep_products
 from gemmsmith.kernel.steps import IndexCheck, Schedule, Temporary
@@ -38,15 +40,35 @@ def schedule(
 ) -> Schedule:
     """With `is_uniform`, no product is split unless that was asked for."""
     stored, wanted = _in_real_numbers(graph, inputs, results)
-    packed = {node for node, layout in stored.items() if layout.panel_width}
-    roots = split_deep_products(
-        narrowed([node for node, _ in wanted], packed),
-        lambda product: not is_uniform and product.args[1] not in packed,
-    )
+    packed = _Packed(stored)
+    roots = with_best_operands([node for node, _ in wanted])
+    _check_depth_cuts(roots, packed)
+    roots = split_deep_products(narrowed(roots, packed), packed.__contains__, is_uniform)
     aims = [(root, layout) for root, (_, layout) in zip(roots, wanted, strict=True)]
     scheduler = _Scheduler(stored, aims, len(inputs) + len(results))
     scheduler.run()
     return Schedule.of(scheduler.work, scheduler.temporaries, len(inputs) + len(results))
+
+
+class _Packed:
+    """The packed inputs, and the nodes that read them as codes."""
+
+    def __init__(self, stored: dict[Node, Layout]) -> None:
+        self.layouts = {node: layout for node, layout in stored.items() if layout.panel_width}
+
+    def layout(self, node: Node) -> Layout | None:
+        return self.layouts.get(node.args[0] if node.op == "dequantize" else node)
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and self.layout(node) is not None
+
+
+def _check_depth_cuts(roots: Sequence[Node], packed: _Packed) -> None:
+    """A group may start anywhere along K, but a packed word must be read from its start."""
+    for node in in_order(roots):
+        layout = node.op == "matmul" and node.detail.cut == "depth" and packed.layout(node.args[1])
+        if layout and format_of(layout.dtype).fold > 1:
+            raise NeedsUnpacking(layout.buffer)
 
 
 def _in_real_numbers(
@@ -78,7 +100,7 @@ class _Scheduler:
         self.work: list[Problem | IndexCheck] = []
         self.temporaries: list[Temporary] = []
         self._stored = stored
-        self._packed = {node for node, layout in stored.items() if layout.panel_width}
+        self._packed = _Packed(stored)
         self._first_temporary = buffers
         self._largest_result = max(node.size for node, _ in results)
         self._taken: set[Node] = set()  # waiting for a kernel that is still being put together
@@ -111,7 +133,7 @@ class _Scheduler:
     def _place(self, node: Node) -> Layout:
         while node not in self._stored:
             if node.op == "constant":
-                self._stored[node] = self._allocate(node.shape, node.dtype, node.detail)
+                self._stored[node] = self._allocate(node.shape, carried(node.dtype), node.detail)
             elif node.op in VIEWS:
                 self._stored[node] = self._view(node)
             elif node.op == "checked":
@@ -136,7 +158,7 @@ class _Scheduler:
         nodes = [n for n in in_order(goals, self._stored.__contains__) if n not in self._stored]
         cluster, stretches = next_cluster(goals, nodes, self._stored, self._taken, self._packed)
         outputs = [
-            (node, self._targets.get(node) or self._allocate(node.shape, node.dtype))
+            (node, self._targets.get(node) or self._allocate(node.shape, _held_in(node)))
             for node in self._outputs(cluster, goals)
         ]
         partials, merged = self._partials(cluster, stretches)
@@ -145,7 +167,9 @@ class _Scheduler:
         lowering = Lowering(cluster, self._stored, self._place)
         problem = lowering.problem(outputs, partials, stretches)
         self._taken = taken
-        for view in (*problem.views, *(term.a for term in problem.terms)):
+        left, right = [term.a for term in problem.terms], [term.b for term in problem.terms]
+        plain = [*problem.views, *left, *(part for b in right for part in b.parts[1:])]
+        for view in (part for whole in plain for part in whole.parts):
             if view.panel_width:
                 raise NeedsUnpacking(view.buffer)
         self._stored.update(outputs)
@@ -184,31 +208,31 @@ class _Scheduler:
         partials: dict[object, Partial] = {}
         merged: dict[Node, Node] = {}
         for node, along in cluster.partial.items():
-            kind, axis, size, _ = node.detail
+            kind, axis, size, _, block = node.detail
             if (key := (kind, axis, size, node.args)) in partials:
                 continue
             stretch = cut.columns if along[axis] == cluster.column_axis else cut.rows
             assert stretch is not None
             count = -(-node.args[0].shape[axis] // stretch)
-            shape = (*node.shape[:axis], count * size, *node.shape[axis + 1 :])
+            shape = (*node.shape[:axis], count if block else count * size, *node.shape[axis + 1 :])
             fields = states.fields_of(node)
             parts = [Node("input", (), shape, field.dtype) for field in fields]
             layouts = [self._allocate_along(shape, field.dtype, along) for field in fields]
             self._stored.update(zip(parts, layouts, strict=True))
             partials[key] = Partial(node, layouts)
-            whole = parts if count == 1 else states.merge_stretches(node, parts, stretch)
+            whole = parts if count == 1 or block else states.merge_stretches(node, parts, stretch)
             merged.update(zip(fields, whole, strict=True))
         return list(partials.values()), merged
 
     def _allocate(self, shape: Shape, dtype: DType, contents: bytes | None = None) -> Layout:
-        self.temporaries.append(Temporary(shape, carried(dtype), contents))
+        self.temporaries.append(Temporary(shape, dtype, contents))
         buffer = self._first_temporary + len(self.temporaries) - 1
-        return Layout.contiguous(buffer, carried(dtype), shape)
+        return Layout.contiguous(buffer, dtype, shape)
 
     def _allocate_along(self, shape: Shape, dtype: DType, along: Axes) -> Layout:
         """An array whose memory is in the order of a kernel's domain."""
         order = sorted(range(len(shape)), key=lambda axis: along[axis] or 0)
-        laid = self._allocate(tuple(shape[axis] for axis in order), dtype)
+        laid = self._allocate(tuple(shape[axis] for axis in order), carried(dtype))
         strides = tuple(laid.strides[order.index(axis)] for axis in range(len(shape)))
         return replace(laid, shape=shape, strides=strides)
 
@@ -220,6 +244,11 @@ def _waypoints(order: Sequence[Node]) -> list[Node]:
         depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op == "matmul")
     ends = (node for node in order if node.op == "matmul" and not depths[node] % _LONGEST_CHAIN)
     return [arg for node in ends for arg in node.args]
+
+
+def _held_in(node: Node) -> DType:
+    """A narrow float is carried wide from kernel to kernel too, unless it has been rounded."""
+    return node.dtype if node.op == "round" else carried(node.dtype)
 
 
 def _copy_of(node: Node) -> Node:

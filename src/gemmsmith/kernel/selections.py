@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import Int, Span, Type, Value, Variable, blocks, loop, repeat, select, when
-from gemmsmith.kernel.formats import format_of
+from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.reducers import Piece
-from gemmsmith.kernel.views import Matrix
 
 _VACANT = 2**63 - 1
 """The index of a place in a heap that no value has filled. It loses every tie."""
@@ -34,7 +33,7 @@ class Top:
     size: Int
 
     def begin(self) -> None:
-        worst = _worst(format_of(self.values.dtype).carried, self.largest)
+        worst = _worst(self.values.format.carried, self.largest)
         with loop(self.size) as place:
             self._put(place, _Entry(worst, ir.as_value(_VACANT)))
 

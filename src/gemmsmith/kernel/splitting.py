@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from gemmsmith.graph.dtypes import INT64
-from gemmsmith.graph.nodes import Node, constant, in_order, node, with_args
+from gemmsmith.graph.nodes import Node, constant, node, rewritten
 
 _SMALL_OUTPUT = 128 * 128
 """A larger output gives the threads enough to share by itself."""
@@ -14,14 +14,19 @@ _SHORTEST_SLICE = 4096
 _MOST_SLICES = 64
 
 
-def split_deep_products(roots: Sequence[Node], may_choose: Callable[[Node], bool]) -> list[Node]:
-    """Split the products that ask for it, and of those that we `may_choose`, the ones that gain."""
-    rebuilt: dict[Node, Node] = {}
-    for old in in_order(roots):
-        new = rebuilt[old] = with_args(old, [rebuilt[arg] for arg in old.args])
-        if new.op == "matmul" and (count := _slices(new, may_choose(new))) > 1:
-            rebuilt[old] = _in_slices(new, count)
-    return [rebuilt[root] for root in roots]
+def split_deep_products(
+    roots: Sequence[Node], is_packed: Callable[[Node], bool], is_uniform: bool
+) -> list[Node]:
+    """Split the products that ask for it, and unless `is_uniform`, the others that gain."""
+
+    def split(product: Node) -> Node:
+        if product.op != "matmul":
+            return product
+        packed = is_packed(product.args[1])
+        count = _slices(product, may_choose=not is_uniform and not packed)
+        return _in_slices(product, count, packed) if count > 1 else product
+
+    return rewritten(roots, split)
 
 
 def _slices(product: Node, may_choose: bool) -> int:
@@ -37,9 +42,10 @@ def _slices(product: Node, may_choose: bool) -> int:
     return min(depth // _SHORTEST_SLICE, _MOST_SLICES) if is_worth_a_kernel else 1
 
 
-def _in_slices(product: Node, count: int) -> Node:
+def _in_slices(product: Node, count: int, is_packed: bool) -> Node:
     depth = product.args[0].shape[-1]
-    unit = 16 if depth >= 64 * count else 1  # long slices start on a cache line
+    # Long slices start on a cache line, and those of a packed B at the start of a word.
+    unit = 16 if depth >= 64 * count or is_packed else 1
     ends = constant([*(depth * i // count // unit * unit for i in range(1, count)), depth], INT64)
     how = product.detail._replace(split_k=None, cut="depth")
     slices = node("matmul", [*product.args, ends], (count, *product.shape), product.dtype, how)

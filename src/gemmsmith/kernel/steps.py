@@ -91,7 +91,8 @@ class Schedule:
             return False
         if any(step.buffers[view.buffer] == source for view in problem.operands):
             return False
-        shared = [view for view in problem.views if step.buffers[view.buffer] in (source, target)]
+        views = problem.epilogue_views
+        shared = [view for view in views if step.buffers[view.buffer] in (source, target)]
         return len({replace(view, buffer=0) for view in shared}) == 1
 
     def may_fail_after_writing(self, results: Container[int]) -> bool:

@@ -1,31 +1,38 @@
-"""How a kernel finds the elements of its operands and results."""
+"""How a plan records where a kernel's operands and results are."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from gemmsmith import ir
-from gemmsmith.graph.dtypes import DType
-from gemmsmith.ir import Int, Pointer, Value
-from gemmsmith.kernel.formats import format_of
+from gemmsmith.ir import Int, Pointer
+from gemmsmith.kernel.formats import Format
+from gemmsmith.kernel.matrices import Folded, Matrix, Paired, Spread, times
 from gemmsmith.kernel.parameters import Runtime
 
 
 @dataclass(frozen=True)
 class View:
-    """A batch of matrices in one of a launch's buffers, as a plan records it.
+    """A batch of matrices in one of a launch's buffers. Its values may have `scales` and `zeros`.
 
-    `strides` has an entry for each batch axis, then for rows, then for columns.
+    `strides` has an entry for each batch axis, then for rows, then for columns. They lead from one
+    `block` to the next: the elements that share a scale, or the two that share a byte.
     """
 
     buffer: int
-    dtype: DType
+    format: Format
     strides: tuple[int, ...]
     offset: int = 0
     panel_width: int = 0
     panel_stride: int = 0
     group_stride: int = 0  # from one group of a problem's `cut` to the next
+    block: tuple[int, int] = (1, 1)
+    scales: View | None = None
+    zeros: View | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return self.format.itemsize
 
     @property
     def row_stride(self) -> int:
@@ -37,23 +44,38 @@ class View:
 
     @property
     def has_contiguous_rows(self) -> bool:
-        return self.column_stride == self.dtype.itemsize
+        return self.column_stride == self.itemsize or bool(self.panel_width)
 
     @property
     def is_unit_or_broadcast(self) -> bool:
         """Whether a vector of a row is one plain load."""
-        return self.column_stride in (0, self.dtype.itemsize)
+        return self.column_stride in (0, self.itemsize)
+
+    @property
+    def parts(self) -> list[View]:
+        """This view, with those of its scales and its zeros."""
+        return [part for part in (self, self.scales, self.zeros) if part]
+
+    def with_parts(self, change: Callable[[View], View]) -> View:
+        if self.scales is None:
+            return change(self)
+        scales, zeros = change(self.scales), self.zeros and change(self.zeros)
+        return replace(change(self), scales=scales, zeros=zeros)
 
     @property
     def T(self) -> View:
-        return replace(self, strides=(*self.strides[:-2], self.column_stride, self.row_stride))
+        def turned(part: View) -> View:
+            strides = (*part.strides[:-2], part.column_stride, part.row_stride)
+            return replace(part, strides=strides, block=part.block[::-1])
+
+        return self.with_parts(turned)
 
     def generalised(self, keep_strides: bool = False) -> View:
         """Leave to the launch every number but the strides that change how to load."""
         *batch, row, column = self.strides
-        fixed = (0, self.dtype.itemsize, 2 * self.dtype.itemsize)
-        row = row if keep_strides or row in fixed or self.panel_width else Runtime(row)
-        column = column if keep_strides or column in fixed else Runtime(column)
+        if not keep_strides and not self.panel_width:
+            fixed = (0, self.itemsize, 2 * self.itemsize)
+            row, column = (step if step in fixed else Runtime(step) for step in (row, column))
         return replace(
             self,
             strides=(*map(Runtime, batch), row, column),
@@ -62,94 +84,17 @@ class View:
             group_stride=self.group_stride and Runtime(self.group_stride),
         )
 
-    def matrix(self, buffer: Pointer, batch: Sequence[Int], group: Int = 0) -> Matrix:
+    def matrix(
+        self, buffer: Callable[[Int], Pointer], batch: Sequence[Int], group: Int = 0
+    ) -> Matrix:
         """In generated code, the matrix at these batch coordinates, for this group of a cut."""
-        origin = buffer + self.offset + _times(group, self.group_stride)
+        origin = buffer(self.buffer) + self.offset + times(group, self.group_stride)
         for coordinate, stride in zip(batch, self.strides[:-2], strict=True):
             origin += coordinate * stride
+        parts = self.scales, self.zeros
+        scales, zeros = (None if x is None else x.matrix(buffer, batch, group) for x in parts)
         panels = self.panel_width, self.panel_stride
-        return Matrix(origin, self.dtype, self.row_stride, self.column_stride, *panels)
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """One matrix in generated code.
-
-    With a `panel_width`, its columns come in panels that lie `panel_stride` bytes apart, and no
-    vector may straddle two of them.
-    """
-
-    origin: Pointer
-    dtype: DType
-    row_stride: Int
-    column_stride: Int
-    panel_width: int = 0
-    panel_stride: Int = 0
-
-    @property
-    def has_contiguous_rows(self) -> bool:
-        return is_fixed(self.column_stride, self.dtype.itemsize)
-
-    @property
-    def has_dense_rows(self) -> bool:
-        """Contiguous, or one plane of interleaved complex numbers."""
-        return self.has_contiguous_rows or is_fixed(self.column_stride, 2 * self.dtype.itemsize)
-
-    @property
-    def T(self) -> Matrix:
-        return Matrix(self.origin, self.dtype, self.column_stride, self.row_stride)
-
-    def address(self, row: Int, column: Int) -> Pointer:
-        start = self.origin + _times(row, self.row_stride)
-        if not self.panel_width:
-            return start + _times(column, self.column_stride)
-        index = column.view(ir.U64) if isinstance(column, Value) else column
-        panel, within = (_signed(x) for x in (index // self.panel_width, index % self.panel_width))
-        return start + _times(panel, self.panel_stride) + _times(within, self.column_stride)
-
-    def at(self, row: Int, column: Int) -> Matrix:
-        """The part of the matrix from this element on."""
-        return replace(self, origin=self.address(row, column))
-
-    def load(self, row: Int, column: Int, lanes: int = 1, count: Int | None = None) -> Value:
-        """`lanes` neighbours in a row, of which only `count` need exist.
-
-        A row of one repeated value gives a scalar.
-        """
-        format, at = format_of(self.dtype), self.address(row, column)
-        if is_fixed(self.column_stride, 0):
-            return format.decode(at.load(format.stored))
-        type = format.stored.vector(lanes)
-        if self.has_contiguous_rows:
-            return format.decode(at.load(type, count))
-        return format.decode(at.gather(type, self.column_stride, count))
-
-    def store(self, row: Int, column: Int, value: Value, count: Int | None = None) -> None:
-        bits, at = format_of(self.dtype).encode(value), self.address(row, column)
-        if self.has_contiguous_rows:
-            at.store(bits, count)
-        else:
-            at.scatter(bits, self.column_stride, count)
-
-    def store_pairs(self, column: Int, real: Value, imag: Value, count: Int | None) -> None:
-        """Write interleaved complex numbers, whose real parts are this matrix's first row."""
-        size, lanes = self.dtype.itemsize, real.type.lanes
-        if lanes == 1 or not is_fixed(self.column_stride, 2 * size):
-            self.store(0, column, real, count)
-            replace(self, origin=self.origin + size).store(0, column, imag, count)
-            return
-        pairs = ir.shuffle(real, imag, [i + half for i in range(lanes) for half in (0, lanes)])
-        self.address(0, column).store(pairs, None if count is None else 2 * count)
-
-
-def is_fixed(number: Int | None, value: int) -> bool:
-    """Whether the number is known to have this value while generating."""
-    return isinstance(number, int) and number == value
-
-
-def _times(index: Int, stride: Int) -> Int:
-    return 0 if is_fixed(index, 0) or is_fixed(stride, 0) else index * stride
-
-
-def _signed(index: Int) -> Int:
-    return index.view(ir.I64) if isinstance(index, Value) else index
+        fields = origin, self.format, self.row_stride, self.column_stride, *panels, scales, zeros
+        if self.block != (1, 1):
+            return (Paired if self.format.bits == 4 else Spread)(*fields, block=self.block)
+        return (Folded if self.panel_width and self.format.fold > 1 else Matrix)(*fields)

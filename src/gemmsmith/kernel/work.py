@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import Int, Span, Value
+from gemmsmith.kernel.matrices import Matrix, is_fixed
 from gemmsmith.kernel.problem import Cut
-from gemmsmith.kernel.views import Matrix, is_fixed
 
 
 class Item(NamedTuple):

@@ -1,0 +1,81 @@
+"""A matrix, or a stack of them, in the panels that tiles read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gemmsmith.api.arrays import Array
+from gemmsmith.cpu import targets
+from gemmsmith.cpu.candidates import panel_width
+from gemmsmith.graph import dtypes
+from gemmsmith.graph.nodes import Shape
+from gemmsmith.ir import CACHE_LINE
+from gemmsmith.kernel.formats import Format, format_of
+from gemmsmith.kernel.layout import Layout
+
+
+class Panels:
+    """A copy of some values. With a `format`, they are its codes, one to a byte."""
+
+    def __init__(self, values: Array, format: Format | None = None) -> None:
+        self.shape: Shape = values.shape
+        self.dtype: dtypes.DType = values.dtype
+        self.size = values.size
+        *batch, depth, columns = values.shape
+        part = dtypes.real_part(values.dtype)
+        self._format = format or format_of(part)
+        fold, width = self._format.fold, _width_for(part, targets.host())
+        words = -(-depth // fold), width, fold * self._format.bits // (8 * part.itemsize)
+        planes = len(_planes(values))
+        self.memory = _aligned_zeros((planes, *batch, -(-columns // width), *words), part)
+        for plain, packed in self._pieces(values):
+            padding = (0, -depth % fold), (0, width - plain.shape[-1])
+            whole = np.pad(plain, [*[(0, 0)] * len(batch), *padding]) if np.any(padding) else plain
+            packed[...] = self._format.repack(whole.view(packed.dtype))
+        self.memory.flags.writeable = False
+
+    def unpack(self) -> Array:
+        """The original values, in a new array."""
+        values = np.empty(self.shape, self.dtype)
+        for plain, packed in self._pieces(values):
+            plain[...] = self._format.unpack(packed)[..., : plain.shape[-2], : plain.shape[-1]]
+        return values
+
+    def _pieces(self, values: Array) -> Iterator[tuple[Array, Array]]:
+        """Each panel's columns of the plain form, and the panel."""
+        width = self.memory.shape[-2]
+        for plane, panels in zip(_planes(values), self.memory, strict=True):
+            for number, start in enumerate(range(0, self.shape[-1], width)):
+                yield plane[..., start : start + width], panels[..., number, :, :, :]
+
+    def layout(self, buffer: int, target: targets.Target) -> Layout:
+        """How kernels see the panels. For another target than the host's, how they would."""
+        width, bits = _width_for(self.memory.dtype, target), self._format.bits
+        plane_stride, *batch, panel_stride, _, _, _ = self.memory.strides
+        strides = (*batch, width * bits // 8, self._format.fold * bits // 8)
+        return Layout(buffer, self.dtype, self.shape, strides, 0, width, panel_stride, plane_stride)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.unpack()
+
+    def __repr__(self) -> str:
+        return f"Packed(shape={self.shape}, dtype={self.dtype})"
+
+
+def _planes(values: Array) -> list[Array]:
+    return [values.real, values.imag] if values.dtype.kind == "c" else [values]
+
+
+def _width_for(dtype: dtypes.DType, target: targets.Target) -> int:
+    """That of the tiles which sum it. Whatever is narrower than 32 bits is summed in 32."""
+    return panel_width(target, dtype if dtype.itemsize >= 4 else dtypes.INT32)
+
+
+def _aligned_zeros(shape: Shape, dtype: dtypes.DType) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)

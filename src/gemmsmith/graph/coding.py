@@ -1,0 +1,96 @@
+"""Arrays of codes with scales, as nodes of a graph."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from gemmsmith.graph import views
+from gemmsmith.graph.dtypes import DType
+from gemmsmith.graph.nodes import Node, Shape, node
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+
+class Codec(Protocol):
+    """What this layer knows of a format that has no dtype among ours."""
+
+    def reference(self, codes: Array) -> Array: ...
+
+    def reference_codes(self, values: Array) -> Array: ...
+
+
+class Coding(NamedTuple):
+    """The detail of a "dequantize" node, whose arguments are codes, and maybe scales and zeros.
+
+    All three have the node's rank. A format of None is that of the array's own dtype.
+    """
+
+    format: Codec | None = None
+    block: tuple[int, int] = (1, 1)
+    paired: int | None = None  # the axis, -2 or -1, along which two codes share a byte
+    scale_format: Codec | None = None
+
+    @property
+    def T(self) -> Coding:
+        return self._replace(block=self.block[::-1], paired=self.paired and -3 - self.paired)
+
+    def reference(self, shape: Shape, dtype: DType, codes: Array, *others: Array) -> Any:
+        codes = unpaired(codes, self.paired, shape)
+        values = (self.format.reference(codes) if self.format else codes).astype(dtype)
+        if not others:
+            return values
+        scales, *zeros = others
+        scales = self.scale_format.reference(scales) if self.scale_format else scales
+        scales, *zeros = (self._spread(x.astype(dtype), shape) for x in (scales, *zeros))
+        return (values - zeros[0] if zeros else values) * scales
+
+    def _spread(self, x: Array, shape: Shape) -> Array:
+        for axis in (-2, -1):
+            if x.shape[axis] != 1:
+                x = x.take(np.arange(shape[axis]) // self.block[axis], axis)
+        return x
+
+
+def unpaired(codes: Array, axis: int | None, shape: Shape) -> Array:
+    """A byte for each code of an array of this shape, from two to a byte along an axis."""
+    if axis is None:
+        return codes
+    doubled = list(codes.shape)
+    doubled[axis] *= 2
+    both = np.stack([codes & 15, codes >> 4], axis=axis).reshape(doubled)
+    return both[..., : shape[-2], : shape[-1]]
+
+
+_GLOBAL = "global scale"
+
+
+def rescaled(x: Node, scale: Node) -> Node:
+    """A "dequantize" node times one number, which a product can apply to its sums instead."""
+    return node("multiply", [x, scale], x.shape, x.dtype, _GLOBAL)
+
+
+def unscaled(x: Node) -> tuple[Node, list[Node]]:
+    """An operand without its global scale, and that scale if it had one."""
+    return (x.args[0], [x.args[1]]) if x.detail is _GLOBAL else (x, [])
+
+
+def is_quantized(x: Node) -> bool:
+    values = unscaled(x)[0]
+    return values.op == "dequantize" and len(values.args) > 1
+
+
+def with_dtype(x: Node, dtype: DType) -> Node:
+    """A "dequantize" node that applies its scales in this dtype."""
+    return node(x.op, x.args, x.shape, dtype, x.detail)
+
+
+def turned(x: Node) -> Node:
+    """With its last two axes exchanged. Codes stay codes."""
+    if not is_quantized(x):
+        return views.swapaxes(x, -2, -1)
+    x, scales = unscaled(x)
+    shape = (*x.shape[:-2], x.shape[-1], x.shape[-2])
+    x = node(x.op, map(turned, x.args), shape, x.dtype, x.detail.T)
+    return rescaled(x, *scales) if scales else x

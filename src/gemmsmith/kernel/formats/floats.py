@@ -1,0 +1,186 @@
+"""Floats narrower than float32, in which they are all carried."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gemmsmith import ir
+from gemmsmith.ir import F16, F32, F64, I16, U8, U16, U32, Value
+from gemmsmith.kernel.formats.base import Array, Format
+
+
+class BFloat16(Format):
+    """The upper half of a float32."""
+
+    fits_bfloat16 = True
+    fold = 2
+
+    def __init__(self) -> None:
+        super().__init__("bfloat16", U16, F32)
+
+    def decode(self, bits: Value) -> Value:
+        return (bits.to(U32) << 16).view(F32)
+
+    def encode(self, value: Value) -> Value:
+        bits = _narrow_to_odd(value).view(U32)
+        rounded = _shift_to_even(bits, 16)
+        return ir.select(value != value, (bits >> 16) | 0x40, rounded).to(U16)
+
+    def encode_exact(self, value: Value) -> Value:
+        return (value.view(U32) >> 16).to(U16)
+
+
+class SmallFloat(Format):
+    """A sign, an exponent of at most five bits and a fraction, with subnormals.
+
+    `overflow` and `nan` are the codes, without a sign, for what is too large and for NaN.
+    """
+
+    exponent_bits: int
+    fraction_bits: int
+    overflow: int
+    nan: int
+
+    @property
+    def bias(self) -> int:
+        return (1 << (self.exponent_bits - 1)) - 1
+
+    def encode(self, value: Value) -> Value:
+        single, least = _narrow_to_odd(value), 1 - self.bias
+        magnitude, dropped = ir.absolute(single), 23 - self.fraction_bits
+        normal = _shift_to_even(magnitude.view(U32) - ((127 - self.bias) << 23), dropped)
+        # Beside this number, a float32's last place is our smallest step, so the sum rounds.
+        shifted = magnitude + 2.0 ** (least + dropped)
+        subnormal = shifted.view(U32) & ((2 << self.fraction_bits) - 1)
+        bits = ir.select(magnitude < 2.0**least, subnormal, ir.lesser(normal, self.overflow))
+        sign = single.view(U32) >> 31 << (self.exponent_bits + self.fraction_bits)
+        return (ir.select(single != single, self.nan, bits) | sign).to(self.stored)
+
+    def _as_half(self, bits: Value) -> Value:
+        """The float16 with the same fields. It is too small by a factor of `2 ** (15 - bias)`."""
+        unused = 5 - self.exponent_bits
+        on_top = bits.to(U16) << (15 - self.exponent_bits - self.fraction_bits)
+        return (on_top.view(I16) >> unused).view(U16) & (0x8000 | 0x7FFF >> unused)
+
+    def _from_half(self, half: Value) -> Value:
+        return FLOAT16.decode(half) * 2.0 ** (15 - self.bias)
+
+
+class Float16(SmallFloat):
+    """IEEE half precision. Without hardware for it, LLVM would call helpers that may not exist."""
+
+    exponent_bits, fraction_bits, overflow, nan = 5, 10, 0x7C00, 0x7E00
+
+    def __init__(self) -> None:
+        super().__init__("float16", U16, F32)
+
+    def decode(self, bits: Value) -> Value:
+        if ir.machine_has("half"):
+            return bits.view(F16).to(F32)
+        magnitude, once = bits.to(U32) & 0x7FFF, (127 - self.bias) << 23
+        rebias = ir.select(magnitude >= self.overflow, ir.constant(2 * once, U32), once)
+        normal = ((magnitude << 13) + rebias).view(F32)
+        subnormal = magnitude.view(ir.I32).to(F32) * 2.0**-24
+        sign = (bits.to(U32) << 16).view(F32)
+        return ir.copysign(ir.select(magnitude < 0x400, subnormal, normal), sign)
+
+    def encode(self, value: Value) -> Value:
+        if ir.machine_has("half"):
+            return _narrow_to_odd(value).to(F16).view(U16)
+        return super().encode(value)
+
+
+class Float8E5M2(SmallFloat):
+    """The upper half of a float16."""
+
+    exponent_bits, fraction_bits, overflow, nan = 5, 2, 0x7C, 0x7E
+    fits_bfloat16 = True
+
+    def __init__(self) -> None:
+        super().__init__("float8_e5m2", U8, F32)
+
+    def decode(self, bits: Value) -> Value:
+        return FLOAT16.decode(self._as_half(bits))
+
+
+class Float8E4M3(SmallFloat):
+    """It has no infinity: its highest code is NaN, and the others reach 448."""
+
+    exponent_bits, fraction_bits, overflow, nan = 4, 3, 0x7F, 0x7F
+    fits_bfloat16 = True
+
+    def __init__(self) -> None:
+        super().__init__("float8_e4m3fn", U8, F32)
+
+    def decode(self, bits: Value) -> Value:
+        half = self._as_half(bits)
+        # Only from NaN does a carry reach the fifth bit of the exponent, which makes it NaN here.
+        return self._from_half(half | ((half + 0x80) & 0x4000))
+
+
+class Float8E8M0(Format):
+    """The exponent of a float32, which the MX formats have for scales. It has no zero."""
+
+    def __init__(self) -> None:
+        super().__init__("float8_e8m0fnu", U8, F32)
+
+    def decode(self, bits: Value) -> Value:
+        power = ir.greater(bits.to(U32) << 23, 1 << 22)
+        return ir.select(bits == 0xFF, math.nan, power.view(F32))
+
+    def encode(self, value: Value) -> Value:
+        """Rounds down, as the MX formats do in choosing a scale."""
+        return (value.view(U32) >> 23).to(U8)
+
+    def reference_codes(self, values: Array) -> Array:
+        return (values.view(np.uint32) >> 23).astype(np.uint8)
+
+
+class BFloat16Piece(Format):
+    """Reads a float32 as one of the three bfloat16 numbers whose sum it is, the largest being 0."""
+
+    fits_bfloat16 = True
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"piece {number} of float32", F32)
+        self.number = number
+
+    def decode(self, bits: Value) -> Value:
+        rest = bits
+        for _ in range(self.number):
+            rest = rest - self._leading(rest)
+        return self._leading(rest)
+
+    def _leading(self, x: Value) -> Value:
+        """Rounded, unless that would overflow. A NaN may have nothing but low bits."""
+        bits = x.view(U32)
+        nearest = ir.select(ir.absolute(x) < 2.0**127, bits + 0x8000, bits)
+        return ir.select(x != x, math.nan, (nearest & 0xFFFF0000).view(F32))
+
+    def reference(self, codes: Array) -> Array:
+        rest = piece = codes
+        for _ in range(self.number + 1):
+            nearest = rest.view(np.uint32) + np.uint32(0x8000) * (abs(rest) < 2.0**127)
+            piece = np.where(np.isnan(rest), rest, (nearest & 0xFFFF0000).view(np.float32))
+            rest = rest - piece
+        return piece
+
+
+def _shift_to_even(bits: Value, places: int) -> Value:
+    """Drop the low bits, rounding to nearest and ties to even."""
+    return (bits + ((1 << (places - 1)) - 1) + ((bits >> places) & 1)) >> places
+
+
+def _narrow_to_odd(value: Value) -> Value:
+    """A float32 whose last bit records any bits lost, so that rounding it again is harmless."""
+    if value.type.bits == 32:
+        return value
+    nearest = value.to(F32)
+    went_up = ir.absolute(nearest.to(F64)) > ir.absolute(value)
+    truncated = nearest.view(U32) - went_up.to(U32)
+    return (truncated | (nearest.to(F64) != value).to(U32)).view(F32)
+
+
+FLOAT16 = Float16()

@@ -1,0 +1,103 @@
+"""The formats of four bits. A code is the low half of whatever holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gemmsmith import ir
+from gemmsmith.ir import F32, I8, I32, U8, U32, Int, Type, Value
+from gemmsmith.kernel.formats.base import Array, Format
+from gemmsmith.kernel.formats.floats import SmallFloat
+
+
+class Nibbles(Format):
+    """In a packed word, the bytes' low halves are four steps of K and their high halves the next.
+
+    One mask then gives the bytes that a dot-product instruction takes.
+    """
+
+    fits_bfloat16 = True
+    fold = 8
+
+    def __init__(self, name: str, carried: Type, table: Sequence[float]) -> None:
+        super().__init__(name, U8, carried)
+        self.bits = 4
+        self.table = table
+
+    def decode_as(self, bits: Value, element: Type) -> Value:
+        if element.is_float and bits.type.lanes == 16 and ir.machine_has("lookup"):
+            table, codes = ir.constants(self.table, F32), bits.to(U32)
+            return ir.call("llvm.x86.avx512.permvar.sf.512", table.type, table, codes).to(element)
+        return self.decode(bits).to(element)
+
+    def decode_step(self, words: Value, step: Int, element: Type) -> Value:
+        return self.decode_as(words >> self._place(step, words), element)
+
+    def _place(self, step: Int, words: Value) -> Int:
+        return super()._place(2 * (step & 3) + (step >> 2), words)
+
+    def four_steps(self, words: Value, first: Int) -> Value:
+        """The codes of half of each word's steps, a byte each."""
+        return ((words >> self._place(first, words)) & 0x0F0F0F0F).view(U8)
+
+    def repack(self, panel: Array) -> Array:
+        steps = super().repack(panel)
+        return steps[..., :4] & 15 | steps[..., 4:] << 4
+
+    def unpack(self, words: Array) -> Array:
+        return super().unpack(np.concatenate([words & 15, words >> 4], axis=-1))
+
+
+class Int4(Nibbles):
+    whole = range(-8, 8)
+
+    def __init__(self) -> None:
+        super().__init__("int4", I8, [*range(8), *range(-8, 0)])
+
+    def decode(self, bits: Value) -> Value:
+        if bits.type.bits == 8:  # x86 cannot shift bytes
+            return (((bits & 15) ^ 8) - 8).view(I8)
+        return (bits << 28).view(I32) >> 28
+
+    def encode(self, value: Value) -> Value:
+        return value.to(U8) & 15
+
+    def reference(self, codes: Array) -> Array:
+        return (codes << 4).view(np.int8) >> 4
+
+    def reference_codes(self, values: Array) -> Array:
+        return values.astype(np.int8).view(np.uint8) & 15
+
+
+class UInt4(Nibbles):
+    whole = range(16)
+
+    def __init__(self) -> None:
+        super().__init__("uint4", U8, self.whole)
+
+    def decode(self, bits: Value) -> Value:
+        return bits & 15
+
+    def reference(self, codes: Array) -> Array:
+        return codes & 15
+
+    def reference_codes(self, values: Array) -> Array:
+        return values.astype(np.uint8)
+
+
+class Float4E2M1(Nibbles, SmallFloat):
+    """It has neither infinity nor NaN, so it saturates at 6."""
+
+    exponent_bits, fraction_bits, overflow, nan = 2, 1, 7, 0
+
+    def __init__(self) -> None:
+        magnitudes = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+        super().__init__("float4_e2m1fn", F32, [*magnitudes, *(-x for x in magnitudes)])
+
+    def decode(self, bits: Value) -> Value:
+        return self._from_half(self._as_half(bits))
+
+    def reference(self, codes: Array) -> Array:
+        return super().reference(codes & 15)

@@ -7,7 +7,7 @@ demo: .venv/examples.stamp
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.stamp
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

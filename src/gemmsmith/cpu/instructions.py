@@ -25,6 +25,7 @@ class DotProduct:
     y: Format
     rows: int = 1
     span: int = 1 << 16
+    is_fused: bool = True  # otherwise it takes a second instruction to add to the sums
 
     @property
     def depth(self) -> int:
@@ -97,8 +98,8 @@ _EMITTERS: dict[str, Callable[[Value, Value, Value], Value]] = {
 
 _S8, _U8, _S16, _BF16 = (FORMATS[name] for name in ("int8", "uint8", "int16", "bfloat16"))
 
-PMADDWD = DotProduct("pmaddwd", _S16, _S16)
-PMADDUBSW = DotProduct("pmaddubsw", _U8, _S8, span=16)  # it saturates at 16 bits
+PMADDWD = DotProduct("pmaddwd", _S16, _S16, is_fused=False)
+PMADDUBSW = DotProduct("pmaddubsw", _U8, _S8, span=16, is_fused=False)  # it saturates at 16 bits
 VPDPBUSD = DotProduct("vpdpbusd", _U8, _S8)
 VPDPWSSD = DotProduct("vpdpwssd", _S16, _S16)
 VDPBF16PS = DotProduct("vdpbf16ps", _BF16, _BF16)

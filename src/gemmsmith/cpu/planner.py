@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 from gemmsmith.cpu import blocking, cells, costs
-from gemmsmith.cpu.blueprint import Blueprint
+from gemmsmith.cpu.blueprint import Blocks, Blueprint
 from gemmsmith.cpu.candidates import Candidate, Rejection, candidates, is_batch_of_tiny, panel_width
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.scratch import lay_out
@@ -60,15 +61,20 @@ def plan(
     The plan's workspace fits in `room` bytes, or else is the smallest there is.
     """
     options = list(candidates(problem.with_unit_strides(), target, caches, is_uniform))
-    choice = min((c for c in options if isinstance(c, Candidate)), key=lambda c: c.cycles)
-    threads = max(threads_for(choice.cycles, threads) >> -tweak.threads, 1)
+    best = min((c for c in options if isinstance(c, Candidate)), key=lambda c: c.cycles)
+    threads = max(threads_for(best.cycles, threads) >> -tweak.threads, 1)
 
-    preferred = blocking.tweaked(blocking.blocks_for(choice, caches), choice, tweak)
-    panel = panel_width(target, choice.method.tiling.atom.dtype)
-    for blocks in blocking.shrinking(preferred, choice):
+    rivals = tuple(option for option in options if option is not best)
+    for choice, blocks, panel in _ever_smaller(best, target, caches, tweak):
         scratch, scratch_bytes = lay_out(choice, blocks, panel)
         if room is None or threads * scratch_bytes <= room:
             break
+        tiling = choice.method.tiling
+        if room >= scratch_bytes and (blocks.rows, blocks.b_columns) == (
+            tiling.height,
+            tiling.width,
+        ):
+            break  # fewer threads lose less than narrower tiles
     if room is not None and scratch_bytes:
         threads = max(min(threads, room // scratch_bytes), 1)
     grid = cells.grid_for(choice, blocks, caches, threads)
@@ -88,9 +94,24 @@ def plan(
         is_triangular=choice.method.is_triangular,
         looks_ahead=_looks_ahead(choice),
     )
-    rivals = tuple(option for option in options if option is not choice)
     threads = min(threads, grid.cells)
     return KernelPlan(choice, rivals, blueprint, threads, scratch_bytes, tweak != UNTUNED)
+
+
+def _ever_smaller(
+    choice: Candidate, target: Target, caches: Caches, tweak: Tweak
+) -> Iterator[tuple[Candidate, Blocks, int]]:
+    """Blocks and widths of panels that give the same bits. At last the tiles narrow too."""
+    preferred = blocking.tweaked(blocking.blocks_for(choice, caches), choice, tweak)
+    tiling = choice.method.tiling
+    for blocks in blocking.shrinking(preferred, choice):
+        yield choice, blocks, panel_width(target, tiling.atom.dtype)
+    is_prepacked = any(term.b.panel_width for term in choice.problem.terms)
+    if isinstance(tiling, OuterTiling) and not tiling.atom.splits_lanes and not is_prepacked:
+        narrow = replace(tiling, widths=tiling.widths[-1:] * 2)
+        choice = replace(choice, method=choice.method._replace(tiling=narrow))
+        for smaller in blocking.shrinking(blocks, choice):
+            yield choice, smaller, narrow.width
 
 
 def threads_for(cycles: float, most: int) -> int:

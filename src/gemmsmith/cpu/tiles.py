@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.cpu.atoms import Atom, Sums
+from gemmsmith.cpu.atoms import Atom, Sums, WordAtom
 from gemmsmith.ir import Int, Value, Variable, loop
 from gemmsmith.kernel.matrices import Matrix
 
@@ -88,6 +88,9 @@ class OuterTiling(Tiling):
         sums = [[Variable(atom.zero()) for _ in starts] for _ in groups]
         mask = None if b.panel_width and b.is_plain else count  # panels are padded
         word = max(atom.depth, b.format.fold if b.is_folded else 1)
+        # Sums that are not updated in place wander between registers when unrolled, and spill.
+        wanders = isinstance(atom, WordAtom) and not atom.instruction.is_fused
+        unrolls = _unrolls() and (word > atom.depth or not wanders)
 
         def advance(k: Int, steps: Iterable[Int], live: Int | None = None) -> None:
             """`k` is the start of a word of B, and `steps` count from there."""
@@ -111,7 +114,7 @@ class OuterTiling(Tiling):
                     _prefetch_rows(
                         prefetched, k >> (UNROLL.bit_length() - 1), steps // UNROLL, width
                     )
-                if steps == atom.depth or _unrolls():
+                if steps == atom.depth or unrolls:
                     advance(k, range(0, steps, atom.depth))
                 else:
                     with loop(k, k + steps, step=atom.depth) as step:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from gemmsmith.graph.dtypes import FLOAT32, DType, carried
 from gemmsmith.graph.nodes import Node, in_order
+from gemmsmith.graph.states import fields_of
 from gemmsmith.kernel import coded
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.fusion import Cluster, argument_axes, axes_of, is_inlined
@@ -125,7 +126,7 @@ class Lowering:
             return self._load(node, axes)
         arguments = self._arguments(node, axes)
         if node.op in ("reduce", "spread"):
-            return self._field(node, arguments, node.detail.field)
+            return self._field(node, arguments)
         if node.op == "slice":
             ((source, along),) = arguments
             start, step = node.detail[along.index(self._cluster.column_axis)]
@@ -173,9 +174,9 @@ class Lowering:
         view = self._over_domain(layout, (*axes[:axis], None, *axes[axis + 1 :]))
         return replace(view, group_stride=layout.strides[axis] * (layout.shape[axis] > 1))
 
-    def _field(self, node: Node, arguments: Sequence[tuple[Node, Axes]], field: int) -> int:
+    def _field(self, node: Node, arguments: Sequence[tuple[Node, Axes]]) -> int:
         """One field of a row reduction, which is begun for the first field that is asked for."""
-        kind, axis, size, _, block = node.detail
+        kind, axis, size, field, block = node.detail
         key = kind, size, block, *arguments
         if key not in self._reductions:
             inputs = [self._position(*argument) for argument in arguments]
@@ -190,8 +191,8 @@ class Lowering:
         node, fields = partial
         along, sources = self._cluster.partial[node], self._sources(node)
         if along[node.detail.axis] == self._cluster.column_axis:
-            for field, layout in enumerate(fields):
-                self._store([self._field(node, sources, field)], layout, along, node.detail.size)
+            for field, layout in zip(fields_of(node), fields, strict=True):
+                self._store([self._field(field, sources)], layout, along, node.detail.size)
             return
         first = len(self._column_states)
         self._column_states += [self._over_domain(layout, along) for layout in fields]

@@ -40,7 +40,7 @@ def blocks_for(choice: Candidate, caches: Caches) -> Blocks:
     if problem.depth > depth or columns > b_columns:  # then the whole block's sums are kept
         kept += columns * size * problem.planes
     budget = (8 if program.needs_whole_rows else 2) << 20
-    rows = min(rows, budget // max(kept, 1))
+    rows = round_up(min(rows, max(budget // max(kept, 1), 1)), tiling.height)
     height = problem.stretches.rows or problem.rows
     return Blocks(_share(height, rows, tiling.height), columns, depth, b_columns)
 
@@ -64,7 +64,7 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
         fits = min(fits_l2, caches.l2 // 2 // (rows * size * problem.planes))
         columns = round_up(max(fits, 1), tiling.width)
         return rows, columns, columns
-    if any(packs_a):
+    if any(packs_a) and not choice.packs_strips:
         if problem.columns > b_columns:  # a packed block of A waits in L3 for many blocks of B
             return 512, 1024, b_columns
         return max(fits_l2 // 2, 48), b_columns, b_columns

@@ -45,7 +45,7 @@ class Scratch:
 
     A number in place of a region names an earlier term that has the same operand.
     `strip_stride` is the sums' row stride, or 0 if every strip can use the same few rows.
-    `buffers` are the epilogue's.
+    `buffers` are the epilogue's. With `packs_strips`, A is packed a strip at a time.
     """
 
     a: tuple[Region | int | None, ...]
@@ -53,6 +53,7 @@ class Scratch:
     sums: tuple[Region, ...]
     strip_stride: int
     buffers: tuple[Region, ...]
+    packs_strips: bool
 
 
 @dataclass(frozen=True)

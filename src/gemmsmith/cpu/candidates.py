@@ -27,8 +27,6 @@ _TALLEST = 6
 _HEIGHTS = (_TALLEST, 4, 2)
 MOST_ROWS_IN_PLACE = 8 * _TALLEST
 
-_MOST_ROWS_DECODING = 2 * _TALLEST
-"""With more rows, a narrow B is converted once for all strips, and not in each one's registers."""
 
 SMALLEST_TRIANGLE = 48
 """With fewer rows, the tiles on the diagonal are most of a symmetric product."""
@@ -73,6 +71,20 @@ class Candidate:
     def streams_b(self) -> bool:
         """Whether a few rows of B are read side by side, which needs long runs to be fast."""
         return bool(self.problem.terms) and self.method.longest <= 32
+
+    @property
+    def packs_strips(self) -> bool:
+        """Whether A is so cheap to convert that each block of B has it done again, into L1.
+
+        A whole block of A would have to wait in L3, at twice its size, and the sums with it.
+        """
+        tiling, packs_a, *_ = self.method
+        if not any(packs_a) or not isinstance(tiling, OuterTiling) or self.streams_b:
+            return False
+        return self.problem.rows > 8 * tiling.height and all(
+            a.has_contiguous_rows and a.scales is None and costs.conversion(a.format) <= 1
+            for a, _, _ in self.problem.terms
+        )
 
     @cached_property
     def cycles(self) -> float:
@@ -120,6 +132,8 @@ def candidates(
     if not problem.terms:
         yield Candidate("element-wise", problem, _elementwise(problem, target))
         return
+    if _gains_by_dequantising(problem, target):
+        problem = replace(problem, scales_operands=True)
     # One form serves a packed B, so that a row's bits do not depend on the rows beside it.
     prepacked = _is_prepacked(problem)
     if is_uniform and problem.rows > 1:
@@ -145,6 +159,12 @@ def candidates(
                 handicap = 1.08 if suffix and oriented.columns > 32 else 1.0
                 method = found._replace(slowdown=found.slowdown * handicap)
                 yield Candidate(name + suffix, oriented, method)
+
+
+def _gains_by_dequantising(problem: Problem, target: Target) -> bool:
+    """Where both operands become floats as they are packed, their scales come almost free."""
+    is_packed_anyway = min(problem.evened().rows, problem.columns) > 3 * _TALLEST
+    return is_packed_anyway and period_of(*problem.terms) > 0 and not word_atom(problem, target)
 
 
 def _is_prepacked(problem: Problem) -> bool:
@@ -177,12 +197,13 @@ def _keeps_bits(problem: Problem) -> bool:
 
 def _outer_packed(problem: Problem, target: Target, caches: Caches) -> Method:
     atom = _atom(problem, target)
-    may_decode = problem.evened().rows <= _MOST_ROWS_DECODING
+    strips = -(-problem.evened().rows // _TALLEST)
 
     def is_ready(b: View) -> bool:
         is_as_wanted = b.format is atom.formats[1] and not (b.zeros and atom.type.is_float)
         fits = b.panel_width == panel_width(target, atom.dtype) and not _is_dequantised(b, problem)
-        return fits and (is_as_wanted or may_decode)
+        # Few strips do better to convert it in their own registers, each for itself.
+        return fits and (is_as_wanted or (strips - 1) * costs.conversion(b.format) <= costs.COPY)
 
     packs_a = _packs_a(problem, atom, caches)
     packs_b = tuple(not is_ready(term.b) for term in problem.terms)

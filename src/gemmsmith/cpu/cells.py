@@ -58,7 +58,8 @@ def _waste(choice: Candidate, blocks: Blocks, caches: Caches, threads: int, grid
         return (20 if is_far else 4) if any(packs) else 1.5
 
     # Columns cut apart also put threads on neighbouring lines of the output.
-    a_cost, b_cost = cost(method.packs_a, problem.rows) + 2, cost(method.packs_b, problem.columns)
+    a_cost = cost(() if choice.packs_strips else method.packs_a, problem.rows) + 2
+    b_cost = cost(method.packs_b, problem.columns)
     # Short runs are slow along the rows of a streamed B, or of an output too large for the cache.
     if choice.streams_b:
         is_in_memory = problem.cut or problem.columns * problem.depth * size > 16 * caches.l2

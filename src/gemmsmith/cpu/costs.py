@@ -9,9 +9,13 @@ from __future__ import annotations
 from gemmsmith.cpu.scaling import period_of, scales_sums
 from gemmsmith.cpu.tiles import DotTiling, Tiling
 from gemmsmith.graph.elementwise import TRANSCENDENTAL
+from gemmsmith.kernel.formats import Format
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.program import Program
 from gemmsmith.kernel.views import View
+
+COPY = 2.5
+"""To move a vector into scratch memory."""
 
 _LATENCY = 4
 _INSTRUCTIONS = {
@@ -62,7 +66,12 @@ def decoding(source: View, tiling: Tiling) -> float:
     is_in_order = source.panel_width or atom.depth == 1 or isinstance(tiling, DotTiling)
     if source.format is atom.formats[1] and is_in_order:
         return 0.0
-    return (0.5 if source.format.bits > 8 else 1.0) * (atom.length // atom.lanes)
+    return conversion(source.format) * (atom.length // atom.lanes)
+
+
+def conversion(format: Format) -> float:
+    """To widen one vector."""
+    return 0.5 if format.bits == 16 else 1.0 if format.whole or format.bits == 4 else 2.5
 
 
 def packing(source: View, rows: int, columns: int, lanes: int) -> float:
@@ -70,7 +79,7 @@ def packing(source: View, rows: int, columns: int, lanes: int) -> float:
     vectors = rows * -(-columns // lanes)
     dense = (source.itemsize, 2 * source.itemsize)
     if source.column_stride in dense or source.panel_width:
-        return 2.5 * vectors + 6 * rows + 30
+        return COPY * vectors + 6 * rows + 30
     return (0.6 if source.row_stride in dense else 1.5) * lanes * vectors + 30
 
 

@@ -15,7 +15,7 @@ from gemmsmith import ir
 from gemmsmith.cpu import scaling
 from gemmsmith.cpu.atoms import WordAtom
 from gemmsmith.cpu.blueprint import Blueprint, Region
-from gemmsmith.cpu.packing import pack
+from gemmsmith.cpu.packing import pack, pack_strip
 from gemmsmith.cpu.scaling import Scaling
 from gemmsmith.cpu.sinks import Place, Sink, Stretch, drain
 from gemmsmith.cpu.strips import Strip, multiply_strip
@@ -91,7 +91,8 @@ class _ItemWork:
 
         with blocks(Span(0, depth), plan.blocks.depth) as segment:
             segments = [_within(segment, own) for own in self.depths]
-            a = self._stage_all(0, repeat(rows), segments)
+            by_strips = plan.scratch.packs_strips
+            a = [] if by_strips else self._stage_all(0, repeat(rows), segments)
             is_last = ir.as_value(segment.stop == depth)
 
             with blocks(columns, plan.blocks.b_columns) as part:
@@ -103,12 +104,18 @@ class _ItemWork:
                     planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
                     sink = self.sink.at(rows.start + strip.start, part.start)
                     corner = rows.start + strip.start, segment.start, part.start
+                    own = Span(corner[0], strip.size)
+                    a_here = (
+                        self._stage_all(0, repeat(own), segments)
+                        if by_strips
+                        else [block.at(strip.start, 0) for block in a]
+                    )
                     for i, (plane, rest) in enumerate(zip(planes, self.scalings, strict=True)):
                         work = Strip(
-                            a=a[i].at(strip.start, 0),
+                            a=a_here[i],
                             b=b[i],
                             sums=plane.at(0, part.start - columns.start),
-                            ahead=self._ahead(self.b[i], upcoming, segment, rows.size - strip.stop),
+                            ahead=self._ahead(i, upcoming, segment, own.stop, rows.stop),
                             scaling=rest and rest.at(*corner),
                             rows=strip.size,
                             columns=self._columns_wanted(part, rows.start + strip.stop),
@@ -139,15 +146,17 @@ class _ItemWork:
         return staged
 
     def _ahead(
-        self, b: Matrix, upcoming: tuple[Int, Int], segment: Span, rows_below: Int
+        self, term: int, upcoming: tuple[Int, Int], segment: Span, next_row: Int, row_stop: Int
     ) -> Ahead | None:
         """The last few strips share the next block. Any sooner, it would push this one from L2."""
         if not self.plan.looks_ahead:
             return None
         (row, column), height = upcoming, self.plan.tiling.height
-        turn = ir.as_value(UNROLL - 1 - (rows_below + (height - 1)) // height)
-        codes, share = replace(b, scales=None, zeros=None), ir.greater(turn, 0) * segment.size
-        return Ahead(codes.at(row + share // UNROLL, column), turn >= 0)
+        turn = ir.as_value(UNROLL - 1 - (row_stop - next_row + (height - 1)) // height)
+        a, b = (replace(x[term], scales=None, zeros=None) for x in (self.a, self.b))
+        share = ir.greater(turn, 0) * segment.size // UNROLL
+        strip = a.at(next_row, segment.start) if self.plan.scratch.packs_strips else None
+        return Ahead(b.at(row + share, column), turn >= 0, strip)
 
     def _stage(
         self, source: Matrix, region: Region | None, format: Format, rows: Span, columns: Span
@@ -161,6 +170,8 @@ class _ItemWork:
             with blocks(columns, packed.panel_width) as panel:
                 there = packed.at(0, panel.start - columns.start)
                 pack(atom, source.at(rows.start, panel.start), there, rows.size, panel.size)
+        elif self.plan.scratch.packs_strips and not packed.panel_width:
+            pack_strip(atom, block, packed, rows.size, columns.size)
         elif packed.has_contiguous_rows or packed.panel_width:
             pack(atom, block, packed, rows.size, columns.size)
         else:

@@ -31,7 +31,15 @@ def pack(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) ->
         _transpose(lanes, source, target, rows, columns)
 
 
-def _copy_rows(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
+@ir.subroutine
+def pack_strip(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
+    """`pack`, for a few contiguous rows that the tiles before have prefetched."""
+    _copy_rows(atom.length, source, target, rows, columns, prefetches=False)
+
+
+def _copy_rows(
+    lanes: int, source: Matrix, target: Matrix, rows: Int, columns: Int, prefetches: bool = True
+) -> None:
     """Row by row, which is the order in which memory delivers the source fastest."""
     step = target.panel_width if target.panel_width and not source.panel_width else lanes
     whole = columns - columns % step
@@ -42,7 +50,8 @@ def _copy_rows(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: I
 
     with loop(rows) as row:
         with loop(whole, step=step) as column:
-            _prefetch(source.at(0, column), row + _ROWS_AHEAD, step)
+            if prefetches:
+                _prefetch(source.at(0, column), row + _ROWS_AHEAD, step)
             for j in range(0, step, lanes):
                 move(row, column, j)
         with blocks(Span(whole, columns - whole), lanes) as vector:

@@ -35,6 +35,8 @@ def period_of(*terms: Term) -> int:
 
 def scales_sums(problem: Problem) -> bool:
     """If not, as when blocks are tiny or groups start anywhere, packing applies the scales."""
+    if problem.scales_operands:
+        return False
     is_cut = problem.cut is not None and problem.cut.axis == "depth"
     periods = map(period_of, problem.terms)
     return all(period == 0 or (period % UNIT == 0 and not is_cut) for period in periods)

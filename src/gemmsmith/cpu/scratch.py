@@ -37,7 +37,8 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
         return tuple(first if first < i else new() if packs[i] else None for i, first in firsts)
 
     b = homes("b", packs_b, b_block)
-    a = homes("a", packs_a, lambda: arena.rows(blocks.rows, blocks.depth, a_size))
+    a_rows = tiling.height if choice.packs_strips else blocks.rows
+    a = homes("a", packs_a, lambda: arena.rows(a_rows, blocks.depth, a_size))
     one_pass = problem.depth <= blocks.depth and blocks.columns == blocks.b_columns
     height = tiling.height if one_pass else blocks.rows
     columns = round_up(blocks.columns, tiling.widths[-1])
@@ -52,7 +53,7 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
         for buffer in problem.epilogue.buffers
     )
     overrun = _OVERRUN * bool(problem.epilogue.reductions)
-    return Scratch(a, b, sums, strip_stride, buffers), arena.used + overrun
+    return Scratch(a, b, sums, strip_stride, buffers, choice.packs_strips), arena.used + overrun
 
 
 def _stride(size: int) -> Runtime:

@@ -29,13 +29,18 @@ _BYTES_AHEAD = 256
 
 
 class Ahead(NamedTuple):
-    """Part of the next block of B, to prefetch if it `is_due`. It is `1 / UNROLL` as deep."""
+    """What to prefetch: the next `strip` of A, and if it `is_due`, part of the next `block` of B.
+
+    That part is `1 / UNROLL` as deep as the segment.
+    """
 
     block: Matrix
     is_due: Value
+    strip: Matrix | None
 
     def at(self, k: Int, column: Int) -> Ahead:
-        return Ahead(self.block.at(k // UNROLL, column), self.is_due)
+        strip = self.strip and self.strip.at(0, k)
+        return Ahead(self.block.at(k // UNROLL, column), self.is_due, strip)
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,8 @@ class OuterTiling(Tiling):
                     _prefetch_rows(
                         prefetched, k >> (UNROLL.bit_length() - 1), steps // UNROLL, width
                     )
+                if ahead is not None and ahead.strip is not None:
+                    _prefetch_strip(ahead.strip, k, steps)
                 if steps == atom.depth or unrolls:
                     advance(k, range(0, steps, atom.depth))
                 else:
@@ -165,6 +172,14 @@ def _prefetch_rows(ahead: Matrix, first: Value, rows: int, width: int) -> None:
         turn = 0 if ahead.has_contiguous_rows else row & (min(per_line, width) - 1)
         for j in range(0, width, per_line):
             ahead.address(row - turn, turn + j).prefetch(level=2)
+
+
+def _prefetch_strip(strip: Matrix, k: Value, steps: int) -> None:
+    """Eight rows take turns, so that each is asked for once in every line."""
+    each = -(-8 * steps // _per_line(strip))
+    first = (k >> (steps.bit_length() - 1)) * each
+    for i in range(min(each, 8)):
+        strip.address((first + i) & 7, k).prefetch(level=2)
 
 
 def _per_line(matrix: Matrix) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir as llvm
 
 from gemmsmith.ir.control import Variable, when
-from gemmsmith.ir.lanes import first_lanes, lane_numbers, part, shuffle
+from gemmsmith.ir.lanes import first_lanes, join, lane_numbers, part, shuffle
 from gemmsmith.ir.module import builder, in_prologue, machine_has
 from gemmsmith.ir.operations import call, select
 from gemmsmith.ir.types import I8, I32, I64, PTR, Type
@@ -76,6 +76,8 @@ class Pointer:
             lanes, later = type.lanes, self + (type.lanes - 1) * type.itemsize
             picks = [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]
             return shuffle(self.load(type), later.load(type), picks)
+        if count is None:  # most CPUs take longer over their own gather instruction
+            return join([(self + lane * stride).load(type.scalar) for lane in range(type.lanes)])
         addresses, mask = self._lanes(type.lanes, stride, count)
         name = f"llvm.masked.gather.{type.suffix}.{addresses.type.suffix}"
         return call(name, type, addresses, constant(1, I32), mask, constant(0, type))
@@ -92,11 +94,11 @@ class Pointer:
             name = f"llvm.masked.scatter.{value.type.suffix}.{addresses.type.suffix}"
             call(name, None, value, addresses, constant(1, I32), mask)
 
-    def _lanes(self, lanes: int, stride: Int, count: Int | None) -> tuple[Value, Value]:
+    def _lanes(self, lanes: int, stride: Int, count: Int) -> tuple[Value, Value]:
         start = Value(builder().ptrtoint(self.address.ll, I64.ll), I64)
         numbers, type = start + lane_numbers(lanes, I64) * stride, PTR.vector(lanes)
         addresses = Value(builder().inttoptr(numbers.ll, type.ll), type)
-        return addresses, first_lanes(lanes if count is None else count, lanes)
+        return addresses, first_lanes(count, lanes)
 
     def load_pointer(self) -> Pointer:
         return Pointer(self.load(PTR))

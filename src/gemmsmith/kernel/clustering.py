@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from gemmsmith.graph.dtypes import carried
@@ -11,6 +11,7 @@ from gemmsmith.graph.nodes import Node, in_order
 from gemmsmith.graph.states import ROUNDING, SELECTIONS
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.fusion import Cluster, Rules, frame, is_inlined
+from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Stretches
 
 MOST_PRODUCTS = 9
@@ -26,7 +27,7 @@ _PARTIAL_BYTES = 16 << 20
 def next_cluster(
     goals: Sequence[Node],
     nodes: Sequence[Node],
-    stored: Container[Node],
+    stored: Mapping[Node, Layout],
     taken: Container[Node],
     packed: Container[Node],
 ) -> tuple[Cluster, Stretches]:
@@ -39,7 +40,7 @@ def next_cluster(
     # A plain reduction that feeds some other kernel should leave it the work on whole arrays.
     is_ahead = goals[0].op == seeds[0].op == "reduce"
     options = []
-    for last_two in _orientations(seeds):
+    for last_two in _orientations(seeds, stored):
         columns = frame(seeds[0])[last_two[1]]
         rules = Rules(taken, returns_to_columns=not is_ahead and columns <= LONGEST_WHOLE_ROW)
         options.append(Cluster.grown(seeds, last_two, nodes, rules))
@@ -119,7 +120,7 @@ def _reduced_axis(node: Node) -> object:
     return node.args[0].shape, node.detail.axis, node.detail.block
 
 
-def _orientations(seeds: Sequence[Node]) -> list[tuple[int, int]]:
+def _orientations(seeds: Sequence[Node], stored: Mapping[Node, Layout]) -> list[tuple[int, int]]:
     """The axes of the frame that could be rows and columns, the natural pair first."""
     seed, shape = seeds[0], frame(seeds[0])
     last = len(shape) - 1
@@ -133,7 +134,10 @@ def _orientations(seeds: Sequence[Node]) -> list[tuple[int, int]]:
     along_rows = other, axis
     if other < axis or shape[other] == 1 or any(n.detail.kind in SELECTIONS for n in seeds):
         return [along_rows]
-    return [(axis, other)] if seed.detail.block else [(axis, other), along_rows]
+    sources = in_order(seed.args, stop=stored.__contains__)
+    strides = (stored[x].strides for x in sources if x in stored and x.shape == shape)
+    is_across_memory = shape[other] >= 16 and any(0 < abs(s[other]) < abs(s[axis]) for s in strides)
+    return [(axis, other)] if seed.detail.block or is_across_memory else [(axis, other), along_rows]
 
 
 def _best(options: Sequence[Cluster], is_packed: bool) -> Cluster:

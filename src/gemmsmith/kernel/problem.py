@@ -59,6 +59,7 @@ class Problem:
     cut: Cut | None = None
     slices: int = 1  # K is added up in at least this many parts, one after another
     is_repeated: bool = False  # another kernel computes one of these products, to the same bits
+    scales_operands: bool = False  # scales are applied to every element, even where sums would do
 
     @property
     def rows(self) -> int:

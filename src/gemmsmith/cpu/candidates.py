@@ -81,8 +81,10 @@ class Candidate:
         tiling, packs_a, *_ = self.method
         if not any(packs_a) or not isinstance(tiling, OuterTiling) or self.streams_b:
             return False
+        is_done_once = self.problem.columns <= 2 * tiling.width
         return self.problem.rows > 8 * tiling.height and all(
-            a.has_contiguous_rows and a.scales is None and costs.conversion(a.format) <= 1
+            a.has_contiguous_rows
+            and (is_done_once or (a.scales is None and costs.conversion(a.format) <= 1))
             for a, _, _ in self.problem.terms
         )
 
@@ -254,6 +256,8 @@ def _outer_tiling(problem: Problem, atom: Atom, target: Target) -> OuterTiling:
     if rows <= 3:  # short tiles are wide, to have enough sums in flight
         wide = max(panel, lanes * (8 if rows == 1 else 4))
         return OuterTiling(atom, (rows,), (wide, 2 * lanes, lanes))
+    if rows > 4 and lanes < problem.columns <= panel - lanes:  # narrow tiles are tall
+        return OuterTiling(atom, (8, 4, 2), (-(-problem.columns // lanes) * lanes, lanes))
     return replace(usual, heights=_heights(rows))
 
 

@@ -48,7 +48,7 @@ def _multiply(
     done: Int = 0
     for width in wide:
         reach = strip.columns
-        if strip.b.panel_width == width and strip.scaling is None:
+        if strip.b.panel_width >= width and strip.scaling is None:
             reach += narrowest - 1  # its padding lets a wide tile take a wide remainder
         stop = reach - (reach - done) % width
         with loop(done, stop, step=width) as column:

@@ -36,14 +36,14 @@ class Numbers(NamedTuple):
 
 
 DTYPES = {
-    "float8_e4m3fn": Numbers("float", ml_dtypes.float8_e4m3fn, np.float32, np.float32),
-    "float8_e5m2": Numbers("float", ml_dtypes.float8_e5m2, np.float32, np.float32),
     "float16": Numbers("float", np.float16, np.float16, np.float32),
     "bfloat16": Numbers("float", ml_dtypes.bfloat16, ml_dtypes.bfloat16, np.float32),
     "float32": Numbers("float", np.float32, np.float32, np.float32),
     "float64": Numbers("float", np.float64, np.float64, np.float64),
     "complex64": Numbers("complex", np.complex64, np.complex64, np.complex64),
     "complex128": Numbers("complex", np.complex128, np.complex128, np.complex128),
+    "float8_e4m3fn": Numbers("float", ml_dtypes.float8_e4m3fn, np.float32, np.float32),
+    "float8_e5m2": Numbers("float", ml_dtypes.float8_e5m2, np.float32, np.float32),
     "int8": Numbers("integer", np.int8, np.int32, np.float64),
     "uint8": Numbers("integer", np.uint8, np.int32, np.float64),
 }

@@ -60,9 +60,12 @@ class Sink:
         tile, sweep = self.at(0, column), self.program.along[0]
         assert isinstance(sweep, Sweep)
         for i, vectors in enumerate(sums):
-            row, windows = ir.join(vectors), [plane.at(i, column)] * len(self.program.windows)
+            windows = [plane.at(i, column)] * len(self.program.windows)
             epilogue = Epilogue(sweep.instructions, [*tile.at(i, 0).matrices, *windows])
-            epilogue.finish(Fragment(0, row.type.lanes, None, [row].__getitem__))
+            together = len(vectors) & -len(vectors)  # only a power of two can be joined
+            for j in range(0, len(vectors), together):
+                row = ir.join(vectors[j : j + together])
+                epilogue.finish(Fragment(j * self.lanes, row.type.lanes, None, [row].__getitem__))
 
 
 class Stretch(NamedTuple):

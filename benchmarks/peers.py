@@ -28,6 +28,7 @@ DISTRIBUTIONS = {
     "onnxruntime": "onnxruntime",
     "faiss": "faiss-cpu",
     "scikit-learn": "scikit-learn",
+    "numba": "numba",
 }
 NAMES = list(DISTRIBUTIONS)
 
@@ -176,6 +177,18 @@ def faiss(function: Function, variant: str = "") -> Contender:
         return Entry(partial(function, faiss, *inputs.arrays.values()))
 
     return Contender("faiss", prepare, variant)
+
+
+def numba(define: Callable[[Function], Function], *, parallel: bool) -> Contender:
+    """`define(prange)` gives the function to compile."""
+
+    def prepare(inputs: Inputs) -> Entry:
+        import numba
+
+        compiled = numba.njit(define(numba.prange), parallel=parallel)
+        return Entry(partial(compiled, *inputs.arrays.values()))
+
+    return Contender("numba", prepare, "parallel" if parallel else "")
 
 
 def scikit_learn(fit: Callable[..., Callable[[], Any]], variant: str = "") -> Contender:

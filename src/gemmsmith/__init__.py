@@ -21,6 +21,7 @@ from gemmsmith.api.products import gemm, matmul
 from gemmsmith.api.quantized import Quantized
 from gemmsmith.api.quantizing import quantize
 from gemmsmith.api.reductions import logsumexp, topk
+from gemmsmith.api.scans import cumsum, segment_sum
 from gemmsmith.graph.errors import FusionError, WorkspaceError
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "Planar",
     "Quantized",
     "WorkspaceError",
+    "cumsum",
     "erf",
     "fuse",
     "gelu",
@@ -45,6 +47,7 @@ __all__ = [
     "per_group",
     "quantize",
     "relu",
+    "segment_sum",
     "sigmoid",
     "silu",
     "softplus",

@@ -46,6 +46,9 @@ call:
     ldp x1, x2, [x19], 16; bl kernel; b call
 exit:
     mov x8, 93; svc 0
+    .global sched_yield
+sched_yield:
+    ret
 """
 
 _programs = {}  # by the negative numbers that stand for their addresses

@@ -36,16 +36,16 @@ def grouped_matmul(a: Any, b: Any, *, ends: Any = None, **options: Unpack[Produc
         return _of_lists(a, b, out, result, how)
     out, result, how = read_options("grouped_matmul", **options)
     operands = as_operand(a, "`a`"), as_operand(b, "`b`")
-    return _ragged(*operands, _as_ends(ends, operands), result, how, out=out)
+    return _ragged(*operands, as_ends(ends, operands), result, how, out=out)
 
 
 def per_group(values: Any, ends: Any, axis: int = 0) -> Any:
     """`values[g]` for each row of group g, as `np.repeat` would give. `fuse` never stores it."""
     operand = as_operand(values, "`values`")
-    return _per_group(operand, _as_ends(ends, [operand]), axis)
+    return _per_group(operand, as_ends(ends, [operand]), axis)
 
 
-def _as_ends(ends: Any, operands: Any) -> Any:
+def as_ends(ends: Any, operands: Any) -> Any:
     """While tracing, a list stays one, and so becomes a constant."""
     is_tracing = any(
         isinstance(getattr(x, "_real", x), Traced) or getattr(x, "_is_traced", False)

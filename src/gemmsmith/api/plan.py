@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from gemmsmith.cpu import kernels
 from gemmsmith.cpu.atoms import WordAtom
 from gemmsmith.cpu.candidates import Rejection
+from gemmsmith.cpu.launches import LaunchPlan
 from gemmsmith.cpu.planner import KernelPlan
+from gemmsmith.cpu.scans.planner import ScanBlueprint
 from gemmsmith.jit import cache, compiler
 from gemmsmith.kernel import parameters
 from gemmsmith.kernel.problem import Problem
-from gemmsmith.kernel.program import Instruction, Reduction
+from gemmsmith.kernel.program import SCANS, Instruction, Reduction
 
 _AXES = {"rows": "M", "depth": "K"}
 
@@ -28,7 +30,7 @@ class Plan:
     def __init__(
         self,
         name: str,
-        steps: Sequence[KernelPlan] = (),
+        steps: Sequence[LaunchPlan] = (),
         workspace_bytes: int = 0,
         notes: Sequence[str] = (),
     ) -> None:
@@ -54,9 +56,25 @@ class Plan:
             *self._notes,
         ]
         for number, step in enumerate(self._steps, 1):
-            lines.append(f"kernel {number}: {_headline(step.choice.problem)}")
-            lines += [f"  {label:<9}{text}" for label, text in _details(step)]
+            headline, details = _described(step)
+            lines.append(f"kernel {number}: {headline}")
+            lines += [f"  {label:<9}{text}" for label, text in details]
         return "\n".join(lines)
+
+
+def _described(step: LaunchPlan) -> tuple[str, Iterable[tuple[str, str]]]:
+    if isinstance(step, KernelPlan):
+        return _headline(step.choice.problem), _details(step)
+    blueprint: ScanBlueprint = step.blueprint
+    problem, how = blueprint.problem, blueprint.problem.how
+    kind = "segment totals" if how.totals else SCANS[how.exclusive + 2 * how.reverse]
+    relay = ", whose totals are passed forward" * (blueprint.relay is not None)
+    return f"{kind}, {problem.size // problem.length} x {problem.length}", [
+        ("method", blueprint.walk),
+        ("segments", f"{problem.segments}, " + ("ragged" if problem.ends else f"of {how.size}")),
+        ("chunks", f"of {blueprint.chunk}{relay}"),
+        ("threads", f"{step.threads}, over {step.cells} cells"),
+    ]
 
 
 def _headline(problem: Problem) -> str:

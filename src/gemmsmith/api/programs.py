@@ -14,7 +14,8 @@ from gemmsmith.api.arrays import Array
 from gemmsmith.api.handle import Handle, Settings
 from gemmsmith.api.panels import Panels
 from gemmsmith.api.plan import Plan
-from gemmsmith.cpu import hardware, kernels, planner, self_check, targets, tuning
+from gemmsmith.cpu import hardware, kernels, self_check, targets, tuning
+from gemmsmith.cpu.launches import LaunchPlan
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.tuning import Tweak
 from gemmsmith.graph.dtypes import DType
@@ -23,7 +24,6 @@ from gemmsmith.graph.evaluate import evaluate
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
-from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.schedule import NeedsUnpacking, schedule
 from gemmsmith.kernel.steps import IndexCheck, Schedule
 
@@ -52,7 +52,9 @@ class NativeProgram:
     ) -> None:
         self._name, self._settings = name, settings
         self._schedule, self._readers = _schedule(graph, arrays, outs, settings)
-        self._problems = [s.work for s in self._schedule.steps if isinstance(s.work, Problem)]
+        self._problems = [
+            s.work for s in self._schedule.steps if not isinstance(s.work, IndexCheck)
+        ]
         self._results = [(node.shape, node.dtype) for node in graph.results]
         self.can_overwrite = cache(self._schedule.can_overwrite)
         results = range(len(arrays), len(arrays) + len(graph.results))
@@ -74,21 +76,21 @@ class NativeProgram:
         self._within: dict[int, NativeProgram] = {}
         while True:
             self.kernels = [
-                planner.plan(problem, target, caches, threads, room, tweak, is_uniform)
+                kernels.plan(problem, target, caches, threads, room, tweak, is_uniform)
                 for problem, tweak in zip(self._problems, tweaks, strict=True)
             ]
             if not (faulty := self_check.faulty(self.kernels, targets.named(target_name))):
                 break
             target = target.without(faulty)
-        self.cycles = sum(kernel.choice.cycles for kernel in self.kernels)
+        self.cycles = sum(kernel.cycles for kernel in self.kernels)
         self._scratch = max((kernel.workspace_bytes for kernel in self.kernels), default=0)
         self._threads = max((kernel.threads for kernel in self.kernels), default=1)
-        total = self.held_bytes + self._scratch
+        total = self.held_bytes + self._scratch + sum(k.zeroed_bytes for k in self.kernels)
         check_workspace(self._name, total, limit)
         self.plan = Plan(f"{self._name} on {target.name}", self.kernels, total, self._notes)
-        self._records: list[tuple[Array, float]] | None = None
+        self._records: list[tuple[Array, LaunchPlan]] | None = None
 
-    def _tuning_key(self, problem: Problem) -> object:
+    def _tuning_key(self, problem: object) -> object:
         return problem, self._settings._replace(workspace_limit=None), hardware.caches()
 
     def adjusted(self, tweaks: Sequence[Tweak]) -> NativeProgram:
@@ -125,7 +127,7 @@ class NativeProgram:
         records = self._records
         if records is None:
             self._pool = pool.the_pool()
-            records = [(kernels.launch_record(k), k.choice.cycles) for k in self.kernels]
+            records = [(kernels.launch_record(k), k) for k in self.kernels]
             self._records = records
         results = list(outs) if outs else [np.empty(*result) for result in self._results]
         buffers = arrays + results + [None] * self._schedule.temporaries
@@ -134,7 +136,7 @@ class NativeProgram:
         return results, self._launches(iter(records), buffers)
 
     def _launches(
-        self, records: Iterator[tuple[Array, float]], buffers: list[Any]
+        self, records: Iterator[tuple[Array, LaunchPlan]], buffers: list[Any]
     ) -> Iterator[Launch]:
         for step in self._schedule.steps:
             for buffer, temporary in step.created.items():
@@ -142,7 +144,10 @@ class NativeProgram:
             if type(step.work) is IndexCheck:
                 step.work.run(buffers[step.buffers[0]])
             else:
-                yield *next(records), [buffers[buffer] for buffer in step.buffers]
+                (record, kernel), own = next(records), [buffers[buffer] for buffer in step.buffers]
+                if kernel.zeroed_bytes:
+                    own.append(np.zeros(kernel.zeroed_bytes, np.uint8))
+                yield record, kernel.cycles, own
             for buffer in step.released:
                 buffers[buffer] = None
 

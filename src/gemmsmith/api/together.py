@@ -12,7 +12,7 @@ from gemmsmith.api.handle import Handle
 from gemmsmith.api.outputs import check_writable, may_overlap
 from gemmsmith.api.plan import Plan
 from gemmsmith.api.programs import NativeProgram, ReferenceProgram, check_workspace
-from gemmsmith.cpu import planner
+from gemmsmith.cpu.launches import threads_for
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.bundles import Member, bundle
 
@@ -61,7 +61,7 @@ def _run(name: str, handle: Handle, calls: Sequence[_Run]) -> list[list[Array]]:
     distinct = dict.fromkeys(programs)
     kernels = [kernel for program in distinct for kernel in program.kernels]
     scratch = max((kernel.scratch_bytes for kernel in kernels), default=0)
-    threads = planner.threads_for(sum(p.cycles for p in programs), handle._settings.threads)
+    threads = threads_for(sum(p.cycles for p in programs), handle._settings.threads)
     if limit is not None and scratch:
         threads = max(min(threads, (limit - held) // scratch), 1)
     check_workspace(name, held + threads * scratch, limit)

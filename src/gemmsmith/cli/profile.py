@@ -18,11 +18,12 @@ from gemmsmith.cli.interference import QUIET_CORES, Interference
 from gemmsmith.cli.operation import Case, Operation
 from gemmsmith.cli.progress import progress_bar
 from gemmsmith.cli.results import Result
+from gemmsmith.cli.scan import CUMSUM, SEGMENT_SUM
 from gemmsmith.cli.table import Csv, Table
 from gemmsmith.cpu import hardware, targets
 from gemmsmith.cpu.threads.protocol import MOST_THREADS
 
-OPERATIONS = {operation.name: operation for operation in [GEMM]}
+OPERATIONS = {operation.name: operation for operation in [GEMM, CUMSUM, SEGMENT_SUM]}
 
 _THREADS = Flag("threads", flags.counts_or_auto, "auto", "threads for gemmsmith and for NumPy")
 _DESCRIPTION = """Verify and time every combination of the flags. A LIST has commas between its

@@ -1,31 +1,62 @@
-"""From a plan to its module, its machine code and the record that launches it."""
+"""From a problem of any kind to its plan, its machine code and the record that launches it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from gemmsmith import ir
-from gemmsmith.cpu.blueprint import Blueprint
-from gemmsmith.cpu.planner import KernelPlan
+from gemmsmith.cpu import planner
+from gemmsmith.cpu.hardware import Caches
+from gemmsmith.cpu.launches import LaunchPlan
+from gemmsmith.cpu.scans import planner as scan_planner
+from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.protocol import Worker
+from gemmsmith.cpu.tuning import Tweak
 from gemmsmith.jit import cache
 from gemmsmith.kernel import parameters
+from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.scans import ScanProblem
 
 
-def generate(template: Blueprint) -> ir.Module:
+def plan(
+    problem: Problem | ScanProblem,
+    target: Target,
+    caches: Caches,
+    threads: int,
+    room: int | None,
+    tweak: Tweak,
+    is_uniform: bool,
+) -> LaunchPlan:
+    if isinstance(problem, ScanProblem):
+        return scan_planner.plan(problem, target, max(threads >> -tweak.threads, 1))
+    return planner.plan(problem, target, caches, threads, room, tweak, is_uniform)
+
+
+def generate(template: Any) -> ir.Module:
     """A module with `kernel(worker, first, stop)`, which computes that range of cells."""
-    from gemmsmith.cpu.main_loop import main_loop  # with a warm cache, never needed
-
     module = ir.Module(template.target.machine)
     blueprint = parameters.bind(template, lambda context: Worker(context).words.pointer())
     with ir.function(module, "kernel", [ir.PTR, ir.I64, ir.I64]) as (context, first, stop):
-        main_loop(blueprint, Worker(ir.Pointer(context)), first, stop)
+        _loop_for(template)(blueprint, Worker(ir.Pointer(context)), first, stop)
     return module
 
 
-def launch_record(plan: KernelPlan) -> pool.Array:
+def _loop_for(template: object) -> Callable[..., None]:
+    """With a warm cache, no generator is ever imported."""
+    if isinstance(template, scan_planner.ScanBlueprint):
+        from gemmsmith.cpu.scans.loop import scan_loop
+
+        return scan_loop
+    from gemmsmith.cpu.main_loop import main_loop
+
+    return main_loop
+
+
+def launch_record(plan: LaunchPlan) -> pool.Array:
     template, words = parameters.lift(plan.blueprint)
     address = cache.addresses(template, partial(generate, template), ["kernel"])["kernel"]
-    cells, threads = plan.blueprint.grid.cells, plan.threads
-    return pool.record(address, cells, threads, plan.scratch_bytes, words, plan.largest_claim)
+    sizes = plan.cells, plan.threads, plan.scratch_bytes
+    return pool.record(address, *sizes, words, plan.largest_claim)

@@ -104,9 +104,9 @@ class _ItemWork:
                     planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
                     sink = self.sink.at(rows.start + strip.start, part.start)
                     corner = rows.start + strip.start, segment.start, part.start
-                    own = Span(corner[0], strip.size)
+                    these = Span(corner[0], strip.size)
                     a_here = (
-                        self._stage_all(0, repeat(own), segments)
+                        self._stage_all(0, repeat(these), segments)
                         if by_strips
                         else [block.at(strip.start, 0) for block in a]
                     )
@@ -115,7 +115,7 @@ class _ItemWork:
                             a=a_here[i],
                             b=b[i],
                             sums=plane.at(0, part.start - columns.start),
-                            ahead=self._ahead(i, upcoming, segment, own.stop, rows.stop),
+                            ahead=self._ahead(i, upcoming, segment, these.stop, rows.stop),
                             scaling=rest and rest.at(*corner),
                             rows=strip.size,
                             columns=self._columns_wanted(part, rows.start + strip.stop),

@@ -10,6 +10,7 @@ from gemmsmith.cpu import blocking, cells, costs
 from gemmsmith.cpu.blueprint import Blocks, Blueprint
 from gemmsmith.cpu.candidates import Candidate, Rejection, candidates, is_batch_of_tiny, panel_width
 from gemmsmith.cpu.hardware import Caches
+from gemmsmith.cpu.launches import LaunchPlan, threads_for
 from gemmsmith.cpu.scratch import lay_out
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.tiles import OuterTiling
@@ -20,31 +21,18 @@ from gemmsmith.kernel.problem import Problem, Stretches
 from gemmsmith.kernel.program import Program
 from gemmsmith.kernel.views import View
 
-_CYCLES_FOR_A_THREAD = 12_000
-"""Less work than this is over before a second core has fetched its operands."""
-
 _CHEAP_EPILOGUE = 8
 """Up to this many instructions a vector, an epilogue is unrolled over a tile's registers."""
 
 
-@dataclass(frozen=True)
-class KernelPlan:
-    """One launch. `scratch_bytes` is for each thread."""
+@dataclass(frozen=True, kw_only=True)
+class KernelPlan(LaunchPlan):
+    """One launch of the main loop."""
 
+    blueprint: Blueprint
     choice: Candidate
     rivals: tuple[Candidate | Rejection, ...]
-    blueprint: Blueprint
-    threads: int
-    scratch_bytes: int
     is_tuned: bool
-
-    @property
-    def workspace_bytes(self) -> int:
-        return self.threads * self.scratch_bytes
-
-    @property
-    def largest_claim(self) -> int:
-        return cells.largest_claim(self.choice, self.blueprint.grid, self.threads)
 
 
 def plan(
@@ -95,7 +83,17 @@ def plan(
         looks_ahead=_looks_ahead(choice),
     )
     threads = min(threads, grid.cells)
-    return KernelPlan(choice, rivals, blueprint, threads, scratch_bytes, tweak != UNTUNED)
+    return KernelPlan(
+        blueprint=blueprint,
+        cycles=choice.cycles,
+        cells=grid.cells,
+        largest_claim=cells.largest_claim(choice, grid, threads),
+        threads=threads,
+        scratch_bytes=scratch_bytes,
+        choice=choice,
+        rivals=rivals,
+        is_tuned=tweak != UNTUNED,
+    )
 
 
 def _ever_smaller(
@@ -112,10 +110,6 @@ def _ever_smaller(
         choice = replace(choice, method=choice.method._replace(tiling=narrow))
         for smaller in blocking.shrinking(blocks, choice):
             yield choice, smaller, narrow.width
-
-
-def threads_for(cycles: float, most: int) -> int:
-    return max(min(most, int(cycles // _CYCLES_FOR_A_THREAD)), 1)
 
 
 def _from_registers(choice: Candidate) -> Program | None:

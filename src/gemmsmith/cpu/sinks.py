@@ -12,7 +12,8 @@ from gemmsmith.ir import Int, Span, Value, blocks, loop, when
 from gemmsmith.kernel.blockwise import by_blocks
 from gemmsmith.kernel.epilogue import Downwards, Epilogue, Fragment
 from gemmsmith.kernel.matrices import Matrix, is_fixed
-from gemmsmith.kernel.program import Program, Reduction, Sweep
+from gemmsmith.kernel.prefixes import scan_row
+from gemmsmith.kernel.program import SCANS, Program, Reduction, Sweep
 from gemmsmith.kernel.reducers import REDUCERS, Piece
 from gemmsmith.kernel.selections import Top, take
 
@@ -180,6 +181,8 @@ class _Row:
         piece = Piece(values, columns, self.sink.vector_bytes // max(values.itemsize, 4))
         if block:
             by_blocks(kind, block, piece, state[0], size)
+        elif kind in SCANS:
+            scan_row(values, state[0], size, "exclusive" in kind, "reverse" in kind)
         elif kind == "take":
             take(piece, indices[0], state[0], size)
         elif kind in REDUCERS:

@@ -220,18 +220,18 @@ class DotTiling(Tiling):
                 advance(k + step, None)
         with loop(depth & -steps, depth, step=atom.length) as k:
             advance(k, ir.lesser(depth - k, atom.length))
-        return [[_totals([total.value for total in row])] for row in sums]
+        return [[lane_totals([total.value for total in row])] for row in sums]
 
     def vectors(self, width: int) -> list[int]:
         return [width]
 
 
-def _totals(vectors: Sequence[Value]) -> Value:
+def lane_totals(vectors: Sequence[Value]) -> Value:
     """A vector with the sum of each vector's lanes. Neighbouring lanes are added first."""
     wanted = len(vectors)
     side = min(wanted, 128 // vectors[0].type.bits)
     if wanted > side:
-        return ir.join([_totals(vectors[j : j + side]) for j in range(0, wanted, side)])
+        return ir.join([lane_totals(vectors[j : j + side]) for j in range(0, wanted, side)])
     rows = ir.transpose_squares(vectors)
     while len(rows) > 1:
         rows = list(map(operator.add, rows[::2], rows[1::2]))

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gemmsmith.graph.dtypes import carried
+from gemmsmith.graph.dtypes import carried, rank
 from gemmsmith.graph.errors import check_indices
 from gemmsmith.graph.nodes import Node, in_order, value_of
 from gemmsmith.graph.states import ROUNDING
@@ -54,6 +54,8 @@ def _compute(node: Node, *args: Array) -> Any:
             if block:
                 return _by_blocks(kind, axis, block, args[0])
             return _state(kind, axis, size, *args)[field]
+        case "scan":
+            return _by_segments(node, *args)
         case "spread":
             _, axis, size, _, block = node.detail
             return args[0].take(np.arange(size) // block, axis)
@@ -85,6 +87,21 @@ def _in_groups(product: Node, a: Array, b: Array, ends: Array) -> Array:
             result[start:stop] = a[start:stop] @ b[group]
         else:
             result[group] = a[..., start:stop] @ b[..., start:stop, :]
+    return result
+
+
+def _by_segments(scan: Node, x: Array, ends: Array | None = None) -> Array:
+    totals, exclusive, reverse, _, size, axis = scan.detail
+    wide = np.promote_types(carried(scan.dtype), np.float64) if rank(scan.dtype) else scan.dtype
+    result = np.zeros(scan.shape, wide)
+    values, sums = np.moveaxis(x.astype(wide), axis, 0), np.moveaxis(result, axis, 0)
+    stops = range(size, len(values) + size, size) if ends is None else ends.tolist()
+    for number, (start, stop) in enumerate(pairwise([0, *stops])):
+        if totals:
+            sums[number] = values[start:stop].sum(0, wide)
+            continue
+        terms, prefixes = (part[start:stop][:: -1 if reverse else 1] for part in (values, sums))
+        prefixes[exclusive:] = terms.cumsum(0, wide)[: len(terms) - exclusive]
     return result
 
 

@@ -30,6 +30,7 @@ class Node:
     | "repeat"      | the axis along which its values repeat, up to its second argument    |
     | "total"       | (the sum, in order, of the slices of a split product)                |
     | "reduce"      | a `states.Reduce`                                                    |
+    | "scan"        | a `scans.Scan`                                                       |
     | "spread"      | a `states.Reduce`; each value is repeated for its block              |
     | "dequantize"  | a `coding.Coding`                                                    |
     | "encode"      | a `coding.Codec`; element-wise, like its inverse, "decode"           |
@@ -59,7 +60,7 @@ class Node:
 VIEWS = frozenset({"axes", "slice", "reshape"})
 _STRUCTURAL = VIEWS | {
     *("input", "constant", "matmul", "reduce", "checked"),
-    *("repeat", "total", "spread", "dequantize"),
+    *("repeat", "total", "spread", "dequantize", "scan"),
 }
 _interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 

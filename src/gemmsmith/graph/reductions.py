@@ -25,10 +25,13 @@ _OF_NOTHING = {
 }
 
 
+def dtype_of_total(dtype: DType) -> DType:
+    return dtype if dtypes.rank(dtype) else UINT64 if dtype.kind == "u" else INT64
+
+
 def total(kind: str, x: Node, axis: Axis, keepdims: bool, dtype: DType | None = None) -> Node:
     """A "sum" or a "prod"."""
-    if dtype is None:
-        dtype = x.dtype if dtypes.rank(x.dtype) else UINT64 if x.dtype.kind == "u" else INT64
+    dtype = dtype or dtype_of_total(x.dtype)
     term = x if dtype == x.dtype else astype(x, dtype)
     (state,) = _reduce(kind, convert(term, INT64) if dtype == BOOL else term, axis, keepdims)
     return convert(state, dtype)

@@ -21,6 +21,7 @@ _METHODS = {
     for name in (
         *("clip", "copy", "dot", "ravel", "round", "squeeze", "swapaxes"),
         *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
+        "cumsum",
     )
 } | {"conj": np.conjugate, "conjugate": np.conjugate}
 _SCIPY_UFUNCS = {"erf": "erf", "expit": "sigmoid"}

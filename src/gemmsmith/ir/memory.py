@@ -38,9 +38,16 @@ class Pointer:
         """Read a value. With `count`, touch only that many lanes and give zeros in the rest."""
         if count is None or type.lanes == 1:
             return Value(builder().load(self.address.ll, align=1, typ=type.ll), type)
-        mask, zeros = first_lanes(count, type.lanes), constant(0, type)
+        return self.load_where(first_lanes(count, type.lanes), type)
+
+    def load_where(self, mask: Value, type: Type) -> Value:
+        """Touches only the lanes of the mask, and gives zeros in the rest."""
         name = f"llvm.masked.load.{type.suffix}.p0"
-        return call(name, type, self.address, constant(1, I32), mask, zeros)
+        return call(name, type, self.address, constant(1, I32), mask, constant(0, type))
+
+    def _store_where(self, mask: Value, value: Value) -> None:
+        name = f"llvm.masked.store.{value.type.suffix}.p0"
+        call(name, None, value, self.address, constant(1, I32), mask)
 
     def store(self, number: Number, count: Int | None = None) -> None:
         """Write a value, or with `count` only that many of its lanes."""
@@ -48,9 +55,7 @@ class Pointer:
         if count is None or value.type.lanes == 1:
             builder().store(value.ll, self.address.ll, align=1)
         elif machine_has("masked stores"):
-            name = f"llvm.masked.store.{value.type.suffix}.p0"
-            mask = first_lanes(count, value.type.lanes)
-            call(name, None, value, self.address, constant(1, I32), mask)
+            self._store_where(first_lanes(count, value.type.lanes), value)
         else:
             self._store_by_halves(value, as_value(count))
 
@@ -71,6 +76,11 @@ class Pointer:
         """`load`, for lanes that lie `stride` bytes apart."""
         if type.lanes == 1:
             return self.load(type)
+        if isinstance(stride, int) and stride == -type.itemsize:
+            last = self + (type.lanes - 1) * stride
+            if count is None:
+                return _reversed(last.load(type))
+            return _reversed(last.load_where(_reversed(first_lanes(count, type.lanes)), type))
         if count is None and isinstance(stride, int) and stride == 2 * type.itemsize:
             # The second load starts a lane early, so that it ends on the last element wanted.
             lanes, later = type.lanes, self + (type.lanes - 1) * type.itemsize
@@ -84,8 +94,15 @@ class Pointer:
 
     def scatter(self, value: Value, stride: Int, count: Int | None = None) -> None:
         """`store`, for lanes that lie `stride` bytes apart."""
-        if value.type.lanes == 1:
+        lanes = value.type.lanes
+        is_backwards = isinstance(stride, int) and stride == -value.type.itemsize
+        if lanes == 1:
             self.store(value)
+        elif is_backwards and count is None:
+            (self + (lanes - 1) * stride).store(_reversed(value))
+        elif is_backwards and count is not None and machine_has("masked stores"):
+            mask = _reversed(first_lanes(count, lanes))
+            (self + (lanes - 1) * stride)._store_where(mask, _reversed(value))
         elif count is None:
             for lane in range(value.type.lanes):
                 (self + lane * stride).store(value[lane])
@@ -107,6 +124,10 @@ class Pointer:
         """Ask for this line in the cache of that level. Any address is safe."""
         read, locality, data = (constant(flag, I32) for flag in (0, 4 - level, 1))
         call("llvm.prefetch.p0", None, self.address, read, locality, data)
+
+
+def _reversed(x: Value) -> Value:
+    return shuffle(x, x, reversed(range(x.type.lanes)))
 
 
 def stack(size: Int) -> Pointer:

@@ -62,24 +62,15 @@ def _seeds(
 ) -> list[Node]:
     """The last products that the first goal needs; else its first reductions; else itself."""
 
-    def is_barrier(node: Node) -> bool:
-        is_pick = node.op == "slice" and node.args[0].op == "reduce"
-        return node in stored or not (
-            is_inlined(node) or is_pick or node.op in ("reduce", "spread")
-        )
-
     def needs(node: Node) -> set[Node]:
         return {n for n in in_order(node.args, stop=stored.__contains__) if n not in stored}
 
-    def reach(goal: Node) -> list[Node]:
-        return [node for node in in_order([goal], stop=is_barrier) if node not in stored]
-
-    root, reachable = goals[0], reach(goals[0])
+    root, reachable = goals[0], reach(goals[0], stored)
     split = [node.args[0] for node in nodes if node.op == "total"]
     if root in split:  # no goal reaches its siblings, which lie behind totals of their own
         reachable += [n for n in split if n not in stored and n not in taken and n not in reachable]
     if products := {node: needs(node) for node in reachable if node.op == "matmul"}:
-        for others in (reach(goal) for goal in goals[1:] if goal not in taken):
+        for others in (reach(goal, stored) for goal in goals[1:] if goal not in taken):
             operands = {arg for product in products for arg in product.args}
             if any(node.op == "matmul" and operands & {*node.args} for node in others):
                 found = {node: needs(node) for node in others if node.op == "matmul"}
@@ -109,6 +100,17 @@ def _seeds(
         and _reduced_axis(node) == _reduced_axis(first)
         and (node.args == first.args or not any(n.op in ("reduce", "matmul") for n in needs(node)))
     ]
+
+
+def reach(goal: Node, stored: Container[Node]) -> list[Node]:
+    """What remains to compute of a goal, as far back as one kernel could go."""
+
+    def is_barrier(node: Node) -> bool:
+        is_pick = node.op == "slice" and node.args[0].op == "reduce"
+        can_follow = is_inlined(node) or is_pick or node.op in ("reduce", "spread", "scan")
+        return node in stored or not can_follow
+
+    return [node for node in in_order([goal], stop=is_barrier) if node not in stored]
 
 
 def _is_narrow(product: Node) -> bool:

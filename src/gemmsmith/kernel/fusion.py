@@ -110,6 +110,9 @@ class Cluster:
             if axes is not None and self.rules.reduces:
                 self._add_reduction(node, axes)
             return
+        if node.op == "scan":
+            self._try_scan(node)
+            return
         axes = self._view_axes(node) if node.op in ("axes", "slice") else None
         if node.op == "spread" and self._waits(node):
             along = self.members[node.args[0]]
@@ -124,6 +127,15 @@ class Cluster:
                 return
             self.reduced.add(node)
         self.members[node] = axes
+
+    def _try_scan(self, node: Node) -> None:
+        """An epilogue can scan its rows, if it has them whole."""
+        how, rules, (x, *_) = node.detail, self.rules, node.args
+        is_plain = how.size == self.domain[-1] and not how.totals and how.method != "matmul"
+        is_allowed = rules.reduces and rules.follows_reductions and rules.returns_to_columns
+        if is_plain and is_allowed and self.members[x][how.axis] == self.column_axis:
+            self.members[node] = self.members[x]
+            self.reduced.add(node)
 
     def _add_reduction(self, node: Node, source: Axes) -> None:
         """`source` is how the reduced array lies over the domain."""

@@ -11,12 +11,11 @@ from gemmsmith.graph.dtypes import FLOAT32, DType, carried
 from gemmsmith.graph.nodes import Node, in_order
 from gemmsmith.graph.states import fields_of
 from gemmsmith.kernel import coded
-from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.fusion import Cluster, argument_axes, axes_of, is_inlined
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Cut, Problem, Stretches, Term
-from gemmsmith.kernel.program import Instruction
+from gemmsmith.kernel.program import SCANS, Instruction
 from gemmsmith.kernel.staging import Width, staged
 from gemmsmith.kernel.views import View
 
@@ -127,6 +126,8 @@ class Lowering:
         arguments = self._arguments(node, axes)
         if node.op in ("reduce", "spread"):
             return self._field(node, arguments)
+        if node.op == "scan":
+            return self._scan(node, self._position(*arguments[0]))
         if node.op == "slice":
             ((source, along),) = arguments
             start, step = node.detail[along.index(self._cluster.column_axis)]
@@ -166,8 +167,7 @@ class Lowering:
 
     def _cut_by(self, axis: Literal["rows", "depth"], ends: Node) -> Cut:
         layout = self._place(ends)
-        view = View(layout.buffer, format_of(layout.dtype), (0, *layout.strides), layout.offset)
-        return Cut(axis, view, ends.size)
+        return Cut(axis, replace(View.of(layout), strides=(0, *layout.strides)), ends.size)
 
     def _by_group(self, layout: Layout, axis: int, axes: Axes) -> View:
         """A view whose `axis` is chosen by the group."""
@@ -186,6 +186,13 @@ class Lowering:
         return self._emit(
             "field", node.dtype, self._reductions[key], detail=(field, 0, int(size > 1))
         )
+
+    def _scan(self, node: Node, values: int) -> int:
+        """A reduction whose one field is as long as the row."""
+        kind = SCANS[node.detail.exclusive + 2 * node.detail.reverse]
+        detail = kind, (None,), Runtime(node.detail.size), 0
+        reduction = self._emit("reduce", node.dtype, values, detail=detail)
+        return self._emit("field", node.dtype, reduction, detail=(0, 0, 1))
 
     def _add_partial(self, partial: Partial) -> None:
         node, fields = partial
@@ -257,8 +264,7 @@ class Lowering:
 
     def _over_domain(self, layout: Layout, axes: Axes) -> View:
         strides = layout.strides_over(axes, len(self._cluster.domain))
-        panels = (layout.panel_width, layout.panel_stride)
-        return View(layout.buffer, format_of(layout.dtype), strides, layout.offset, *panels)
+        return replace(View.of(layout), strides=strides)
 
 
 def _is_number(node: Node) -> bool:

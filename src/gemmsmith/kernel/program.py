@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from gemmsmith.graph.dtypes import DType
 
+SCANS = ("cumsum", "exclusive cumsum", "reverse cumsum", "exclusive reverse cumsum")
+"""The kinds of `Reduction` that keep a value for every column."""
+
 
 class Instruction(NamedTuple):
     """One step of a sweep. `inputs` are the positions of earlier steps.

@@ -12,7 +12,7 @@ from gemmsmith.graph.dtypes import DType, carried
 from gemmsmith.graph.nodes import VIEWS, Node, Shape, in_order, substituted
 from gemmsmith.graph.planes import Planes, split
 from gemmsmith.graph.trace import Graph
-from gemmsmith.kernel.clustering import next_cluster
+from gemmsmith.kernel.clustering import next_cluster, reach
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.fusion import Cluster, is_inlined
 from gemmsmith.kernel.layout import Axes, Layout
@@ -20,8 +20,9 @@ from gemmsmith.kernel.lowering import Lowering, Partial
 from gemmsmith.kernel.narrowing import narrowed
 from gemmsmith.kernel.operands import with_best_operands
 from gemmsmith.kernel.problem import Problem, Stretches
+from gemmsmith.kernel.scans import ScanProblem
 from gemmsmith.kernel.splitting import split_deep_products
-from gemmsmith.kernel.steps import IndexCheck, Schedule, Temporary
+from gemmsmith.kernel.steps import IndexCheck, Schedule, Temporary, Work
 
 
 class NeedsUnpacking(Exception):
@@ -97,7 +98,7 @@ class _Scheduler:
     def __init__(
         self, stored: dict[Node, Layout], results: Sequence[tuple[Node, Layout]], buffers: int
     ) -> None:
-        self.work: list[Problem | IndexCheck] = []
+        self.work: list[Work] = []
         self.temporaries: list[Temporary] = []
         self._stored = stored
         self._packed = _Packed(stored)
@@ -117,7 +118,10 @@ class _Scheduler:
         for node in _waypoints(in_order(self._targets)):
             self._place(node)
         while pending := [node for node in self._targets if node not in self._stored]:
-            if merged := self._launch(pending[0]):
+            goal, (value,) = pending[0], pending[0].args
+            if self._is_lone_scan(value):
+                self._stored[goal] = self._scan(value, self._targets[goal])
+            elif merged := self._launch(goal):
                 self._continue_from(merged)
         counts = Counter(node for products in self._products.values() for node in products)
         for i, work in enumerate(self.work):
@@ -136,6 +140,8 @@ class _Scheduler:
                 self._stored[node] = self._allocate(node.shape, carried(node.dtype), node.detail)
             elif node.op in VIEWS:
                 self._stored[node] = self._view(node)
+            elif self._is_lone_scan(node):
+                self._stored[node] = self._scan(node, self._allocate(node.shape, _held_in(node)))
             elif node.op == "checked":
                 self._stored[node] = _unpacked(self._place(node.args[0]))
                 self.work.append(IndexCheck(self._stored[node], node.detail))
@@ -144,6 +150,17 @@ class _Scheduler:
                 self._wanted += merged.values()
                 self._stored |= {field: self._place(whole) for field, whole in merged.items()}
         return self._stored[node]
+
+    def _is_lone_scan(self, node: Node) -> bool:
+        """Whether this is a scan that no epilogue of a product remains to take up."""
+        if node.op != "scan" or node in self._stored:
+            return False
+        return all(other.op != "matmul" for other in reach(node, self._stored))
+
+    def _scan(self, node: Node, target: Layout) -> Layout:
+        source, *ends = (_unpacked(self._place(arg)) for arg in node.args)
+        self.work.append(ScanProblem.of(node, source, target, ends[0] if ends else None))
+        return target
 
     def _view(self, node: Node) -> Layout:
         (source,) = node.args

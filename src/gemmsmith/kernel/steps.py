@@ -14,6 +14,7 @@ from gemmsmith.graph.errors import check_indices
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.scans import ScanProblem
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,14 @@ class IndexCheck:
         check_indices(self.indices.array_in(buffer), self.length)
 
 
+Work = Problem | ScanProblem | IndexCheck
+
+
 @dataclass(frozen=True)
 class Step:
     """One kernel, whose views number their buffers by position in `buffers`; or a check."""
 
-    work: Problem | IndexCheck
+    work: Work
     buffers: tuple[int, ...]
     created: dict[int, Temporary]
     released: tuple[int, ...]
@@ -64,9 +68,7 @@ class Schedule:
     peak_bytes: int
 
     @classmethod
-    def of(
-        cls, works: Sequence[Problem | IndexCheck], pool: Sequence[Temporary], first: int
-    ) -> Schedule:
+    def of(cls, works: Sequence[Work], pool: Sequence[Temporary], first: int) -> Schedule:
         """`pool` holds the temporaries, whose numbers start at `first`."""
         used = [_buffers(work) for work in works]
         last_use = {buffer: i for i, buffers in enumerate(used) for buffer in buffers}
@@ -87,7 +89,9 @@ class Schedule:
         if not any(source in step.buffers for step in uses):
             return True
         (step, *others), problem = uses, uses[0].work
-        if others or isinstance(problem, IndexCheck) or problem.epilogue.reductions:
+        if isinstance(problem, ScanProblem) and not others and target in step.buffers:
+            return problem.can_overwrite(*map(step.buffers.index, (source, target)))
+        if others or not isinstance(problem, Problem) or problem.epilogue.reductions:
             return False
         if any(step.buffers[view.buffer] == source for view in problem.operands):
             return False
@@ -104,13 +108,13 @@ class Schedule:
         return False
 
 
-def _buffers(work: Problem | IndexCheck) -> tuple[int, ...]:
+def _buffers(work: Work) -> tuple[int, ...]:
     if isinstance(work, IndexCheck):
         return (work.indices.buffer,)
     return tuple(dict.fromkeys(view.buffer for view in work.all_views))
 
 
-def _renumbered(work: Problem | IndexCheck, buffers: tuple[int, ...]) -> Problem | IndexCheck:
+def _renumbered(work: Work, buffers: tuple[int, ...]) -> Work:
     if isinstance(work, IndexCheck):
         return work
     return work.with_views(lambda view: replace(view, buffer=buffers.index(view.buffer)))

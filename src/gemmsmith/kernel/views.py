@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from gemmsmith.ir import Int, Pointer
-from gemmsmith.kernel.formats import Format
+from gemmsmith.kernel.formats import Format, format_of
+from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.matrices import Folded, Matrix, Paired, Spread, times
 from gemmsmith.kernel.parameters import Runtime
 
@@ -29,6 +30,11 @@ class View:
     block: tuple[int, int] = (1, 1)
     scales: View | None = None
     zeros: View | None = None
+
+    @classmethod
+    def of(cls, layout: Layout) -> View:
+        panels = layout.panel_width, layout.panel_stride
+        return cls(layout.buffer, format_of(layout.dtype), layout.strides, layout.offset, *panels)
 
     @property
     def itemsize(self) -> int:
@@ -74,7 +80,7 @@ class View:
         """Leave to the launch every number but the strides that change how to load."""
         *batch, row, column = self.strides
         if not keep_strides and not self.panel_width:
-            fixed = (0, self.itemsize, 2 * self.itemsize)
+            fixed = (0, self.itemsize, 2 * self.itemsize, -self.itemsize)
             row, column = (step if step in fixed else Runtime(step) for step in (row, column))
         return replace(
             self,

@@ -77,13 +77,13 @@ class Grid:
         *batch, rows, columns = self.shape
         if is_fixed(self.down, 1) and is_fixed(self.across, 1):
             with ir.loop(first, stop) as cell:
-                yield Item(tuple(_coordinates(cell, tuple(batch))), Span(0, rows), Span(0, columns))
+                yield Item(tuple(coordinates(cell, tuple(batch))), Span(0, rows), Span(0, columns))
             return
         cursor = ir.Variable(first)
         with ir.repeat() as leave_if:
             left = stop - cursor.value
             leave_if(left <= 0)
-            *matrix, i, j = _coordinates(cursor.value, (*batch, self.down, self.across))
+            *matrix, i, j = coordinates(cursor.value, (*batch, self.down, self.across))
             across = ir.lesser(left, self.across - j)
             whole_rows = ir.lesser(left // self.across, self.down - i)
             down = ir.select(across == self.across, whole_rows, 1)
@@ -95,12 +95,12 @@ class Grid:
             )
 
 
-def _coordinates(number: Value, sizes: tuple[Int, ...]) -> list[Value]:
-    coordinates = []
+def coordinates(number: Value, sizes: tuple[Int, ...]) -> list[Value]:
+    found = []
     for size in reversed(sizes[1:]):
-        coordinates.append(number % size)
+        found.append(number % size)
         number //= size
-    return [number, *reversed(coordinates)]
+    return [number, *reversed(found)]
 
 
 def _span(first: Value, cells: Value, cell_size: Int, total: Int) -> Span:

@@ -1,0 +1,30 @@
+"""What the plan of any kernel says about launching it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+_CYCLES_FOR_A_THREAD = 12_000
+"""Less work than this is over before a second core has fetched its operands."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchPlan:
+    """`scratch_bytes` is for each thread. `zeroed_bytes` is one more buffer, which they share."""
+
+    blueprint: Any
+    cycles: float
+    cells: int
+    largest_claim: int
+    threads: int
+    scratch_bytes: int
+    zeroed_bytes: int = 0
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.threads * self.scratch_bytes
+
+
+def threads_for(cycles: float, most: int) -> int:
+    return max(min(most, int(cycles // _CYCLES_FOR_A_THREAD)), 1)

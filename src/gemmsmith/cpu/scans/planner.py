@@ -1,0 +1,127 @@
+"""Plans a scan: how to walk its lines, and how to cut them into cells.
+
+The cells depend on the shape alone, since they fix the order of summation.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from gemmsmith.cpu.blocking import round_up
+from gemmsmith.cpu.launches import LaunchPlan, threads_for
+from gemmsmith.cpu.targets import Target
+from gemmsmith.ir import CACHE_LINE, F32, F64, I32, I64, WORD, Type
+from gemmsmith.kernel.parameters import Runtime
+from gemmsmith.kernel.scans import ScanProblem
+from gemmsmith.kernel.views import View
+
+LONGEST_SHORT = 16
+"""Segments up to this size go several at a time, in a kernel that is compiled for their size."""
+
+_CHUNK = 1 << 14
+"""Values in a cell. They wait in L2 between being added up and being scanned."""
+
+_MOST_SIDE_BY_SIDE = 1024
+_ENOUGH_CELLS = 32
+_BYTES_AHEAD = 2048
+
+
+@dataclass(frozen=True)
+class ScanBlueprint:
+    """A cell is a `chunk` of each of `width` neighbouring lines.
+
+    With a `relay`, segments may run on from one chunk to the next, and that buffer passes their
+    totals forward. It has a slot of `slot_bytes` for each group of lines.
+    """
+
+    target: Target
+    problem: ScanProblem
+    walk: str
+    sums: Type
+    chunk: int
+    chunks: int
+    width: int
+    relay: int | None
+    slot_bytes: int
+    ahead: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanPlan(LaunchPlan):
+    blueprint: ScanBlueprint
+
+
+def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
+    problem, walk = _arranged(problem)
+    *batch, lines, length = problem.shape
+    width = min(lines, _MOST_SIDE_BY_SIDE)
+    groups, size = math.prod(batch) * -(-lines // width), problem.how.size
+    chunk, has_relay = _CHUNK // width, False
+    if 0 < size <= chunk:
+        chunk = round_up(chunk // size, LONGEST_SHORT if size <= LONGEST_SHORT else 1) * size
+    elif walk == "side by side" and groups >= _ENOUGH_CELLS:
+        chunk = size or length
+    else:
+        has_relay = length > chunk
+    chunks = -(-(problem.segments * size if size and not has_relay else length) // chunk)
+
+    cycles = problem.size * (4 if walk == "matmul" else 0.8) + 20 * groups * problem.segments
+    threads = min(threads_for(cycles / 4, threads), groups * chunks)  # memory gains less by them
+    # Chunks that wait for each other go to the threads in turn, so this is a thread's next one.
+    ahead = threads * chunk * problem.source.column_stride if has_relay else _BYTES_AHEAD
+    slot_bytes = CACHE_LINE + round_up(WORD * width, CACHE_LINE)
+    blueprint = ScanBlueprint(
+        target=target,
+        problem=_for_any_size(problem),
+        walk=walk,
+        sums=_summed_in(problem, walk),
+        chunk=Runtime(chunk),
+        chunks=Runtime(chunks),
+        width=Runtime(width) if walk == "side by side" else 1,
+        relay=1 + max(view.buffer for view in problem.all_views) if has_relay else None,
+        slot_bytes=Runtime(slot_bytes),
+        ahead=Runtime(ahead if has_relay or problem.source.column_stride > 0 else -ahead),
+    )
+    return ScanPlan(
+        blueprint=blueprint,
+        cycles=cycles,
+        cells=groups * chunks,
+        largest_claim=1 if has_relay else groups * chunks,
+        threads=threads,
+        scratch_bytes=2 * slot_bytes if walk == "side by side" else 0,
+        zeroed_bytes=groups * slot_bytes if has_relay else 0,
+    )
+
+
+def _arranged(problem: ScanProblem) -> tuple[ScanProblem, str]:
+    """The problem with an axis of neighbouring lines next to last, and how to walk them.
+
+    On a CPU, shifts beat triangular products wherever both have been measured.
+    """
+    views, last = (problem.target, problem.source), len(problem.shape) - 1
+    dense = [i for view in views for i in range(1, last) if abs(view.strides[i]) == view.itemsize]
+    axis = dense[0] if dense and problem.how.method != "matmul" else None
+
+    def moved(sizes: tuple[int, ...], otherwise: int) -> tuple[int, ...]:
+        kept = (size for i, size in enumerate(sizes[:-1]) if i != axis)
+        return (*kept, otherwise if axis is None else sizes[axis], sizes[-1])
+
+    source, target = (replace(v, strides=moved(v.strides, 0)) for v in reversed(views))
+    walk = "side by side" if axis else "matmul" if problem.how.method == "matmul" else "simd"
+    return replace(problem, shape=moved(problem.shape, 1), source=source, target=target), walk
+
+
+def _summed_in(problem: ScanProblem, walk: str) -> Type:
+    """float32 is wide enough for one chunk of a narrow float."""
+    source, target = problem.source.format, problem.target.format
+    if not target.carried.is_float:
+        return I64 if target.bits == 64 else I32
+    return F32 if max(source.bits, target.bits) <= 16 and walk != "side by side" else F64
+
+
+def _for_any_size(problem: ScanProblem) -> ScanProblem:
+    size = problem.how.size
+    how = problem.how._replace(size=size if size <= LONGEST_SHORT else Runtime(size), method="")
+    shape, segments = tuple(map(Runtime, problem.shape)), Runtime(problem.segments)
+    return replace(problem, shape=shape, segments=segments, how=how).with_views(View.generalised)

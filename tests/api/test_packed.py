@@ -97,3 +97,8 @@ def test_a_pickle_from_the_future_is_refused():
 def test_a_vector_cannot_be_packed():
     with pytest.raises(ValueError, match=r"\(K, N\).*\(3,\)"):
         gs.pack(np.ones(3))
+
+
+def test_on_the_left_of_a_product_that_is_reduced_down_its_columns():
+    a, b = whole_numbers(70, 2), whole_numbers(2, 3)
+    assert_identical(gs.fuse(lambda a, b: (a @ b).sum(0))(gs.pack(a), b), (a @ b).sum(0))

@@ -165,3 +165,11 @@ def test_an_operation_joins_with_one_record(command, monkeypatch):
     assert command("profile --length 1:2 --operation double --csv out.csv").status == 0
     assert [row["length"] for row in rows()] == ["1", "2"]
     assert command("profile --operation double --m 8").status == 2
+
+
+@pytest.mark.parametrize("operation", ["cumsum", "segment_sum"])
+def test_scans_verify(command, operation):
+    flags = "--length 1000 --segment-size 7,auto --dtype float16,int8 --csv out.csv"
+    status, _, errors = command(f"profile --operation {operation} {flags}")
+    assert (status, errors) == (0, "")
+    assert [row["segment_size"] for row in rows()] == ["7", "7", "auto", "auto"]

@@ -84,3 +84,8 @@ def test_groups_that_start_inside_a_packed_word():
     wide = a.astype(np.int32)
     expected = np.stack([wide[:, :7] @ b[:7], wide[:, 7:] @ b[7:]])
     assert_identical(gs.grouped_matmul(a, gs.pack(b), ends=[7, 43]), expected)
+
+
+def test_a_deep_product_does_not_wrap_on_its_way_to_a_float():
+    deep = np.full((1, 140_000), -128, np.int8)
+    assert gs.matmul(deep, deep.T, out_dtype=np.float64) == 140_000 * 128**2

@@ -197,3 +197,8 @@ def test_an_overlap_with_the_scales():
     a, b = whole_numbers(1, 32), exact("int8", (32, 300), (None, 1))
     expected = (a @ values_of(b)).astype(np.float32)
     assert_identical(gs.matmul(a, b, out=b.scales), expected)
+
+
+def test_tiny_scales_on_both_sides():
+    a = gs.quantize(np.full((2, 64), 1e-18, np.float32), "float8_e5m2", block=(1, 32))
+    np.testing.assert_allclose(gs.matmul(a, a.T), 64e-36, rtol=1e-5)

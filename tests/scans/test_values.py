@@ -183,3 +183,13 @@ def test_ends_are_checked_on_every_call():
     ends[0] = 9
     with pytest.raises(ValueError, match=r"ends\[1\] is 6"):
         gs.cumsum(x, ends=ends)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_results_too_large_for_the_cache(offset):
+    x = whole_numbers(2**23 + 40)
+    out = np.empty(len(x) + offset, np.float32)[offset:]
+    for options in ({"reverse": True}, {"segment_size": 4096}, {"ends": ragged_ends(len(x), 900)}):
+        assert_identical(gs.cumsum(x, out=out, **options), expected(x, **options))
+    lines = x[: 2**23].reshape(-1, 2048)
+    assert_identical(gs.cumsum(lines, 0), lines.cumsum(0))

@@ -109,7 +109,7 @@ class Quantized(NDArrayOperatorsMixin):
         if element.bits != 4:
             return codes
         if not isinstance(codes, Traced):
-            return element.reference(self._codes_in_bytes().view(UINT8))
+            return read_only(element.reference(self._codes_in_bytes().view(UINT8)))
         dtype = np.dtype(f"{element.carried.kind}{element.carried.itemsize}")
         return Traced(node("dequantize", [codes.node], self.shape, dtype, self._coding))
 

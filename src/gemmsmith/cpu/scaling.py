@@ -140,5 +140,8 @@ def _of_columns(matrix: Matrix | None, type: Type, j: int, count: Int | None) ->
 
 
 def _plus_scaled(total: Value, sums: Value, a: Value | None, b: Value | None) -> Value:
-    scale = a if b is None else b if a is None else a * b
+    """Two small scales are not multiplied together, which could underflow."""
+    if a is not None and b is not None:
+        return ir.multiply_add(sums * a, b, total)
+    scale = b if a is None else a
     return total + sums if scale is None else ir.multiply_add(sums, scale, total)

@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir as llvm
 
-from gemmsmith.ir.control import Variable, when
+from gemmsmith.ir.control import Variable, branch, when
 from gemmsmith.ir.lanes import first_lanes, join, lane_numbers, part, shuffle
 from gemmsmith.ir.module import builder, in_prologue, machine_has
 from gemmsmith.ir.operations import call, select
@@ -58,6 +58,16 @@ class Pointer:
             self._store_where(first_lanes(count, value.type.lanes), value)
         else:
             self._store_by_halves(value, as_value(count))
+
+    def stream(self, value: Value) -> None:
+        """`store`, past the caches if the address allows. That saves reading the line first."""
+        code, offset = builder(), Value(builder().ptrtoint(self.address.ll, I64.ll), I64)
+        with branch(offset & 15 == 0) as (aligned, otherwise):
+            with aligned:
+                hint = code.module.add_metadata([llvm.Constant(I32.ll, 1)])
+                code.store(value.ll, self.address.ll, align=16).set_metadata("nontemporal", hint)
+            with otherwise:
+                self.store(value)
 
     def _store_by_halves(self, value: Value, count: Value) -> None:
         """One plain store for each bit of `count`. AVX2's masked store is microcoded on AMD."""

@@ -143,6 +143,21 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Streamed(Matrix):
+    """Contiguous rows, forwards or backwards, that are too large to be worth keeping in a cache."""
+
+    def store(self, row: Int, column: Int, value: Value, count: Int | None = None) -> None:
+        lanes = value.type.lanes
+        if count is not None or lanes * self.itemsize < 16:
+            super().store(row, column, value, count)
+        elif self.has_contiguous_rows:
+            self.address(row, column).stream(self.format.encode(value))
+        else:
+            backwards = ir.shuffle(value, value, reversed(range(lanes)))
+            self.address(row, column + (lanes - 1)).stream(self.format.encode(backwards))
+
+
+@dataclass(frozen=True)
 class Folded(Matrix):
     """Padded panels in which each column keeps `format.fold` rows in a word.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from gemmsmith import ir
@@ -19,23 +20,35 @@ def prefixes(x: Value, size: int = LANES) -> Value:
     multiplied or subtracted, so no value reaches an earlier lane or another segment.
     """
     for half in (1 << step for step in range((size - 1).bit_length())):
-        x += _picked(x, [i - i % size % half - 1 if i % size & half else None for i in _lanes(x)])
+        lanes = [i - i % size % half - 1 if i % size & half else None for i in _lanes(x)]
+        x += _picked(x, lanes, -0.0)  # LLVM can drop an added -0.0
     return x
+
+
+def restarting_prefixes(x: Value, carry: Value, heads: Value) -> Value:
+    """Running sums from `carry`, which restart at each lane whose bit is set in a U16."""
+    for half in (1, 2, 4, 8):
+        sums = x + _picked(x, [i - i % half - 1 if i & half else None for i in _lanes(x)], -0.0)
+        x = ir.select(heads.view(ir.BOOL), x, sums)
+        # A head in the lower half cuts all of the upper half off from whatever comes before.
+        lower_ends = sum(1 << i for i in range(half - 1, LANES, 2 * half))
+        heads |= (heads & lower_ends) * ((2 << half) - 2)
+    return ir.select(heads.view(ir.BOOL), x, carry + x)
 
 
 def delayed(x: Value, size: int = LANES) -> Value:
     """Exclusive sums, from inclusive ones."""
-    return _picked(x, [i - 1 if i % size else None for i in _lanes(x)])
+    return _picked(x, [i - 1 if i % size else None for i in _lanes(x)], 0)
 
 
 def _lanes(x: Value) -> range:
     return range(x.type.lanes)
 
 
-def _picked(x: Value, lanes: list[int | None]) -> Value:
-    """None picks a zero."""
+def _picked(x: Value, lanes: list[int | None], zero: float) -> Value:
+    """None picks `zero`."""
     picks = (x.type.lanes + i if lane is None else lane for i, lane in enumerate(lanes))
-    return ir.shuffle(x, ir.constant(0, x.type), picks)
+    return ir.shuffle(x, ir.constant(zero if x.type.is_float else 0, x.type), picks)
 
 
 def scan(
@@ -44,18 +57,24 @@ def scan(
     """Scan part of a row, starting from `carry`. Prefetches so many bytes `ahead`."""
     type, running = carry.type.vector(LANES), Variable(carry.splat(LANES))
 
-    def advance(position: Int, count: Int | None) -> None:
-        sums = prefixes(source.read(type, 0, position, count).splat(LANES))
-        store(target, position, running.value + (delayed(sums) if exclusive else sums), count)
-        running.value += sums[LANES - 1]
-
-    whole = span.start + (span.size & -LANES)
-    with loop(span.start, whole, step=LANES) as position:
+    def advance(offset: Int, count: Int | None) -> None:
+        position = span.start + offset
         prefetch(source, position, ahead)
-        advance(position, None)
-    with when(whole < span.stop):
-        prefetch(source, whole, ahead)
-        advance(whole, span.stop - whole)
+        sums = prefixes(source.read(type, 0, position, count).splat(LANES))
+        inclusive = running.value + sums
+        store(target, position, running.value + delayed(sums) if exclusive else inclusive, count)
+        running.value = inclusive[LANES - 1]
+
+    by_vectors(span.size, advance)
+
+
+def by_vectors(size: Int, generate: Callable[[Int, Int | None], None]) -> None:
+    """Generate for each whole vector's offset, and then for the rest with its count."""
+    whole = size & -LANES
+    with loop(whole, step=LANES) as offset:
+        generate(offset, None)
+    with when(whole < size):
+        generate(whole, size - whole)
 
 
 def prefetch(source: Matrix, position: Int, ahead: Int | None) -> None:

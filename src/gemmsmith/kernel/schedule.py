@@ -184,6 +184,9 @@ class _Scheduler:
         lowering = Lowering(cluster, self._stored, self._place)
         problem = lowering.problem(outputs, partials, stretches)
         self._taken = taken
+        for product in lowering.products:  # a kernel that is turned round would take it for a B
+            if layout := self._packed.layout(product.args[0]):
+                raise NeedsUnpacking(layout.buffer)
         left, right = [term.a for term in problem.terms], [term.b for term in problem.terms]
         plain = [*problem.views, *left, *(part for b in right for part in b.parts[1:])]
         for view in (part for whole in plain for part in whole.parts):

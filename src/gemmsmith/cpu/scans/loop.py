@@ -6,17 +6,19 @@ the total so far from the chunk before, passes the new one on, and only then sca
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from gemmsmith import ir
 from gemmsmith.cpu.atoms import Atom
-from gemmsmith.cpu.scans.planner import ScanBlueprint
+from gemmsmith.cpu.scans.planner import CHUNK, ScanBlueprint
 from gemmsmith.cpu.scans.triangles import Tiles, Triangles
 from gemmsmith.cpu.scans.walks import Shifts, SideBySide, Walk
 from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.ir import Int, Pointer, Span, Value, loop, when
 from gemmsmith.kernel.formats import format_of
-from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.matrices import Matrix, Streamed
 from gemmsmith.kernel.prefixes import LANES
 from gemmsmith.kernel.scans import Segments
 from gemmsmith.kernel.work import coordinates
@@ -58,6 +60,8 @@ class _Cells:
         source, target = (
             view.matrix(self.worker.buffer, batch).at(line, 0) for view in problem.all_views[:2]
         )
+        if plan.streams:
+            target = Streamed(**vars(target))
         lines = ir.lesser(problem.shape[-2] - line, plan.width)
         fields = source, target, lines, plan.sums, problem.how.exclusive, plan.ahead
         if self.tiles:
@@ -77,15 +81,31 @@ class _Cells:
         if plan.relay is not None:
             begun = ir.greater(segments.start(unfinished), start)
             walk.clear(self.total)
-            walk.add(Span(begun, chunk.stop - begun), self.total)
+            # The scan prefetches the next chunk, so that reading overlaps writing.
+            adder = walk if how.totals else replace(walk, ahead=None)
+            adder.add(Span(begun, chunk.stop - begun), self.total)
             relay = self.worker.buffer(plan.relay) + slot * plan.slot_bytes
             self._pass_on(relay, number, walk.lines, begun == start)
 
         stop = unfinished if how.totals else ir.lesser(unfinished + 1, segments.count)
         if isinstance(walk, Shifts) and isinstance(how.size, int) and how.size:
             first = self._short_segments(walk, chunk, first, unfinished)
-        self._each_segment(walk, chunk, first, stop)
+        if type(walk) is Shifts and segments.ends and not how.totals:
+            walk.scan_ragged(chunk, self.carry, self._heads(chunk, first + 1, stop))
+        else:
+            self._each_segment(walk, chunk, first, stop)
         self.worker.check_in(16 * (chunk.size * walk.lines + stop - first))
+
+    def _heads(self, chunk: Span, first: Int, stop: Int) -> Pointer:
+        """A byte for each position, which is set where one of these segments starts."""
+        heads = ir.stack(CHUNK + ir.CACHE_LINE)
+        with loop(chunk.size, step=ir.CACHE_LINE) as offset:
+            (heads + offset).store(ir.constant(0, ir.U8.vector(ir.CACHE_LINE)))
+        with loop(first, stop) as segment:
+            # The clamp guards the stack against another thread that is changing the ends.
+            offset = ir.as_value(self.segments.start(segment) - chunk.start).view(ir.U64)
+            (heads + ir.lesser(offset, CHUNK)).store(ir.constant(1, ir.U8))
+        return heads
 
     def _each_segment(self, walk: Walk, chunk: Span, first: Int, stop: Int) -> None:
         with loop(first, stop) as segment:

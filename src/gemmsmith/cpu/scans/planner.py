@@ -13,18 +13,22 @@ from gemmsmith.cpu.launches import LaunchPlan, threads_for
 from gemmsmith.cpu.targets import Target
 from gemmsmith.ir import CACHE_LINE, F32, F64, I32, I64, WORD, Type
 from gemmsmith.kernel.parameters import Runtime
+from gemmsmith.kernel.prefixes import LANES
 from gemmsmith.kernel.scans import ScanProblem
 from gemmsmith.kernel.views import View
 
 LONGEST_SHORT = 16
 """Segments up to this size go several at a time, in a kernel that is compiled for their size."""
 
-_CHUNK = 1 << 14
+CHUNK = 1 << 14
 """Values in a cell. They wait in L2 between being added up and being scanned."""
 
-_MOST_SIDE_BY_SIDE = 1024
-_ENOUGH_CELLS = 32
-_BYTES_AHEAD = 2048
+_SIDE_BY_SIDE = range(256, 1024)
+"""Lines in a cell. Memory is slow in shorter runs, and the sums of more would crowd L1."""
+
+_ENOUGH_CELLS = 16
+_VALUES_AHEAD = 1024
+_STREAMED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class ScanBlueprint:
     relay: int | None
     slot_bytes: int
     ahead: int
+    streams: bool  # the result goes past the caches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +60,10 @@ class ScanPlan(LaunchPlan):
 def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
     problem, walk = _arranged(problem)
     *batch, lines, length = problem.shape
-    width = min(lines, _MOST_SIDE_BY_SIDE)
+    share = round_up(math.prod(batch) * lines // _ENOUGH_CELLS, LANES)
+    width = min(lines, max(share, _SIDE_BY_SIDE.start), _SIDE_BY_SIDE.stop)
     groups, size = math.prod(batch) * -(-lines // width), problem.how.size
-    chunk, has_relay = _CHUNK // width, False
+    chunk, has_relay = CHUNK // width, False
     if 0 < size <= chunk:
         chunk = round_up(chunk // size, LONGEST_SHORT if size <= LONGEST_SHORT else 1) * size
     elif walk == "side by side" and groups >= _ENOUGH_CELLS:
@@ -69,7 +75,7 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
     cycles = problem.size * (4 if walk == "matmul" else 0.8) + 20 * groups * problem.segments
     threads = min(threads_for(cycles / 4, threads), groups * chunks)  # memory gains less by them
     # Chunks that wait for each other go to the threads in turn, so this is a thread's next one.
-    ahead = threads * chunk * problem.source.column_stride if has_relay else _BYTES_AHEAD
+    ahead = threads * chunk if has_relay else max(_VALUES_AHEAD // width, 8)
     slot_bytes = CACHE_LINE + round_up(WORD * width, CACHE_LINE)
     blueprint = ScanBlueprint(
         target=target,
@@ -81,7 +87,8 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
         width=Runtime(width) if walk == "side by side" else 1,
         relay=1 + max(view.buffer for view in problem.all_views) if has_relay else None,
         slot_bytes=Runtime(slot_bytes),
-        ahead=Runtime(ahead if has_relay or problem.source.column_stride > 0 else -ahead),
+        ahead=Runtime(ahead * problem.source.column_stride),
+        streams=_streams(problem, walk),
     )
     return ScanPlan(
         blueprint=blueprint,
@@ -110,6 +117,17 @@ def _arranged(problem: ScanProblem) -> tuple[ScanProblem, str]:
     source, target = (replace(v, strides=moved(v.strides, 0)) for v in reversed(views))
     walk = "side by side" if axis else "matmul" if problem.how.method == "matmul" else "simd"
     return replace(problem, shape=moved(problem.shape, 1), source=source, target=target), walk
+
+
+def _streams(problem: ScanProblem, walk: str) -> bool:
+    """A line that is partly streamed and partly stored is very slow, so all must be whole."""
+    target, size = problem.target, problem.how.size
+    if problem.how.totals or problem.size * target.itemsize < _STREAMED_BYTES:
+        return False
+    if walk == "side by side":
+        return target.row_stride == target.itemsize and problem.shape[-2] % LANES == 0
+    is_whole = (size % LANES == 0 or LANES % size == 0 or size >= CHUNK) if size else walk == "simd"
+    return is_whole and abs(target.column_stride) == target.itemsize
 
 
 def _summed_in(problem: ScanProblem, walk: str) -> Type:

@@ -8,7 +8,7 @@ J all ones, A U scans each row, and A U + (L A) J scans the tile. A total is a p
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from gemmsmith import ir
 from gemmsmith.cpu.atoms import Atom
 from gemmsmith.cpu.scans.walks import Shifts
 from gemmsmith.cpu.tiles import OuterTiling
-from gemmsmith.ir import Int, Span, Value, Variable, blocks, branch, loop, when
+from gemmsmith.ir import Int, Span, Value, Variable, blocks, branch, loop
 from gemmsmith.kernel import prefixes
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.matrices import Matrix
@@ -81,12 +81,11 @@ class Triangles(Shifts):
         start = part.start + first * SIDE
         size = ir.lesser(part.stop - start, height * SIDE)
 
-        def move(row: Int, count: Int | None) -> None:
-            prefixes.store(
-                self.target, start + row * SIDE, self.tiles.result.load(row, 0, SIDE), count
-            )
+        def move(offset: Int, count: Int | None) -> None:
+            row = self.tiles.result.load(offset // SIDE, 0, SIDE)
+            prefixes.store(self.target, start + offset, row, count)
 
-        _by_rows(size, move)
+        prefixes.by_vectors(size, move)
 
     def scan_short(self, start: Int, size: int) -> None:
         """Each segment is a row, so A U is all that it takes."""
@@ -112,12 +111,12 @@ class Triangles(Shifts):
         """Lay values out in the tile, masking the last row. Gives their rows and their total."""
         total = Variable(ir.constant(0, self.type.vector(SIDE)))
 
-        def move(row: Int, count: Int | None) -> None:
-            values = self._load(part.start + row * SIDE, count)
-            self.tiles.values.store(row, 0, values)
+        def move(offset: Int, count: Int | None) -> None:
+            values = self._load(part.start + offset, count)
+            self.tiles.values.store(offset // SIDE, 0, values)
             total.value += values
 
-        _by_rows(part.size, move)
+        prefixes.by_vectors(part.size, move)
         return (part.size + (SIDE - 1)) // SIDE, ir.fold(total.value, operator.add)
 
     def _fill_short(self, start: Int, size: int) -> Value:
@@ -139,13 +138,6 @@ class Triangles(Shifts):
     def _height(self) -> int:
         """As many rows as make eight vectors of sums."""
         return max(8 * self.atom.lanes // SIDE, 1)
-
-
-def _by_rows(size: Int, generate: Callable[[Int, Int | None], None]) -> None:
-    with loop(size // SIDE) as row:
-        generate(row, None)
-    with when(size % SIDE != 0):
-        generate(size // SIDE, size % SIDE)
 
 
 def _is_finite(total: Value) -> Value | bool:

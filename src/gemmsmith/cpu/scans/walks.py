@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from gemmsmith import ir
 from gemmsmith.cpu.tiles import lane_totals
-from gemmsmith.ir import Int, Span, Type, Value, Variable, blocks, loop, when
+from gemmsmith.ir import Int, Pointer, Span, Type, Value, Variable, blocks, loop
 from gemmsmith.kernel import prefixes
 from gemmsmith.kernel.matrices import Matrix
-from gemmsmith.kernel.prefixes import LANES
+from gemmsmith.kernel.prefixes import LANES, by_vectors
 
 _ROWS_AT_ONCE = 8
 
@@ -26,7 +25,7 @@ class Walk(ABC):
     lines: Int
     type: Type
     exclusive: bool
-    ahead: Int
+    ahead: Int | None  # how many bytes further on to prefetch
 
     @abstractmethod
     def clear(self, sums: Matrix) -> None: ...
@@ -64,6 +63,22 @@ class Shifts(Walk):
 
     def keep(self, sums: Matrix, segment: Int) -> None:
         prefixes.store(self.target, segment, sums.load(0, 0))
+
+    def scan_ragged(self, span: Span, sums: Matrix, heads: Pointer) -> None:
+        """Scan many segments with no branch. `heads` has a byte that is set where each starts."""
+        running = Variable(sums.load(0, 0).splat(LANES))
+
+        def advance(offset: Int, count: Int | None) -> None:
+            is_head = (heads + offset).load(ir.U8.vector(LANES)) != 0
+            x, carry = self._load(span.start + offset, count), running.value
+            result = prefixes.restarting_prefixes(x, carry, is_head.view(ir.U16))
+            running.value = result[LANES - 1]
+            if self.exclusive:
+                earlier = ir.shuffle(carry, result, [0, *range(LANES, 2 * LANES - 1)])
+                result = ir.select(is_head, 0, earlier)
+            prefixes.store(self.target, span.start + offset, result, count)
+
+        by_vectors(span.size, advance)
 
     def scan_short(self, start: Int, size: int) -> None:
         """Scan `LANES` segments of a size up to `LANES`, as many in a vector as fit."""
@@ -127,7 +142,7 @@ class SideBySide(Walk):
         def move(line: Int, count: Int | None) -> None:
             prefixes.store(self.target.T.at(segment, 0), line, sums.load(0, line, LANES), count)
 
-        self._across(move)
+        by_vectors(self.lines, move)
 
     def _walk(self, span: Span, sums: Matrix, stores: bool) -> None:
         """A few positions at a time, which memory can deliver as so many streams."""
@@ -136,6 +151,7 @@ class SideBySide(Walk):
             running = Variable(sums.load(0, line, LANES))
             with loop(few.start, few.stop) as position:
                 before = running.value
+                prefixes.prefetch(self.source.T.at(position, 0), line, self.ahead)
                 running.value += read(self.source.T, self.type, position, line, count)
                 if stores:
                     value = before if self.exclusive else running.value
@@ -143,11 +159,4 @@ class SideBySide(Walk):
             sums.store(0, line, running.value)
 
         with blocks(span, ir.select(self.lines > LANES, _ROWS_AT_ONCE, 1024)) as few:
-            self._across(advance)
-
-    def _across(self, generate: Callable[[Int, Int | None], None]) -> None:
-        whole = self.lines & -LANES
-        with loop(whole, step=LANES) as line:
-            generate(line, None)
-        with when(whole < self.lines):
-            generate(whole, self.lines - whole)
+            by_vectors(self.lines, advance)

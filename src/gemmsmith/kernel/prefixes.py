@@ -25,15 +25,16 @@ def prefixes(x: Value, size: int = LANES) -> Value:
     return x
 
 
-def restarting_prefixes(x: Value, carry: Value, heads: Value) -> Value:
-    """Running sums from `carry`, which restart at each lane whose bit is set in a U16."""
+def restarting_prefixes(x: Value, carry: Value, joined: Value) -> Value:
+    """Running sums from `carry`. A U16 has a bit for each lane that joins the one before it."""
     for half in (1, 2, 4, 8):
-        sums = x + _picked(x, [i - i % half - 1 if i & half else None for i in _lanes(x)], -0.0)
-        x = ir.select(heads.view(ir.BOOL), x, sums)
-        # A head in the lower half cuts all of the upper half off from whatever comes before.
-        lower_ends = sum(1 << i for i in range(half - 1, LANES, 2 * half))
-        heads |= (heads & lower_ends) * ((2 << half) - 2)
-    return ir.select(heads.view(ir.BOOL), x, carry + x)
+        lower_ends = ir.shuffle(x, x, [(i & -2 * half) + half - 1 for i in _lanes(x)])
+        upper = sum(1 << i for i in _lanes(x) if i & half)
+        x = ir.select((joined & upper).view(ir.BOOL), x + lower_ends, x)
+        # A restart in a lower half cuts all of the upper half off from whatever comes before.
+        ends = sum(1 << i for i in range(half - 1, LANES, 2 * half))
+        joined &= (joined & ends) * ((2 << half) - 2) | 0xFFFF - upper
+    return ir.select(joined.view(ir.BOOL), x + carry, x)
 
 
 def delayed(x: Value, size: int = LANES) -> Value:

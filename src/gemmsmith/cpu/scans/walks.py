@@ -69,13 +69,13 @@ class Shifts(Walk):
         running = Variable(sums.load(0, 0).splat(LANES))
 
         def advance(offset: Int, count: Int | None) -> None:
-            is_head = (heads + offset).load(ir.U8.vector(LANES)) != 0
+            joins = (heads + offset).load(ir.U8.vector(LANES)) == 0
             x, carry = self._load(span.start + offset, count), running.value
-            result = prefixes.restarting_prefixes(x, carry, is_head.view(ir.U16))
+            result = prefixes.restarting_prefixes(x, carry, joins.view(ir.U16))
             running.value = result[LANES - 1]
             if self.exclusive:
                 earlier = ir.shuffle(carry, result, [0, *range(LANES, 2 * LANES - 1)])
-                result = ir.select(is_head, 0, earlier)
+                result = ir.select(joins, earlier, 0)
             prefixes.store(self.target, span.start + offset, result, count)
 
         by_vectors(span.size, advance)

@@ -11,10 +11,11 @@ from gemmsmith.api.activations import (
     silu,
     softplus,
 )
+from gemmsmith.api.convolutions import conv, conv_grad_input, conv_grad_weight
 from gemmsmith.api.fused import Fused, fuse
 from gemmsmith.api.grouped import grouped_matmul, per_group
 from gemmsmith.api.handle import Handle
-from gemmsmith.api.packed import Packed, pack
+from gemmsmith.api.packed import Packed, pack, pack_filter
 from gemmsmith.api.plan import Plan
 from gemmsmith.api.planar import Planar
 from gemmsmith.api.products import gemm, matmul
@@ -33,6 +34,9 @@ __all__ = [
     "Planar",
     "Quantized",
     "WorkspaceError",
+    "conv",
+    "conv_grad_input",
+    "conv_grad_weight",
     "cumsum",
     "erf",
     "fuse",
@@ -44,6 +48,7 @@ __all__ = [
     "logsumexp",
     "matmul",
     "pack",
+    "pack_filter",
     "per_group",
     "quantize",
     "relu",

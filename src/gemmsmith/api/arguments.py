@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.api.arrays import as_array, is_array_like
+from gemmsmith.api.filters import Filter, TracedFilter
 from gemmsmith.api.packed import Packed
 from gemmsmith.api.panels import Panels
 from gemmsmith.api.planar import Planar
@@ -36,6 +37,8 @@ def describe(value: Any, arrays: list[Any]) -> object:
     if kind is Panels:
         arrays.append(value)
         return kind, value.shape, value.dtype
+    if kind is Filter:
+        return kind, value.groups, describe((value.values, value.laid_out), arrays)
     if kind is Quantized:
         return value._form, *[describe(part, arrays) for part in value._parts]
     if kind is Planar:
@@ -48,7 +51,7 @@ def describe(value: Any, arrays: list[Any]) -> object:
         return kind, value
     if isinstance(value, _BY_SPELLING):
         return kind, value.tobytes() if isinstance(value, np.generic) else repr(value)
-    if kind is Traced:
+    if isinstance(value, Traced):
         raise InsideTrace
     if isinstance(value, np.matrix):
         raise TypeError("np.matrix gives `*` another meaning; convert it with np.asarray")
@@ -67,6 +70,9 @@ def substitute(value: Any, arrays: Iterator[Any]) -> Any:
     kind = type(value)
     if kind is Packed:
         return substitute(value._content, arrays)
+    if kind is Filter:
+        values, laid_out = substitute((value.values, value.laid_out), arrays)
+        return None if values is None else TracedFilter(values, laid_out, value.groups)
     if kind is Quantized:
         return value._with(substitute(value._parts, arrays))
     if kind is Planar:

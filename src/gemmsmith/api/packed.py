@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gemmsmith.api.arrays import Array, as_array, check_version, read_only
+from gemmsmith.api.filters import Filter
 from gemmsmith.api.panels import Panels
 from gemmsmith.api.planar import Planar
 from gemmsmith.api.quantized import Quantized
@@ -23,7 +24,7 @@ _FORMAT_VERSION = 1
 
 
 class Packed(NDArrayOperatorsMixin):
-    """A snapshot of a matrix, or of a stack of them, made by `pack`.
+    """A snapshot of a matrix, or of a stack of them, made by `pack`; or of a filter.
 
     It stands wherever the original does. Anywhere but on the right of a product, it is unpacked
     for each use.
@@ -32,7 +33,7 @@ class Packed(NDArrayOperatorsMixin):
     __module__ = "gemmsmith"
 
     def __init__(self, b: Any) -> None:
-        self._content: Panels | Quantized
+        self._content: Panels | Quantized | Filter
         if isinstance(b, Quantized):
             self._content = _with_packed_codes(b)
             return
@@ -78,7 +79,7 @@ class Packed(NDArrayOperatorsMixin):
     def unpack(self) -> Any:
         """The original values, in a new array or a new `Quantized`."""
         content = self._content
-        return content.unpack() if isinstance(content, Panels) else _with_plain_codes(content)
+        return _with_plain_codes(content) if isinstance(content, Quantized) else content.unpack()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -99,22 +100,34 @@ class Packed(NDArrayOperatorsMixin):
 
     def __getstate__(self) -> dict[str, Any]:
         """The values and not the panels, whose width depends on the machine."""
-        return {"version": _FORMAT_VERSION, "values": self.unpack()}
+        extra = {"groups": self._content.groups} if isinstance(self._content, Filter) else {}
+        return {"version": _FORMAT_VERSION, "values": self.unpack(), **extra}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version("packed", state, _FORMAT_VERSION)
-        Packed.__init__(self, state["values"])
+        if "groups" in state:
+            self._content = Filter(as_array(state["values"], "the filter"), state["groups"])
+        else:
+            Packed.__init__(self, state["values"])
 
     def __repr__(self) -> str:
-        return (
-            repr(self._content) if isinstance(self._content, Panels) else f"Packed({self._content})"
-        )
+        content = self._content
+        return f"Packed({content})" if isinstance(content, Quantized) else repr(content)
 
 
 def pack(b: Any) -> Packed:
     """Lay out a right operand of shape (K, N) or (G, K, N) once, for many products."""
     is_traced = isinstance(b, Traced) or (isinstance(b, Quantized) and b._is_traced)
     return b if isinstance(b, Packed) or is_traced else Packed(b)
+
+
+def pack_filter(w: Any, *, groups: int = 1) -> Packed:
+    """Lay out a filter once, for many convolutions in this many groups."""
+    if isinstance(w, Traced):
+        return w  # type: ignore[return-value]
+    packed = object.__new__(Packed)
+    packed._content = Filter(as_array(w, "the filter to pack"), groups)
+    return packed
 
 
 def _with_packed_codes(b: Quantized) -> Quantized:

@@ -83,6 +83,8 @@ def _headline(problem: Problem) -> str:
     if not problem.terms:
         return f"{'reduction' if problem.reduces else 'element-wise'}, {size}"
     products = "product" if len(problem.terms) == 1 else f"{len(problem.terms)} products"
+    if any(view.windows for view in problem.operands):
+        products = f"convolution as {'a ' * (len(problem.terms) == 1)}{products}"
     cut = problem.cut and f", cut along {_AXES[problem.cut.axis]} into {problem.cut.groups} groups"
     serial = f", serial split-K in {problem.slices}" * (problem.slices > 1)
     return f"{products}, {size} x {problem.depth}{cut or ''}{serial}, summed in {problem.dtype}"

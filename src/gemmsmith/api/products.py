@@ -9,6 +9,7 @@ from numpy import empty
 from numpy.typing import DTypeLike
 
 from gemmsmith.api.arrays import Array, as_array, as_output
+from gemmsmith.api.filters import TracedFilter
 from gemmsmith.api.fused import named, remember
 from gemmsmith.api.handle import active, current
 from gemmsmith.api.packed import Packed
@@ -133,7 +134,7 @@ class _Factor(NamedTuple):
 
 
 def as_operand(value: Any, what: str) -> Any:
-    is_ours = type(value) in (np.ndarray, Packed, Planar, Quantized, Traced)
+    is_ours = type(value) in (np.ndarray, Packed, Planar, Quantized, Traced, TracedFilter)
     return value if is_ours else as_array(value, what)
 
 

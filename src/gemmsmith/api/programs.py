@@ -24,6 +24,7 @@ from gemmsmith.graph.evaluate import evaluate
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.kernel.orders import new_results
 from gemmsmith.kernel.schedule import NeedsUnpacking, schedule
 from gemmsmith.kernel.steps import IndexCheck, Schedule
 
@@ -51,11 +52,13 @@ class NativeProgram:
         staged: bool = False,
     ) -> None:
         self._name, self._settings = name, settings
-        self._schedule, self._readers = _schedule(graph, arrays, outs, settings)
+        self._schedule, self._readers, written = _schedule(graph, arrays, outs, settings)
         self._problems = [
             s.work for s in self._schedule.steps if not isinstance(s.work, IndexCheck)
         ]
-        self._results = [(node.shape, node.dtype) for node in graph.results]
+        self._results = [
+            (layout.shape, layout.dtype, None, 0, layout.strides) for layout in written
+        ]
         self.can_overwrite = cache(self._schedule.can_overwrite)
         results = range(len(arrays), len(arrays) + len(graph.results))
         self.may_fail_late = self._schedule.may_fail_after_writing(results)
@@ -129,7 +132,7 @@ class NativeProgram:
             self._pool = pool.the_pool()
             records = [(kernels.launch_record(k), k) for k in self.kernels]
             self._records = records
-        results = list(outs) if outs else [np.empty(*result) for result in self._results]
+        results = list(outs) if outs else [np.ndarray(*result) for result in self._results]
         buffers = arrays + results + [None] * self._schedule.temporaries
         for position, read in self._readers:
             buffers[position] = read(buffers[position])
@@ -153,7 +156,7 @@ class NativeProgram:
 
     def shortcut(self) -> Shortcut | None:
         """After a run, if that was one kernel from two arrays to one."""
-        ((shape, dtype),), steps = self._results, self._schedule.steps
+        ((shape, dtype, *_),), steps = self._results, self._schedule.steps
         if not shape or [step.buffers for step in steps] != [(0, 1, 2)]:
             return None
         assert self._records
@@ -193,13 +196,9 @@ def check_workspace(name: str, needed: int, limit: int | None) -> None:
 
 def _schedule(
     graph: Graph, arrays: Sequence[Any], outs: Sequence[Array] | None, settings: Settings
-) -> tuple[Schedule, list[tuple[int, Callable[[Panels], Array]]]]:
-    """The kernels, and for each packed input, how to get the memory that they read."""
+) -> tuple[Schedule, list[tuple[int, Callable[[Panels], Array]]], list[Layout]]:
+    """The kernels, how to get the memory of each packed input, and where the results go."""
     target = targets.named(settings.target)
-    results = [
-        _layout(buffer, outs[i]) if outs else Layout.contiguous(buffer, node.dtype, node.shape)
-        for i, (buffer, node) in enumerate(enumerate(graph.results, len(arrays)))
-    ]
     readers: dict[int, Callable[[Panels], Array]] = {
         buffer: attrgetter("memory") for buffer, x in enumerate(arrays) if isinstance(x, Panels)
     }
@@ -207,9 +206,14 @@ def _schedule(
         array.layout(buffer, target) if buffer in readers else _layout(buffer, array)
         for buffer, array in enumerate(arrays)
     ]
+    if outs:
+        results = [_layout(buffer, out) for buffer, out in enumerate(outs, len(arrays))]
+    else:
+        results = new_results(graph, inputs)
     while True:
         try:
-            return schedule(graph, inputs, results, settings.is_uniform), list(readers.items())
+            steps = schedule(graph, inputs, results, settings.is_uniform)
+            return steps, list(readers.items()), results
         except NeedsUnpacking as wanted:
             buffer, array = wanted.buffer, arrays[wanted.buffer]
             inputs[buffer] = Layout.contiguous(buffer, array.dtype, array.shape)

@@ -28,9 +28,13 @@ def blocks_for(choice: Candidate, caches: Caches) -> Blocks:
     if program.needs_whole_rows:
         columns = round_up(width, tiling.width)
         rows = min(rows, 256 if any(choice.method.packs_b) else 96)
-    elif program.reductions and problem.terms and not choice.streams_b:
+    elif program.reductions and problem.terms and not (choice.streams_b or problem.is_depthwise):
         columns = _piece_length(choice, caches)
-    if program.reductions:
+    if problem.is_depthwise:
+        columns = b_columns = (
+            columns if program.reductions else _share(width, columns, tiling.width)
+        )
+    elif program.reductions:
         b_columns = _share(columns, b_columns, tiling.width)
     else:
         b_columns = _share(width, b_columns, tiling.width)
@@ -52,6 +56,10 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
         contiguous = all(view.is_unit_or_broadcast for view in problem.views)
         columns = 2048 if problem.reduces else 1 << 14 if contiguous else 256
         return 256, columns, problem.columns if problem.reduces else columns
+
+    if problem.is_depthwise:
+        columns = 256 if problem.terms[0].a.windows else 1024
+        return 256, columns, columns
 
     # Half of L2 holds the blocks of B, and half of L1 a strip's sums on their way to the epilogue.
     size = problem.dtype.itemsize

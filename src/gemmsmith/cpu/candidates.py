@@ -134,6 +134,9 @@ def candidates(
     if not problem.terms:
         yield Candidate("element-wise", problem, _elementwise(problem, target))
         return
+    if problem.is_depthwise:
+        yield Candidate("depthwise, direct", problem, _depthwise(problem, target))
+        return
     if _gains_by_dequantising(problem, target):
         problem = replace(problem, scales_operands=True)
     # One form serves a packed B, so that a row's bits do not depend on the rows beside it.
@@ -184,6 +187,13 @@ def _elementwise(problem: Problem, target: Target) -> Method:
     return Method(OuterTiling(atom, (8,), (2 * atom.lanes, atom.lanes)), (), (), 16)
 
 
+def _depthwise(problem: Problem, target: Target) -> Method:
+    """A strip is some pixels of all channels, or all pixels of some."""
+    atom, unpacked = Atom.widest(target, problem.dtype), (False,) * len(problem.terms)
+    height = 32 if problem.terms[0].a.windows else 8 if problem.rows > 2 else 1
+    return Method(OuterTiling(atom, (height,), (4 * atom.lanes,)), unpacked, unpacked, 1 << 40)
+
+
 def _atom(problem: Problem, target: Target, rows: int = 2) -> Atom:
     """A dot-product instruction, unless making its bfloat16 words would cost more than it saves."""
     atom = word_atom(problem, target, rows)
@@ -214,7 +224,7 @@ def _outer_packed(problem: Problem, target: Target, caches: Caches) -> Method:
 
 
 def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method | str:
-    if not all(term.b.has_contiguous_rows for term in problem.terms):
+    if not all(term.b.has_contiguous_rows and not term.b.windows for term in problem.terms):
         return "B's rows are not contiguous"
     if problem.evened().rows > MOST_ROWS_IN_PLACE:
         return "enough strips reuse B to pay for packing it"
@@ -271,7 +281,8 @@ def _is_dequantised(operand: View, problem: Problem) -> bool:
 
 
 def _needs_converting(a: View, atom: Atom, problem: Problem) -> bool:
-    return a.format is not atom.formats[0] or a.zeros is not None or _is_dequantised(a, problem)
+    is_plain = a.format is atom.formats[0] and not a.zeros and not a.windows
+    return not is_plain or _is_dequantised(a, problem)
 
 
 def _packs_a(problem: Problem, atom: Atom, caches: Caches) -> tuple[bool, ...]:
@@ -327,7 +338,8 @@ def _dot(problem: Problem, target: Target, caches: Caches) -> Method | str:
     tiling = DotTiling(atom, heights, (8, 4) if problem.rows == 1 else (4, 4))
     packs_a = _packs_a_for_vectors(problem, atom)
     packs_b = tuple(
-        not b.T.has_contiguous_rows or _is_dequantised(b, problem) for _, b, _ in problem.terms
+        not b.T.has_contiguous_rows or bool(b.windows) or _is_dequantised(b, problem)
+        for _, b, _ in problem.terms
     )
     # Memory is fastest in long runs. With several strips, they share a block of B in L1 instead.
     is_one_pass = problem.rows <= tallest and not any(packs_b)

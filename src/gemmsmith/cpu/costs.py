@@ -77,6 +77,8 @@ def conversion(format: Format) -> float:
 def packing(source: View, rows: int, columns: int, lanes: int) -> float:
     """To pack one matrix into contiguous rows."""
     vectors = rows * -(-columns // lanes)
+    if source.windows:  # unfolded in its own order, and then perhaps transposed
+        return (2 * COPY + 0.6 * lanes * source.windows.is_turned) * vectors + 30 * rows
     dense = (source.itemsize, 2 * source.itemsize)
     if source.column_stride in dense or source.panel_width:
         return COPY * vectors + 6 * rows + 30

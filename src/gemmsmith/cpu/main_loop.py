@@ -15,6 +15,7 @@ from gemmsmith import ir
 from gemmsmith.cpu import scaling
 from gemmsmith.cpu.atoms import WordAtom
 from gemmsmith.cpu.blueprint import Blueprint, Region
+from gemmsmith.cpu.depthwise import convolve_strip
 from gemmsmith.cpu.packing import pack, pack_strip
 from gemmsmith.cpu.scaling import Scaling
 from gemmsmith.cpu.sinks import Place, Sink, Stretch, drain
@@ -24,6 +25,7 @@ from gemmsmith.cpu.tiles import UNROLL, Ahead
 from gemmsmith.ir import Int, Span, Value, blocks, when
 from gemmsmith.kernel.formats import Format, format_of
 from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.patches import Patches
 from gemmsmith.kernel.views import View
 from gemmsmith.kernel.work import Group, Item, groups
 
@@ -84,6 +86,19 @@ class _ItemWork:
         self.sink = Sink(problem.epilogue, matrices, *vectors, plan.from_registers)
 
     def compute(self, place: Place) -> None:
+        (self._convolve if self.plan.problem.is_depthwise else self._multiply)(place)
+
+    def _convolve(self, place: Place) -> None:
+        (rows, columns, *_), tiling = place, self.plan.tiling
+        with blocks(Span(0, rows.size), tiling.height) as strip:
+            self.worker.check_in(strip.size * columns.size * (self.depths[0] + _LEAST_WORK))
+            planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
+            these = Span(rows.start + strip.start, strip.size)
+            for a, b, plane in zip(self.a, self.b, planes, strict=True):
+                convolve_strip(tiling.atom, tiling.height, a, b, plane, these, columns)
+            self._finish(place, strip, planes)
+
+    def _multiply(self, place: Place) -> None:
         plan, rows, columns = self.plan, place.rows, place.columns
         depth: Int = 1  # an empty K still has one segment, whose sums are zero
         for own in self.depths:
@@ -155,8 +170,11 @@ class _ItemWork:
         turn = ir.as_value(UNROLL - 1 - (row_stop - next_row + (height - 1)) // height)
         a, b = (replace(x[term], scales=None, zeros=None) for x in (self.a, self.b))
         share = ir.greater(turn, 0) * segment.size // UNROLL
-        strip = a.at(next_row, segment.start) if self.plan.scratch.packs_strips else None
+        strip = a.at(next_row, segment.start) if self._copies_strips(a) else None
         return Ahead(b.at(row + share, column), turn >= 0, strip)
+
+    def _copies_strips(self, a: Matrix) -> bool:
+        return self.plan.scratch.packs_strips and not isinstance(a, Patches)
 
     def _stage(
         self, source: Matrix, region: Region | None, format: Format, rows: Span, columns: Span
@@ -170,7 +188,7 @@ class _ItemWork:
             with blocks(columns, packed.panel_width) as panel:
                 there = packed.at(0, panel.start - columns.start)
                 pack(atom, source.at(rows.start, panel.start), there, rows.size, panel.size)
-        elif self.plan.scratch.packs_strips and not packed.panel_width:
+        elif self._copies_strips(source) and not packed.panel_width:
             pack_strip(atom, block, packed, rows.size, columns.size)
         elif packed.has_contiguous_rows or packed.panel_width:
             pack(atom, block, packed, rows.size, columns.size)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gemmsmith import ir
 from gemmsmith.cpu.atoms import Atom, words
+from gemmsmith.cpu.unfolding import unfold
 from gemmsmith.ir import Int, Span, blocks, loop
 from gemmsmith.kernel.formats import FORMATS
 from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.patches import Patches
 
 _ROWS_AHEAD = 8
 _RUN_BYTES = 1024
@@ -16,6 +20,9 @@ _RUN_BYTES = 1024
 @ir.subroutine
 def pack(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
     """Copy `source` to `target`, whose rows are contiguous and padded to whole vectors."""
+    if isinstance(source, Patches):
+        _pack_patches(atom, source, target, rows, columns)
+        return
     lanes = atom.lanes
     by_columns = not (source.has_dense_rows or source.panel_width) and source.T.has_dense_rows
     converts = source.format is not target.format or not source.is_plain
@@ -35,6 +42,28 @@ def pack(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) ->
 def pack_strip(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
     """`pack`, for a few contiguous rows that the tiles before have prefetched."""
     _copy_rows(atom.length, source, target, rows, columns, prefetches=False)
+
+
+def _pack_patches(atom: Atom, source: Patches, target: Matrix, rows: Int, columns: Int) -> None:
+    """Straight into plain rows or panels. Any other layout is packed from a small tile."""
+    is_turned, size = source.windows.is_turned, target.itemsize
+    lanes = atom.length if source.windows.channels_last else atom.lanes
+    if not (is_turned or target.is_folded or (atom.splits_lanes and target.panel_width)):
+        with blocks(Span(0, columns), target.panel_width or columns) as part:
+            panel = replace(target.at(0, part.start), panel_width=0)
+            unfold(lanes, source.at(0, part.start), panel, rows, part.size)
+        return
+    height, width = 128, target.panel_width or 64
+    lines, length = (width, height) if is_turned else (height, width)
+    stride = length * size + 2 * ir.CACHE_LINE
+    tile = Matrix(ir.stack(lines * stride), target.format, stride, size)
+    with blocks(Span(0, columns), width) as across, blocks(Span(0, rows), height) as down:
+        corner, sizes = (down.start, across.start), (down.size, across.size)
+        if is_turned:
+            unfold(lanes, source.at(*corner).T, tile, *sizes[::-1])
+        else:
+            unfold(lanes, source.at(*corner), tile, *sizes)
+        pack(atom, tile.T if is_turned else tile, target.at(*corner), *sizes)
 
 
 def _copy_rows(

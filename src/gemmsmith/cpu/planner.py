@@ -119,6 +119,7 @@ def _from_registers(choice: Candidate) -> Program | None:
         return None
     if (
         choice.method.is_triangular
+        or problem.is_depthwise
         or problem.column_states
         or not all(view.is_unit_or_broadcast for view in problem.views)
     ):
@@ -132,6 +133,8 @@ def _looks_ahead(choice: Candidate) -> bool:
     """It pays when B is used in blocks, and a tile does enough with each line to hide its fetch."""
     problem, (tiling, _, packs_b, *_) = choice.problem, choice.method
     if not isinstance(tiling, OuterTiling) or tiling.atom.splits_lanes or tiling.height < 4:
+        return False
+    if problem.is_depthwise or any(term.b.windows for term in problem.terms):
         return False
     if choice.streams_b or (is_batch_of_tiny(problem) and problem.depth <= 16):
         return False

@@ -34,14 +34,23 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
         side: Literal["a", "b"], packs: tuple[bool, ...], new: Callable[[], Region]
     ) -> tuple[Region | int | None, ...]:
         firsts = enumerate(problem.first_term_with(side))
-        return tuple(first if first < i else new() if packs[i] else None for i, first in firsts)
+        return tuple(
+            first if first < i else padded(new()) if packs[i] else None for i, first in firsts
+        )
+
+    def padded(region: Region) -> Region:
+        arena.used += CACHE_LINE * any(
+            view.windows for view in problem.operands
+        )  # unfolding overruns
+        return region
 
     b = homes("b", packs_b, b_block)
     a_rows = tiling.height if choice.packs_strips else blocks.rows
     a = homes("a", packs_a, lambda: arena.rows(a_rows, blocks.depth, a_size))
     one_pass = problem.depth <= blocks.depth and blocks.columns == blocks.b_columns
+    one_pass |= problem.is_depthwise
     height = tiling.height if one_pass else blocks.rows
-    columns = round_up(blocks.columns, tiling.widths[-1])
+    columns = round_up(blocks.columns, tiling.widths[-1]) + problem.is_depthwise * tiling.width
     sums = tuple(arena.rows(height, columns, size) for _ in range(problem.planes))
     strip_stride = Runtime(0) if one_pass else _stride(columns * size)
     buffers = tuple(

@@ -56,7 +56,7 @@ _LEVEL_4 = (*_LEVEL_3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"
 
 AVX2 = Target(
     "avx2",
-    Machine(_triple("x86_64"), "x86-64-v3", traits=("half",)),
+    Machine(_triple("x86_64"), "x86-64-v3", traits=("half", "masked loads")),
     vector_bytes=32,
     registers=16,
     requires=_LEVEL_3,

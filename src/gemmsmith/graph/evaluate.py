@@ -44,6 +44,9 @@ def _compute(node: Node, *args: Array) -> Any:
         case "matmul":
             a, b = (arg.astype(carried(node.dtype), copy=False) for arg in args[:2])
             return _in_groups(node, a, b, args[2]) if node.detail.cut else np.matmul(a, b)
+        case "conv":
+            a, b = (arg.astype(carried(node.dtype), copy=False) for arg in args[:2])
+            return _tap_by_tap(node, a, b)
         case "repeat":
             sizes = [stop - start for start, stop in pairwise([0, *args[1].tolist()])]
             return np.repeat(args[0], sizes, node.detail)
@@ -87,6 +90,34 @@ def _in_groups(product: Node, a: Array, b: Array, ends: Array) -> Array:
             result[start:stop] = a[start:stop] @ b[group]
         else:
             result[group] = a[..., start:stop] @ b[..., start:stop, :]
+    return result
+
+
+def _tap_by_tap(conv: Node, a: Array, b: Array) -> Array:
+    """Each tap of a filter multiplies a strided part of the image. Padding takes no part."""
+    kind, slides, groups, *_ = conv.detail
+    result = np.zeros(conv.shape, a.dtype)
+    x, w, y = {"forward": (a, b, result), "input": (result, b, a), "weight": (a, result, b)}[kind]
+    x, y = (image.reshape(len(image), groups, -1, *image.shape[2:]) for image in (x, y))
+    w = w.reshape(groups, -1, *w.shape[1:])
+    for tap in np.ndindex(w.shape[3:]):
+        inputs: list[Any] = [...]
+        outputs: list[Any] = [...]
+        for t, size, (_, count, stride, dilation, before) in zip(
+            tap, x.shape[3:], slides, strict=True
+        ):
+            shift = t * dilation - before
+            first = max(-(shift // stride), 0)
+            stop = max(min(-((shift - size) // stride), count), first)
+            outputs.append(slice(first, stop))
+            inputs.append(slice(first * stride + shift, stop * stride + shift, stride))
+        seen, weights, made = x[tuple(inputs)], w[(..., *tap)], y[tuple(outputs)]
+        if kind == "forward":
+            made += np.einsum("ngc...,goc->ngo...", seen, weights, optimize=True)
+        elif kind == "input":
+            seen += np.einsum("ngo...,goc->ngc...", made, weights, optimize=True)
+        else:
+            weights += np.einsum("ngo...,ngc...->...goc", made, seen).sum(tuple(range(len(tap))))
     return result
 
 

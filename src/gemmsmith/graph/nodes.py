@@ -27,6 +27,9 @@ class Node:
     | "slice"       | for each axis, a start and a step                                    |
     | "reshape"     |                                                                      |
     | "matmul"      | a `products.Product`; the operands keep their own dtypes             |
+    | "conv"        | a `convolutions.Convolution`                                         |
+    | "patches"     | (an image, as the operand that a convolution multiplies)             |
+    | "mosaic"      | (for each argument, the starts and steps of the slice that it fills) |
     | "repeat"      | the axis along which its values repeat, up to its second argument    |
     | "total"       | (the sum, in order, of the slices of a split product)                |
     | "reduce"      | a `states.Reduce`                                                    |
@@ -61,6 +64,7 @@ VIEWS = frozenset({"axes", "slice", "reshape"})
 _STRUCTURAL = VIEWS | {
     *("input", "constant", "matmul", "reduce", "checked"),
     *("repeat", "total", "spread", "dequantize", "scan"),
+    *("conv", "patches", "mosaic"),
 }
 _interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 

@@ -40,7 +40,7 @@ def _rewrite(old: Node, args: list[Node | Planes]) -> Node | Planes:
         return Planes(constant(value_of(old).real, part), constant(value_of(old).imag, part))
     if old.op == "complex":
         return Planes(*real_args)
-    if old.op == "matmul":
+    if old.op in ("matmul", "conv"):
         return _product(old, args[0], args[1], real_args[-1:] if old.detail.cut else [])
     if old.op in ("cast", "round"):
         return _cast(old, args[0])
@@ -76,7 +76,7 @@ def _product(old: Node, a: Node | Planes, b: Node | Planes, ends: list[Node]) ->
 
     def times(x: Node, y: Node) -> Any:
         (x, x_negated), (y, y_negated) = _bare(x), _bare(y)
-        product = Traced(node("matmul", [x, y, *ends], old.shape, part, how))
+        product = Traced(node(old.op, [x, y, *ends], old.shape, part, how))
         return -product if x_negated != y_negated else product
 
     if isinstance(a, Node) and isinstance(b, Node):

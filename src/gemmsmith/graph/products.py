@@ -26,6 +26,7 @@ class Product(NamedTuple):
     is_serial: bool = False
     algorithm: str | None = None
     cut: Literal["rows", "depth"] | None = None
+    is_depthwise: bool = False  # each of its channels meets only its own patches
 
     @classmethod
     def asked(cls, split_k: Any, split_k_mode: Any, algorithm: Any) -> Product:
@@ -78,24 +79,31 @@ def dtype_of(a: Node, b: Node) -> DType:
     return dtypes.of_product(*(None if coding.is_quantized(x) else x.dtype for x in (a, b)))
 
 
+def summed_in(dtype: DType) -> DType:
+    return dtypes.INT32 if dtype.itemsize == 1 and not dtypes.is_float(dtype) else dtype
+
+
+def check_algorithm(algorithm: str | None, dtype: DType) -> None:
+    if algorithm == "3m" and dtype.kind != "c":
+        raise ValueError(f"algorithm '3m' is for complex products, and this one is {dtype}")
+    if algorithm not in (None, "3m") and dtype != dtypes.FLOAT32:
+        raise ValueError(
+            f"algorithm {algorithm!r} is for float32 products, and this one is {dtype}"
+        )
+
+
 def _product(args: list[Node], shape: Shape, dtype: DType | None, how: Product) -> Node:
     dtype = dtype or dtype_of(*args[:2])
-    if how.algorithm == "3m" and dtype.kind != "c":
-        raise ValueError(f"algorithm '3m' is for complex products, and this one is {dtype}")
-    if how.algorithm in ("bf16x3", "bf16x9") and dtype != dtypes.FLOAT32:
-        raise ValueError(
-            f"algorithm {how.algorithm!r} is for float32 products, and this one is {dtype}"
-        )
+    check_algorithm(how.algorithm, dtype)
     if how.split_k:
         how = how._replace(split_k=min(how.split_k, max(args[0].shape[-1], 1)))
-    summed = dtypes.INT32 if dtype.itemsize == 1 and not dtypes.is_float(dtype) else dtype
     operands, scales = zip(*map(coding.unscaled, args), strict=True)
     if dtypes.real_part(dtype) == dtypes.FLOAT64:
         wide = dtypes.FLOAT64
         operands = tuple(
             coding.with_dtype(x, wide) if coding.is_quantized(x) else x for x in operands
         )
-    product = convert(node("matmul", operands, shape, summed, how), dtype)
+    product = convert(node("matmul", operands, shape, summed_in(dtype), how), dtype)
     for scale in chain.from_iterable(scales):
         product = combine("multiply", [product, convert(scale, dtype)], dtype)
     return product

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from gemmsmith.graph import dtypes, states, views
+from gemmsmith.graph import convolutions, dtypes, states, views
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
 from gemmsmith.graph.elementwise import apply, astype, convert, imag, real, where
 from gemmsmith.graph.nodes import VIEWS, Node, constant, node
@@ -136,6 +136,10 @@ def _reduce(kind: str, x: Node, axis: Axis, keepdims: bool) -> list[Node]:
     elif x.op == "reshape" and _count(x, axis) == x.size:  # the same values, in the same order
         whole = _reduce(kind, x.args[0], None, keepdims=False)
         state = [views.reshape(field, (1,) * x.ndim) for field in whole]
+    elif x.ndim > 3 and {*range(2, x.ndim)} <= {*axes} and convolutions.is_feature_map(x):
+        pixels = views.reshape(x, (*x.shape[:2], -1))  # as the convolution's kernel has them
+        whole = _reduce(kind, pixels, [axis for axis in axes if axis <= 2], keepdims=True)
+        state = [views.expand_dims(field, range(3, x.ndim)) for field in whole]
     elif not axes:
         lone = states.reduce(kind, views.expand_dims(x, -1), x.ndim)
         state = [views.squeeze(field, -1) for field in lone]

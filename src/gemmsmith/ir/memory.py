@@ -30,6 +30,13 @@ class Pointer:
         moved = builder().gep(self.address.ll, [as_value(offset).ll], source_etype=I8.ll)
         return Pointer(Value(moved, PTR))
 
+    def __sub__(self, other: Pointer) -> Value:
+        return self._number - other._number
+
+    @property
+    def _number(self) -> Value:
+        return Value(builder().ptrtoint(self.address.ll, I64.ll), I64)
+
     @property
     def is_null(self) -> Value:
         return self.address == Value(llvm.Constant(PTR.ll, None), PTR)
@@ -38,10 +45,9 @@ class Pointer:
         """Read a value. With `count`, touch only that many lanes and give zeros in the rest."""
         if count is None or type.lanes == 1:
             return Value(builder().load(self.address.ll, align=1, typ=type.ll), type)
-        return self.load_where(first_lanes(count, type.lanes), type)
+        return self._load_where(first_lanes(count, type.lanes), type)
 
-    def load_where(self, mask: Value, type: Type) -> Value:
-        """Touches only the lanes of the mask, and gives zeros in the rest."""
+    def _load_where(self, mask: Value, type: Type) -> Value:
         name = f"llvm.masked.load.{type.suffix}.p0"
         return call(name, type, self.address, constant(1, I32), mask, constant(0, type))
 
@@ -61,8 +67,8 @@ class Pointer:
 
     def stream(self, value: Value) -> None:
         """`store`, past the caches if the address allows. That saves reading the line first."""
-        code, offset = builder(), Value(builder().ptrtoint(self.address.ll, I64.ll), I64)
-        with branch(offset & 15 == 0) as (aligned, otherwise):
+        code = builder()
+        with branch(self._number & 15 == 0) as (aligned, otherwise):
             with aligned:
                 hint = code.module.add_metadata([llvm.Constant(I32.ll, 1)])
                 code.store(value.ll, self.address.ll, align=16).set_metadata("nontemporal", hint)
@@ -86,11 +92,10 @@ class Pointer:
         """`load`, for lanes that lie `stride` bytes apart."""
         if type.lanes == 1:
             return self.load(type)
-        if isinstance(stride, int) and stride == -type.itemsize:
-            last = self + (type.lanes - 1) * stride
-            if count is None:
-                return _reversed(last.load(type))
-            return _reversed(last.load_where(_reversed(first_lanes(count, type.lanes)), type))
+        if isinstance(stride, int) and stride == type.itemsize:
+            return self.load(type, count)
+        if count is None and isinstance(stride, int) and stride == -type.itemsize:
+            return _reversed((self + (type.lanes - 1) * stride).load(type))
         if count is None and isinstance(stride, int) and stride == 2 * type.itemsize:
             # The second load starts a lane early, so that it ends on the last element wanted.
             lanes, later = type.lanes, self + (type.lanes - 1) * type.itemsize
@@ -98,7 +103,22 @@ class Pointer:
             return shuffle(self.load(type), later.load(type), picks)
         if count is None:  # most CPUs take longer over their own gather instruction
             return join([(self + lane * stride).load(type.scalar) for lane in range(type.lanes)])
-        addresses, mask = self._lanes(type.lanes, stride, count)
+        return self.gather_where(first_lanes(count, type.lanes), type, stride)
+
+    def gather_where(self, mask: Value, type: Type, stride: Int) -> Value:
+        """Touches only the lanes of the mask, and gives zeros in the rest."""
+        lanes = type.lanes
+        if isinstance(stride, int) and stride == type.itemsize:
+            return self._load_where(mask, type)
+        if isinstance(stride, int) and stride == -type.itemsize:
+            return _reversed((self + (lanes - 1) * stride)._load_where(_reversed(mask), type))
+        if isinstance(stride, int) and stride == 2 * type.itemsize:
+            spaced = [i // 2 + lanes * (i % 2) for i in range(2 * lanes)]
+            both = self._load_where(
+                shuffle(mask, constant(0, mask.type), spaced), type.vector(2 * lanes)
+            )
+            return shuffle(both, both, range(0, 2 * lanes, 2))
+        addresses = self._lanes(lanes, stride)
         name = f"llvm.masked.gather.{type.suffix}.{addresses.type.suffix}"
         return call(name, type, addresses, constant(1, I32), mask, constant(0, type))
 
@@ -117,15 +137,13 @@ class Pointer:
             for lane in range(value.type.lanes):
                 (self + lane * stride).store(value[lane])
         else:
-            addresses, mask = self._lanes(value.type.lanes, stride, count)
+            addresses, mask = self._lanes(lanes, stride), first_lanes(count, lanes)
             name = f"llvm.masked.scatter.{value.type.suffix}.{addresses.type.suffix}"
             call(name, None, value, addresses, constant(1, I32), mask)
 
-    def _lanes(self, lanes: int, stride: Int, count: Int) -> tuple[Value, Value]:
-        start = Value(builder().ptrtoint(self.address.ll, I64.ll), I64)
-        numbers, type = start + lane_numbers(lanes, I64) * stride, PTR.vector(lanes)
-        addresses = Value(builder().inttoptr(numbers.ll, type.ll), type)
-        return addresses, first_lanes(count, lanes)
+    def _lanes(self, lanes: int, stride: Int) -> Value:
+        numbers, type = self._number + lane_numbers(lanes, I64) * stride, PTR.vector(lanes)
+        return Value(builder().inttoptr(numbers.ll, type.ll), type)
 
     def load_pointer(self) -> Pointer:
         return Pointer(self.load(PTR))

@@ -20,6 +20,7 @@ class Machine(NamedTuple):
     """What LLVM compiles for. `traits` tells generators what is cheap there.
 
     "half": converts float16 in hardware. "masked stores": stores part of a vector quickly.
+    "masked loads": loads part of one quickly, if its lanes have 32 bits or more.
     "lookup": picks among 16 floats by index. The name of an instruction: it has that.
     """
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 Record = TypeVar("Record")
@@ -16,8 +18,12 @@ def map_leaves(record: Record, change: Callable[[Any], Any]) -> Record:
         fields = [map_leaves(field, change) for field in record]
         rebuilt = tuple(fields) if kind is tuple else kind(*fields)  # type: ignore[assignment]
     elif hasattr(kind, "__dataclass_fields__"):
-        names = kind.__match_args__
-        rebuilt = kind(*[map_leaves(getattr(record, name), change) for name in names])
+        rebuilt = kind(**{name: map_leaves(getattr(record, name), change) for name in _names(kind)})
     else:
         rebuilt = change(record)
     return rebuilt
+
+
+@cache
+def _names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]

@@ -80,7 +80,7 @@ def _seeds(
         chosen: list[Node] = []
         for product in sorted(products, key=lambda node: -len(products[node])):
             kinds = {
-                (node.shape, carried(node.dtype), node.detail.cut, node.args[2:], _is_narrow(node))
+                (node.shape, carried(node.dtype), node.detail[3:], node.args[2:], _is_narrow(node))
                 for node in (product, *chosen)
             }
             if len(kinds) == 1 and not any(product in products[node] for node in chosen):
@@ -127,7 +127,9 @@ def _orientations(seeds: Sequence[Node], stored: Mapping[Node, Layout]) -> list[
     seed, shape = seeds[0], frame(seeds[0])
     last = len(shape) - 1
     if seed.op not in ("reduce", "repeat"):
-        can_turn = seed.op == "matmul" and seed.detail.cut != "rows"
+        can_turn = (
+            seed.op == "matmul" and seed.detail.cut != "rows" and not seed.detail.is_depthwise
+        )
         return [(last - 1, last), (last, last - 1)][: 1 + can_turn]
     axis = (seed.detail if seed.op == "repeat" else seed.detail.axis) + len(shape) - seed.ndim
     other = max((i for i in range(len(shape)) if i != axis), key=lambda i: (shape[i] > 1, i))

@@ -38,6 +38,12 @@ class Layout:
         strides = (dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(buffer, dtype, shape, tuple(strides))
 
+    @classmethod
+    def in_order(cls, buffer: int, dtype: DType, shape: Shape, order: Sequence[int]) -> Layout:
+        """A dense array with these axes from the outermost in."""
+        strides = cls.contiguous(buffer, dtype, tuple(shape[axis] for axis in order)).strides
+        return cls(buffer, dtype, shape, tuple(strides[order.index(i)] for i in range(len(shape))))
+
     def planes(self) -> tuple[Layout, Layout]:
         """The real and imaginary parts of a complex array."""
         real = replace(self, dtype=real_part(self.dtype))
@@ -64,12 +70,26 @@ class Layout:
                 for axis in view.detail
             ]
             return replace(self, shape=view.shape, strides=tuple(strides))
+        return self.sliced(view)
+
+    def sliced(self, view: Node) -> Layout:
         steps = list(zip(view.detail, self.strides, strict=True))
         return replace(
             self,
             shape=view.shape,
             strides=tuple(step * stride for (_, step), stride in steps),
             offset=self.offset + sum(start * stride for (start, _), stride in steps),
+        )
+
+    def before(self, view: Node) -> Layout | None:
+        """How a view's source must lie for the view to lie like this. None if it cannot."""
+        (source,) = view.args
+        if view.op == "reshape":
+            return self.reshaped(source.shape)
+        if view.op != "axes" or view.size != source.size:
+            return None
+        return replace(
+            self, shape=source.shape, strides=self.strides_over(view.detail, source.ndim)
         )
 
     def reshaped(self, shape: Shape) -> Layout | None:

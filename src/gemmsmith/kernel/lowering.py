@@ -14,10 +14,14 @@ from gemmsmith.kernel import coded
 from gemmsmith.kernel.fusion import Cluster, argument_axes, axes_of, is_inlined
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.parameters import Runtime
+from gemmsmith.kernel.patches import Windows
 from gemmsmith.kernel.problem import Cut, Problem, Stretches, Term
 from gemmsmith.kernel.program import SCANS, Instruction
 from gemmsmith.kernel.staging import Width, staged
 from gemmsmith.kernel.views import View
+
+_FAR = 1 << 12
+"""Stands for the stride between rows that have none."""
 
 
 class Partial(NamedTuple):
@@ -72,7 +76,8 @@ class Lowering:
         views, states = tuple(self._views), tuple(self._column_states)
         slices = max([1, *(product.detail.split_k or 1 for product in self.products)])
         work = tuple(self._terms), views, program, states, stretches, self._cut, slices
-        return Problem(cluster.domain, dtype, *work)
+        is_depthwise = any(product.detail.is_depthwise for product in self.products)
+        return Problem(cluster.domain, dtype, *work, is_depthwise=is_depthwise)
 
     def _is_own(self, node: Node, *ops: str) -> bool:
         return node.op in ops and node in self._cluster.members
@@ -257,7 +262,19 @@ class Lowering:
 
         ndim = len(self._cluster.domain)
         axes = (*axes_of(node.shape, range(ndim - node.ndim, ndim))[:-2], ndim - 2, ndim - 1)
+        if node.op == "patches":
+            return self._patches(node, axes)
         return coded.view_of(node, axes, locate) if node.op == "dequantize" else locate(node, axes)
+
+    def _patches(self, node: Node, axes: Axes) -> View:
+        (slides, groups, is_last, batch, is_turned), image = node.detail, self._place(node.args[0])
+        channels, size = image.shape[1] // groups, image.dtype.itemsize
+        steps = {"image": image.strides[0], "group": channels * image.strides[1], "": 0}
+        matrix = (size, _FAR) if is_turned else (_FAR, size)
+        view = self._over_domain(
+            replace(image, strides=(*map(steps.__getitem__, batch), *matrix)), axes
+        )
+        return replace(view, windows=Windows.over(image, slides, channels, is_last, is_turned))
 
     def _locate(self, node: Node, axes: Axes) -> View:
         return self._over_domain(self._place(node), axes)

@@ -30,7 +30,7 @@ def _moved(view: Node, packed: Container[Node]) -> Node | None:
         return None
     args = [_part(view, arg, _axes_in(source, i)) for i, arg in enumerate(source.args)]
     sliced = (old for old, new in zip(source.args, args, strict=True) if new is not old)
-    if is_plain_product and any(old.op == "dequantize" for old in source.args):
+    if is_plain_product and any(old.op in ("dequantize", "patches") for old in source.args):
         return None  # it would have to be stored as floats
     if any(old in packed for old in sliced):
         return None

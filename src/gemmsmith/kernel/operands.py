@@ -23,7 +23,7 @@ _PIECES = {
 
 def with_best_operands(roots: Sequence[Node]) -> list[Node]:
     def change(old: Node) -> Node:
-        if old.op != "matmul":
+        if old.op not in ("matmul", "conv"):
             return old
         product = with_args(old, [*map(_unwidened, old.args[:2]), *old.args[2:]])
         return _in_pieces(product) if product.detail.algorithm in _PIECES else product
@@ -54,7 +54,7 @@ def _in_pieces(product: Node) -> Node:
     how = product.detail._replace(algorithm=None)
 
     def times(i: int, j: int) -> Node:
-        return node("matmul", [a[i], b[j], *ends], product.shape, FLOAT32, how)
+        return node(product.op, [a[i], b[j], *ends], product.shape, FLOAT32, how)
 
     leading, pairs = times(0, 0), _PIECES[product.detail.algorithm]
     rest = [times(i, j) for i, j in pairs if i < len(a) and j < len(b)]

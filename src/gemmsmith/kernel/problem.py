@@ -59,6 +59,7 @@ class Problem:
     cut: Cut | None = None
     slices: int = 1  # K is added up in at least this many parts, one after another
     is_repeated: bool = False  # another kernel computes one of these products, to the same bits
+    is_depthwise: bool = False  # each row or column of the weights has patches of its own
     scales_operands: bool = False  # scales are applied to every element, even where sums would do
 
     @property
@@ -228,6 +229,12 @@ class Problem:
 
     def _steps_evenly(self, axis: int, views: list[View]) -> bool:
         outer, inner = self.shape[axis : axis + 2]
-        return 1 in (outer, inner) or all(
-            view.strides[axis] == inner * view.strides[axis + 1] for view in views
-        )
+
+        def is_even(view: View) -> bool:
+            if view.windows and axis == len(self.shape) - 3:  # its pixels may run on to more images
+                is_images = view.strides[axis] == view.windows.image_step
+                pixels = math.prod(along.slide.outputs for along in view.windows.axes)
+                return is_images and view.windows.has_pixels_for_rows and inner == pixels
+            return inner == 1 or view.strides[axis] == inner * view.strides[axis + 1]
+
+        return outer == 1 or all(map(is_even, views))

@@ -13,6 +13,7 @@ from gemmsmith.graph.nodes import VIEWS, Node, Shape, in_order, substituted
 from gemmsmith.graph.planes import Planes, split
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.clustering import next_cluster, reach
+from gemmsmith.kernel.feature_maps import with_products_for_convolutions
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.fusion import Cluster, is_inlined
 from gemmsmith.kernel.layout import Axes, Layout
@@ -43,6 +44,7 @@ def schedule(
     stored, wanted = _in_real_numbers(graph, inputs, results)
     packed = _Packed(stored)
     roots = with_best_operands([node for node, _ in wanted])
+    roots = with_products_for_convolutions(roots, stored)
     _check_depth_cuts(roots, packed)
     roots = split_deep_products(narrowed(roots, packed), packed.__contains__, is_uniform)
     aims = [(root, layout) for root, (_, layout) in zip(roots, wanted, strict=True)]
@@ -109,10 +111,22 @@ class _Scheduler:
         self._products: dict[int, list[Node]] = {}  # by their kernel's position in `work`
         self._targets: dict[Node, Layout] = {}
         for node, target in results:
-            while node.op == "reshape" and (source := target.reshaped(node.args[0].shape)):
-                node, target = node.args[0], source  # written straight into its final shape
             if node.size:
-                self._targets[_copy_of(node)] = target
+                self._aim(node, target)
+
+    def _aim(self, node: Node, target: Layout) -> list[Node]:
+        """Make it a goal to have these values there, written straight into their final shape."""
+        source, place = node, target
+        while source.op in VIEWS and (earlier := place.before(source)):
+            is_barrier, source, place = source.op == "reshape", source.args[0], earlier
+            if is_barrier or source.op == "mosaic":
+                node, target = source, place
+        if node.op == "mosaic":
+            parts = zip(node.args, node.detail, strict=True)
+            slices = [(x, Node("slice", (node,), x.shape, x.dtype, steps)) for x, steps in parts]
+            return [goal for x, part in slices for goal in self._aim(x, target.sliced(part))]
+        self._targets[goal := _copy_of(node)] = target
+        return [goal]
 
     def run(self) -> None:
         for node in _waypoints(in_order(self._targets)):
@@ -142,6 +156,11 @@ class _Scheduler:
                 self._stored[node] = self._view(node)
             elif self._is_lone_scan(node):
                 self._stored[node] = self._scan(node, self._allocate(node.shape, _held_in(node)))
+            elif node.op == "mosaic":
+                whole = self._allocate(node.shape, _held_in(node))
+                for goal in self._aim(node, whole):
+                    self._place(goal)
+                self._stored[node] = whole
             elif node.op == "checked":
                 self._stored[node] = _unpacked(self._place(node.args[0]))
                 self.work.append(IndexCheck(self._stored[node], node.detail))
@@ -252,9 +271,8 @@ class _Scheduler:
     def _allocate_along(self, shape: Shape, dtype: DType, along: Axes) -> Layout:
         """An array whose memory is in the order of a kernel's domain."""
         order = sorted(range(len(shape)), key=lambda axis: along[axis] or 0)
-        laid = self._allocate(tuple(shape[axis] for axis in order), carried(dtype))
-        strides = tuple(laid.strides[order.index(axis)] for axis in range(len(shape)))
-        return replace(laid, shape=shape, strides=strides)
+        buffer = self._allocate(shape, carried(dtype)).buffer
+        return Layout.in_order(buffer, carried(dtype), shape, order)
 
 
 def _waypoints(order: Sequence[Node]) -> list[Node]:

@@ -10,6 +10,7 @@ from gemmsmith.kernel.formats import Format, format_of
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.matrices import Folded, Matrix, Paired, Spread, times
 from gemmsmith.kernel.parameters import Runtime
+from gemmsmith.kernel.patches import Patches, Windows
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class View:
     block: tuple[int, int] = (1, 1)
     scales: View | None = None
     zeros: View | None = None
+    windows: Windows | None = None  # if so, the last two strides only tell how it is best read
 
     @classmethod
     def of(cls, layout: Layout) -> View:
@@ -72,7 +74,8 @@ class View:
     def T(self) -> View:
         def turned(part: View) -> View:
             strides = (*part.strides[:-2], part.column_stride, part.row_stride)
-            return replace(part, strides=strides, block=part.block[::-1])
+            windows = part.windows and part.windows._replace(is_turned=not part.windows.is_turned)
+            return replace(part, strides=strides, block=part.block[::-1], windows=windows)
 
         return self.with_parts(turned)
 
@@ -88,6 +91,7 @@ class View:
             offset=Runtime(self.offset),
             panel_stride=Runtime(self.panel_stride),
             group_stride=self.group_stride and Runtime(self.group_stride),
+            windows=self.windows and self.windows.generalised(self.itemsize),
         )
 
     def matrix(
@@ -97,6 +101,9 @@ class View:
         origin = buffer(self.buffer) + self.offset + times(group, self.group_stride)
         for coordinate, stride in zip(batch, self.strides[:-2], strict=True):
             origin += coordinate * stride
+        if self.windows:
+            base = buffer(self.buffer) + self.offset
+            return Patches(origin, self.format, 0, 0, windows=self.windows, base=base)
         parts = self.scales, self.zeros
         scales, zeros = (None if x is None else x.matrix(buffer, batch, group) for x in parts)
         panels = self.panel_width, self.panel_stride

@@ -6,12 +6,14 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import Int, Span, Value
 from gemmsmith.kernel.matrices import Matrix, is_fixed
-from gemmsmith.kernel.problem import Cut
+
+if TYPE_CHECKING:
+    from gemmsmith.kernel.problem import Cut
 
 
 class Item(NamedTuple):

@@ -1,0 +1,123 @@
+"""Copies a block of an image's patches into plain rows, with zeros for the padding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from gemmsmith import ir
+from gemmsmith.ir import Int, Pointer, Span, Value, Variable, blocks, branch, loop, when
+from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.patches import Axis, Patches, taps
+
+Read = Callable[[Pointer], Value]
+
+
+def unfold(lanes: int, source: Patches, target: Matrix, rows: Int, columns: Int) -> None:
+    """`source` is not turned. A vector may overrun the end of each row, so they go in order."""
+    generate = _by_channels if source.windows.channels_last else _by_pixels
+    generate(lanes, source, target, Span(source.corner[0], rows), Span(source.corner[1], columns))
+
+
+def _by_channels(lanes: int, source: Patches, target: Matrix, pixels: Span, depth: Span) -> None:
+    """A patch is runs of channels: one for each tap, or for each row of taps if it is dense."""
+    windows, type = source.windows, source.format.stored.vector(lanes)
+    (*outer, last), channels = windows.axes, windows.channels
+    pieces, length = (
+        (1, channels * last.slide.taps) if windows.is_dense else (last.slide.taps, channels)
+    )
+    with source.runs(pixels) as run, loop(run.pixels.size) as i:
+        row = target.at(run.pixels.start + i - pixels.start, 0)
+        with taps(outer, run.outputs) as tap, loop(pieces) as piece:
+            start = (tap.number * pieces + piece) * length - depth.start
+            x = last.position(run.outputs[-1] + i, piece)
+            # What follows a dense piece in the image's row is harmless: the next overwrites it.
+            low, high = (
+                (-x * channels, (last.size - x) * channels) if windows.is_dense else (0, length)
+            )
+            high = ir.select(tap.exists & (windows.is_dense or last.has(x)), high, low)
+            origin = run.image + tap.offset + x * last.step
+            with loop(
+                ir.greater(-start, 0), ir.lesser(depth.size - start, length), step=lanes
+            ) as j:
+                at, bits = origin + j * windows.lane_step, Variable(ir.constant(0, type))
+                with branch((j >= low) & (j + lanes <= high)) as (inside, otherwise):
+                    with inside:
+                        bits.value = at.gather(type, windows.lane_step)
+                    with otherwise, when((j + lanes > low) & (j < high)):
+                        mask = between(low - j, high - j, lanes)
+                        bits.value = at.gather_where(mask, type, windows.lane_step)
+                row.address(0, start + j).store(_recoded(bits.value, source, target))
+
+
+def _by_pixels(lanes: int, source: Patches, target: Matrix, depth: Span, pixels: Span) -> None:
+    """Each vector of pixels is put together from the rows of the image that it spans."""
+    windows, (*outer, last) = source.windows, source.windows.axes
+    count = math.prod(axis.slide.taps for axis in windows.axes)
+    first, stop = ((k // count, k % count) for k in (depth.start, depth.stop))
+    with blocks(pixels, lanes) as vector, source.runs(vector) as run:
+        column, lane = target.at(0, vector.start - pixels.start), run.pixels.start - vector.start
+        earlier = ir.first_lanes(lane, lanes)
+        with loop(last.slide.taps) as along:
+            x = last.position(run.outputs[-1] - lane, along)
+            inside = between(lane, lane + run.pixels.size, lanes) & lanes_inside(last, x, lanes)
+            with taps(outer, run.outputs) as tap:
+                number = tap.number * last.slide.taps + along
+                low, high = (whole + (number < rest).to(ir.I64) for whole, rest in (first, stop))
+                origin = run.image + tap.offset + x * last.step
+
+                def move(read: Read) -> None:
+                    with loop(low, high) as channel:
+                        bits = _recoded(
+                            read(origin + channel * windows.channel_step), source, target
+                        )
+                        at = column.address(channel * count + number - depth.start, 0)
+                        at.store(ir.select(earlier, at.load(bits.type), bits))
+
+                reading(source, origin, Span(low, high - low), inside & tap.exists, move)
+
+
+def reading(
+    source: Patches, origin: Pointer, channels: Span, mask: Value, use: Callable[[Read], None]
+) -> None:
+    """Generate `use` with a way to read these lanes from each of some channels' rows.
+
+    Where masked loads are slow, whole vectors are read if they lie within the array.
+    """
+    windows, type = source.windows, source.format.stored.vector(mask.type.lanes)
+    step = windows.lane_step
+
+    def masked(at: Pointer) -> Value:
+        return at.gather_where(mask, type, step)
+
+    is_quick = ir.machine_has("masked stores") or (
+        type.bits >= 32 and ir.machine_has("masked loads")
+    )
+    if is_quick and isinstance(step, int):
+        use(masked)
+        return
+    start = origin - source.base + channels.start * windows.channel_step
+    stop = start + (channels.size - 1) * windows.channel_step + (type.lanes - 1) * step
+    is_within = (start >= 0) & (stop >= start) & (stop + type.itemsize <= windows.extent)
+    with branch(is_within) as (within, otherwise):
+        with within:
+            use(lambda at: ir.select(mask, at.gather(type, step), 0))
+        with otherwise:
+            use(masked)
+
+
+def lanes_inside(axis: Axis, first: Int, lanes: int) -> Value:
+    """Which of some neighbouring outputs meet the image, if the first meets this position."""
+    positions = ir.lane_numbers(lanes, ir.I64) * axis.slide.stride + first
+    return positions.view(ir.U64) < ir.as_value(axis.size).view(ir.U64)
+
+
+def between(low: Int, high: Int, lanes: int) -> Value:
+    low, high = (ir.greater(ir.lesser(x, lanes), 0) for x in (low, high))
+    return ir.first_lanes(high, lanes) & ~ir.first_lanes(low, lanes)
+
+
+def _recoded(bits: Value, source: Matrix, target: Matrix) -> Value:
+    if source.format is target.format:
+        return bits
+    return target.format.encode_exact(source.format.decode_as(bits, target.format.carried))

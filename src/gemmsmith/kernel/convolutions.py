@@ -1,0 +1,211 @@
+"""A convolution, or a gradient of one, as products of an image's patches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gemmsmith.graph import views
+from gemmsmith.graph.convolutions import Convolution, Slide
+from gemmsmith.graph.dtypes import DType, carried
+from gemmsmith.graph.nodes import Node, Shape, constant, node
+from gemmsmith.graph.products import Product
+from gemmsmith.graph.traced import Traced
+
+_SHORTEST_SLICE = 2048
+_MOST_SLICES = 64
+_SLICES_BYTES = 16 << 20
+
+
+class Image(NamedTuple):
+    node: Node
+    is_channels_last: bool
+
+
+class Unfolding(NamedTuple):
+    """The detail of a "patches" node. `batch` tells which of its first axes is which."""
+
+    slides: tuple[Slide, ...]
+    groups: int
+    is_channels_last: bool
+    batch: tuple[str, ...]
+    is_turned: bool = False
+
+
+class Form(NamedTuple):
+    """An output of this shape as (image, pixel, group, channel), or with the pixels last."""
+
+    shape: Shape
+    groups: int
+    is_channels_last: bool
+
+    @property
+    def pixel_axis(self) -> int:
+        return 1 if self.is_channels_last else 3
+
+    def flattened(self, x: Node) -> Node:
+        """For anything that has the output's rank, and can be broadcast to it."""
+        images, channels, *sizes = x.shape
+        if math.prod(sizes) > 1:
+            x = views.broadcast_to(x, (images, channels, *self.shape[2:]))
+        split = (self.groups, channels // self.groups) if channels > 1 else (1, 1)
+        if self.is_channels_last:
+            return views.reshape(views.moveaxis(x, 1, -1), (images, -1, *split))
+        return views.reshape(x, (images, *split, -1))
+
+    def restored(self, flat: Node) -> Node:
+        images, channels, *sizes = self.shape
+        if self.is_channels_last:
+            return views.moveaxis(views.reshape(flat, (images, *sizes, channels)), -1, 1)
+        return views.reshape(flat, self.shape)
+
+
+def lowered(
+    conv: Node, a: Image, b: Image, laid_out: Node | None = None
+) -> tuple[Form | None, Node]:
+    """The same values from products, in a flat form if there is one."""
+    how: Convolution = conv.detail
+    if how.kind == "weight":
+        return None, _weight_gradient(conv, a, b)
+    if how.kind == "forward":
+        return _correlated(conv, a, b.node, how.slides, laid_out)
+    return _input_gradient(conv, a, b.node)
+
+
+def is_depthwise(filter: Shape, groups: int) -> bool:
+    """Whether too few outputs share each patch for unfolding it to pay."""
+    return filter[1] == 1 and (groups > 1 or filter[0] < 4)
+
+
+def for_channels_last(w: Any, groups: int) -> Any:
+    """A filter, real or traced, as the right operand for an image with its channels last."""
+    taps_first = w.transpose(0, *range(2, w.ndim), 1).reshape(groups, 1, len(w) // groups, -1)
+    return taps_first.transpose((2, 1, 3, 0) if is_depthwise(w.shape, groups) else (0, 1, 3, 2))
+
+
+def copy_of(x: Node, dtype: DType | None = None) -> Node:
+    """A kernel that needs this stores it in C order."""
+    return node("cast", [x], x.shape, dtype or x.dtype)
+
+
+def _correlated(
+    conv: Node, x: Image, w: Node, slides: Sequence[Slide], laid_out: Node | None = None
+) -> tuple[Form, Node]:
+    groups, images, is_last = conv.detail.groups, x.node.shape[0], x.is_channels_last
+    form = Form((images, w.shape[0], *(slide.outputs for slide in slides)), groups, is_last)
+    pixels, each = math.prod(form.shape[2:]), w.shape[0] // groups
+    if is_last:
+        weights = laid_out or for_channels_last(Traced(w), groups).node
+    else:
+        weights = views.reshape(w, (groups, each, -1))
+
+    how = Product(conv.detail.split_k, conv.detail.is_serial)
+    if depthwise := is_depthwise(w.shape, groups):
+        how, batch = Product(1, is_depthwise=True), ("", "image") if is_last else ("image", "")
+        if not is_last:
+            weights = views.swapaxes(weights, 0, 1)
+        if (is_last and not laid_out) or weights.dtype != carried(conv.dtype):
+            weights = copy_of(weights, carried(conv.dtype))
+        groups, each = each, groups  # the channels lie side by side, and their filters in a batch
+    else:
+        batch = ("group", "image") if is_last else ("image", "group")
+
+    patches = _patches(x.node, Unfolding(tuple(slides), form.groups, is_last, batch))
+    if is_last:
+        product = _product(patches, weights, (groups, images, pixels, each), conv.dtype, how)
+        return form, views.transpose(product, (1, 2, 3, 0) if depthwise else (1, 2, 0, 3))
+    product = _product(weights, patches, (images, groups, each, pixels), conv.dtype, how)
+    return form, views.swapaxes(product, 1, 2) if depthwise else product
+
+
+def _product(a: Node, b: Node, shape: Shape, dtype: DType, how: Product) -> Node:
+    how = how._replace(split_k=how.split_k and min(how.split_k, a.shape[-1]))
+    return node("matmul", [a, b], shape, dtype, how)
+
+
+def _patches(x: Node, how: Unfolding) -> Node:
+    """Without an "image" in the batch, the pixels of all images are one axis."""
+    (images, channels, *sizes), is_last = x.shape, how.is_channels_last
+    counts = {"image": images, "group": how.groups, "": 1}
+    pixels = math.prod(slide.outputs for slide in how.slides)
+    pixels *= 1 if "image" in how.batch else images
+    depth = channels // how.groups * math.prod(slide.taps for slide in how.slides)
+    matrix = (pixels, depth) if is_last != how.is_turned else (depth, pixels)
+
+    is_itself = how.slides == tuple(Slide(1, size) for size in sizes) and "" not in how.batch
+    if not is_itself or not (is_last or "image" in how.batch):
+        return node("patches", [x], (*map(counts.__getitem__, how.batch), *matrix), x.dtype, how)
+    plain = Form(x.shape, how.groups, is_last).flattened(x)
+    if "image" not in how.batch:
+        plain = views.swapaxes(views.reshape(plain, (pixels, how.groups, depth)), 0, 1)
+    elif is_last:
+        plain = views.transpose(plain, (2, 0, 1, 3))
+    return views.swapaxes(plain, -2, -1) if how.is_turned else plain
+
+
+def _weight_gradient(conv: Node, x: Image, dy: Image) -> Node:
+    """Its output is small and its K, the pixels of all images, is deep: so K is split."""
+    how: Convolution = conv.detail
+    outputs, channels, *taps = conv.shape
+
+    def operand(image: Image, slides: Sequence[Slide], has_pixels_for_rows: bool) -> Node:
+        is_turned = image.is_channels_last != has_pixels_for_rows
+        unfolding = Unfolding(tuple(slides), how.groups, image[1], ("group",), is_turned)
+        return _patches(image.node, unfolding)
+
+    a = operand(dy, [Slide(1, slide.outputs) for slide in how.slides], False)
+    b = operand(x, how.slides, True)
+    most = min(_MOST_SLICES, _SLICES_BYTES // (8 * conv.size), a.shape[-1] // _SHORTEST_SLICE)
+    slices = Product(how.split_k or max(most, 1), how.is_serial)
+    product = _product(a, b, (*a.shape[:-1], b.shape[-1]), conv.dtype, slices)
+    if x.is_channels_last:
+        return views.moveaxis(views.reshape(product, (outputs, *taps, channels)), -1, 1)
+    return views.reshape(product, conv.shape)
+
+
+class _Phase(NamedTuple):
+    """The inputs from `first` on, a stride apart, which all meet the same `taps` of the filter."""
+
+    first: int
+    taps: range
+    slide: Slide
+
+
+def _input_gradient(conv: Node, dy: Image, w: Node) -> tuple[Form | None, Node]:
+    """A convolution of dy with the filter turned round, for each phase of the stride."""
+    how: Convolution = conv.detail
+    split = views.reshape(w, (how.groups, -1, *w.shape[1:]))
+    turned = views.reshape(views.swapaxes(split, 1, 2), (conv.shape[1], -1, *w.shape[2:]))
+    is_whole, is_last = all(slide.stride == 1 for slide in how.slides), dy.is_channels_last
+    pieces, places = [], []
+    for phases in itertools.product(*map(_phases, conv.shape[2:], how.slides)):
+        slides = [phase.slide for phase in phases]
+        if all(phase.taps for phase in phases):
+            picks = (slice(phase.taps[-1], None, -phase.taps.step) for phase in phases)
+            form, flat = _correlated(conv, dy, views.index(turned, (..., *picks)), slides)
+            if is_whole:
+                return form, flat
+            piece = form.restored(flat)
+        else:
+            shape = (*conv.shape[:2], *(slide.outputs for slide in slides))
+            piece = views.broadcast_to(constant(0, conv.dtype), shape)
+        steps = [(phase.first, s.stride) for phase, s in zip(phases, how.slides, strict=True)]
+        pieces.append(views.moveaxis(piece, 1, -1) if is_last else piece)
+        places.append(((0, 1), *steps, (0, 1)) if is_last else ((0, 1), (0, 1), *steps))
+    shape = (conv.shape[0], *conv.shape[2:], conv.shape[1]) if is_last else conv.shape
+    whole = node("mosaic", pieces, shape, conv.dtype, tuple(places))
+    return None, views.moveaxis(whole, -1, 1) if is_last else whole
+
+
+def _phases(size: int, forward: Slide) -> list[_Phase]:
+    count, _, stride, dilation, before = forward
+    common, phases = math.gcd(stride, dilation), []
+    for first in range(min(stride, size)):
+        met = [t for t in range(count) if (first + before - t * dilation) % stride == 0]
+        taps = range(met[0], count, stride // common) if met else range(0)
+        behind = (taps[-1] * dilation - first - before) // stride if met else 0
+        slide = Slide(len(taps), len(range(first, size, stride)), 1, dilation // common, behind)
+        phases.append(_Phase(first, taps, slide))
+    return phases

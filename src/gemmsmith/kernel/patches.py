@@ -1,0 +1,135 @@
+"""An image as the matrix that a convolution multiplies: a patch for each pixel of the output."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from gemmsmith import ir
+from gemmsmith.graph.convolutions import Slide
+from gemmsmith.ir import Int, Pointer, Span, Value
+from gemmsmith.kernel.layout import Layout
+from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.parameters import Runtime
+from gemmsmith.kernel.work import coordinates
+
+
+class Axis(NamedTuple):
+    """One spatial axis of an image, with its `step` in bytes, and how a filter slides along it."""
+
+    size: int
+    step: int
+    slide: Slide
+
+    def position(self, output: Int, tap: Int) -> Int:
+        return output * self.slide.stride + tap * self.slide.dilation - self.slide.before
+
+    def has(self, position: Int) -> Value:
+        return ir.as_value(position).view(ir.U64) < ir.as_value(self.size).view(ir.U64)
+
+
+class Windows(NamedTuple):
+    """Where the patches of an image lie. Pixels are numbered on from one image to the next.
+
+    With `channels_last`, a row is a pixel's patch, tap by tap. Otherwise a column is, channel by
+    channel. Either way the image is read in the order of its memory. `is_turned` transposes that.
+    """
+
+    channels_last: bool
+    is_turned: bool
+    channels: int
+    channel_step: int
+    image_step: int
+    axes: tuple[Axis, ...]
+    lane_step: int  # between the neighbours in a row that is not turned
+    is_dense: bool  # the channels of the last axis's taps follow on from each other
+    extent: int  # every byte from the buffer's first image up to this one may be read
+
+    @classmethod
+    def over(
+        cls, image: Layout, slides: Sequence[Slide], channels: int, last: bool, is_turned: bool
+    ) -> Windows:
+        image_step, channel_step, *steps = image.strides
+        axes = tuple(map(Axis, image.shape[2:], steps, slides))
+        (_, step, slide), size = axes[-1], image.dtype.itemsize
+        if last and image.shape[1] == 1:
+            channel_step = step
+        lane_step = channel_step if last else step * slide.stride
+        is_dense = last and slide.dilation == 1 and step == channels * channel_step
+        reach = size + sum((n - 1) * s for n, s in zip(image.shape, image.strides, strict=True))
+        extent = reach if min(image.strides) >= 0 else 0
+        return cls(
+            last, is_turned, channels, channel_step, image_step, axes, lane_step, is_dense, extent
+        )
+
+    @property
+    def has_pixels_for_rows(self) -> bool:
+        return self.channels_last != self.is_turned
+
+    def generalised(self, itemsize: int) -> Windows:
+        general = ir.map_leaves(self, lambda x: x if isinstance(x, bool) else Runtime(x))
+        is_special = self.lane_step in (itemsize, 2 * itemsize)
+        return general._replace(lane_step=self.lane_step) if is_special else general
+
+
+class Run(NamedTuple):
+    """Pixels of the output that lie along the last axis, and the first one's coordinates."""
+
+    pixels: Span
+    image: Pointer
+    outputs: list[Value]
+
+
+class Tap(NamedTuple):
+    """`offset` is in bytes from the image's start. A tap in the padding does not exist."""
+
+    number: Int
+    offset: Int
+    exists: Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patches(Matrix):
+    """It has no addresses of its own, so it can only be unfolded. `corner` is its first element."""
+
+    windows: Windows
+    base: Pointer  # where the windows' `extent` starts
+    corner: tuple[Int, Int] = (0, 0)
+
+    @property
+    def T(self) -> Self:
+        windows = self.windows._replace(is_turned=not self.windows.is_turned)
+        return replace(self, windows=windows, corner=self.corner[::-1])
+
+    def _moved(self, row: Int, column: Int) -> Self:
+        return replace(self, corner=(self.corner[0] + row, self.corner[1] + column))
+
+    @contextmanager
+    def runs(self, pixels: Span) -> Iterator[Run]:
+        """Run the body for each stretch of these pixels that stays in one row of the output."""
+        counts, cursor = (
+            [axis.slide.outputs for axis in self.windows.axes],
+            ir.Variable(pixels.start),
+        )
+        with ir.repeat() as leave_if:
+            start = cursor.value
+            leave_if(start >= pixels.stop)
+            image, *outputs = coordinates(start, (0, *counts))
+            size = ir.lesser(pixels.stop - start, counts[-1] - outputs[-1])
+            cursor.value += size
+            yield Run(Span(start, size), self.origin + image * self.windows.image_step, outputs)
+
+
+@contextmanager
+def taps(axes: Sequence[Axis], outputs: Sequence[Int]) -> Iterator[Tap]:
+    """Run the body for each tap along these axes, for one pixel of the output."""
+    tap = Tap(0, 0, ir.as_value(True))
+    with ExitStack() as loops:
+        for axis, output in zip(axes, outputs, strict=False):
+            number = loops.enter_context(ir.loop(axis.slide.taps))
+            position = axis.position(output, number)
+            offset, exists = tap.offset + position * axis.step, tap.exists & axis.has(position)
+            tap = Tap(tap.number * axis.slide.taps + number, offset, exists)
+        yield tap

@@ -1,0 +1,204 @@
+"""`conv` and its gradients against PyTorch."""
+
+import pickle
+import tracemalloc
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from tests.conv.oracles import LAYOUTS, Geometry, by_pytorch, channels_last
+from tests.support import assert_identical, normal, whole_numbers
+
+each_layout = pytest.mark.parametrize("layout", ["first", "last"])
+COMMON = Geometry((2, 20, 13, 18), (35, 20, 3, 3), {"padding": 1})
+DEPTHWISE = Geometry((2, 37, 13, 21), (37, 1, 3, 3), {"padding": 1, "groups": 37})
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_random_geometries(seed):
+    Geometry.random(seed).check(["first", "last", "first", "last", "strided"][seed % 5])
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_the_reference_provider(seed):
+    with gs.Handle(provider="reference"):
+        Geometry.random(seed).check("first")
+
+
+@each_layout
+@pytest.mark.parametrize("dtype", ["f8", "f2", ml_dtypes.bfloat16, "i1", "u1"])
+def test_dtypes(layout, dtype):
+    COMMON.check(layout, dtype, gradients=np.dtype(dtype).itemsize > 1)
+    DEPTHWISE.check(layout, dtype, gradients=False)
+
+
+@each_layout
+def test_int8_does_not_saturate(layout):
+    x, w = np.full((1, 64, 9, 9), 250, np.uint8), np.full((70, 64, 3, 3), -128, np.int8)
+    found = gs.conv(LAYOUTS[layout](x), w, padding=1)
+    assert_identical(found, by_pytorch(x, w, padding=1).astype(np.int32))
+
+
+@each_layout
+def test_deep_patches_and_many_pixels(layout):
+    Geometry((3, 300, 30, 30), (70, 300, 3, 3), {"padding": 1}).check(layout)
+    Geometry((2, 300, 40, 40), (300, 1, 3, 3), {"groups": 300}).check(layout, gradients=False)
+
+
+@each_layout
+@pytest.mark.parametrize("groups", [1, 2])
+def test_pointwise(layout, groups):
+    Geometry((3, 24, 5, 6), (18, 24 // groups, 1, 1), {"groups": groups}).check(layout)
+
+
+@each_layout
+def test_edges(layout):
+    for channels in range(1, 34):
+        x, w = np.ones((1, channels, 3, 3), np.float32), np.ones((1, channels, 3, 3), np.float32)
+        found = gs.conv(LAYOUTS[layout](x), w, padding=1)
+        assert (
+            found[0, 0].tolist()
+            == (channels * np.array([[4, 6, 4], [6, 9, 6], [4, 6, 4]])).tolist()
+        )
+
+
+@each_layout
+@pytest.mark.parametrize("geometry", [COMMON, DEPTHWISE])
+def test_nan_reaches_only_the_windows_that_hold_it(layout, geometry):
+    x, w = whole_numbers(*geometry.image), abs(whole_numbers(*geometry.filter)) + 1
+    x[0, 0, 5, 0], x[1, -1, -1, -1] = np.nan, np.inf
+    found = gs.conv(LAYOUTS[layout](x), w, **geometry.options)
+    assert_identical(found, by_pytorch(x, w, **geometry.options).astype(np.float32))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("padding", ["same", "valid"])
+def test_named_padding(padding):
+    Geometry((2, 3, 9, 10), (5, 3, 2, 4), {"padding": padding, "dilation": (1, 2)}).check("last")
+
+
+def test_one_image_without_a_batch():
+    x, w = whole_numbers(3, 9, 10), whole_numbers(5, 3, 3, 3)
+    dy = gs.conv(x, w)
+    y, dx, dw = (z.astype(np.float32) for z in by_pytorch(x, w, dy))
+    assert_identical(dy, y)
+    assert_identical(gs.conv_grad_input(dy, w, x.shape), dx)
+    assert_identical(gs.conv_grad_weight(x, dy, w.shape), dw)
+
+
+def test_empty_arrays():
+    w = np.ones((4, 3, 2))
+    assert gs.conv(np.ones((0, 3, 5)), w).shape == (0, 4, 4)
+    assert_identical(gs.conv(np.ones((2, 0, 5)), np.ones((4, 0, 2))), np.zeros((2, 4, 4)))
+    assert_identical(gs.conv_grad_weight(np.ones((0, 3, 5)), np.ones((0, 4, 4)), w.shape), 0 * w)
+
+
+def test_complex_values_and_algorithms():
+    x, w = whole_numbers(2, 3, 9), whole_numbers(5, 3, 3)
+    y = by_pytorch(x, w).astype(np.float32)
+    assert_identical(
+        gs.conv(x * np.complex64(1j), w * np.complex64(1 + 1j)), y * np.complex64(-1 + 1j)
+    )
+    assert_identical(gs.conv(channels_last(x), gs.pack_filter(w), algorithm="bf16x3"), y)
+    assert_identical(gs.conv(x, w, split_k=2), y)
+
+
+@pytest.mark.parametrize("geometry", [COMMON, DEPTHWISE])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_result_keeps_the_layout(geometry, stride):
+    options = {**geometry.options, "stride": stride}
+    x, w = whole_numbers(*geometry.image), whole_numbers(*geometry.filter)
+    for layout, axis in ((np.asarray, 1), (channels_last, -1)):
+        y = gs.conv(layout(x), w, **options)
+        for found in (y, gs.conv_grad_input(y, w, x.shape, **options)):
+            assert np.moveaxis(found, 1, axis).flags.c_contiguous
+
+
+@each_layout
+def test_any_out(layout):
+    x, w = LAYOUTS[layout](whole_numbers(2, 6, 8, 9)), whole_numbers(6, 6, 3, 3)
+    wanted = by_pytorch(x, w, padding=1).astype(np.float32)
+    for make in LAYOUTS.values():
+        assert_identical(gs.conv(x, w, padding=1, out=make(np.full_like(wanted, np.nan))), wanted)
+    assert_identical(gs.conv(x, w, padding=1, out=x), wanted)
+
+
+@each_layout
+@pytest.mark.parametrize(
+    "geometry", [COMMON, DEPTHWISE, Geometry((1, 6, 30), (8, 3, 4), {"groups": 2})]
+)
+def test_a_packed_filter(layout, geometry):
+    pack = partial(gs.pack_filter, groups=geometry.options.get("groups", 1))
+    geometry.check(layout, gradients=False, prepare=lambda w: pickle.loads(pickle.dumps(pack(w))))
+    geometry.check(layout, gradients=False, prepare=gs.pack)
+    geometry.check(layout, gradients=False, prepare=gs.pack_filter)
+
+
+def test_a_packed_filter_is_a_snapshot_that_stands_for_the_original():
+    w = whole_numbers(8, 3, 3, 3)
+    packed, before = gs.pack_filter(w), w.copy()
+    w[...] = 0
+    assert_identical(packed.unpack(), before)
+    assert_identical(gs.fuse(lambda w: w * 2)(packed), before * 2)
+    assert packed.__getstate__().keys() == {"version", "values", "groups"}
+    plan = gs.fuse(gs.conv).plan(channels_last(whole_numbers(1, 3, 40, 40)), packed)
+    assert "1 kernel," in str(plan)
+    assert "packs    A\n" in str(plan)
+
+
+@each_layout
+@pytest.mark.parametrize("channels", [(1, 1), (2, 4)])
+def test_a_large_filter_needs_no_unfolded_image(layout, channels):
+    x = LAYOUTS[layout](np.ones((1, channels[0], 1024, 1024), np.float32))
+    w, out = np.ones((*channels[::-1], 31, 31), np.float32), None
+    out = gs.conv(x, w)
+    with gs.Handle():
+        tracemalloc.start()
+        gs.conv(x, w, out=out)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 16 << 20
+    assert (out == channels[0] * 31 * 31).all()
+
+
+@each_layout
+def test_the_weight_gradient_is_split_and_keeps_its_bits(layout):
+    x, dy = (LAYOUTS[layout](normal(8, 16, 32, 32, seed=seed)) for seed in range(2))
+    results = []
+    for threads in (1, 3):
+        with gs.Handle(threads=threads) as handle:
+            results.append(gs.conv_grad_weight(x, dy, (16, 16, 3, 3), padding=1))
+    assert "split-K slices" in str(handle.last_operation)
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize(
+    ("filter", "options", "error", "message"),
+    [
+        ((4, 5, 3, 3), {}, ValueError, "has 6 channels, .* takes 5"),
+        ((4, 6, 3, 3), {"groups": 2}, ValueError, "in 2 groups takes 12"),
+        ((4, 2, 3, 3), {"groups": 3}, ValueError, "4 outputs cannot be cut into 3 groups"),
+        ((4, 6, 3, 12), {"padding": 1}, ValueError, r"spans \(3, 12\), .* \(10, 11\)"),
+        ((4, 6, 3, 3), {"dilation": 4}, ValueError, r"spans \(9, 9\), .* \(8, 9\)"),
+        ((4, 6, 3, 3), {"padding": (0, -1)}, ValueError, "padding is -1"),
+        ((4, 6, 3, 3), {"stride": 0}, ValueError, "stride is 0"),
+        ((4, 6, 3, 3), {"stride": (1, 1, 1)}, ValueError, "has 2 spatial axes"),
+        ((4, 6, 3, 3), {"stride": 1.5}, TypeError, "stride must be an integer"),
+        ((4, 6, 3, 3), {"stride": 2, "padding": "same"}, ValueError, "needs a stride of 1"),
+        ((4, 6, 3, 3), {"padding": "full"}, ValueError, "padding is 'full'"),
+        ((4, 6, 3), {}, ValueError, "needs an input with 3 axes"),
+        ((4, 6), {}, ValueError, r"not \(4, 6\)"),
+        ((4, 6, 3, 3), {"strides": 1}, TypeError, "unexpected keyword argument 'strides'"),
+    ],
+)
+def test_bad_input(filter, options, error, message):
+    with pytest.raises(error, match=message):
+        gs.conv(np.ones((2, 6, 8, 9)), np.ones(filter), **options)
+
+
+def test_a_gradient_of_the_wrong_shape():
+    with pytest.raises(ValueError, match=r"`dy` has shape \(2, 4, 7\), .* \(2, 4, 6\)"):
+        gs.conv_grad_input(np.ones((2, 4, 7)), np.ones((4, 3, 3)), (2, 3, 8))

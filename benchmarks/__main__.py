@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from benchmarks import fused, modes, narrow, peers, plain, quantized, reduce, scan, startup
+from benchmarks import conv, fused, modes, narrow, peers, plain, quantized, reduce, scan, startup
 from benchmarks.race import Disqualified, race
 from benchmarks.report import Report
 from gemmsmith.cli import limits
@@ -14,6 +14,7 @@ GROUPS = {
     "reduce": reduce.ROWS,
     "modes": modes.ROWS,
     "narrow": narrow.ROWS + quantized.ROWS,
+    "conv": conv.ROWS,
     "scan": scan.ROWS,
 }
 NAMES = [*GROUPS, "startup", "limits", *(row.name for rows in GROUPS.values() for row in rows)]

@@ -173,3 +173,13 @@ def test_scans_verify(command, operation):
     status, _, errors = command(f"profile --operation {operation} {flags}")
     assert (status, errors) == (0, "")
     assert [row["segment_size"] for row in rows()] == ["7", "7", "auto", "auto"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--direction forward,grad-input,grad-weight", "--dtype int8,float16 --layout first"]
+)
+def test_convolutions_verify(command, flags):
+    sizes = "--batch 2 --size 9 --channels 4 --outputs 6 --stride 2"
+    status, _, errors = command(f"profile --operation conv {sizes} {flags} --csv out.csv")
+    assert (status, errors) == (0, "")
+    assert len(rows()) == flags.count(",") + 1

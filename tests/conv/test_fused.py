@@ -9,12 +9,12 @@ from tests.support import assert_identical, whole_numbers
 
 pytestmark = [
     pytest.mark.parametrize("layout", ["first", "last"]),
-    pytest.mark.parametrize("groups", [1, 3, 18]),
+    pytest.mark.parametrize("groups", [1, 2, 34]),
 ]
 
 
 def operands(layout, groups):
-    x, w = LAYOUTS[layout](whole_numbers(3, 18, 9, 11)), whole_numbers(18, 18 // groups, 3, 3)
+    x, w = LAYOUTS[layout](whole_numbers(3, 34, 9, 11)), whole_numbers(34, 34 // groups, 3, 3)
     options = {"padding": 1, "groups": groups}
     return x, gs.pack_filter(w, groups=groups), options, by_pytorch(x, w, **options).astype("f4")
 
@@ -29,7 +29,7 @@ def operands(layout, groups):
     ],
 )
 def test_the_epilogue_shares_the_kernel(layout, groups, epilogue):
-    (x, w, options, z), c = operands(layout, groups), whole_numbers(18)
+    (x, w, options, z), c = operands(layout, groups), whole_numbers(34)
     fused = gs.fuse(lambda x, w, c: epilogue(gs.conv(x, w, **options), x, c))
     assert_identical(fused(x, w, c), epilogue(z, x, c))
     first, *others = str(fused.plan(x, w, c)).split("\nkernel ")[1:]

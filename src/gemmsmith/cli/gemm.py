@@ -18,7 +18,7 @@ from gemmsmith.cli.alignment import aligned
 from gemmsmith.cli.epilogues import EPILOGUES
 from gemmsmith.cli.errors import CommandError
 from gemmsmith.cli.flags import Flag, counts, counts_or_auto, one_of
-from gemmsmith.cli.operation import Operation, Trial
+from gemmsmith.cli.operation import Operation, Trial, epsilon
 
 
 class Numbers(NamedTuple):
@@ -142,11 +142,7 @@ class Product:
         numbers = self._numbers
         if numbers.kind == "integer":
             return 0
-        return _epsilon(numbers.result) + _epsilon(numbers.blas) * (16 + 4 * math.sqrt(self.k))
-
-
-def _epsilon(dtype: type) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
+        return epsilon(numbers.result) + epsilon(numbers.blas) * (16 + 4 * math.sqrt(self.k))
 
 
 GEMM = Operation(

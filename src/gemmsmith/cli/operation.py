@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import ml_dtypes
+from numpy.typing import DTypeLike
+
 from gemmsmith.api.arrays import Array
 from gemmsmith.cli.flags import Flag
 from gemmsmith.graph.dtypes import DType
@@ -39,3 +42,7 @@ class Operation(NamedTuple):
     name: str
     flags: Sequence[Flag]
     case: Callable[..., Case]
+
+
+def epsilon(dtype: DTypeLike) -> float:
+    return float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]

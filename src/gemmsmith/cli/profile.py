@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from gemmsmith.cli import flags, limits, machine, results, roofline
+from gemmsmith.cli.conv import CONV
 from gemmsmith.cli.errors import CommandError, complain
 from gemmsmith.cli.flags import Flag, Settings
 from gemmsmith.cli.gemm import GEMM
@@ -23,7 +24,7 @@ from gemmsmith.cli.table import Csv, Table
 from gemmsmith.cpu import hardware, targets
 from gemmsmith.cpu.threads.protocol import MOST_THREADS
 
-OPERATIONS = {operation.name: operation for operation in [GEMM, CUMSUM, SEGMENT_SUM]}
+OPERATIONS = {operation.name: operation for operation in [GEMM, CONV, CUMSUM, SEGMENT_SUM]}
 
 _THREADS = Flag("threads", flags.counts_or_auto, "auto", "threads for gemmsmith and for NumPy")
 _DESCRIPTION = """Verify and time every combination of the flags. A LIST has commas between its

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -14,7 +13,7 @@ import gemmsmith as gs
 from gemmsmith.api.arrays import Array
 from gemmsmith.cli.alignment import aligned
 from gemmsmith.cli.flags import Flag, counts, counts_or_auto, one_of
-from gemmsmith.cli.operation import Operation, Trial
+from gemmsmith.cli.operation import Operation, Trial, epsilon
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.reductions import dtype_of_total
 from gemmsmith.graph.scans import METHODS
@@ -46,7 +45,7 @@ class Sums:
             ours=partial(scan, x, segment_size=self._size, method=self.method, out=out),
             numpy=partial(self._in_numpy, x, wide, np.ones(answer.shape, wide)),
             answer=answer,
-            tolerance=_tolerance(dtype) if is_float else 0,
+            tolerance=epsilon(dtype) + 1e-11 if is_float else 0,  # float64 rounds the answer too
             flops=self.length,
             dtype=dtype,
             bytes_read=x.nbytes,
@@ -66,11 +65,6 @@ class Sums:
         np.cumsum(x[:stop].reshape(whole, size), 1, dtype, out[:stop].reshape(whole, size))
         np.cumsum(x[stop:], 0, dtype, out[stop:])
         return out
-
-
-def _tolerance(dtype: DTypeLike) -> float:
-    """One rounding, and what float64 loses over the answer's own long sum."""
-    return float(ml_dtypes.finfo(dtype).eps) + 1e-11  # type: ignore[no-untyped-call]
 
 
 _FLAGS = [

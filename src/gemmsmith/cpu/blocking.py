@@ -58,7 +58,7 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
         return 256, columns, problem.columns if problem.reduces else columns
 
     if problem.is_depthwise:
-        columns = 256 if problem.terms[0].a.windows else 1024
+        columns = 1024
         return 256, columns, columns
 
     # Half of L2 holds the blocks of B, and half of L1 a strip's sums on their way to the epilogue.

@@ -188,10 +188,17 @@ def _elementwise(problem: Problem, target: Target) -> Method:
 
 
 def _depthwise(problem: Problem, target: Target) -> Method:
-    """A strip is some pixels of all channels, or all pixels of some."""
     atom, unpacked = Atom.widest(target, problem.dtype), (False,) * len(problem.terms)
-    height = 32 if problem.terms[0].a.windows else 8 if problem.rows > 2 else 1
-    return Method(OuterTiling(atom, (height,), (4 * atom.lanes,)), unpacked, unpacked, 1 << 40)
+    a, b, _ = problem.terms[0]
+    if b.windows:  # channels by pixels
+        is_narrow = b.windows.axes[-1].slide.outputs <= atom.lanes
+        height, vectors = (1, 4) if problem.rows < 3 else (8, 1) if is_narrow else (4, 2)
+    elif a.windows and a.windows.is_turned:  # taps by channels
+        height, vectors = 32, 4
+    else:  # pixels by channels
+        height, vectors = 8, 1
+    tiling = OuterTiling(atom, (height,), (vectors * atom.lanes,))
+    return Method(tiling, unpacked, unpacked, 1 << 40)
 
 
 def _atom(problem: Problem, target: Target, rows: int = 2) -> Atom:

@@ -12,10 +12,9 @@ from dataclasses import replace
 from itertools import repeat
 
 from gemmsmith import ir
-from gemmsmith.cpu import scaling
+from gemmsmith.cpu import depthwise, scaling
 from gemmsmith.cpu.atoms import WordAtom
 from gemmsmith.cpu.blueprint import Blueprint, Region
-from gemmsmith.cpu.depthwise import convolve_strip
 from gemmsmith.cpu.packing import pack, pack_strip
 from gemmsmith.cpu.scaling import Scaling
 from gemmsmith.cpu.sinks import Place, Sink, Stretch, drain
@@ -90,13 +89,12 @@ class _ItemWork:
 
     def _convolve(self, place: Place) -> None:
         (rows, columns, *_), tiling = place, self.plan.tiling
-        with blocks(Span(0, rows.size), tiling.height) as strip:
-            self.worker.check_in(strip.size * columns.size * (self.depths[0] + _LEAST_WORK))
-            planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
-            these = Span(rows.start + strip.start, strip.size)
-            for a, b, plane in zip(self.a, self.b, planes, strict=True):
-                convolve_strip(tiling.atom, tiling.height, a, b, plane, these, columns)
-            self._finish(place, strip, planes)
+        with depthwise.strips(self.a[0], rows, tiling.height) as these:
+            self.worker.check_in(these.size * columns.size * (self.depths[0] + _LEAST_WORK))
+            for a, b, plane, depth in zip(self.a, self.b, self.sums, self.depths, strict=True):
+                sink = self.sink.at(these.start, columns.start)
+                depthwise.convolve_strip(tiling, a, b, plane, sink, these, columns, depth)
+            self._finish(place, Span(these.start - rows.start, these.size), tuple(self.sums))
 
     def _multiply(self, place: Place) -> None:
         plan, rows, columns = self.plan, place.rows, place.columns

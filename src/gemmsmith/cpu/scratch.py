@@ -34,15 +34,7 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
         side: Literal["a", "b"], packs: tuple[bool, ...], new: Callable[[], Region]
     ) -> tuple[Region | int | None, ...]:
         firsts = enumerate(problem.first_term_with(side))
-        return tuple(
-            first if first < i else padded(new()) if packs[i] else None for i, first in firsts
-        )
-
-    def padded(region: Region) -> Region:
-        arena.used += CACHE_LINE * any(
-            view.windows for view in problem.operands
-        )  # unfolding overruns
-        return region
+        return tuple(first if first < i else new() if packs[i] else None for i, first in firsts)
 
     b = homes("b", packs_b, b_block)
     a_rows = tiling.height if choice.packs_strips else blocks.rows

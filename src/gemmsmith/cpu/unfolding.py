@@ -14,40 +14,49 @@ Read = Callable[[Pointer], Value]
 
 
 def unfold(lanes: int, source: Patches, target: Matrix, rows: Int, columns: Int) -> None:
-    """`source` is not turned. A vector may overrun the end of each row, so they go in order."""
+    """`source` is not turned. `target`'s rows have room for whole vectors."""
     generate = _by_channels if source.windows.channels_last else _by_pixels
     generate(lanes, source, target, Span(source.corner[0], rows), Span(source.corner[1], columns))
 
 
 def _by_channels(lanes: int, source: Patches, target: Matrix, pixels: Span, depth: Span) -> None:
     """A patch is runs of channels: one for each tap, or for each row of taps if it is dense."""
-    windows, type = source.windows, source.format.stored.vector(lanes)
+    windows = source.windows
     (*outer, last), channels = windows.axes, windows.channels
     pieces, length = (
         (1, channels * last.slide.taps) if windows.is_dense else (last.slide.taps, channels)
     )
-    with source.runs(pixels) as run, loop(run.pixels.size) as i:
-        row = target.at(run.pixels.start + i - pixels.start, 0)
-        with taps(outer, run.outputs) as tap, loop(pieces) as piece:
-            start = (tap.number * pieces + piece) * length - depth.start
-            x = last.position(run.outputs[-1] + i, piece)
-            # What follows a dense piece in the image's row is harmless: the next overwrites it.
-            low, high = (
-                (-x * channels, (last.size - x) * channels) if windows.is_dense else (0, length)
-            )
-            high = ir.select(tap.exists & (windows.is_dense or last.has(x)), high, low)
-            origin = run.image + tap.offset + x * last.step
-            with loop(
-                ir.greater(-start, 0), ir.lesser(depth.size - start, length), step=lanes
-            ) as j:
-                at, bits = origin + j * windows.lane_step, Variable(ir.constant(0, type))
-                with branch((j >= low) & (j + lanes <= high)) as (inside, otherwise):
-                    with inside:
-                        bits.value = at.gather(type, windows.lane_step)
-                    with otherwise, when((j + lanes > low) & (j < high)):
-                        mask = between(low - j, high - j, lanes)
-                        bits.value = at.gather_where(mask, type, windows.lane_step)
-                row.address(0, start + j).store(_recoded(bits.value, source, target))
+    room = target.row_stride // target.itemsize
+    with source.runs(pixels) as run, taps(outer, run.outputs) as tap, loop(pieces) as piece:
+        start = (tap.number * pieces + piece) * length - depth.start
+        with loop(ir.greater(-start, 0), ir.lesser(depth.size - start, length), step=lanes) as j:
+            column = target.at(run.pixels.start - pixels.start, start + j)
+            origin = run.image + tap.offset + j * windows.lane_step
+            with loop(run.pixels.size) as i:
+                x = last.position(run.outputs[-1] + i, piece)
+                # What follows a dense piece in the image's row is harmless: the next overwrites it.
+                low, high = (
+                    (-x * channels, (last.size - x) * channels) if windows.is_dense else (0, length)
+                )
+                high = ir.select(tap.exists & (windows.is_dense or last.has(x)), high, low)
+                bits = _read_between(source, origin + x * last.step, low - j, high - j, lanes)
+                at, bits = column.address(i, 0), _recoded(bits, source, target)
+                with branch(start + j + lanes <= room) as (fits, otherwise):
+                    with fits:
+                        at.store(bits)
+                    with otherwise:
+                        at.store(bits, depth.size - start - j)
+
+
+def _read_between(source: Patches, at: Pointer, low: Int, high: Int, lanes: int) -> Value:
+    type, step = source.format.stored.vector(lanes), source.windows.lane_step
+    bits = Variable(ir.constant(0, type))
+    with branch((high >= lanes) & (low <= 0)) as (inside, otherwise):
+        with inside:
+            bits.value = at.gather(type, step)
+        with otherwise, when(ir.greater(low, 0) < ir.lesser(high, lanes)):
+            bits.value = at.gather_where(between(low, high, lanes), type, step)
+    return bits.value
 
 
 def _by_pixels(lanes: int, source: Patches, target: Matrix, depth: Span, pixels: Span) -> None:

@@ -13,6 +13,7 @@ from gemmsmith.graph.dtypes import DType, carried
 from gemmsmith.graph.nodes import Node, Shape, constant, node
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced
+from gemmsmith.kernel.patches import Unfolding
 
 _SHORTEST_SLICE = 2048
 _MOST_SLICES = 64
@@ -22,16 +23,6 @@ _SLICES_BYTES = 16 << 20
 class Image(NamedTuple):
     node: Node
     is_channels_last: bool
-
-
-class Unfolding(NamedTuple):
-    """The detail of a "patches" node. `batch` tells which of its first axes is which."""
-
-    slides: tuple[Slide, ...]
-    groups: int
-    is_channels_last: bool
-    batch: tuple[str, ...]
-    is_turned: bool = False
 
 
 class Form(NamedTuple):
@@ -67,11 +58,27 @@ def lowered(
 ) -> tuple[Form | None, Node]:
     """The same values from products, in a flat form if there is one."""
     how: Convolution = conv.detail
+    if how.groups > 1 and _has_thin_groups(conv):
+        a, b = _with_channels_first(a), _with_channels_first(b) if how.kind == "weight" else b
     if how.kind == "weight":
         return None, _weight_gradient(conv, a, b)
     if how.kind == "forward":
         return _correlated(conv, a, b.node, how.slides, laid_out)
     return _input_gradient(conv, a, b.node)
+
+
+def _has_thin_groups(conv: Node) -> bool:
+    """Whether a group has too few channels to fill vectors, and too many for the direct kernel."""
+    outputs, inputs, *_ = conv.shape if conv.detail.kind == "weight" else conv.args[1].shape
+    outputs //= conv.detail.groups
+    is_direct = {"forward": inputs, "input": outputs, "weight": inputs * outputs}[
+        conv.detail.kind
+    ] == 1
+    return not is_direct and min(inputs, outputs) < 16
+
+
+def _with_channels_first(x: Image) -> Image:
+    return Image(copy_of(x.node), False) if x.is_channels_last else x
 
 
 def is_depthwise(filter: Shape, groups: int) -> bool:
@@ -134,7 +141,7 @@ def _patches(x: Node, how: Unfolding) -> Node:
     depth = channels // how.groups * math.prod(slide.taps for slide in how.slides)
     matrix = (pixels, depth) if is_last != how.is_turned else (depth, pixels)
 
-    is_itself = how.slides == tuple(Slide(1, size) for size in sizes) and "" not in how.batch
+    is_itself = how.slides == tuple(Slide(1, size) for size in sizes) and "group" in how.batch
     if not is_itself or not (is_last or "image" in how.batch):
         return node("patches", [x], (*map(counts.__getitem__, how.batch), *matrix), x.dtype, how)
     plain = Form(x.shape, how.groups, is_last).flattened(x)
@@ -155,14 +162,24 @@ def _weight_gradient(conv: Node, x: Image, dy: Image) -> Node:
         unfolding = Unfolding(tuple(slides), how.groups, image[1], ("group",), is_turned)
         return _patches(image.node, unfolding)
 
+    if how.groups == outputs > 1 == channels and x.is_channels_last:
+        a = _patches(x.node, Unfolding(how.slides, outputs, True, (), is_turned=True))
+        b = views.reshape(views.moveaxis(dy.node, 1, -1), (-1, outputs))
+        slices = _slices(conv, b.shape[0])._replace(is_serial=False, is_depthwise=True)
+        product = _product(a, b, (a.shape[0], outputs), conv.dtype, slices)
+        return views.reshape(views.transpose(product), conv.shape)
     a = operand(dy, [Slide(1, slide.outputs) for slide in how.slides], False)
     b = operand(x, how.slides, True)
-    most = min(_MOST_SLICES, _SLICES_BYTES // (8 * conv.size), a.shape[-1] // _SHORTEST_SLICE)
-    slices = Product(how.split_k or max(most, 1), how.is_serial)
+    slices = _slices(conv, b.shape[-2])
     product = _product(a, b, (*a.shape[:-1], b.shape[-1]), conv.dtype, slices)
     if x.is_channels_last:
         return views.moveaxis(views.reshape(product, (outputs, *taps, channels)), -1, 1)
     return views.reshape(product, conv.shape)
+
+
+def _slices(conv: Node, pixels: int) -> Product:
+    most = min(_MOST_SLICES, _SLICES_BYTES // (8 * conv.size), pixels // _SHORTEST_SLICE)
+    return Product(conv.detail.split_k or max(most, 1), conv.detail.is_serial)
 
 
 class _Phase(NamedTuple):
@@ -184,7 +201,8 @@ def _input_gradient(conv: Node, dy: Image, w: Node) -> tuple[Form | None, Node]:
         slides = [phase.slide for phase in phases]
         if all(phase.taps for phase in phases):
             picks = (slice(phase.taps[-1], None, -phase.taps.step) for phase in phases)
-            form, flat = _correlated(conv, dy, views.index(turned, (..., *picks)), slides)
+            filter = views.index(turned, (..., *picks))
+            form, flat = _correlated(conv, dy, filter, slides, _by_rows(filter, how.groups))
             if is_whole:
                 return form, flat
             piece = form.restored(flat)
@@ -197,6 +215,15 @@ def _input_gradient(conv: Node, dy: Image, w: Node) -> tuple[Form | None, Node]:
     shape = (conv.shape[0], *conv.shape[2:], conv.shape[1]) if is_last else conv.shape
     whole = node("mosaic", pieces, shape, conv.dtype, tuple(places))
     return None, views.moveaxis(whole, -1, 1) if is_last else whole
+
+
+def _by_rows(w: Node, groups: int) -> Node | None:
+    """`for_channels_last`, with its outputs contiguous, as a turned filter's often are."""
+    if is_depthwise(w.shape, groups):
+        return None
+    split = views.reshape(w, (groups, -1, *w.shape[1:]))
+    moved = views.transpose(split, (0, *range(3, split.ndim), 2, 1))
+    return views.reshape(moved, (groups, 1, -1, split.shape[1]))
 
 
 def _phases(size: int, forward: Slide) -> list[_Phase]:

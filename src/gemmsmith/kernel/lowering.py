@@ -267,14 +267,14 @@ class Lowering:
         return coded.view_of(node, axes, locate) if node.op == "dequantize" else locate(node, axes)
 
     def _patches(self, node: Node, axes: Axes) -> View:
-        (slides, groups, is_last, batch, is_turned), image = node.detail, self._place(node.args[0])
+        (_, groups, _, batch, is_turned), image = node.detail, self._place(node.args[0])
         channels, size = image.shape[1] // groups, image.dtype.itemsize
         steps = {"image": image.strides[0], "group": channels * image.strides[1], "": 0}
         matrix = (size, _FAR) if is_turned else (_FAR, size)
         view = self._over_domain(
             replace(image, strides=(*map(steps.__getitem__, batch), *matrix)), axes
         )
-        return replace(view, windows=Windows.over(image, slides, channels, is_last, is_turned))
+        return replace(view, windows=Windows.over(image, node.detail))
 
     def _locate(self, node: Node, axes: Axes) -> View:
         return self._over_domain(self._place(node), axes)

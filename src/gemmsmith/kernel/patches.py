@@ -15,6 +15,18 @@ from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.work import coordinates
 
+_MOST_TAPS_COMPILED = 7
+
+
+class Unfolding(NamedTuple):
+    """The detail of a "patches" node. `batch` tells which of its first axes is which."""
+
+    slides: tuple[Slide, ...]
+    groups: int
+    is_channels_last: bool
+    batch: tuple[str, ...]
+    is_turned: bool = False
+
 
 class Axis(NamedTuple):
     """One spatial axis of an image, with its `step` in bytes, and how a filter slides along it."""
@@ -45,12 +57,13 @@ class Windows(NamedTuple):
     axes: tuple[Axis, ...]
     lane_step: int  # between the neighbours in a row that is not turned
     is_dense: bool  # the channels of the last axis's taps follow on from each other
+    is_direct: bool  # the patches are read where they lie, and never unfolded
     extent: int  # every byte from the buffer's first image up to this one may be read
 
     @classmethod
-    def over(
-        cls, image: Layout, slides: Sequence[Slide], channels: int, last: bool, is_turned: bool
-    ) -> Windows:
+    def over(cls, image: Layout, how: Unfolding) -> Windows:
+        slides, groups, last, batch, is_turned = how
+        channels, is_direct = image.shape[1] // groups, "group" not in batch
         image_step, channel_step, *steps = image.strides
         axes = tuple(map(Axis, image.shape[2:], steps, slides))
         (_, step, slide), size = axes[-1], image.dtype.itemsize
@@ -60,9 +73,8 @@ class Windows(NamedTuple):
         is_dense = last and slide.dilation == 1 and step == channels * channel_step
         reach = size + sum((n - 1) * s for n, s in zip(image.shape, image.strides, strict=True))
         extent = reach if min(image.strides) >= 0 else 0
-        return cls(
-            last, is_turned, channels, channel_step, image_step, axes, lane_step, is_dense, extent
-        )
+        strides = channel_step, image_step, axes, lane_step
+        return cls(last, is_turned, channels, *strides, is_dense, is_direct, extent)
 
     @property
     def has_pixels_for_rows(self) -> bool:
@@ -70,6 +82,12 @@ class Windows(NamedTuple):
 
     def generalised(self, itemsize: int) -> Windows:
         general = ir.map_leaves(self, lambda x: x if isinstance(x, bool) else Runtime(x))
+        slide = self.axes[-1].slide
+        if self.is_direct and self.has_pixels_for_rows and slide.taps <= _MOST_TAPS_COMPILED:
+            fixed = slide._replace(outputs=Runtime(slide.outputs), before=Runtime(slide.before))
+            general = general._replace(
+                axes=(*general.axes[:-1], general.axes[-1]._replace(slide=fixed))
+            )
         is_special = self.lane_step in (itemsize, 2 * itemsize)
         return general._replace(lane_step=self.lane_step) if is_special else general
 

@@ -189,6 +189,8 @@ class Problem:
         )
         shared = b if into_rows else []
         stepping = [*self.epilogue_views, *self.column_states, *a, *([] if into_rows else b)]
+        if outer > 1 and into_rows and self.is_depthwise and self.terms[0].b.windows:
+            return self  # each row stands for a channel of the image
         if outer > 1 and (
             any(view.strides[axis] for view in shared)
             or (into_rows and (self.column_states or any(view.block[0] > 1 for view in stepping)))

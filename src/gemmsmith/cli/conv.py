@@ -59,6 +59,7 @@ class Convolution:
 
     def prepare(self) -> Trial:
         dtype, (image, filter, output) = dtypes.named(self.dtype), self._shapes
+        function: Any
         function, shapes, extra = {
             "forward": (gs.conv, (image, filter), ()),
             "grad-input": (gs.conv_grad_input, (output, filter), (image,)),
@@ -68,7 +69,7 @@ class Convolution:
         depth = max(multiply_adds // math.prod(extra[0] if extra else output), 1)
         a, b = self._draw(shapes[0], 1), self._draw(shapes[1], depth**-0.5)
         options = {"stride": self.stride, "padding": self.taps // 2, "groups": self.groups}
-        convolve: Any = partial(function, **options)  # type: ignore[arg-type]
+        convolve = partial(function, **options)
 
         def in_numpy(wide: Any) -> Array:
             with gs.Handle(provider="reference"):

@@ -110,7 +110,9 @@ def _prefetch_unread(image: Patches, run: Run, offset: Int, tiling: Tiling) -> N
     """
     axes = image.windows.axes
     corner = zip(axes, run.outputs, strict=True)
-    unread = run.image + sum(x.position(i, x.slide.taps - 1) * x.step for x, i in corner)
+    unread = run.image
+    for axis, output in corner:
+        unread += axis.position(output, axis.slide.taps - 1) * axis.step
     pixels, above = tiling.height * axes[-1].slide.stride, axes[-2:][0]
     with loop(ir.lesser(above.slide.stride, above.slide.taps) if axes[1:] else 1) as up:
         start = unread + (2 * pixels * axes[-1].step + pixels * offset - up * above.step)

@@ -27,25 +27,35 @@ def _by_channels(lanes: int, source: Patches, target: Matrix, pixels: Span, dept
         (1, channels * last.slide.taps) if windows.is_dense else (last.slide.taps, channels)
     )
     room = target.row_stride // target.itemsize
+
+    def bounds(x: Int) -> tuple[Int, Int]:
+        """What may be read of the piece at `x`. The next overwrites what follows a dense one."""
+        if windows.is_dense:
+            return -x * channels, (last.size - x) * channels
+        return 0, ir.select(last.has(x), length, 0)
+
     with source.runs(pixels) as run, taps(outer, run.outputs) as tap, loop(pieces) as piece:
         start = (tap.number * pieces + piece) * length - depth.start
         with loop(ir.greater(-start, 0), ir.lesser(depth.size - start, length), step=lanes) as j:
             column = target.at(run.pixels.start - pixels.start, start + j)
             origin = run.image + tap.offset + j * windows.lane_step
-            with loop(run.pixels.size) as i:
-                x = last.position(run.outputs[-1] + i, piece)
-                # What follows a dense piece in the image's row is harmless: the next overwrites it.
-                low, high = (
-                    (-x * channels, (last.size - x) * channels) if windows.is_dense else (0, length)
-                )
-                high = ir.select(tap.exists & (windows.is_dense or last.has(x)), high, low)
-                bits = _read_between(source, origin + x * last.step, low - j, high - j, lanes)
-                at, bits = column.address(i, 0), _recoded(bits, source, target)
-                with branch(start + j + lanes <= room) as (fits, otherwise):
-                    with fits:
-                        at.store(bits)
-                    with otherwise:
-                        at.store(bits, depth.size - start - j)
+            first, final = (
+                last.position(run.outputs[-1] + i, piece) for i in (0, run.pixels.size - 1)
+            )
+            is_inside = (bounds(first)[0] <= j) & (j + lanes <= bounds(final)[1]) & tap.exists
+            is_inside &= (windows.is_dense or last.has(first)) & (start + j + lanes <= room)
+            with branch(is_inside) as (inside, otherwise):
+                with inside, loop(run.pixels.size) as i:
+                    at = origin + (first + i * last.slide.stride) * last.step
+                    bits = at.gather(source.format.stored.vector(lanes), windows.lane_step)
+                    column.address(i, 0).store(_recoded(bits, source, target))
+                with otherwise, loop(run.pixels.size) as i:
+                    x = first + i * last.slide.stride
+                    low, high = bounds(x)
+                    high = ir.select(tap.exists, high, low)
+                    bits = _read_between(source, origin + x * last.step, low - j, high - j, lanes)
+                    count = ir.lesser(room - start - j, lanes)
+                    column.address(i, 0).store(_recoded(bits, source, target), count)
 
 
 def _read_between(source: Patches, at: Pointer, low: Int, high: Int, lanes: int) -> Value:

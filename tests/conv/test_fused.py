@@ -59,3 +59,9 @@ def test_work_that_takes_further_kernels(layout, groups):
     fused = gs.fuse(block)
     for found, wanted in zip(fused(x, w), fused.reference(x, w), strict=True):
         assert_identical(found, wanted)
+
+
+def test_a_scalar_loss(layout, groups):
+    x, w, options, z = operands(layout, groups)
+    fused = gs.fuse(lambda x, w: ((y := gs.conv(x, w, **options)).sum(), y.argmax()))
+    assert fused(x, w) == (z.sum(), z.argmax())

@@ -202,3 +202,10 @@ def test_bad_input(filter, options, error, message):
 def test_a_gradient_of_the_wrong_shape():
     with pytest.raises(ValueError, match=r"`dy` has shape \(2, 4, 7\), .* \(2, 4, 6\)"):
         gs.conv_grad_input(np.ones((2, 4, 7)), np.ones((4, 3, 3)), (2, 3, 8))
+
+
+@each_layout
+def test_a_patch_embedding_needs_no_kernel_for_each_phase(layout):
+    Geometry((2, 3, 32, 48), (8, 3, 16, 16), {"stride": 16}).check(layout)
+    gradient = gs.fuse(lambda dy, w: gs.conv_grad_input(dy, w, (2, 3, 32, 48), stride=16))
+    assert str(gradient.plan(np.ones((2, 8, 2, 3)), np.ones((8, 3, 16, 16)))).count("\nkernel") <= 3

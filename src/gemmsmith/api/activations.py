@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from gemmsmith.api.arrays import as_array
+from gemmsmith.api.arrays import as_resident
 from gemmsmith.api.fused import Fused
 from gemmsmith.api.planar import Planar
 from gemmsmith.api.quantized import Quantized
@@ -18,7 +18,7 @@ def activation(name: str, x: Any, *parameters: Any) -> Traced:
 
 
 def as_argument(x: Any) -> Any:
-    return x if isinstance(x, Traced | Planar | Quantized) else as_array(x, "`x`")
+    return x if isinstance(x, Traced | Planar | Quantized) else as_resident(x, "`x`")
 
 
 def _apply(name: str, x: Any, *parameters: Any) -> Any:

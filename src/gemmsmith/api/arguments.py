@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.api.arrays import as_array, is_array_like
+from gemmsmith.api.arrays import as_array, as_resident, is_array_like, is_on_gpu
 from gemmsmith.api.filters import Filter, TracedFilter
 from gemmsmith.api.packed import Packed
 from gemmsmith.api.panels import Panels
@@ -55,6 +55,9 @@ def describe(value: Any, arrays: list[Any]) -> object:
         raise InsideTrace
     if isinstance(value, np.matrix):
         raise TypeError("np.matrix gives `*` another meaning; convert it with np.asarray")
+    if is_on_gpu(value):
+        arrays.append(array := as_resident(value, f"array argument {len(arrays) + 1}"))
+        return array.device, array.shape, array.strides, array.dtype
     if is_array_like(value):
         return describe(as_array(value, f"array argument {len(arrays) + 1}"), arrays)
     if isinstance(value, set | frozenset):
@@ -81,7 +84,7 @@ def substitute(value: Any, arrays: Iterator[Any]) -> Any:
         return getattr(kind, "_make", kind)([substitute(item, arrays) for item in value])
     if kind in _DICTIONARIES:
         return kind({key: substitute(item, arrays) for key, item in value.items()})
-    return next(arrays) if is_array_like(value) else value
+    return next(arrays) if is_array_like(value) or is_on_gpu(value) else value
 
 
 def _is_sequence(value: Any) -> bool:

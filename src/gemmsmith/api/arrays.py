@@ -11,20 +11,54 @@ from gemmsmith.graph.nodes import Shape
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
+_GPU_MEMORY = (2, 13)
+"""DLPack's numbers for CUDA's own memory and for its managed memory."""
+
 
 def is_array_like(value: Any) -> bool:
     kind = type(value)
     return not issubclass(kind, np.generic) and any(
         hasattr(kind, mark)
-        for mark in ("__array__", "__array_interface__", "__dlpack__", "toarray")
+        for mark in (
+            "__array__",
+            "__array_interface__",
+            "__dlpack__",
+            "__cuda_array_interface__",
+            "toarray",
+        )
     )
 
 
 def as_array(value: Any, what: str) -> Array:
     """A plain array of a supported dtype in native byte order, copied only if it must be."""
     _refuse_look_alike(value, what)
+    if is_on_gpu(value):
+        raise TypeError(f"{what} is on a GPU, but must be a NumPy array here")
     array = np.asarray(value)
     return array.astype(dtypes.supported(array.dtype, what), copy=False)
+
+
+def as_resident(value: Any, what: str) -> Any:
+    """`as_array`, but an array on a GPU stays there."""
+    if not is_on_gpu(value):
+        return as_array(value, what)
+    from gemmsmith.api.handle import current
+    from gemmsmith.cuda.arrays import borrowed
+
+    return borrowed(value, current()._stream, what)
+
+
+def is_on_gpu(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return False
+    if hasattr(type(value), "__dlpack_device__"):
+        return value.__dlpack_device__()[0] in _GPU_MEMORY
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def footprint(array: Any) -> Array:
+    """Something with its addresses and its `writeable` flag. Only NumPy's own may be read."""
+    return array if isinstance(array, np.ndarray) else array.shadow
 
 
 def _refuse_look_alike(value: Any, what: str) -> None:
@@ -58,7 +92,9 @@ def check_version(kind: str, pickled: dict[str, Any], known: int) -> None:
         )
 
 
-def as_output(out: Any) -> Array:
+def as_output(out: Any) -> Any:
+    if is_on_gpu(out):
+        return as_resident(out, "`out`")
     if not isinstance(out, np.ndarray):
         raise TypeError(f"`out` must be a NumPy array, not {type(out).__name__}")
     _refuse_look_alike(out, "`out`")
@@ -78,7 +114,7 @@ def check_output(out: Array, shape: Shape, dtype: dtypes.DType) -> dtypes.DType:
 
 
 def _overlaps_itself(array: Array) -> bool:
-    extent = array.itemsize
+    extent = array.dtype.itemsize
     for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         if size > 1 and stride < extent and array.size:
             return True

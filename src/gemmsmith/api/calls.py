@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gemmsmith.api import arguments
-from gemmsmith.api.arrays import Array
+from gemmsmith.api.arrays import Array, is_on_gpu
 from gemmsmith.api.handle import Handle, Settings
 from gemmsmith.api.outputs import Outputs, check_writable, collected, one_result_for_each_array
 from gemmsmith.api.programs import NativeProgram, ReferenceProgram
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.trace import trace
 from gemmsmith.graph.watch import Watch
+
+if TYPE_CHECKING:
+    from gemmsmith.api.device_programs import DeviceProgram
+
+    Program = NativeProgram | ReferenceProgram | DeviceProgram
 
 
 class Call:
@@ -44,16 +49,20 @@ class Call:
         self._settings = settings
         written = outs and outs.arrays
         self._is_swapped = any(not out.dtype.isnative for out in written or ())
-        self._staged: NativeProgram | ReferenceProgram | None = None
+        self._staged: Program | None = None
         self._is_simple = not any(graph.is_planar) and all(node.shape for node in graph.results)
         self.program = self._program(arrays, written, staged=self._is_swapped)
 
-    def _program(
-        self, arrays: list[Any], outs: Sequence[Array] | None, *, staged: bool
-    ) -> NativeProgram | ReferenceProgram:
+    def _program(self, arrays: list[Any], outs: Sequence[Array] | None, *, staged: bool) -> Program:
         if self._settings.provider == "reference":
             return ReferenceProgram(self._name, self._graph)
         written = None if staged else outs
+        target, device = self._settings.target, self._settings.device
+        is_elsewhere = device not in (None, "cpu") or target.startswith("sm_")
+        if is_elsewhere or any(map(is_on_gpu, (*arrays, *(outs or ())))):
+            from gemmsmith.api.device_programs import DeviceProgram
+
+            return DeviceProgram(self._name, self._graph, arrays, written, self._settings)
         return NativeProgram(self._name, self._graph, arrays, written, self._settings, staged)
 
     def is_fresh(self, arrays: list[Any]) -> bool:
@@ -72,7 +81,7 @@ class Call:
     def must_stage(self) -> bool:
         return self._is_swapped or self.program.may_fail_late
 
-    def staged(self, arrays: list[Any], outs: Sequence[Array]) -> NativeProgram | ReferenceProgram:
+    def staged(self, arrays: list[Any], outs: Sequence[Array]) -> Program:
         """The program for results that are to be copied into `outs` afterwards."""
         self._staged = self._staged or self._program(arrays, outs, staged=True)
         return self._staged
@@ -90,6 +99,8 @@ class Call:
 
     def _would_clobber(self, arrays: list[Any], outs: Sequence[Array]) -> bool:
         """Whether a result could be written over an input that is still to be read."""
+        if not isinstance(self.program, NativeProgram):  # the others see to that themselves
+            return False
         for result, out in enumerate(outs, len(arrays)):
             for position, array in enumerate(arrays):
                 if type(array) is np.ndarray and np.may_share_memory(out, array):

@@ -17,6 +17,7 @@ from gemmsmith.api.programs import NativeProgram
 from gemmsmith.api.together import Prepared, run_together
 from gemmsmith.api.tuner import tune
 from gemmsmith.cpu import targets
+from gemmsmith.cuda import targets as gpu_targets
 from gemmsmith.graph.errors import FusionError, refusal
 
 MOST_CALLS = 1024
@@ -97,7 +98,12 @@ class Fused:
         """What the call would run, here or on `target`. No kernel of it is compiled or run."""
         settings = current()._settings
         if target is not None:
-            settings = settings._replace(provider="native", target=targets.named(target).name)
+            name = (
+                target
+                if target in gpu_targets.TARGETS
+                else targets.named(target, others=gpu_targets.TARGETS).name
+            )
+            settings = settings._replace(provider="native", target=name, device=None)
         outs = None if out is None else Outputs.of(out)
         return self._prepare(args, kwargs, outs, settings)[0].program.plan
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import re
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -28,6 +29,8 @@ class Settings(NamedTuple):
     provider: str
     target: str
     is_uniform: bool = False  # plan one kernel for all sizes, as a list of groups needs
+    device: str | None = None
+    gpu: Any = None  # the one that `device` names; for "cuda", the first
 
 
 class Handle:
@@ -36,6 +39,9 @@ class Handle:
     `threads` is the most that one call may use. `workspace_limit` caps, in bytes, all memory
     beyond a call's inputs and results. Neither changes a result's bits. The "reference" provider
     runs calls in NumPy. `last_operation` is the `Plan` of the latest call.
+
+    `device` is "cpu", "cuda", "cuda:N" or "cuda-sim", and by default where the operands are. On a
+    GPU, work goes to `stream`.
     """
 
     __module__ = "gemmsmith"
@@ -51,10 +57,7 @@ class Handle:
     ) -> None:
         if provider not in ("native", "reference"):
             raise ValueError(f"provider is {provider!r}; choose 'native' or 'reference'")
-        if device not in (None, "cpu"):
-            raise ValueError(f"device is {device!r}, but this version runs only on 'cpu'")
-        if stream is not None:
-            raise ValueError("a stream belongs to a CUDA device, and this handle's is the CPU")
+        gpu, self._stream = _gpu_named(device), _checked_stream(device, stream)
         self._threads = min(at_least(1, threads, "threads") or _default_threads(), MOST_THREADS)
         limit = at_least(0, workspace_limit, "workspace_limit")
         self._workspace: Array = pool.workspace(0)
@@ -63,7 +66,12 @@ class Handle:
         self.last_operation: Plan | None = None
         with _lock:
             self._settings = Settings(
-                min(self._threads, _cap), limit, provider, targets.host().name
+                min(self._threads, _cap),
+                limit,
+                provider,
+                targets.host().name,
+                device=device,
+                gpu=gpu,
             )
             _handles.add(self)
 
@@ -88,6 +96,30 @@ class Handle:
             workspace = self._workspace = pool.workspace(size)
         while not launch(record, workspace, *buffers):
             workspace = pool.workspace(size)
+
+
+def _gpu_named(device: Any) -> Any:
+    if device is None or device in ("cpu", "cuda-sim"):
+        return None
+    if not isinstance(device, str) or not re.fullmatch(r"cuda(:\d+)?", device):
+        raise ValueError(f"device is {device!r}; choose 'cpu', 'cuda', 'cuda:N' or 'cuda-sim'")
+    from gemmsmith.cuda import driver
+
+    return driver.gpu(int(device.partition(":")[2] or 0))
+
+
+def _checked_stream(device: str | None, stream: Any) -> int:
+    """The driver's handle, from a number or from PyTorch's, CuPy's or cuda-bindings' stream."""
+    if stream is None:
+        return 0
+    if device in ("cpu", "cuda-sim"):
+        raise ValueError(f"a stream belongs to a GPU, and this handle's device is {device!r}")
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    number = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(number, bool | float) or not hasattr(number, "__int__") or int(number) < 0:
+        raise ValueError(f"stream is {stream!r}, which is not a CUDA stream or its handle")
+    return int(number)
 
 
 class _Active(threading.local):

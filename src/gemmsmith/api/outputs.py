@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from gemmsmith.api.arrays import Array, as_output, check_output
+from gemmsmith.api.arrays import Array, as_output, check_output, footprint
 from gemmsmith.api.planar import Planar
 from gemmsmith.graph import dtypes, elementwise
 from gemmsmith.graph.trace import Graph
@@ -39,10 +39,13 @@ class Outputs(NamedTuple):
         return cls(list(map(as_output, arrays)), tuple(isinstance(e, Planar) for e in entries))
 
     def describe(self) -> object:
-        return self.is_planar, *[(out.shape, out.strides, out.dtype) for out in self.arrays]
+        return self.is_planar, *[
+            (out.shape, out.strides, out.dtype, out.device) for out in self.arrays
+        ]
 
 
-def check_writable(outs: Sequence[Array]) -> None:
+def check_writable(given: Sequence[Any]) -> None:
+    outs = list(map(footprint, given))
     for out in outs:
         if not out.flags.writeable:
             raise ValueError("`out` is read-only")

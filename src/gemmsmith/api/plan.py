@@ -15,6 +15,10 @@ from gemmsmith.jit import cache, compiler
 from gemmsmith.kernel import parameters
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.program import SCANS, Instruction, Reduction
+from gemmsmith.kernel.scans import ScanProblem
+
+Described = tuple[str, Iterable[tuple[str, str]]]
+"""A kernel's headline, and labelled lines about it."""
 
 _AXES = {"rows": "M", "depth": "K"}
 
@@ -49,35 +53,42 @@ class Plan:
             return "\n".join(render(kernels.generate(template)) for template in templates)
 
     def __repr__(self) -> str:
-        count = len(self._steps)
+        steps = self._described()
         lines = [
-            f"{self.name}: {count} kernel{'s' * (count != 1)}, "
+            f"{self.name}: {len(steps)} kernel{'s' * (len(steps) != 1)}, "
             f"workspace {self.workspace_bytes:,} bytes",
             *self._notes,
         ]
-        for number, step in enumerate(self._steps, 1):
-            headline, details = _described(step)
-            lines.append(f"kernel {number}: {headline}")
+        for number, (title, details) in enumerate(steps, 1):
+            lines.append(f"kernel {number}: {title}")
             lines += [f"  {label:<9}{text}" for label, text in details]
         return "\n".join(lines)
 
+    def _described(self) -> list[Described]:
+        return [
+            (headline(step.choice.problem), _details(step))
+            if isinstance(step, KernelPlan)
+            else (headline(step.blueprint.problem), _scan_details(step))
+            for step in self._steps
+        ]
 
-def _described(step: LaunchPlan) -> tuple[str, Iterable[tuple[str, str]]]:
-    if isinstance(step, KernelPlan):
-        return _headline(step.choice.problem), _details(step)
+
+def _scan_details(step: LaunchPlan) -> Iterator[tuple[str, str]]:
     blueprint: ScanBlueprint = step.blueprint
-    problem, how = blueprint.problem, blueprint.problem.how
-    kind = "segment totals" if how.totals else SCANS[how.exclusive + 2 * how.reverse]
     relay = ", whose totals are passed forward" * (blueprint.relay is not None)
-    return f"{kind}, {problem.size // problem.length} x {problem.length}", [
-        ("method", blueprint.walk),
-        ("segments", f"{problem.segments}, " + ("ragged" if problem.ends else f"of {how.size}")),
-        ("chunks", f"of {blueprint.chunk}{relay}"),
-        ("threads", f"{step.threads}, over {step.cells} cells"),
-    ]
+    yield "method", blueprint.walk
+    yield "chunks", f"of {blueprint.chunk}{relay}"
+    yield "threads", f"{step.threads}, over {step.cells} cells"
 
 
-def _headline(problem: Problem) -> str:
+def headline(problem: Problem | ScanProblem) -> str:
+    if isinstance(problem, ScanProblem):
+        how, lines = problem.how, problem.size // problem.length
+        kind = "segment totals" if how.totals else SCANS[how.exclusive + 2 * how.reverse]
+        segments = (
+            f"{problem.segments} ragged segments" if problem.ends else f"segments of {how.size}"
+        )
+        return f"{kind}, {lines} x {problem.length}, in {segments}"
     batch = f"{problem.matrices} of " if problem.matrices > 1 else ""
     size = f"{batch}{problem.rows} x {problem.columns}"
     if not problem.terms:
@@ -90,7 +101,7 @@ def _headline(problem: Problem) -> str:
     return f"{products}, {size} x {problem.depth}{cut or ''}{serial}, summed in {problem.dtype}"
 
 
-def _epilogue(problem: Problem) -> Iterator[str]:
+def epilogue_of(problem: Problem) -> Iterator[str]:
     for part in (*problem.epilogue.along, *problem.epilogue.after):
         if isinstance(part, Reduction):
             yield f"{part.kind} along rows"
@@ -122,7 +133,7 @@ def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
         yield "blocks", f"{blocks.rows} x {blocks.b_columns}, in segments of {blocks.depth} along K"
         yield "packs", " and ".join(["A"] * any(packs_a) + ["B"] * any(packs_b)) or "nothing"
     registers = " (from registers)" if blueprint.from_registers else ""
-    yield "epilogue", "; ".join(_epilogue(choice.problem)) + registers
+    yield "epilogue", "; ".join(epilogue_of(choice.problem)) + registers
     tuned = " (tuned)" if step.is_tuned else ""
     yield "threads", f"{step.threads}, over {blueprint.grid.cells} cells{tuned}"
     yield "scratch", f"{step.scratch_bytes:,} bytes for each thread"

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import empty
 from numpy.typing import DTypeLike
 
-from gemmsmith.api.arrays import Array, as_array, as_output
+from gemmsmith.api.arrays import Array, as_array, as_output, as_resident, is_on_gpu
 from gemmsmith.api.filters import TracedFilter
 from gemmsmith.api.fused import named, remember
 from gemmsmith.api.handle import active, current
@@ -42,7 +42,7 @@ def matmul(a: Any, b: Any, **options: Unpack[ProductOptions]) -> Any:
     | `out_dtype`    | the dtype of the result                                             |
     | `split_k`      | into how many slices to cut K; by default, as the shape suggests    |
     | `split_k_mode` | "parallel" (the default), or "serial" to add them up in one buffer  |
-    | `algorithm`    | "3m" for complex products, "bf16x3" or "bf16x9" for float32 ones    |
+    | `algorithm`    | "3m" if complex; "bf16x3", "bf16x9", "tf32" or "tf32x3" if float32  |
     """
     if not options:
         # A tiny product takes a quarter of a microsecond, so every line here counts.
@@ -111,6 +111,7 @@ class _Factor(NamedTuple):
     value: Any
     is_zero: bool
     is_whole: bool
+    may_be_zero: bool = False  # it is on a GPU, so only the kernel can tell
 
     def times(self, term: Node, dtype: DType) -> Node:
         factor = as_node(self.value)
@@ -130,12 +131,17 @@ class _Factor(NamedTuple):
         if dtype.kind == "c" and factor.dtype.kind != "c":  # 0j times infinity would be NaN
             planes = elementwise.real(value), elementwise.imag(value)
             return elementwise.complex_from(*(self.times(plane, plane.dtype) for plane in planes))
-        return elementwise.combine("multiply", [elementwise.convert(factor, dtype), value], dtype)
+        scaled = elementwise.combine("multiply", [elementwise.convert(factor, dtype), value], dtype)
+        if self.may_be_zero:
+            return elementwise.where(
+                elementwise.apply(np.equal, factor, 0), constant(0, dtype), scaled
+            )
+        return scaled
 
 
 def as_operand(value: Any, what: str) -> Any:
     is_ours = type(value) in (np.ndarray, Packed, Planar, Quantized, Traced, TracedFilter)
-    return value if is_ours else as_array(value, what)
+    return value if is_ours else as_resident(value, what)
 
 
 def _operands(a: Any, b: Any) -> tuple[Any, Any]:
@@ -155,7 +161,9 @@ def _may_be_transposes(a: Array, b: Array) -> bool:
 def _factor(value: Any, what: str) -> _Factor:
     factor = as_operand(value, what)
     if not isinstance(factor, np.ndarray) or factor.shape:
-        return _Factor(factor, False, factor.dtype.kind in "biu")
+        return _Factor(
+            factor, False, factor.dtype.kind in "biu", is_on_gpu(factor) and factor.size == 1
+        )
     number = complex(as_array(factor, what).item())
     return _Factor(factor, number == 0, number.real.is_integer())
 

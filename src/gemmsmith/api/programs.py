@@ -23,6 +23,7 @@ from gemmsmith.graph.errors import WorkspaceError
 from gemmsmith.graph.evaluate import evaluate
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.trace import Graph
+from gemmsmith.kernel.clustering import Tactics
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.orders import new_results
 from gemmsmith.kernel.schedule import NeedsUnpacking, schedule
@@ -72,7 +73,7 @@ class NativeProgram:
         self._plan([tuning.recall(self._tuning_key(problem)) for problem in self._problems])
 
     def _plan(self, tweaks: Sequence[Tweak], room: int | None = None) -> None:
-        threads, limit, _, target_name, is_uniform = self._settings
+        threads, limit, _, target_name, is_uniform, *_ = self._settings
         target, caches = targets.named(target_name), hardware.caches()
         room = room if limit is None else limit - self.held_bytes
         self._tweaks = tweaks
@@ -177,9 +178,6 @@ class ReferenceProgram:
         self._graph = graph
         self.plan = Plan(f"{name} on reference")
 
-    def can_overwrite(self, source: int, target: int) -> bool:
-        return True
-
     def run(self, handle: Handle, arrays: list[Any], outs: Sequence[Array] | None) -> list[Array]:
         results = evaluate(self._graph.results, arrays)
         for out, result in zip(outs or (), results, strict=False):
@@ -212,7 +210,7 @@ def _schedule(
         results = new_results(graph, inputs)
     while True:
         try:
-            steps = schedule(graph, inputs, results, settings.is_uniform)
+            steps = schedule(graph, inputs, results, Tactics(settings.is_uniform))
             return steps, list(readers.items()), results
         except NeedsUnpacking as wanted:
             buffer, array = wanted.buffer, arrays[wanted.buffer]

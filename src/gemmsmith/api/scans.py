@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, Literal, TypedDict, Unpack
 
 from numpy.typing import DTypeLike
@@ -70,6 +71,7 @@ def _run(
         raise TypeError(f"{fused._name}() got an unexpected keyword argument {name!r}")
     how, x = Scan.asked(*kind, method, segment_size), as_operand(x, "`x`")
     ends = None if ends is None else as_ends(ends, [x])
+    axis = None if axis is None else operator.index(axis)
     return fused(x, axis, ends, result_dtype(out, out_dtype), how, out=out)
 
 

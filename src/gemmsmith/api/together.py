@@ -11,7 +11,7 @@ from gemmsmith.api.calls import Call
 from gemmsmith.api.handle import Handle
 from gemmsmith.api.outputs import check_writable, may_overlap
 from gemmsmith.api.plan import Plan
-from gemmsmith.api.programs import NativeProgram, ReferenceProgram, check_workspace
+from gemmsmith.api.programs import NativeProgram, check_workspace
 from gemmsmith.cpu.launches import threads_for
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.bundles import Member, bundle
@@ -22,13 +22,15 @@ _MOST_AT_ONCE = 8192
 Prepared = tuple[Call, list[Any], list[Array] | None]
 """A call, its arrays and those of its `out`. It is planned with no limit on its workspace."""
 
-_Run = tuple[NativeProgram | ReferenceProgram, list[Any], list[Array] | None]
+_Run = tuple[Any, list[Any], list[Array] | None]
 
 
 def run_together(name: str, handle: Handle, calls: Sequence[Prepared]) -> list[Any]:
     """Each call's result, unless it has an `out`, which may be any group's operand."""
     written = [out for *_, outs in calls for out in outs or ()]
     check_writable(written)
+    if any(hasattr(call.program, "device") for call, *_ in calls):
+        return _on_device(name, handle, calls)
     is_staged = bool(written) and (
         any(call.must_stage for call, *_ in calls)
         or may_overlap(written, [array for _, arrays, _ in calls for array in arrays])
@@ -46,6 +48,29 @@ def run_together(name: str, handle: Handle, calls: Sequence[Prepared]) -> list[A
     if written:
         return []
     return [call.collect(arrays) for (call, *_), arrays in zip(calls, results, strict=True)]
+
+
+def _on_device(name: str, handle: Handle, calls: Sequence[Prepared]) -> list[Any]:
+    from gemmsmith.api.device_programs import DeviceProgram
+    from gemmsmith.api.device_runs import run_all
+
+    runs = [
+        (call.program, arrays, outs)
+        for call, arrays, outs in calls
+        if isinstance(call.program, DeviceProgram)
+    ]
+    if len(runs) < len(calls):
+        raise ValueError("all groups must be on one device")
+    check_workspace(
+        name, sum(run[0].plan.workspace_bytes for run in runs), handle._settings.workspace_limit
+    )
+    results = run_all(handle, runs)
+    handle.last_operation = runs[-1][0].plan
+    return [
+        call.collect(found)
+        for (call, _, outs), found in zip(calls, results, strict=True)
+        if not outs
+    ]
 
 
 def _run(name: str, handle: Handle, calls: Sequence[_Run]) -> list[list[Array]]:

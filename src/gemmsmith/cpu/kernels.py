@@ -38,10 +38,17 @@ def plan(
 def generate(template: Any) -> ir.Module:
     """A module with `kernel(worker, first, stop)`, which computes that range of cells."""
     module = ir.Module(template.target.machine)
-    blueprint = parameters.bind(template, lambda context: Worker(context).words.pointer())
+    blueprint = parameters.bind(template, _word)
     with ir.function(module, "kernel", [ir.PTR, ir.I64, ir.I64]) as (context, first, stop):
         _loop_for(template)(blueprint, Worker(ir.Pointer(context)), first, stop)
     return module
+
+
+def _word(slot: parameters.Slot) -> ir.Value:
+    def read(context: ir.Pointer) -> ir.Value:
+        return (Worker(context).words.pointer() + slot.index * ir.WORD).load(ir.I64)
+
+    return ir.Ambient(slot, ir.I64, read)
 
 
 def _loop_for(template: object) -> Callable[..., None]:

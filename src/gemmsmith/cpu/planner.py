@@ -17,7 +17,7 @@ from gemmsmith.cpu.tiles import OuterTiling
 from gemmsmith.cpu.tuning import UNTUNED, Tweak
 from gemmsmith.ir import map_leaves
 from gemmsmith.kernel.parameters import Runtime
-from gemmsmith.kernel.problem import Problem, Stretches
+from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.program import Program
 from gemmsmith.kernel.views import View
 
@@ -70,7 +70,7 @@ def plan(
     direct = _from_registers(choice)
     is_fixed = is_batch_of_tiny(problem) and grid.down == grid.across == 1
     fitted = replace(choice.problem, epilogue=direct or choice.problem.epilogue)
-    general = _for_any_batch(fitted) if is_fixed else _for_any_size(fitted)
+    general = _for_any_batch(fitted) if is_fixed else fitted.for_any_size()
     blueprint = Blueprint(
         target=target,
         problem=general,
@@ -142,19 +142,6 @@ def _looks_ahead(choice: Candidate) -> bool:
         b.has_contiguous_rows or (packs and b.T.has_contiguous_rows)
         for (_, b, _), packs in zip(problem.terms, packs_b, strict=True)
     )
-
-
-def _for_any_size(problem: Problem) -> Problem:
-    """The problem with its sizes left to the launch."""
-    return replace(
-        problem,
-        shape=tuple(map(Runtime, problem.shape)),
-        terms=tuple(term._replace(depth=Runtime(term.depth)) for term in problem.terms),
-        stretches=Stretches(*(length and Runtime(length) for length in problem.stretches)),
-        cut=problem.cut and problem.cut._replace(groups=Runtime(problem.cut.groups)),
-        slices=1,  # the blocks' depth has taken them into account
-        is_repeated=False,
-    ).with_views(View.generalised)
 
 
 def _for_any_batch(problem: Problem) -> Problem:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -94,9 +94,9 @@ TARGETS = {
 """Best first."""
 
 
-def named(name: str, source: str = "target") -> Target:
+def named(name: str, source: str = "target", others: Iterable[str] = ()) -> Target:
     if name not in TARGETS:
-        raise ValueError(f"{source} is {name!r}; choose from {', '.join(TARGETS)}")
+        raise ValueError(f"{source} is {name!r}; choose from {', '.join([*TARGETS, *others])}")
     return TARGETS[name]
 
 

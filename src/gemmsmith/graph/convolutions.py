@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -75,6 +76,8 @@ def convolve(
         )
     slides = _slides(sizes, filter[2:], options)
     output = (batch, filter[0], *(slide.outputs for slide in slides))
+    if math.prod(output) >= 2**56:
+        raise ValueError(f"the output's shape {output} is too large")
     dy = {"input": args[0], "weight": args[1]}.get(kind)
     if dy and dy.shape != output[is_single:]:
         raise ValueError(f"`dy` has shape {dy.shape}, but the output's is {output[is_single:]}")
@@ -133,7 +136,7 @@ def _for_each_axis(value: Any, axes: int, name: str, lowest: int) -> list[int]:
     values = value if isinstance(value, tuple) else (value,)
     if len(values) not in (1, axes):
         raise ValueError(f"{name} is {value}, but the filter has {axes} spatial axes")
-    if None in values:
+    if not all(hasattr(each, "__index__") for each in values):
         raise TypeError(f"{name} must be an integer, or one for each spatial axis, not {value}")
     numbers = [at_least(lowest, each, name) or 0 for each in values]
     if max(numbers) >= 2**31:

@@ -13,7 +13,7 @@ from gemmsmith.graph.elementwise import broadcast, combine, convert
 from gemmsmith.graph.errors import at_least
 from gemmsmith.graph.nodes import Node, Shape, node
 
-ALGORITHMS = ("3m", "bf16x3", "bf16x9")
+ALGORITHMS = ("3m", "bf16x3", "bf16x9", "tf32", "tf32x3")
 
 
 class Product(NamedTuple):

@@ -133,7 +133,7 @@ def _reduce(kind: str, x: Node, axis: Axis, keepdims: bool) -> list[Node]:
             raise ValueError(f"cannot take the {kind} over an empty axis of shape {x.shape}")
         fields = zip(_OF_NOTHING[kind], states.field_dtypes(kind, x.dtype), strict=True)
         state = [_filled(value, dtype, x, axes, 1) for value, dtype in fields]
-    elif x.op == "reshape" and _count(x, axis) == x.size:  # the same values, in the same order
+    elif _is_needless_reshape(x, axis):
         whole = _reduce(kind, x.args[0], None, keepdims=False)
         state = [views.reshape(field, (1,) * x.ndim) for field in whole]
     elif x.ndim > 3 and {*range(2, x.ndim)} <= {*axes} and convolutions.is_feature_map(x):
@@ -149,6 +149,12 @@ def _reduce(kind: str, x: Node, axis: Axis, keepdims: bool) -> list[Node]:
         for merged in reversed(outer):
             state = states.merge(kind, state, merged, spacing=math.prod(x.shape[merged + 1 :]))
     return state if keepdims else [views.squeeze(field, axes) for field in state]
+
+
+def _is_needless_reshape(x: Node, axis: Axis) -> bool:
+    """All its source's values are reduced, in the same order. A feature map is better reshaped."""
+    is_whole = x.op == "reshape" and _count(x, axis) == x.size
+    return is_whole and not (x.ndim == 3 and convolutions.is_feature_map(x.args[0]))
 
 
 def _axes(x: Node, axis: Axis) -> list[int]:

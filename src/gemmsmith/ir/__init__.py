@@ -5,6 +5,7 @@ from gemmsmith.ir.control import (
     Variable,
     blocks,
     branch,
+    first_where,
     leave,
     loop,
     rarely,
@@ -32,7 +33,7 @@ from gemmsmith.ir.lanes import (
     shuffle,
     transpose_squares,
 )
-from gemmsmith.ir.memory import CACHE_LINE, Pointer, null, stack
+from gemmsmith.ir.memory import CACHE_LINE, AlignedPointer, Pointer, null, stack
 from gemmsmith.ir.module import Machine, Module, machine_has, machine_is
 from gemmsmith.ir.operations import (
     absolute,
@@ -88,6 +89,7 @@ __all__ = [
     "U32",
     "U64",
     "WORD",
+    "AlignedPointer",
     "Ambient",
     "Cell",
     "Field",
@@ -117,6 +119,7 @@ __all__ = [
     "detached",
     "first_lane",
     "first_lanes",
+    "first_where",
     "floor",
     "fold",
     "function",

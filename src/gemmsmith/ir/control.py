@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from gemmsmith.ir.module import builder, current, in_prologue
-from gemmsmith.ir.operations import lesser
+from gemmsmith.ir.operations import lesser, select
 from gemmsmith.ir.types import I64, PTR
 from gemmsmith.ir.values import Int, Number, Value, as_value, constant
 
@@ -118,6 +118,18 @@ def blocks(whole: Span, size: Int) -> Iterator[Span]:
     stop = whole.stop
     with loop(whole.start, stop, step=size) as start:
         yield Span(start, lesser(stop - start, size))
+
+
+def first_where(count: Int, holds: Callable[[Value], Value | bool]) -> Value:
+    """The first index from which on something holds, or `count`, by bisection."""
+    low, high = Variable(0), Variable(count)
+    with repeat() as leave_if:
+        leave_if(low.value >= high.value)
+        middle = (low.value + high.value) >> 1
+        is_found = holds(middle)
+        low.value = select(is_found, low.value, middle + 1)
+        high.value = select(is_found, middle, high.value)
+    return low.value
 
 
 def leave(result: Number | None = None) -> None:

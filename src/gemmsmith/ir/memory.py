@@ -1,4 +1,4 @@
-"""Pointers. Offsets are in bytes, and no load or store assumes any alignment."""
+"""Pointers. Offsets are in bytes, and on a CPU no load or store assumes any alignment."""
 
 from __future__ import annotations
 
@@ -44,12 +44,17 @@ class Pointer:
     def load(self, type: Type, count: Int | None = None) -> Value:
         """Read a value. With `count`, touch only that many lanes and give zeros in the rest."""
         if count is None or type.lanes == 1:
-            return Value(builder().load(self.address.ll, align=1, typ=type.ll), type)
+            return Value(
+                builder().load(self.address.ll, align=self._align(type), typ=type.ll), type
+            )
         return self._load_where(first_lanes(count, type.lanes), type)
+
+    def _align(self, type: Type) -> int:
+        return _least_alignment(type)
 
     def _load_where(self, mask: Value, type: Type) -> Value:
         name = f"llvm.masked.load.{type.suffix}.p0"
-        return call(name, type, self.address, constant(1, I32), mask, constant(0, type))
+        return call(name, type, self.address, _promise(type), mask, constant(0, type))
 
     def _store_where(self, mask: Value, value: Value) -> None:
         name = f"llvm.masked.store.{value.type.suffix}.p0"
@@ -59,7 +64,7 @@ class Pointer:
         """Write a value, or with `count` only that many of its lanes."""
         value = as_value(number)
         if count is None or value.type.lanes == 1:
-            builder().store(value.ll, self.address.ll, align=1)
+            builder().store(value.ll, self.address.ll, align=self._align(value.type))
         elif machine_has("masked stores"):
             self._store_where(first_lanes(count, value.type.lanes), value)
         else:
@@ -120,7 +125,7 @@ class Pointer:
             return shuffle(both, both, range(0, 2 * lanes, 2))
         addresses = self._lanes(lanes, stride)
         name = f"llvm.masked.gather.{type.suffix}.{addresses.type.suffix}"
-        return call(name, type, addresses, constant(1, I32), mask, constant(0, type))
+        return call(name, type, addresses, _promise(type), mask, constant(0, type))
 
     def scatter(self, value: Value, stride: Int, count: Int | None = None) -> None:
         """`store`, for lanes that lie `stride` bytes apart."""
@@ -139,7 +144,7 @@ class Pointer:
         else:
             addresses, mask = self._lanes(lanes, stride), first_lanes(count, lanes)
             name = f"llvm.masked.scatter.{value.type.suffix}.{addresses.type.suffix}"
-            call(name, None, value, addresses, constant(1, I32), mask)
+            call(name, None, value, addresses, _promise(value.type), mask)
 
     def _lanes(self, lanes: int, stride: Int) -> Value:
         numbers, type = self._number + lane_numbers(lanes, I64) * stride, PTR.vector(lanes)
@@ -152,6 +157,21 @@ class Pointer:
         """Ask for this line in the cache of that level. Any address is safe."""
         read, locality, data = (constant(flag, I32) for flag in (0, 4 - level, 1))
         call("llvm.prefetch.p0", None, self.address, read, locality, data)
+
+
+class AlignedPointer(Pointer):
+    """Its address is a multiple of the size of the whole vector that is loaded or stored there."""
+
+    def _align(self, type: Type) -> int:
+        return type.itemsize * type.lanes
+
+
+def _least_alignment(type: Type) -> int:
+    return type.itemsize if machine_has("aligned elements") else 1
+
+
+def _promise(type: Type) -> Value:
+    return constant(_least_alignment(type), I32)
 
 
 def _reversed(x: Value) -> Value:

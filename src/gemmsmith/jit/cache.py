@@ -10,6 +10,7 @@ from gemmsmith.ir import Module
 from gemmsmith.jit import compiler, loader, store
 
 _loaded: dict[Hashable, dict[str, int]] = {}
+_texts: dict[Hashable, str] = {}
 
 lock = threading.RLock()
 """Held while LLVM works. A fork waits for it, so that no child inherits LLVM half way through."""
@@ -33,3 +34,15 @@ def addresses(
                 store.write(description, code)
             _loaded[key] = loader.load(code, exports, python_api)
         return _loaded[key]
+
+
+def assembly(key: Hashable, generate: Callable[[], Module]) -> str:
+    """A module as text, which is what a GPU's driver takes."""
+    with lock:
+        if key not in _texts:
+            description = f"assembly {key!r}"
+            if (text := store.read(description)) is None:
+                text = compiler.assembly(generate()).encode()
+                store.write(description, text)
+            _texts[key] = text.decode()
+        return _texts[key]

@@ -20,10 +20,10 @@ def _linker() -> Any:
     return immortal(llvm.create_lljit_compiler())
 
 
-def load(code: bytes, exports: Sequence[str], python_api: Sequence[str] = ()) -> dict[str, int]:
-    """The addresses of `exports`. The code may call the C library and `python_api`."""
+def load(code: bytes, exports: Sequence[str], imports: Sequence[str] = ()) -> dict[str, int]:
+    """The addresses of `exports`. The code may call the C library and Python's `imports`."""
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for name in python_api:
+    for name in imports:
         address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
         library.import_symbol(name, address)
     for name in exports:
@@ -36,3 +36,8 @@ def immortal(thing: Any) -> Any:
     """Keep an object past the interpreter's shutdown, when native threads may still use it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
     return thing
+
+
+def python_api(name: str, result: Any, *parameters: Any) -> Any:
+    """A prototype of our own: those on `ctypes.pythonapi` are shared with every other library."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))

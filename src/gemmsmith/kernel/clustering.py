@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.nodes import Node, in_order
@@ -14,14 +15,23 @@ from gemmsmith.kernel.fusion import Cluster, Rules, frame, is_inlined
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Stretches
 
-MOST_PRODUCTS = 9
-"""Enough for "bf16x9", or a gated pair of complex products. More would crowd each other in L2."""
-
 LONGEST_WHOLE_ROW = 1 << 18
 """A strip of rows this long takes 6 MiB of each thread's scratch."""
 
 _MOST_PARTS = 64
 _PARTIAL_BYTES = 16 << 20
+
+
+class Tactics(NamedTuple):
+    """What a back end's kernels can take. The defaults are the CPU's.
+
+    Nine products serve "bf16x9". More would crowd each other in L2.
+    """
+
+    is_uniform: bool = False  # no product is split, unless that was asked for
+    most_products: int = 9
+    most_sum_bytes: int = 72  # for each element of the result
+    stretch: int | None = None  # if given, kernels only begin reductions, over so many values
 
 
 def next_cluster(
@@ -30,12 +40,13 @@ def next_cluster(
     stored: Mapping[Node, Layout],
     taken: Container[Node],
     packed: Container[Node],
+    tactics: Tactics,
 ) -> tuple[Cluster, Stretches]:
     """A step towards the first goal, which may serve the others too.
 
     `nodes` is all that remains to compute, in order. Those `taken` wait for another kernel.
     """
-    seeds = _seeds(goals, nodes, stored, taken)
+    seeds = _seeds(goals, nodes, stored, taken, tactics)
     is_packed = any(seed.op == "matmul" and seed.args[1] in packed for seed in seeds)
     # A plain reduction that feeds some other kernel should leave it the work on whole arrays.
     is_ahead = goals[0].op == seeds[0].op == "reduce"
@@ -43,8 +54,12 @@ def next_cluster(
     for last_two in _orientations(seeds, stored):
         columns = frame(seeds[0])[last_two[1]]
         rules = Rules(taken, returns_to_columns=not is_ahead and columns <= LONGEST_WHOLE_ROW)
+        rules = replace(rules, follows_reductions=not tactics.stretch)
         options.append(Cluster.grown(seeds, last_two, nodes, rules))
     cluster = _best(options, is_packed)
+    if tactics.stretch:
+        blocks = (node.detail.block for node in cluster.down_columns)
+        return cluster, Stretches(max(blocks, default=0) or tactics.stretch, tactics.stretch)
 
     def regrown(rules: Rules) -> Cluster:
         return Cluster.grown(seeds, (cluster.order[-2], cluster.order[-1]), nodes, rules)
@@ -58,7 +73,11 @@ def next_cluster(
 
 
 def _seeds(
-    goals: Sequence[Node], nodes: Sequence[Node], stored: Container[Node], taken: Container[Node]
+    goals: Sequence[Node],
+    nodes: Sequence[Node],
+    stored: Container[Node],
+    taken: Container[Node],
+    tactics: Tactics,
 ) -> list[Node]:
     """The last products that the first goal needs; else its first reductions; else itself."""
 
@@ -85,7 +104,10 @@ def _seeds(
             }
             if len(kinds) == 1 and not any(product in products[node] for node in chosen):
                 chosen.append(product)
-        return [node for node in products if node in chosen[:MOST_PRODUCTS]]
+        most = min(
+            tactics.most_products, tactics.most_sum_bytes // carried(chosen[0].dtype).itemsize
+        )
+        return [node for node in products if node in chosen[:most]]
 
     first = next((node for node in reachable if node.op == "reduce"), None)
     if first is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from gemmsmith.kernel.patches import Unfolding
 _SHORTEST_SLICE = 2048
 _MOST_SLICES = 64
 _SLICES_BYTES = 16 << 20
+_MOST_COPIED = 4 << 20
 
 
 class Image(NamedTuple):
@@ -58,12 +60,20 @@ def lowered(
 ) -> tuple[Form | None, Node]:
     """The same values from products, in a flat form if there is one."""
     how: Convolution = conv.detail
-    if how.groups > 1 and _has_thin_groups(conv):
+    if how.groups > 1 and _has_thin_groups(conv) and a.node.size <= _MOST_COPIED:
         a, b = _with_channels_first(a), _with_channels_first(b) if how.kind == "weight" else b
     if how.kind == "weight":
         return None, _weight_gradient(conv, a, b)
     if how.kind == "forward":
         return _correlated(conv, a, b.node, how.slides, laid_out)
+    tiles = (
+        Slide(n, size // n, n) for size, n in zip(conv.shape[2:], b.node.shape[2:], strict=True)
+    )
+    is_tiled = how.slides == tuple(tiles) and not any(
+        map(operator.mod, conv.shape[2:], b.node.shape[2:])
+    )
+    if is_tiled and how.groups == 1 and math.prod(b.node.shape[2:]) > 1:
+        return None, _tiles_gradient(conv, a, b.node)
     return _input_gradient(conv, a, b.node)
 
 
@@ -180,6 +190,23 @@ def _weight_gradient(conv: Node, x: Image, dy: Image) -> Node:
 def _slices(conv: Node, pixels: int) -> Product:
     most = min(_MOST_SLICES, _SLICES_BYTES // (8 * conv.size), pixels // _SHORTEST_SLICE)
     return Product(conv.detail.split_k or max(most, 1), conv.detail.is_serial)
+
+
+def _tiles_gradient(conv: Node, dy: Image, w: Node) -> Node:
+    """Where windows tile the image, as in a patch embedding, one product serves all the phases."""
+    (images, channels, *_), taps, counts = conv.shape, w.shape[2:], dy.node.shape[2:]
+    pixels = views.reshape(views.moveaxis(dy.node, 1, -1), (images, -1, w.shape[0]))
+    filter = views.reshape(w, (w.shape[0], -1))
+    shape, how = (
+        (*pixels.shape[:2], filter.shape[1]),
+        Product(conv.detail.split_k, conv.detail.is_serial),
+    )
+    tiles = views.reshape(
+        _product(pixels, filter, shape, conv.dtype, how), (images, *counts, channels, *taps)
+    )
+    after = len(taps) + 1
+    paired = (axis for i in range(1, after) for axis in (i, after + i))
+    return views.reshape(views.transpose(tiles, (0, after, *paired)), conv.shape)
 
 
 class _Phase(NamedTuple):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from gemmsmith.graph.dtypes import FLOAT32, DType, carried
-from gemmsmith.graph.nodes import Node, in_order
+from gemmsmith.graph.nodes import Node, in_order, value_of
 from gemmsmith.graph.states import fields_of
 from gemmsmith.kernel import coded
 from gemmsmith.kernel.fusion import Cluster, argument_axes, axes_of, is_inlined
@@ -172,7 +173,8 @@ class Lowering:
 
     def _cut_by(self, axis: Literal["rows", "depth"], ends: Node) -> Cut:
         layout = self._place(ends)
-        return Cut(axis, replace(View.of(layout), strides=(0, *layout.strides)), ends.size)
+        unit = math.gcd(*value_of(ends)[:-1].tolist()) if ends.op == "constant" else 1
+        return Cut(axis, replace(View.of(layout), strides=(0, *layout.strides)), ends.size, unit)
 
     def _by_group(self, layout: Layout, axis: int, axes: Axes) -> View:
         """A view whose `axis` is chosen by the group."""

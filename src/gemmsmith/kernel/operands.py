@@ -12,9 +12,11 @@ from gemmsmith.graph.coding import Coding
 from gemmsmith.graph.dtypes import FLOAT32
 from gemmsmith.graph.elementwise import apply, convert, where
 from gemmsmith.graph.nodes import VIEWS, Node, node, rewritten, with_args
-from gemmsmith.kernel.formats import BFLOAT16_PIECES, format_of
+from gemmsmith.kernel.formats import BFLOAT16_PIECES, TF32_PIECES, Format, format_of
 
-_PIECES = {
+_PIECES: dict[str, list[tuple[int, int]]] = {
+    "tf32": [],
+    "tf32x3": [(1, 0), (0, 1)],
     "bf16x3": [(1, 0), (0, 1)],
     "bf16x9": [(2, 2), (2, 1), (1, 2), (2, 0), (0, 2), (1, 1), (1, 0), (0, 1)],
 }
@@ -50,7 +52,8 @@ def _unwidened(x: Node) -> Node:
 
 
 def _in_pieces(product: Node) -> Node:
-    (a, b), ends = map(_pieces, product.args[:2]), product.args[2:]
+    formats = TF32_PIECES if "tf32" in product.detail.algorithm else BFLOAT16_PIECES
+    (a, b), ends = (_pieces(x, formats) for x in product.args[:2]), product.args[2:]
     how = product.detail._replace(algorithm=None)
 
     def times(i: int, j: int) -> Node:
@@ -66,8 +69,8 @@ def _in_pieces(product: Node) -> Node:
     )
 
 
-def _pieces(x: Node) -> list[Node]:
+def _pieces(x: Node, formats: Sequence[Format]) -> list[Node]:
     if x.op in ("input", *VIEWS) and format_of(x.dtype).fits_bfloat16:
         return [x]
     whole = convert(x, FLOAT32)
-    return [node("dequantize", [whole], x.shape, FLOAT32, Coding(p)) for p in BFLOAT16_PIECES]
+    return [node("dequantize", [whole], x.shape, FLOAT32, Coding(p)) for p in formats]

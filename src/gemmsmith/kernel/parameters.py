@@ -52,13 +52,6 @@ def lift(record: Record) -> tuple[Record, list[int]]:
     return ir.map_leaves(record, take_out), words
 
 
-def bind(template: Record, words: Callable[[ir.Pointer], ir.Pointer]) -> Record:
-    """The record as a generator sees it. `words` finds the numbers from the kernel's context."""
-
-    def put_back(leaf: Any) -> Any:
-        if type(leaf) is not Slot:
-            return leaf
-        offset = leaf.index * ir.WORD
-        return ir.Ambient(leaf, ir.I64, lambda context: (words(context) + offset).load(ir.I64))
-
-    return ir.map_leaves(template, put_back)
+def bind(template: Record, word: Callable[[Slot], ir.Value]) -> Record:
+    """The record as a generator sees it, with a run-time value for each slot."""
+    return ir.map_leaves(template, lambda leaf: word(leaf) if type(leaf) is Slot else leaf)

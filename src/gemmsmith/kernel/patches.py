@@ -124,6 +124,23 @@ class Patches(Matrix):
     def _moved(self, row: Int, column: Int) -> Self:
         return replace(self, corner=(self.corner[0] + row, self.corner[1] + column))
 
+    def element(self, row: Int, column: Int) -> tuple[Pointer, Value]:
+        """Where one element is, and whether it exists or lies in the padding."""
+        windows, place = self.windows, (self.corner[0] + row, self.corner[1] + column)
+        pixel, k = map(ir.as_value, place if windows.has_pixels_for_rows else place[::-1])
+        image, *outputs = coordinates(pixel, (0, *(axis.slide.outputs for axis in windows.axes)))
+        counts = [axis.slide.taps for axis in windows.axes]
+        if windows.channels_last:
+            *numbers, channel = coordinates(k, (*counts, windows.channels))
+        else:
+            channel, *numbers = coordinates(k, (0, *counts))
+        at = self.origin + image * windows.image_step + channel * windows.channel_step
+        exists = ir.as_value(True)
+        for axis, output, tap in zip(windows.axes, outputs, numbers, strict=True):
+            position = axis.position(output, tap)
+            at, exists = at + position * axis.step, exists & axis.has(position)
+        return at, exists
+
     @contextmanager
     def runs(self, pixels: Span) -> Iterator[Run]:
         """Run the body for each stretch of these pixels that stays in one row of the output."""

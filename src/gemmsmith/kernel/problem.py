@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from gemmsmith.graph.dtypes import DType
+from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.program import Program
 from gemmsmith.kernel.views import View
 
@@ -29,6 +30,7 @@ class Cut(NamedTuple):
     axis: Literal["rows", "depth"]
     ends: View
     groups: int
+    unit: int = 1  # every group is known to start at a multiple of this
 
 
 class Stretches(NamedTuple):
@@ -123,7 +125,7 @@ class Problem:
         """A batch of equal matrices with as much work as these ragged groups, for estimates."""
         if self.cut is None:
             return self
-        axis, _, groups = self.cut
+        axis, _, groups, _ = self.cut
         if axis == "depth":
             terms = tuple(term._replace(depth=-(-term.depth // groups)) for term in self.terms)
             return replace(self, terms=terms, cut=None)
@@ -148,6 +150,18 @@ class Problem:
         views, states = tuple(map(change, self.views)), tuple(map(change, self.column_states))
         cut = self.cut and self.cut._replace(ends=change(self.cut.ends))
         return replace(self, terms=tuple(terms), views=views, column_states=states, cut=cut)
+
+    def for_any_size(self) -> Problem:
+        """The problem with its sizes left to the launch, and without what only planners need."""
+        return replace(
+            self,
+            shape=tuple(map(Runtime, self.shape)),
+            terms=tuple(term._replace(depth=Runtime(term.depth)) for term in self.terms),
+            stretches=Stretches(*(length and Runtime(length) for length in self.stretches)),
+            cut=self.cut and self.cut._replace(groups=Runtime(self.cut.groups), unit=1),
+            slices=1,
+            is_repeated=False,
+        ).with_views(View.generalised)
 
     def with_unit_strides(self) -> Problem:
         """Call every axis of length 1 contiguous: it is, and that is the fastest kind."""

@@ -9,10 +9,14 @@ from dataclasses import dataclass, replace
 from gemmsmith import ir
 from gemmsmith.graph.nodes import Node
 from gemmsmith.graph.scans import Scan
-from gemmsmith.ir import Int, Span, Value, Variable
+from gemmsmith.ir import Int, Span, Value
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.views import View
+
+LONGEST_SHORT = 16
+"""Segments up to this size go several at a time, in a kernel that is compiled for their size."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,12 @@ class ScanProblem:
     def with_views(self, change: Callable[[View], View]) -> ScanProblem:
         source, target = change(self.source), change(self.target)
         return replace(self, source=source, target=target, ends=self.ends and change(self.ends))
+
+    def for_any_size(self) -> ScanProblem:
+        size = self.how.size
+        how = self.how._replace(size=size if size <= LONGEST_SHORT else Runtime(size), method="")
+        shape, segments = tuple(map(Runtime, self.shape)), Runtime(self.segments)
+        return replace(self, shape=shape, segments=segments, how=how).with_views(View.generalised)
 
     def can_overwrite(self, source: int, target: int) -> bool:
         """Whether the result may go where the values are, if these two buffers are one."""
@@ -128,14 +138,13 @@ class Segments:
         if self.ends is None:
             number = ir.as_value(position + self.shortfall) // self.size
             return ir.select(position < self.length, number, self.count)
-        low, high = Variable(0), Variable(self.count)
-        with ir.repeat() as leave_if:
-            leave_if(low.value >= high.value)
-            middle = (low.value + high.value) >> 1
-            is_over = self.start(middle + 1) <= position
-            low.value = ir.select(is_over, middle + 1, low.value)
-            high.value = ir.select(is_over, high.value, middle)
-        return low.value
+        return ir.first_where(self.count, lambda number: self.start(number + 1) > position)
+
+    def chunk(self, number: Int, size: Int, is_in_step: bool) -> Span:
+        """A part of the line. Those that are in step with fixed segments hold whole ones."""
+        edge = number * size - (self.shortfall if is_in_step and self.ends is None else 0)
+        start = ir.greater(edge, 0)
+        return Span(start, ir.lesser(edge + size, self.length) - start)
 
     def part_in(self, number: Int, span: Span) -> Span:
         start = ir.greater(self.start(number), span.start)

@@ -12,7 +12,7 @@ from gemmsmith.graph.dtypes import DType, carried
 from gemmsmith.graph.nodes import VIEWS, Node, Shape, in_order, substituted
 from gemmsmith.graph.planes import Planes, split
 from gemmsmith.graph.trace import Graph
-from gemmsmith.kernel.clustering import next_cluster, reach
+from gemmsmith.kernel.clustering import Tactics, next_cluster, reach
 from gemmsmith.kernel.feature_maps import with_products_for_convolutions
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.fusion import Cluster, is_inlined
@@ -38,17 +38,16 @@ _LONGEST_CHAIN = 32
 
 
 def schedule(
-    graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout], is_uniform: bool
+    graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout], tactics: Tactics
 ) -> Schedule:
-    """With `is_uniform`, no product is split unless that was asked for."""
     stored, wanted = _in_real_numbers(graph, inputs, results)
     packed = _Packed(stored)
     roots = with_best_operands([node for node, _ in wanted])
     roots = with_products_for_convolutions(roots, stored)
     _check_depth_cuts(roots, packed)
-    roots = split_deep_products(narrowed(roots, packed), packed.__contains__, is_uniform)
+    roots = split_deep_products(narrowed(roots, packed), packed.__contains__, tactics.is_uniform)
     aims = [(root, layout) for root, (_, layout) in zip(roots, wanted, strict=True)]
-    scheduler = _Scheduler(stored, aims, len(inputs) + len(results))
+    scheduler = _Scheduler(stored, aims, len(inputs) + len(results), tactics)
     scheduler.run()
     return Schedule.of(scheduler.work, scheduler.temporaries, len(inputs) + len(results))
 
@@ -98,11 +97,16 @@ def _in_real_numbers(
 
 class _Scheduler:
     def __init__(
-        self, stored: dict[Node, Layout], results: Sequence[tuple[Node, Layout]], buffers: int
+        self,
+        stored: dict[Node, Layout],
+        results: Sequence[tuple[Node, Layout]],
+        buffers: int,
+        tactics: Tactics,
     ) -> None:
         self.work: list[Work] = []
         self.temporaries: list[Temporary] = []
         self._stored = stored
+        self._tactics = tactics
         self._packed = _Packed(stored)
         self._first_temporary = buffers
         self._largest_result = max(node.size for node, _ in results)
@@ -192,7 +196,9 @@ class _Scheduler:
         """Add the next kernel on the way to `root`. Returns what completes its partial states."""
         goals = [root, *self._targets, *self._wanted]
         nodes = [n for n in in_order(goals, self._stored.__contains__) if n not in self._stored]
-        cluster, stretches = next_cluster(goals, nodes, self._stored, self._taken, self._packed)
+        cluster, stretches = next_cluster(
+            goals, nodes, self._stored, self._taken, self._packed, self._tactics
+        )
         outputs = [
             (node, self._targets.get(node) or self._allocate(node.shape, _held_in(node)))
             for node in self._outputs(cluster, goals)

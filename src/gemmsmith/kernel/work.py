@@ -73,6 +73,12 @@ class Grid:
     def cells(self) -> int:
         return math.prod(self.shape[:-2]) * self.down * self.across
 
+    def item(self, cell: Value) -> Item:
+        *batch, rows, columns = self.shape
+        *matrix, i, j = coordinates(cell, (*batch, self.down, self.across))
+        spans = _span(i, 1, self.cell_rows, rows), _span(j, 1, self.cell_columns, columns)
+        return Item(tuple(matrix), *spans)
+
     @contextmanager
     def items(self, first: Value, stop: Value) -> Iterator[Item]:
         """Run the body over a range of cells, with neighbours joined into large rectangles."""
@@ -105,6 +111,6 @@ def coordinates(number: Value, sizes: tuple[Int, ...]) -> list[Value]:
     return [number, *reversed(found)]
 
 
-def _span(first: Value, cells: Value, cell_size: Int, total: Int) -> Span:
+def _span(first: Value, cells: Int, cell_size: Int, total: Int) -> Span:
     start = first * cell_size
     return Span(start, ir.lesser(cells * cell_size, total - start))

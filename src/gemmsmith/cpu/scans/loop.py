@@ -70,10 +70,8 @@ class _Cells:
 
     def compute(self, walk: Walk, number: Value, slot: Int) -> None:
         plan, segments, how = self.plan, self.segments, self.plan.problem.how
-        is_in_step = plan.relay is None and segments.ends is None  # chunks are whole segments
-        edge = number * plan.chunk - (segments.shortfall if is_in_step else 0)
-        start = ir.greater(edge, 0)
-        chunk = Span(start, ir.lesser(edge + plan.chunk, segments.length) - start)
+        chunk = segments.chunk(number, plan.chunk, is_in_step=plan.relay is None)
+        start = chunk.start
         first = ir.select(start == 0, 0, segments.number_at(start))
         unfinished = segments.number_at(chunk.stop)
 

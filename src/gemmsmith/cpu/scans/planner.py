@@ -14,11 +14,7 @@ from gemmsmith.cpu.targets import Target
 from gemmsmith.ir import CACHE_LINE, F32, F64, I32, I64, WORD, Type
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.prefixes import LANES
-from gemmsmith.kernel.scans import ScanProblem
-from gemmsmith.kernel.views import View
-
-LONGEST_SHORT = 16
-"""Segments up to this size go several at a time, in a kernel that is compiled for their size."""
+from gemmsmith.kernel.scans import LONGEST_SHORT, ScanProblem
 
 CHUNK = 1 << 14
 """Values in a cell. They wait in L2 between being added up and being scanned."""
@@ -79,7 +75,7 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
     slot_bytes = CACHE_LINE + round_up(WORD * width, CACHE_LINE)
     blueprint = ScanBlueprint(
         target=target,
-        problem=_for_any_size(problem),
+        problem=problem.for_any_size(),
         walk=walk,
         sums=_summed_in(problem, walk),
         chunk=Runtime(chunk),
@@ -136,10 +132,3 @@ def _summed_in(problem: ScanProblem, walk: str) -> Type:
     if not target.carried.is_float:
         return I64 if target.bits == 64 else I32
     return F32 if max(source.bits, target.bits) <= 16 and walk != "side by side" else F64
-
-
-def _for_any_size(problem: ScanProblem) -> ScanProblem:
-    size = problem.how.size
-    how = problem.how._replace(size=size if size <= LONGEST_SHORT else Runtime(size), method="")
-    shape, segments = tuple(map(Runtime, problem.shape)), Runtime(problem.segments)
-    return replace(problem, shape=shape, segments=segments, how=how).with_views(View.generalised)

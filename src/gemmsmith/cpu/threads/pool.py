@@ -18,7 +18,7 @@ from gemmsmith.cpu import targets
 from gemmsmith.cpu.threads import entry, openmp
 from gemmsmith.cpu.threads.protocol import MOST_THREADS, SEAT_BYTES, Launch, Pool, Seat
 from gemmsmith.jit import cache as code
-from gemmsmith.jit.loader import immortal
+from gemmsmith.jit.loader import immortal, python_api
 
 Array = np.ndarray[Any, Any]
 
@@ -63,12 +63,12 @@ class ThreadPool:
 
     def _start_thread(self) -> bool:
         pointer, seat = ctypes.c_void_p, self._words[self._seats + 1]
-        lock = _python_api("PyThread_allocate_lock", pointer)()
+        lock = python_api("PyThread_allocate_lock", pointer)()
         if not lock:
             return False
-        _python_api("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
+        python_api("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
         seat[: len(Seat.names)] = Seat.laid_out(lock=lock)
-        start = _python_api("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
+        start = python_api("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
         return bool(start(self._serve, seat.ctypes.data) != -1)
 
     def _set(self, field: str, value: int) -> None:
@@ -132,10 +132,5 @@ class _MethodDefinition(ctypes.Structure):
 def _python_function(address: int, bound: object) -> Any:
     definition = immortal(_MethodDefinition(b"gemmsmith", address, _METH_FASTCALL, None))
     pointer, thing = ctypes.c_void_p, ctypes.py_object
-    create = _python_api("PyCFunction_NewEx", thing, pointer, thing, pointer)
+    create = python_api("PyCFunction_NewEx", thing, pointer, thing, pointer)
     return create(ctypes.addressof(definition), bound, None)
-
-
-def _python_api(name: str, result: Any, *parameters: Any) -> Any:
-    """A prototype of our own: those on `ctypes.pythonapi` are shared with every other library."""
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))

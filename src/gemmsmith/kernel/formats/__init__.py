@@ -9,7 +9,7 @@ from gemmsmith.ir import F32, F64, Type
 from gemmsmith.kernel.formats import floats, integers, nibbles
 from gemmsmith.kernel.formats.base import WORD_BITS, Format
 
-__all__ = ["BFLOAT16_PIECES", "FORMATS", "WORD_BITS", "Format", "format_of"]
+__all__ = ["BFLOAT16_PIECES", "FORMATS", "TF32_PIECES", "WORD_BITS", "Format", "format_of"]
 
 FORMATS: dict[str, Format] = {
     format.name: format
@@ -30,7 +30,8 @@ FORMATS: dict[str, Format] = {
 }
 """By the names of their dtypes. Listing a format here enrols it in the tests."""
 
-BFLOAT16_PIECES = tuple(map(floats.BFloat16Piece, range(3)))
+BFLOAT16_PIECES = tuple(floats.Piece("bfloat16", 16, number) for number in range(3))
+TF32_PIECES = tuple(floats.Piece("tf32", 13, number) for number in range(2))
 
 
 @cache

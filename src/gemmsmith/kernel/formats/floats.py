@@ -138,14 +138,16 @@ class Float8E8M0(Format):
         return (values.view(np.uint32) >> 23).astype(np.uint8)
 
 
-class BFloat16Piece(Format):
-    """Reads a float32 as one of the three bfloat16 numbers whose sum it is, the largest being 0."""
+class Piece(Format):
+    """Reads a float32 as one of the shorter floats whose sum it is, the largest being number 0.
 
-    fits_bfloat16 = True
+    Those have a float32's exponent, and lack the `dropped` bits of its fraction.
+    """
 
-    def __init__(self, number: int) -> None:
-        super().__init__(f"piece {number} of float32", F32)
-        self.number = number
+    def __init__(self, kind: str, dropped: int, number: int) -> None:
+        super().__init__(f"{kind} piece {number} of float32", F32)
+        self.number, self.fits_bfloat16 = number, dropped == 16
+        self._half, self._kept = 1 << (dropped - 1), (1 << 32) - (1 << dropped)
 
     def decode(self, bits: Value) -> Value:
         rest = bits
@@ -156,14 +158,14 @@ class BFloat16Piece(Format):
     def _leading(self, x: Value) -> Value:
         """Rounded, unless that would overflow. A NaN may have nothing but low bits."""
         bits = x.view(U32)
-        nearest = ir.select(ir.absolute(x) < 2.0**127, bits + 0x8000, bits)
-        return ir.select(x != x, math.nan, (nearest & 0xFFFF0000).view(F32))
+        nearest = ir.select(ir.absolute(x) < 2.0**127, bits + self._half, bits)
+        return ir.select(x != x, math.nan, (nearest & self._kept).view(F32))
 
     def reference(self, codes: Array) -> Array:
         rest = piece = codes
         for _ in range(self.number + 1):
-            nearest = rest.view(np.uint32) + np.uint32(0x8000) * (abs(rest) < 2.0**127)
-            piece = np.where(np.isnan(rest), rest, (nearest & 0xFFFF0000).view(np.float32))
+            nearest = rest.view(np.uint32) + np.uint32(self._half) * (abs(rest) < 2.0**127)
+            piece = np.where(np.isnan(rest), rest, (nearest & self._kept).view(np.float32))
             rest = rest - piece
         return piece
 

@@ -1,0 +1,151 @@
+"""How a warp multiplies a stage: on tensor cores, or with one multiply-add for each sum.
+
+Either way, of each 16 x 8 sums a thread holds rows g and g + 8 and columns 2t and 2t + 1, where
+(g, t) is its `quad_place`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gemmsmith import ir
+from gemmsmith.cuda.stages import StageLayout
+from gemmsmith.cuda.targets import Target
+from gemmsmith.cuda.warps import WARP, quad_place, thread_number
+from gemmsmith.graph.dtypes import FLOAT32, INT32, DType
+from gemmsmith.ir import F32, I32, U32, Type, Value, Variable, gpu
+from gemmsmith.kernel.formats import FORMATS, TF32_PIECES, Format, format_of
+from gemmsmith.kernel.problem import Term
+
+Sums = list[list[list[Variable]]]
+"""For each eighth row and each eighth column of a warp's tile, a thread's two neighbours."""
+
+_NAMES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "tf32",
+    "int8": "s8",
+    "uint8": "u8",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+}
+
+
+class Staged(NamedTuple):
+    """A warp's part of an operand in shared memory, from its `first` row or column on."""
+
+    base: Value
+    layout: StageLayout
+    first: Value
+
+    def address(self, row: Value, k: Value) -> Value:
+        return self.base + self.layout.offset(self.first + row, k)
+
+
+@dataclass(frozen=True)
+class Atom:
+    """Plain multiply-adds, for any type. `a` and `b` are what the stages hold."""
+
+    a: Format
+    b: Format
+
+    @property
+    def name(self) -> str:
+        return f"multiply-add in {self.a}"
+
+    @property
+    def sums(self) -> Type:
+        return self.a.carried
+
+    @property
+    def can_transpose(self) -> bool:
+        """Whether it can read a stage whose lines run across K."""
+        return True
+
+    def multiply(self, a: Staged, b: Staged, sums: Sums) -> None:
+        g, t = quad_place()
+        with ir.loop(a.layout.depth) as step:
+
+            def element(staged: Staged, row: Value) -> Value:
+                return gpu.in_shared(staged.address(row, step.to(I32))).load(self.sums)
+
+            columns = [[element(b, 8 * j + 2 * t + i) for i in (0, 1)] for j in range(len(sums[0]))]
+            for i, row in enumerate(sums):
+                x = element(a, 8 * i + g)
+                for totals, pair in zip(row, columns, strict=True):
+                    for total, y in zip(totals, pair, strict=True):
+                        total.value = ir.multiply_add(x, y, total.value)
+
+
+@dataclass(frozen=True)
+class TensorAtom(Atom):
+    """`mma.sync` of 16 x 8 sums, over 32 bytes of K."""
+
+    @property
+    def depth(self) -> int:
+        return 32 // self.a.itemsize
+
+    @property
+    def name(self) -> str:
+        sums, operands = (
+            "s32" if self.a.whole else "f32",
+            [_NAMES[x.name] for x in (self.a, self.b)],
+        )
+        return ".".join(
+            ["mma.sync.aligned", f"m16n8k{self.depth}", "row.col", sums, *operands, sums]
+        )
+
+    @property
+    def sums(self) -> Type:
+        return I32 if self.a.whole else F32
+
+    @property
+    def can_transpose(self) -> bool:
+        return self.a.bits == 16
+
+    def multiply(self, a: Staged, b: Staged, sums: Sums) -> None:
+        for k in range(0, a.layout.depth, self.depth):
+            squares = [self._fragment(b, first, k) for first in range(0, 8 * len(sums[0]), 16)]
+            columns = [square[half::2] for square in squares for half in (0, 1)]
+            for i in range(0, len(sums), 2):
+                rows = self._fragment(a, 8 * i, k)
+                for j, column in enumerate(columns):
+                    totals = [*sums[i][j], *sums[i + 1][j]]
+                    added = self.multiply_add(rows, column, [total.value for total in totals])
+                    for total, value in zip(totals, added, strict=True):
+                        total.value = value
+
+    def multiply_add(self, a: list[Value], b: list[Value], sums: list[Value]) -> list[Value]:
+        operands = ", ".join(map(gpu.registers, (4, 4, 2, 4)))
+        return gpu.instruction(self.name, operands, [self.sums] * 4, *a, *b, *sums)
+
+    def _fragment(self, staged: Staged, first: int, k: int) -> list[Value]:
+        """16 rows by `depth`, as four squares: down, then along K. Each lane points at one line."""
+        lane = thread_number() & (WARP - 1)
+        row, step = first + (lane & 8), k + (lane >> 4) * (self.depth // 2)
+        if staged.layout.is_along_k:
+            address, turned = staged.address(row + (lane & 7), step), ""
+        else:
+            address, turned = staged.address(row, step + (lane & 7)), ".trans"
+        opcode = f"ldmatrix.sync.aligned.m8n8.x4{turned}.shared.b16"
+        return gpu.instruction(opcode, f"{gpu.registers(4)}, [$]", [U32] * 4, address)
+
+
+def atom_for(term: Term, dtype: DType, target: Target) -> Atom:
+    """Tensor cores take only what they can hold exactly."""
+    a, b = formats = term.a.format, term.b.format
+    float16, bfloat16 = FORMATS["float16"], FORMATS["bfloat16"]
+    are_bytes = all(x.bits == 8 and x.name in _NAMES for x in formats)
+    if not term.a.scales and not term.b.scales:
+        if are_bytes and dtype == INT32:
+            return TensorAtom(a, b)
+        if are_bytes and dtype == FLOAT32 and target.has_float8 and not (a.whole or b.whole):
+            return TensorAtom(a, b)
+        if dtype == FLOAT32 and all(x.fits_bfloat16 for x in formats):
+            return TensorAtom(bfloat16, bfloat16)
+        if dtype == FLOAT32 and all(x is float16 or x.bits <= 8 for x in formats):
+            return TensorAtom(float16, float16)
+        if all(x in TF32_PIECES or x.fits_bfloat16 for x in formats) and dtype == FLOAT32:
+            return TensorAtom(FORMATS["float32"], FORMATS["float32"])
+    return Atom(format_of(dtype), format_of(dtype))

@@ -1,0 +1,130 @@
+"""Fills a stage of shared memory. That is a job, which is divided into tasks among the threads.
+
+A strategy says which thread takes which vector, a mechanism moves one, and a `StageLayout` says
+where it goes. None of the three knows the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gemmsmith import ir
+from gemmsmith.cuda.stages import CHUNK, StageLayout
+from gemmsmith.cuda.warps import thread_number
+from gemmsmith.ir import I32, I64, Int, Pointer, Value, gpu
+from gemmsmith.kernel.formats import Format
+from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.patches import Patches
+
+_MOST_TASKS_KEPT = 4
+"""With more, their addresses would crowd the sums out of the registers."""
+
+
+class Loading(NamedTuple):
+    """A plan for one operand. A task moves `vector` elements, which are neighbours in the stage."""
+
+    layout: StageLayout
+    format: Format
+    vector: int
+    strategy: str
+    mechanism: str
+
+
+class Task(NamedTuple):
+    """`source` starts at its vector, for the first stage. It has `rows` rows from there on."""
+
+    source: Matrix
+    rows: Value
+    k: Value
+    offset: Value
+
+
+def _cyclic(number: Value, lines: int, vectors: int) -> tuple[Value, Value]:
+    """Neighbouring threads take neighbouring vectors of a line."""
+    return number >> (vectors.bit_length() - 1), number & (vectors - 1)
+
+
+def _strided(number: Value, lines: int, vectors: int) -> tuple[Value, Value]:
+    """Neighbouring threads take neighbouring lines, which suits a source that is being turned."""
+    return number & (lines - 1), number >> (lines.bit_length() - 1)
+
+
+def _asynchronous(loading: Loading, source: Matrix, count: Value, address: Value) -> None:
+    """The hardware fills what is not read with zeros."""
+    size, itemsize = loading.vector * loading.format.itemsize, loading.format.itemsize
+    at, exists = _first_element(source)
+    opcode = f"cp.async.{'cg' if size == CHUNK else 'ca'}.shared.global"
+    read = ir.select(exists, count, 0).to(I32) * itemsize
+    gpu.instruction(opcode, f"[$], [$], {size}, $", (), address, at - ir.null(), read)
+
+
+def _plain(loading: Loading, source: Matrix, count: Value, address: Value) -> None:
+    """Through registers, so it takes any alignment, and converts or dequantises on the way."""
+    elements = []
+    for i in range(loading.vector):
+        element = source.at(0, i) if loading.layout.is_along_k else source.at(i, 0)
+        bits, is_wanted = ir.Variable(ir.constant(0, loading.format.stored)), count > i
+        if isinstance(element, Patches):
+            at, exists = _first_element(element)
+            element, is_wanted = Matrix(at, element.format, 0, 0), is_wanted & exists
+        with ir.when(is_wanted):
+            bits.value = element.recoded(loading.format, 0, 0, 1)
+        elements.append(bits.value)
+    ir.AlignedPointer(gpu.in_shared(address).address).store(ir.join(elements))
+
+
+def _first_element(source: Matrix) -> tuple[Pointer, Value | bool]:
+    return source.element(0, 0) if isinstance(source, Patches) else (source.origin, True)
+
+
+STRATEGIES = {"cyclic": _cyclic, "strided": _strided}
+MECHANISMS: dict[str, Callable[[Loading, Matrix, Value, Value], None]] = {
+    "asynchronous": _asynchronous,
+    "plain": _plain,
+}
+
+
+class Job:
+    """Loads `rows` rows of A, or of B transposed. Make it ahead of the K loop."""
+
+    def __init__(
+        self, loading: Loading, source: Matrix, rows: Int, depth: Int, threads: int
+    ) -> None:
+        self.loading, self.source, self.rows, self.depth = loading, source, rows, depth
+        lines, length = loading.layout.shape
+        self._numbers = range(0, lines * length // loading.vector, threads)
+        is_few = len(self._numbers) <= _MOST_TASKS_KEPT
+        self._tasks = [self._task(number) for number in self._numbers] if is_few else None
+
+    def run(self, stage: Value, k: Value) -> None:
+        """Load from `k` on. What lies beyond the operand's edges becomes zeros."""
+        if self._tasks is None:
+            with ir.loop(self._numbers.stop, step=self._numbers.step) as number:
+                self._move(self._task(number), stage, k)
+        for task in self._tasks or ():
+            self._move(task, stage, k)
+
+    def _task(self, first: Int) -> Task:
+        layout, _, vector, strategy, _ = self.loading
+        (lines, length), number = layout.shape, thread_number() + ir.as_value(first).to(I32)
+        line, place = STRATEGIES[strategy](number, lines, length // vector)
+        row, k = (line, place * vector) if layout.is_along_k else (place * vector, line)
+        source = self.source.at(row.to(I64), k.to(I64))
+        return Task(source, self.rows - row.to(I64), k.to(I64), layout.offset(row, k))
+
+    def _move(self, task: Task, stage: Value, k: Value) -> None:
+        loading, steps = self.loading, self.depth - task.k - k
+        along, across = (steps, task.rows) if loading.layout.is_along_k else (task.rows, steps)
+        count = ir.select(across > 0, ir.greater(ir.lesser(along, loading.vector), 0), 0)
+        MECHANISMS[loading.mechanism](loading, task.source.at(0, k), count, stage + task.offset)
+
+
+def commit() -> None:
+    """Close this thread's group of asynchronous copies."""
+    gpu.instruction("cp.async.commit_group", "")
+
+
+def wait(but: int) -> None:
+    """Until all but so many of this thread's latest groups have arrived."""
+    gpu.instruction("cp.async.wait_group", str(but))

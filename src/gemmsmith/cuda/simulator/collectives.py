@@ -1,0 +1,66 @@
+"""The instructions that a whole warp runs together, with the layouts of NVIDIA's PTX manual."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gemmsmith.cuda.simulator.memory import SharedMemory, check_alignment
+from gemmsmith.cuda.simulator.parser import SimulationError, Statement
+from gemmsmith.cuda.simulator.registers import Array, Registers, dtype_of
+from gemmsmith.graph import dtypes
+
+_LANE = np.arange(32)
+_GROUP, _IN_GROUP = _LANE >> 2, _LANE & 3
+
+
+def shuffle(statement: Statement, registers: Registers) -> None:
+    (result, source, lane, clamp, _), mode = statement.operands, statement.opcode[2]
+    values, lanes = (registers.read(x, np.uint32).reshape(-1, 32) for x in (source, lane))
+    if (registers.read(clamp, np.uint32) != (0 if mode == "up" else 31)).any():
+        raise SimulationError("the simulator shuffles only whole warps")
+    chosen = {"up": _LANE - lanes, "down": _LANE + lanes, "bfly": _LANE ^ lanes, "idx": lanes & 31}[
+        mode
+    ]
+    chosen = np.where((chosen >= 0) & (chosen < 32), chosen, _LANE)
+    registers.write(result, np.take_along_axis(values, chosen, axis=1).ravel())
+
+
+def load_matrices(statement: Statement, registers: Registers, shared: SharedMemory) -> None:
+    """Eight lanes point at the rows of each 8 x 8 matrix. A lane gets two neighbours of each."""
+    results, operand = statement.operands
+    points = registers.active % 32 < 8 * len(results)
+    addresses = registers.address(operand, is_short=True)[points]
+    check_alignment(addresses, 16)
+    rows = shared.read(registers.active[points], addresses, 16, is_for_warp=True)
+    matrices = rows.view(np.uint16).reshape(-1, len(results), 8, 8)
+    if "trans" in statement.opcode:
+        matrices = matrices.mT
+    for i, result in enumerate(results):
+        registers.write(result, np.ascontiguousarray(matrices[:, i]).view(np.uint32).ravel())
+
+
+def multiply(statement: Statement, registers: Registers) -> None:
+    """`mma` of a 16 x K matrix by a K x 8 one. The sum is rounded once."""
+    (results, a, b, c), (*_, sums, a_type, b_type, _) = statement.operands, statement.opcode
+    if not statement.opcode[3].startswith("m16n8") or sums not in ("f32", "s32"):
+        raise SimulationError(f"the simulator does not know `{statement.text}`")
+    left = _operand(registers, list(a), a_type, 16)
+    right = _operand(registers, list(b), b_type, 8)
+    product, dtype = np.einsum("wmk,wnk->wmn", left, right), np.dtype(dtype_of(sums))
+    for i, (result, addend) in enumerate(zip(results, c, strict=True)):
+        own = product[:, _GROUP + 8 * (i >> 1), 2 * _IN_GROUP + (i & 1)].ravel()
+        total = own + registers.read(addend, dtype)
+        registers.write(result, (total if sums == "f32" else total.astype(np.int64)).astype(dtype))
+
+
+def _operand(registers: Registers, names: list[str], type: str, rows: int) -> Array:
+    """Each register is a word along K. Registers go down the rows first, eight at a time."""
+    special = {"tf32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+    dtype = dtypes.named(special[type]) if type in special else np.dtype(dtype_of(type))
+    each, down = 4 // dtype.itemsize, rows // 8
+    matrix = np.empty((len(registers.active) // 32, rows, len(names) // down * 4 * each))
+    for i, name in enumerate(names):
+        words = registers.read(name, np.uint32) & (0xFFFFE000 if type == "tf32" else 0xFFFFFFFF)
+        steps = (i // down * 4 + _IN_GROUP[:, None]) * each + np.arange(each)
+        matrix[:, _GROUP[:, None] + 8 * (i % down), steps] = words.view(dtype).reshape(-1, 32, each)
+    return matrix

@@ -1,0 +1,94 @@
+"""The instructions that move values to and from memory."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gemmsmith.cuda.simulator.memory import GlobalMemory, SharedMemory, check_alignment
+from gemmsmith.cuda.simulator.parser import Operand, SimulationError, Statement
+from gemmsmith.cuda.simulator.registers import Array, Registers, dtype_of
+
+_SHARED_WINDOW = np.uint64(1 << 63)
+"""Where shared memory lies among generic addresses."""
+
+
+class Transfers:
+    """Each public method is the instruction of its name."""
+
+    def __init__(self, registers: Registers, memory: GlobalMemory, shared: SharedMemory) -> None:
+        self._registers, self._memory, self._shared = registers, memory, shared
+
+    def cvta(self, statement: Statement) -> None:
+        result, source = statement.operands
+        window = _SHARED_WINDOW * ("shared" in statement.opcode)
+        self._registers.write(result, self._registers.read(source, np.uint64) ^ window)
+
+    def ld(self, statement: Statement) -> None:
+        (results, place), registers = statement.operands, self._registers
+        dtype, names = np.dtype(dtype_of(statement.opcode[-1])), _several(results)
+        if "param" in statement.opcode:
+            registers.write(results, registers.read(str(place).strip("[]"), dtype))
+            return
+        size = dtype.itemsize * len(names)
+        addresses, is_shared = self._locate(statement, place, size)
+        if is_shared:
+            rows = self._shared.read(registers.active, addresses, size)
+        else:
+            rows = self._memory.read(addresses, size)
+        for i, name in enumerate(names):
+            registers.write(name, rows.view(dtype)[:, i])
+
+    def st(self, statement: Statement) -> None:
+        (place, sources), registers = statement.operands, self._registers
+        dtype = dtype_of(statement.opcode[-1])
+        rows = np.stack([registers.read(x, dtype) for x in _several(sources)], 1).view(np.uint8)
+        addresses, is_shared = self._locate(statement, place, rows.shape[1])
+        if is_shared:
+            self._shared.write(registers.active, addresses, rows)
+        else:
+            self._memory.write(addresses, rows)
+
+    def atom(self, statement: Statement) -> None:
+        if statement.opcode != ["atom", "global", "add", "u64"]:
+            raise SimulationError(f"the simulator does not know `{statement.text}`")
+        (result, place, amount), earlier = statement.operands, []
+        addresses, _ = self._locate(statement, place, 8)
+        for address, added in zip(addresses, self._registers.read(amount, np.uint64), strict=True):
+            cell = self._memory.span(int(address), 8).view(np.uint64)
+            earlier.append(cell[0])
+            cell += added
+        self._registers.write(result, np.array(earlier))
+
+    def cp(self, statement: Statement) -> None:
+        registers, kind = self._registers, statement.opcode[2]
+        if kind in ("commit_group", "wait_all"):
+            self._shared.commit(registers.active)
+        if kind in ("wait_group", "wait_all"):
+            self._shared.wait(registers.active, int(str(next(iter(statement.operands), 0))))
+        if kind in ("ca", "cg"):
+            self._start_copy(*statement.operands)
+
+    def _start_copy(self, target: Operand, source: Operand, size: Operand, *read: Operand) -> None:
+        """What is not read is filled with zeros."""
+        registers, width = self._registers, int(str(size))
+        targets, sources = registers.address(target, is_short=True), registers.address(source)
+        counts = registers.read(read[0] if read else size, np.uint32)
+        if counts.max() > width:
+            raise SimulationError(f"a copy of {width} bytes is to read {counts.max()}")
+        check_alignment(np.concatenate([targets, sources[counts > 0]]), width)
+        rows = np.zeros((len(counts), width), np.uint8)
+        for count in np.unique(counts[counts > 0]).tolist():
+            rows[counts == count, :count] = self._memory.read(sources[counts == count], count)
+        self._shared.start_copy(registers.active, targets, rows)
+
+    def _locate(self, statement: Statement, place: Operand, size: int) -> tuple[Array, bool]:
+        is_shared = "shared" in statement.opcode
+        addresses = self._registers.address(place, is_shared)
+        if "global" not in statement.opcode and (addresses >= _SHARED_WINDOW).all():
+            addresses, is_shared = addresses ^ _SHARED_WINDOW, True
+        check_alignment(addresses, size)
+        return addresses, is_shared
+
+
+def _several(operand: Operand) -> list[str]:
+    return operand if isinstance(operand, list) else [operand]

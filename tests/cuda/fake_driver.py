@@ -1,0 +1,168 @@
+"""NVIDIA's driver as cuda-bindings documents it, on top of the simulator.
+
+Each call is held to the real function's signature and to the results that its docstring lists.
+"""
+
+import ctypes
+import re
+from functools import wraps
+
+import numpy as np
+from cuda.bindings import driver as real
+
+from gemmsmith.cuda.simulator import Simulator
+from gemmsmith.cuda.simulator.parser import parse
+from gemmsmith.cuda.targets import TARGETS
+
+CAPABILITIES = [(8, 6), (12, 0)]
+
+
+def documented(needs_context=True):
+    def decorate(method):
+        manual = getattr(real, method.__name__).__doc__
+        parameters = [x for x in re.match(r"\w+\((.*)\)", manual)[1].split(",") if x]
+        results = re.findall(r"^\w+ : ", manual[manual.index("Returns\n") :], re.MULTILINE)
+        assert method.__code__.co_argcount == 1 + len(parameters), method.__name__
+
+        @wraps(method)
+        def call(self, *arguments):
+            assert self.contexts or not needs_context, f"{method.__name__} has no current context"
+            self.calls.append((method.__name__, *arguments))
+            if method.__name__ in self.failures:
+                return self.failures[method.__name__], *[None] * len(results)
+            returned = method(self, *arguments)
+            assert (returned is not None) == len(results), method.__name__
+            return (real.CUresult.CUDA_SUCCESS, returned)[: 1 + len(results)]
+
+        return call
+
+    return decorate
+
+
+def host_bytes(address, size):
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+
+class FakeDriver:
+    CUdevice_attribute = real.CUdevice_attribute
+    CUpointer_attribute = real.CUpointer_attribute
+    CUevent_flags = real.CUevent_flags
+
+    def __init__(self):
+        self.simulator = Simulator(TARGETS["sm_80"])
+        self.contexts, self.calls, self.failures, self.owners = [], [], {}, {}
+        self.tamper = lambda ptx: ptx
+
+    def called(self, name):
+        return [arguments for called, *arguments in self.calls if called == name]
+
+    def array(self, values, ordinal=0, stream=None):
+        """Another library's array, with `__cuda_array_interface__`."""
+        values = np.ascontiguousarray(values)
+        address = self.simulator.allocate(values.nbytes, 0)
+        self.simulator.upload(address, values.reshape(-1).view(np.uint8), 0)
+        self.owners[address >> 40] = ordinal
+        return Foreign(self.simulator, address, values, stream)
+
+    @documented(needs_context=False)
+    def cuDeviceGetCount(self):
+        return len(CAPABILITIES)
+
+    @documented(needs_context=False)
+    def cuDeviceGet(self, ordinal):
+        return real.CUdevice(ordinal)
+
+    @documented(needs_context=False)
+    def cuDeviceGetAttribute(self, attribute, device):
+        return CAPABILITIES[int(device)][["MAJOR", "MINOR"].index(attribute.name[-5:])]
+
+    @documented(needs_context=False)
+    def cuDevicePrimaryCtxRetain(self, device):
+        return real.CUcontext(100 + int(device))
+
+    @documented(needs_context=False)
+    def cuPointerGetAttribute(self, attribute, address):
+        assert attribute == real.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return self.owners[address >> 40]
+
+    @documented(needs_context=False)
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(int(context) - 100)
+
+    @documented()
+    def cuCtxPopCurrent(self):
+        return real.CUcontext(100 + self.contexts.pop())
+
+    @documented()
+    def cuMemAllocAsync(self, size, stream):
+        address = self.simulator.allocate(size, stream)
+        self.owners[address >> 40] = self.contexts[-1]
+        return real.CUdeviceptr(address)
+
+    @documented()
+    def cuMemFreeAsync(self, address, stream):
+        self.simulator.free(address, stream)
+
+    @documented()
+    def cuMemcpyHtoDAsync(self, target, source, size, stream):
+        self.simulator.upload(target, host_bytes(source, size), stream)
+
+    @documented()
+    def cuMemcpyDtoHAsync(self, target, source, size, stream):
+        host_bytes(target, size)[:] = self.simulator.download(source, size, stream)
+
+    @documented()
+    def cuMemcpyDtoDAsync(self, target, source, size, stream):
+        self.simulator.copy(target, source, size, stream)
+
+    @documented()
+    def cuStreamSynchronize(self, stream):
+        pass
+
+    @documented()
+    def cuEventCreate(self, flags):
+        return real.CUevent(len(self.calls))
+
+    @documented()
+    def cuEventRecord(self, event, stream):
+        pass
+
+    @documented()
+    def cuStreamWaitEvent(self, stream, event, flags):
+        pass
+
+    @documented()
+    def cuEventDestroy(self, event):
+        pass
+
+    @documented()
+    def cuModuleLoadData(self, image):
+        assert image.endswith(b"\0")
+        major, minor = CAPABILITIES[self.contexts[-1]]
+        assert int(re.search(rb"\.target sm_(\d+)", image)[1]) <= 10 * major + minor
+        return self.contexts[-1], self.tamper(image[:-1].decode())
+
+    @documented()
+    def cuModuleGetFunction(self, module, name):
+        assert f".entry {name.decode()}(" in module[1]
+        return module
+
+    @documented()
+    def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
+        ordinal, ptx = function
+        assert (ordinal, gy, gz, by, bz, shared, extra) == (self.contexts[-1], 1, 1, 1, 1, 0, 0)
+        pointers = (ctypes.c_void_p * len(parse(ptx).parameters)).from_address(parameters)
+        words = [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
+        self.simulator.launch(ptx, gx, bx, words, stream)
+
+
+class Foreign:
+    def __init__(self, simulator, address, like, stream):
+        self._simulator, self._like = simulator, like
+        fields = {"shape": like.shape, "typestr": like.dtype.str, "data": (address, False)}
+        self.__cuda_array_interface__ = {"version": 3, "stream": stream, **fields}
+
+    def get(self):
+        address = self.__cuda_array_interface__["data"][0]
+        data = self._simulator.download(address, self._like.nbytes, 0)
+        return data.view(self._like.dtype).reshape(self._like.shape)

@@ -1,0 +1,86 @@
+"""One call for each family of kernels, with small whole numbers so that results are exact."""
+
+import ml_dtypes
+import numpy as np
+
+import gemmsmith as gs
+from tests.conv.oracles import channels_last
+from tests.support import whole_numbers as whole
+
+F16, BF16 = np.float16, ml_dtypes.bfloat16
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+ENDS = np.array([5, 5, 70, 80])
+
+
+def product(a, b, m=70, n=72, k=112, **options):
+    """B is stored as weights are, with K contiguous."""
+    operands = whole(m, k, dtype=a), whole(n, k, dtype=b, seed=1).T
+    return lambda a, b: gs.matmul(a, b, **options), *operands
+
+
+def layer(x, w, bias, scale, residual):
+    z = gs.relu(x @ w + bias) * scale[:, None] + residual
+    return z, z.astype(np.float32) > 3
+
+
+def reductions(a, b):
+    z = gs.matmul(a, b, out_dtype=np.float32)
+    return z.sum(1), z.max(1), (z * z).sum(0), z.min(0), z.max()
+
+
+def experts(x, w, ends, scales):
+    return gs.grouped_matmul(x, w, ends=ends) * gs.per_group(scales, ends)
+
+
+def convolution(x, w, bias):
+    z = gs.conv(x, w, stride=2, padding=1, out_dtype=np.float32)
+    return gs.relu(z + bias[:, None, None]), z.sum((0, 2, 3))
+
+
+def scan(dtype, length, scan=gs.cumsum, **options):
+    wide = np.float32 if np.dtype(dtype).itemsize == 2 else None
+    return lambda x: scan(x, out_dtype=wide, **options), whole(length, dtype=dtype)
+
+
+FAMILIES = {
+    "float16": product(F16, F16),
+    "bfloat16": product(BF16, BF16),
+    "int8": product("i1", "u1"),
+    "float8": product(E4M3, E5M2),
+    "float16 by int8": product(F16, "i1"),
+    "float32": product("f4", "f4"),
+    "float64": product("f8", "f8", 33, 20, 19),
+    "int64": product("i8", "i2", 33, 20, 19),
+    "tf32": product("f4", "f4", algorithm="tf32"),
+    "tf32x3": product("f4", "f4", 33, 20, 19, algorithm="tf32x3"),
+    "complex": product("c8", "c8", 33, 20, 19),
+    "split-K": product(F16, F16, 20, 24, 400, split_k=3),
+    "batch": (np.matmul, whole(2, 1, 20, 32, dtype=F16), whole(3, 32, 24, dtype=F16)),
+    "epilogue": (
+        layer,
+        *(whole(*shape, dtype=F16) for shape in [(70, 40), (40, 72), (72,), (70,), (70, 72)]),
+    ),
+    "reductions": (reductions, whole(70, 16, dtype=F16), whole(16, 75, dtype=F16)),
+    "ragged": (
+        experts,
+        whole(80, 32, dtype=E4M3),
+        whole(4, 32, 24, dtype=E4M3),
+        ENDS,
+        whole(4, 24),
+    ),
+    "ragged K": (
+        lambda a, b, ends: gs.grouped_matmul(a, b, ends=ends),
+        *(whole(9, 80, dtype=BF16), whole(80, 16, dtype=BF16), ENDS),
+    ),
+    "convolution": (
+        convolution,
+        *(channels_last(whole(2, 8, 9, 11, dtype=F16)), whole(12, 8, 3, 3, dtype=F16), whole(12)),
+    ),
+    "depthwise": (lambda x, w: gs.conv(x, w, groups=5), whole(2, 5, 6, 7), whole(5, 1, 3, 3)),
+    "element-wise": (lambda x, y: np.where(x > 0, x * y, -1), whole(37, 5), whole(5)),
+    "scan of float16": scan(F16, 9000),
+    "scan of bfloat16 by 16": scan(BF16, 700, segment_size=16),
+    "totals of float16": scan(F16, 9000, gs.segment_sum, segment_size=5000),
+    "scan of float32": scan("f4", 4200, exclusive=True),
+    "totals of int8": scan("i1", 80, gs.segment_sum, ends=ENDS.tolist()),
+}

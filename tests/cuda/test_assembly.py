@@ -1,0 +1,71 @@
+"""NVIDIA's assembler takes every family of kernels for every target, and spills nothing."""
+
+import re
+import subprocess
+from importlib.metadata import files
+
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith.cuda import kernels
+from gemmsmith.cuda.targets import TARGETS
+from tests.cuda.families import FAMILIES
+
+(PTXAS,) = (path.locate() for path in files("nvidia-cuda-nvcc") if path.name == "ptxas")
+
+
+def assert_assembles(ptx, target, folder):
+    (source := folder / "kernel.ptx").write_text(ptx)
+    command = [PTXAS, "--verbose", "--gpu-name", target, source, "--output-file", folder / "cubin"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", done.stderr)) == {"0"}, done.stderr
+
+
+def planned(family, target):
+    function, *arrays = FAMILIES[family]
+    return gs.fuse(function).plan(*arrays, target=target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family(family, target, tmp_path):
+    for kernel in planned(family, target).kernels:
+        assert_assembles(kernels.ptx(kernels.lift(kernel)[0]), target, tmp_path)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_kernel_for_a_list(target, tmp_path):
+    (kernel,) = planned("epilogue", target).kernels
+    assert_assembles(kernels.ptx(kernels.lift(kernel, is_listed=True)[0]), target, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "target", "instruction"),
+    [
+        ("float16", "sm_80", "m16n8k16.row.col.f32.f16.f16.f32"),
+        ("bfloat16", "sm_90", "m16n8k16.row.col.f32.bf16.bf16.f32"),
+        ("int8", "sm_100", "m16n8k32.row.col.s32.s8.u8.s32"),
+        ("float8", "sm_89", "m16n8k32.row.col.f32.e4m3.e5m2.f32"),
+        ("float8", "sm_80", "m16n8k16.row.col.f32.bf16.bf16.f32"),
+        ("tf32", "sm_120", "m16n8k8.row.col.f32.tf32.tf32.f32"),
+        ("scan of float16", "sm_80", "m16n8k16.row.col.f32.f16.f16.f32"),
+        ("epilogue", "sm_80", "ldmatrix.sync.aligned.m8n8.x4.trans"),
+        ("convolution", "sm_80", "cp.async.cg"),
+    ],
+)
+def test_the_instructions(family, target, instruction):
+    assert instruction in planned(family, target).source("ptx")
+
+
+def test_float32_stays_float32():
+    assert "mma" not in planned("float32", "sm_90").source("ptx")
+
+
+def test_aligned_pairs_are_stored_as_vectors():
+    a, out = np.ones((64, 64), np.float16), np.ones((64, 66), np.float32)
+    multiply = gs.fuse(lambda a: (a @ a).astype(np.float32))
+    stores = r"st\.global\.(v2|b64)"
+    assert re.search(stores, multiply.plan(a, target="sm_90", out=out[:, :64]).source("ptx"))
+    assert not re.search(stores, multiply.plan(a, target="sm_90", out=out[:, 1:65]).source("ptx"))

@@ -58,3 +58,12 @@ __all__ = [
     "softplus",
     "topk",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`gemmsmith.torch` is imported at its first use, since that imports PyTorch."""
+    if name != "torch":
+        raise AttributeError(f"module 'gemmsmith' has no attribute {name!r}")
+    from importlib import import_module
+
+    return import_module("gemmsmith.torch")

@@ -5,16 +5,18 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from gemmsmith.api.arrays import as_resident
-from gemmsmith.api.fused import Fused
+from gemmsmith.api.fused import named
 from gemmsmith.api.planar import Planar
 from gemmsmith.api.quantized import Quantized
 from gemmsmith.graph import elementwise
 from gemmsmith.graph.traced import Traced, as_node, as_term
 
 
-@Fused
-def activation(name: str, x: Any, *parameters: Any) -> Traced:
+def _trace(name: str, x: Any, *parameters: Any) -> Traced:
     return Traced(elementwise.activation(name, as_node(x), *map(as_term, parameters)))
+
+
+activation = named("activation", _trace)
 
 
 def as_argument(x: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 from gemmsmith.api.arrays import as_array, as_resident, is_array_like, is_on_gpu
 from gemmsmith.api.filters import Filter, TracedFilter
+from gemmsmith.api.foreign import refuse_foreign
 from gemmsmith.api.packed import Packed
 from gemmsmith.api.panels import Panels
 from gemmsmith.api.planar import Planar
@@ -53,6 +54,7 @@ def describe(value: Any, arrays: list[Any]) -> object:
         return kind, value.tobytes() if isinstance(value, np.generic) else repr(value)
     if isinstance(value, Traced):
         raise InsideTrace
+    refuse_foreign(value)
     if isinstance(value, np.matrix):
         raise TypeError("np.matrix gives `*` another meaning; convert it with np.asarray")
     if is_on_gpu(value):

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gemmsmith.api.foreign import adapter_for, is_foreign, refuse_foreign
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Shape
 
@@ -31,6 +32,8 @@ def is_array_like(value: Any) -> bool:
 
 def as_array(value: Any, what: str) -> Array:
     """A plain array of a supported dtype in native byte order, copied only if it must be."""
+    if adapter := adapter_for(type(value)):  # type: ignore[arg-type]
+        value = adapter.as_array(value, what)
     _refuse_look_alike(value, what)
     if is_on_gpu(value):
         raise TypeError(f"{what} is on a GPU, but must be a NumPy array here")
@@ -39,7 +42,9 @@ def as_array(value: Any, what: str) -> Array:
 
 
 def as_resident(value: Any, what: str) -> Any:
-    """`as_array`, but an array on a GPU stays there."""
+    """`as_array`, but an array on a GPU stays there, and PyTorch's and Dask's stay theirs."""
+    if is_foreign(value):
+        return value
     if not is_on_gpu(value):
         return as_array(value, what)
     from gemmsmith.api.handle import current
@@ -74,7 +79,7 @@ def _refuse_look_alike(value: Any, what: str) -> None:
     own_arithmetic = issubclass(kind, np.ndarray) and (
         kind.__array_ufunc__ is not np.ndarray.__array_ufunc__
     )
-    if own_arithmetic or hasattr(kind, "__torch_function__") or hasattr(kind, "__dask_graph__"):
+    if own_arithmetic:
         raise TypeError(f"{what} is a {name}, not a NumPy array; convert it with np.asarray")
 
 
@@ -93,6 +98,7 @@ def check_version(kind: str, pickled: dict[str, Any], known: int) -> None:
 
 
 def as_output(out: Any) -> Any:
+    refuse_foreign(out)
     if is_on_gpu(out):
         return as_resident(out, "`out`")
     if not isinstance(out, np.ndarray):

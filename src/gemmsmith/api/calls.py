@@ -44,7 +44,7 @@ class Call:
         graph = trace(on_arrays, arrays, name)
         self._watch = Watch([function, arguments.substitute(given, itertools.repeat(None))])
         self._watch.refuse_arrays_among(graph.findings.scalar_arrays)
-        self._graph = one_result_for_each_array(graph, outs)
+        self.graph = one_result_for_each_array(graph, outs)
         self._name = name
         self._settings = settings
         written = outs and outs.arrays
@@ -55,18 +55,18 @@ class Call:
 
     def _program(self, arrays: list[Any], outs: Sequence[Array] | None, *, staged: bool) -> Program:
         if self._settings.provider == "reference":
-            return ReferenceProgram(self._name, self._graph)
+            return ReferenceProgram(self._name, self.graph)
         written = None if staged else outs
         target, device = self._settings.target, self._settings.device
         is_elsewhere = device not in (None, "cpu") or target.startswith("sm_")
         if is_elsewhere or any(map(is_on_gpu, (*arrays, *(outs or ())))):
             from gemmsmith.api.device_programs import DeviceProgram
 
-            return DeviceProgram(self._name, self._graph, arrays, written, self._settings)
-        return NativeProgram(self._name, self._graph, arrays, written, self._settings, staged)
+            return DeviceProgram(self._name, self.graph, arrays, written, self._settings)
+        return NativeProgram(self._name, self.graph, arrays, written, self._settings, staged)
 
     def is_fresh(self, arrays: list[Any]) -> bool:
-        findings = self._graph.findings
+        findings = self.graph.findings
         return self._watch.unchanged() and (not findings.ends or findings.hold_for(arrays))
 
     def run(self, handle: Handle, arrays: list[Any]) -> Any:
@@ -75,7 +75,7 @@ class Call:
         return self.collect(results)
 
     def collect(self, results: list[Array]) -> Any:
-        return self._graph.collect(results) if self._is_simple else collected(self._graph, results)
+        return self.graph.collect(results) if self._is_simple else collected(self.graph, results)
 
     @property
     def must_stage(self) -> bool:

@@ -75,7 +75,11 @@ class DeviceProgram:
         tactics = planner.TACTICS._replace(is_uniform=settings.is_uniform)
         self._schedule = schedule(graph, inputs, self._results, tactics)
         self._planned = cache(self._plan)
-        self.plan = self._planned(tuple(map(remainder_of, given)))
+        self.plan = self.plan_for(given)
+
+    def plan_for(self, arrays: Sequence[Any]) -> DevicePlan:
+        """For the inputs, followed by those of `out`."""
+        return self._planned(tuple(remainder_of(_movable(array)) for array in arrays))
 
     def _plan(self, remainders: tuple[int, ...]) -> DevicePlan:
         """Loads are as wide as these arrays' alignment allows. Ours are fully aligned."""
@@ -103,7 +107,7 @@ class DeviceProgram:
         for position, array in enumerate(placed[: self._inputs]):
             if any(self._spoils(out, array, position, placed) for out in written):
                 placed[position] = array.copied(stream)
-        self.plan = self._planned(tuple(map(remainder_of, placed)))
+        self.plan = self.plan_for(placed)
         if not outs:
             placed += [DeviceArray.empty(self.device, layout, stream) for layout in self._results]
         return placed[self._inputs :], self._launches(self.plan, dict(enumerate(placed)), stream)

@@ -10,6 +10,7 @@ from typing import Any
 
 from gemmsmith.api.arguments import InsideTrace, describe
 from gemmsmith.api.calls import Call
+from gemmsmith.api.foreign import Foreign, adapter_among
 from gemmsmith.api.handle import Handle, Settings, active, current
 from gemmsmith.api.outputs import Outputs
 from gemmsmith.api.plan import Plan
@@ -36,19 +37,26 @@ class Fused:
         self._function = fn
         self._name = getattr(fn, "__name__", type(fn).__name__)
         self._calls: dict[object, Call] = {}
+        self._is_ours = False  # one of the library's operations, and not a user's function
+        self._for_tensors: Fused | None = None
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         handle = active.handle or current()
-        outs = None if out is None else Outputs.of(out)
+        adapter = None
         try:
+            outs = None if out is None else Outputs.of(out)
             call, arrays = self._prepare(args, kwargs, outs, handle._settings)
+        except Foreign as found:
+            adapter = found.adapter
         except InsideTrace:
-            pass
+            adapter = adapter_among((args, kwargs))
         else:
             if outs is None:
                 return call.run(handle, arrays)
             call.run_into(handle, arrays, outs)
             return out
+        if adapter:
+            return adapter.call(self, args, kwargs, out)
         _refuse_inner_out(out)
         return self._function(*args, **kwargs)
 
@@ -69,6 +77,8 @@ class Fused:
             for group, args in enumerate(zip(*lists, strict=True)):
                 outs = None if out is None else Outputs.of(out[group])
                 calls.append((*self._prepare(args, {}, outs, settings), outs and outs.arrays))
+        except Foreign as found:
+            return found.adapter.grouped(self, lists, out)
         except InsideTrace:
             _refuse_inner_out(out)
             return [self._function(*args) for args in zip(*lists, strict=True)]
@@ -81,7 +91,10 @@ class Fused:
     def tune(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Time the plans that give the same bits, and remember the best, on disk too."""
         handle = current()
-        call, arrays = self._prepare(args, kwargs, None, handle._settings)
+        try:
+            call, arrays = self._prepare(args, kwargs, None, handle._settings)
+        except Foreign as found:
+            return found.adapter.on_plain(self, "tune", args, kwargs)
         if isinstance(call.program, NativeProgram):
             tune(call.program, handle, arrays)
             self._calls.clear()
@@ -104,8 +117,16 @@ class Fused:
                 else targets.named(target, others=gpu_targets.TARGETS).name
             )
             settings = settings._replace(provider="native", target=name, device=None)
-        outs = None if out is None else Outputs.of(out)
-        return self._prepare(args, kwargs, outs, settings)[0].program.plan
+        try:
+            outs = None if out is None else Outputs.of(out)
+            call, arrays = self._prepare(args, kwargs, outs, settings)
+        except Foreign as found:
+            return found.adapter.on_plain(
+                self, "plan", args, {**kwargs, "target": target, "out": out}
+            )
+        if plan_for := getattr(call.program, "plan_for", None):  # alignment counts on a GPU
+            return plan_for([*arrays, *(outs.arrays if outs else ())])  # type: ignore[no-any-return]
+        return call.program.plan
 
     def _prepare(
         self,
@@ -164,7 +185,7 @@ def fuse(fn: Callable[..., Any]) -> Fused:
 def named(name: str, fn: Callable[..., Any]) -> Fused:
     """One of the library's own operations, under the name that plans and errors should show."""
     fused = Fused(fn)
-    fused._name = name
+    fused._name, fused._is_ours = name, True
     return fused
 
 

@@ -117,14 +117,14 @@ class Packed(NDArrayOperatorsMixin):
 
 def pack(b: Any) -> Packed:
     """Lay out a right operand of shape (K, N) or (G, K, N) once, for many products."""
-    is_traced = isinstance(b, Traced) or (isinstance(b, Quantized) and b._is_traced)
+    is_traced = isinstance(b, Traced) or getattr(b, "_is_traced", False)
     return b if isinstance(b, Packed) or is_traced else Packed(b)
 
 
 def pack_filter(w: Any, *, groups: int = 1) -> Packed:
     """Lay out a filter once, for many convolutions in this many groups."""
-    if isinstance(w, Traced):
-        return w  # type: ignore[return-value]
+    if isinstance(w, Traced) or getattr(w, "_is_traced", False):
+        return w  # type: ignore[no-any-return]
     packed = object.__new__(Packed)
     packed._content = Filter(as_array(w, "the filter to pack"), groups)
     return packed

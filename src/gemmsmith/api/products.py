@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from gemmsmith.api.arrays import Array, as_array, as_output, as_resident, is_on_gpu
 from gemmsmith.api.filters import TracedFilter
+from gemmsmith.api.foreign import is_foreign
 from gemmsmith.api.fused import named, remember
 from gemmsmith.api.handle import active, current
 from gemmsmith.api.packed import Packed
@@ -111,7 +112,7 @@ class _Factor(NamedTuple):
     value: Any
     is_zero: bool
     is_whole: bool
-    may_be_zero: bool = False  # it is on a GPU, so only the kernel can tell
+    may_be_zero: bool = False  # it is a tensor or on a GPU, so only the kernel can tell
 
     def times(self, term: Node, dtype: DType) -> Node:
         factor = as_node(self.value)
@@ -132,10 +133,12 @@ class _Factor(NamedTuple):
             planes = elementwise.real(value), elementwise.imag(value)
             return elementwise.complex_from(*(self.times(plane, plane.dtype) for plane in planes))
         scaled = elementwise.combine("multiply", [elementwise.convert(factor, dtype), value], dtype)
-        if self.may_be_zero:
-            return elementwise.where(
-                elementwise.apply(np.equal, factor, 0), constant(0, dtype), scaled
+        if self.may_be_zero and factor.size == 1:  # then it discards even a NaN
+            is_spoilt = elementwise.apply(np.isnan, scaled)
+            is_spoilt = elementwise.apply(
+                np.logical_and, is_spoilt, elementwise.apply(np.equal, factor, 0)
             )
+            return elementwise.where(is_spoilt, constant(0, dtype), scaled)
         return scaled
 
 
@@ -161,9 +164,8 @@ def _may_be_transposes(a: Array, b: Array) -> bool:
 def _factor(value: Any, what: str) -> _Factor:
     factor = as_operand(value, what)
     if not isinstance(factor, np.ndarray) or factor.shape:
-        return _Factor(
-            factor, False, factor.dtype.kind in "biu", is_on_gpu(factor) and factor.size == 1
-        )
+        is_whole = dtypes.supported(factor.dtype, what).kind in "biu"
+        return _Factor(factor, False, is_whole, is_foreign(factor) or is_on_gpu(factor))
     number = complex(as_array(factor, what).item())
     return _Factor(factor, number == 0, number.real.is_integer())
 
@@ -172,7 +174,9 @@ def result_dtype(out: Any, out_dtype: DTypeLike | None) -> DType | None:
     wanted = None if out_dtype is None else dtypes.supported(out_dtype, "`out_dtype`")
     if out is None:
         return wanted
-    found = dtypes.supported((out if isinstance(out, Planar) else as_output(out)).dtype, "`out`")
+    found = dtypes.supported(
+        (out if isinstance(out, Planar) or is_foreign(out) else as_output(out)).dtype, "`out`"
+    )
     if wanted is not None and wanted != found:
         raise TypeError(f"`out` has dtype {found}, but `out_dtype` is {wanted}")
     return found

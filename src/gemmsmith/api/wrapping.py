@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.api.arrays import Array, as_array
+from gemmsmith.api.foreign import is_foreign
 from gemmsmith.api.schemes import E8M0, UINT8, Blocks, Scheme
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Shape
-from gemmsmith.graph.traced import Traced
+from gemmsmith.graph.traced import Traced, is_composite
 
 _SUB_BYTE = {"int4": np.int8, "uint4": np.uint8, "float4_e2m1fn": np.float32}
 
 
 def real_array(value: Any, what: str) -> Any:
+    value = value._joined() if is_foreign(value) and is_composite(value) else value
     name = str(getattr(value, "dtype", ""))
     if name in _SUB_BYTE:
         value = value.astype(_SUB_BYTE[name])

@@ -30,6 +30,8 @@ def named(name: str) -> DType:
 
 def supported(dtype: Any, what: str) -> DType:
     """`dtype` in native byte order, or a TypeError that blames `what`."""
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     if isinstance(dtype, str) and dtype in _FROM_ML_DTYPES:
         dtype = named(dtype)
     given = np.dtype(dtype)

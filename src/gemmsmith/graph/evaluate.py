@@ -37,8 +37,12 @@ def _compute(node: Node, *args: Array) -> Any:
             shape = [1 if axis is None else args[0].shape[axis] for axis in node.detail]
             return np.broadcast_to(args[0].transpose(kept + dropped).reshape(shape), node.shape)
         case "slice":
-            onwards = args[0][tuple(slice(start, None, step) for start, step in node.detail)]
-            return onwards[tuple(map(slice, node.shape))]
+            return _part(args[0], node.detail, node.shape)
+        case "mosaic":
+            whole = np.empty(node.shape, args[0].dtype)
+            for piece, steps in zip(args, node.detail, strict=True):
+                _part(whole, steps, piece.shape)[...] = piece
+            return whole
         case "reshape":
             return args[0].reshape(node.shape)
         case "matmul":
@@ -81,6 +85,11 @@ def _compute(node: Node, *args: Array) -> Any:
             return _ACTIVATIONS[name](*(arg.astype(np.float64) for arg in args))
         case name:
             return getattr(np, name)(*args)
+
+
+def _part(x: Array, steps: Sequence[tuple[int, int]], shape: Sequence[int]) -> Array:
+    onwards = x[tuple(slice(start, None, step) for start, step in steps)]
+    return onwards[tuple(map(slice, shape))]
 
 
 def _in_groups(product: Node, a: Array, b: Array, ends: Array) -> Array:

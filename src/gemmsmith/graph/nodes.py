@@ -29,7 +29,7 @@ class Node:
     | "matmul"      | a `products.Product`; the operands keep their own dtypes             |
     | "conv"        | a `convolutions.Convolution`                                         |
     | "patches"     | (an image, as the operand that a convolution multiplies)             |
-    | "mosaic"      | (for each argument, the starts and steps of the slice that it fills) |
+    | "mosaic"      | for each argument, the starts and steps of the slice that it fills   |
     | "repeat"      | the axis along which its values repeat, up to its second argument    |
     | "total"       | (the sum, in order, of the slices of a split product)                |
     | "reduce"      | a `states.Reduce`                                                    |

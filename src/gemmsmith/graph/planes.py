@@ -44,7 +44,14 @@ def _rewrite(old: Node, args: list[Node | Planes]) -> Node | Planes:
         return _product(old, args[0], args[1], real_args[-1:] if old.detail.cut else [])
     if old.op in ("cast", "round"):
         return _cast(old, args[0])
-    if old.op in (*VIEWS, "repeat", "reduce", "scan", "where"):  # these treat both planes alike
+    if old.op in (
+        *VIEWS,
+        "repeat",
+        "reduce",
+        "scan",
+        "mosaic",
+        "where",
+    ):  # these treat both planes alike
         planes = ([arg if isinstance(arg, Node) else arg[i] for arg in args] for i in (0, 1))
         return Planes(*(_linear(old, plane) for plane in planes))
     values = (Traced(plane) for arg in args if isinstance(arg, Planes) for plane in arg)

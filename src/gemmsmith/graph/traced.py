@@ -116,6 +116,9 @@ class Traced(NDArrayOperatorsMixin):
             return self.viewed(elementwise.astype, wanted)
         return self
 
+    def overwrite(self, value: Node) -> None:
+        _overwrite(self, value)
+
     def __getitem__(self, key: Any) -> Traced:
         return self.viewed(views.index, key)
 

@@ -36,6 +36,10 @@ class Format:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> Any:
+        """There is one of each, in every process."""
+        return _named, (self.name,)
+
     def decode(self, bits: Value) -> Value:
         return bits
 
@@ -76,3 +80,9 @@ class Format:
     def reference_codes(self, values: Array) -> Array:
         """What `encode` must give."""
         return values.astype(dtypes.named(self.name)).view(f"u{self.itemsize}")
+
+
+def _named(name: str) -> Format:
+    from gemmsmith.kernel.formats import FORMATS
+
+    return FORMATS[name]

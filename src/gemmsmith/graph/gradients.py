@@ -1,0 +1,191 @@
+"""Reverse-mode differentiation of a graph, as more graph. Complex values follow PyTorch's rule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gemmsmith.graph import dtypes, products, scans, views
+from gemmsmith.graph.dtypes import BOOL, INT64
+from gemmsmith.graph.elementwise import convert, real
+from gemmsmith.graph.errors import FusionError
+from gemmsmith.graph.nodes import Node, constant, in_order, node
+from gemmsmith.graph.products import Product
+from gemmsmith.graph.slopes import FLAT, SLOPES
+from gemmsmith.graph.states import fields_of
+from gemmsmith.graph.traced import Traced
+
+
+def pulled_back(
+    results: Sequence[Node], gradients: Sequence[Node | None], wanted: Sequence[Node]
+) -> list[Node]:
+    """The gradients of the `wanted` inputs, from those of the results. Call it while tracing."""
+    order, active = in_order(results), set(wanted)
+    for current in order:
+        if dtypes.rank(current.dtype) and not active.isdisjoint(current.args):
+            active.add(current)
+    totals: dict[Node, Any] = {}
+
+    def add(x: Node, gradient: Any) -> None:
+        fitted = _fitted(gradient, x)
+        totals[x] = totals[x] + fitted if x in totals else fitted
+
+    for result, gradient in zip(results, gradients, strict=True):
+        if gradient is not None and result in active:
+            add(result, Traced(gradient))
+    for current in reversed(order):
+        for position, arg in enumerate(current.args):
+            if current in totals and arg in active and current.op not in FLAT:
+                add(arg, _rule(current, position, totals[current]))
+    zero = np.zeros_like
+    return [convert(totals.get(x, zero(Traced(x))).node, x.dtype) for x in wanted]
+
+
+def _fitted(gradient: Any, x: Node) -> Any:
+    """Summed over the axes along which `x` was broadcast. A narrow float keeps its dtype."""
+    extra = max(gradient.ndim - x.ndim, 0)
+    sizes = zip(range(gradient.ndim - 1, -1, -1), reversed(x.shape), strict=False)
+    axes = (*range(extra), *(i for i, size in sizes if size == 1 != gradient.shape[i]))
+    if axes:
+        gradient = gradient.sum(axes, keepdims=True)[(0,) * extra]
+    value = gradient.node if x.dtype.kind == "c" else real(gradient.node)
+    return Traced(views.broadcast_to(convert(value, x.dtype), x.shape))
+
+
+def _conjugated(x: Any) -> Any:
+    return x.conjugate() if np.iscomplexobj(x) else x
+
+
+def _rule(y: Node, position: int, g: Any) -> Any:
+    args: list[Any] = [Traced(arg) for arg in y.args]
+    match y.op:
+        case "where":
+            return np.where(args[0] == (position == 1), g, 0)
+        case "conjugate":
+            return _conjugated(g)
+        case "complex":
+            return g.imag if position else g.real
+        case "axes":
+            kept = tuple(i for i, source in enumerate(y.detail) if source is not None)
+            summed = (
+                g.sum(tuple(set(range(y.ndim)) - {*kept}), keepdims=True)
+                if len(kept) < y.ndim
+                else g
+            )
+            places = (y.detail.index(i) if i in y.detail else None for i in range(args[0].ndim))
+            return Traced(views.rearrange(summed.node, places))
+        case "slice":
+            return Traced(_among_zeros(g.node, y))
+        case "mosaic":
+            return Traced(
+                node("slice", [g.node], args[position].shape, g.dtype, y.detail[position])
+            )
+        case "reshape":
+            return g.reshape(args[0].shape)
+        case "matmul":
+            return Traced(_of_product(y, position, g.node, _conjugated(args[1 - position]).node))
+        case "conv":
+            return Traced(_of_convolution(y, position, g, _conjugated(args[1 - position])))
+        case "repeat":
+            return Traced(scans.scan(g.node, y.detail, y.args[1], g.dtype, scans.Scan(totals=True)))
+        case "scan":
+            return Traced(_of_scan(y, g.node))
+        case "reduce" if not y.detail.block:
+            return _of_reduction(y, g, *args)
+        case op if op in SLOPES:
+            slope = SLOPES[op][position](Traced(y), *args)
+            if getattr(slope, "dtype", None) == BOOL:
+                return np.where(slope, g, 0)
+            return g if type(slope) is int and slope == 1 else g * _conjugated(slope)
+    raise FusionError(
+        "quantising has no gradient\nDetach what is quantised, or call this under torch.no_grad()."
+    )
+
+
+def _among_zeros(g: Node, view: Node) -> Node:
+    """The slice's source, with zeros wherever the slice picks nothing."""
+    (source,) = view.args
+    for axis, ((start, step), length) in enumerate(zip(view.detail, source.shape, strict=True)):
+        picked = range(start, start + step * g.shape[axis], step)
+        low, high = (min(picked), max(picked)) if picked else (0, -1)
+        between = (range(low + i, high, abs(step)) for i in range(1, min(abs(step), high - low)))
+        parts = [part for part in (picked, range(low), *between, range(high + 1, length)) if part]
+        if parts == [range(length)] or not parts:
+            continue
+        pieces, places = [], []
+        for part in parts:
+            shape = (*g.shape[:axis], len(part), *g.shape[axis + 1 :])
+            pieces.append(g if part is picked else views.broadcast_to(constant(0, g.dtype), shape))
+            places.append(
+                tuple((part.start, part.step) if i == axis else (0, 1) for i in range(g.ndim))
+            )
+        g = node(
+            "mosaic",
+            pieces,
+            (*g.shape[:axis], length, *g.shape[axis + 1 :]),
+            g.dtype,
+            tuple(places),
+        )
+    return g
+
+
+def _of_product(y: Node, position: int, g: Node, other: Node) -> Node:
+    how, turned = Product(algorithm=y.detail.algorithm), views.swapaxes(other, -2, -1)
+    if position and not y.detail.cut and y.args[1].ndim == 2 < g.ndim:  # the batch becomes K
+        turned = views.transpose(views.reshape(other, (-1, other.shape[-1])))
+        g = views.reshape(g, (-1, g.shape[-1]))
+    left, right = (turned, g) if position else (g, turned)
+    if y.detail.cut:
+        return products.ragged_matmul(left, right, y.args[2], y.dtype, how)
+    return products.matmul(left, right, y.dtype, how)
+
+
+def _of_convolution(y: Node, position: int, g: Any, other: Any) -> Node:
+    """The gradient of each of image, filter and output follows from the other two."""
+    roles = {"forward": "xwy", "input": "ywx", "weight": "xyw"}
+    own = roles[y.detail.kind]
+    known = {own[2]: g.node, own[1 - position]: other.node}
+    kind = next(kind for kind, order in roles.items() if order[2] == own[position])
+    args, detail = (
+        [known[role] for role in roles[kind][:2]],
+        y.detail._replace(kind=kind, split_k=None),
+    )
+    return node("conv", args, y.args[position].shape, y.dtype, detail)
+
+
+def _of_scan(y: Node, g: Node) -> Node:
+    how, (x, *ends) = y.detail, y.args
+    if not how.totals:
+        return scans.scan(
+            g, how.axis, next(iter(ends), None), g.dtype, how._replace(reverse=not how.reverse)
+        )
+    length = x.shape[how.axis]
+    ends = ends or [constant([*range(how.size, length, how.size), length], INT64)]
+    return products.per_group(g, ends[0], how.axis)
+
+
+def _of_reduction(y: Node, g: Any, x: Any, *indices: Any) -> Any:
+    kind, axis, _, field, _ = y.detail
+    state: list[Any] = [Traced(each) for each in fields_of(y)]
+    along: dict[str, Any] = {"axis": axis, "keepdims": True}
+    match kind:
+        case "sum":
+            return g
+        case "prod":
+            zeros, others = (x == 0).sum(**along), np.where(x == 0, 1, x).prod(**along)
+            return g * np.where(zeros > (x == 0), 0, others / np.where(x == 0, 1, x))
+        case "max" | "min":
+            wins = (x == state[0]) | (x != x)
+            return np.where(wins, g / wins.sum(**along).astype(g.dtype), 0)
+        case "logsumexp":  # the peak only shifts the sum, so it can count as a constant
+            return g.astype(dtypes.carried(x.dtype)) * np.exp(x - state[0]) if field else 0 * g
+        case "moments":
+            return 2 * g * (x - state[1]) if field == 2 else g * field / x.shape[axis]
+    chosen = np.moveaxis(indices[0] if indices else state[1], axis, 0)
+    columns = Traced(
+        constant(np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis)), INT64)
+    )
+    spread = (np.expand_dims(each, axis + 1) for each in (chosen, np.moveaxis(g, axis, 0)))
+    return np.where(next(spread) == columns, next(spread), 0).sum(0)

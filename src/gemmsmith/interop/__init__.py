@@ -1,0 +1,1 @@
+"""Adapters for other libraries' arrays. Each is imported only when its library is used."""

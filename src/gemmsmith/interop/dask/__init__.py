@@ -1,0 +1,1 @@
+"""Dask: fused functions as lazy arrays, whose blocks our kernels compute."""

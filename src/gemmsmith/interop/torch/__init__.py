@@ -1,0 +1,1 @@
+"""PyTorch: its tensors, its autograd, its modules and its compiler."""

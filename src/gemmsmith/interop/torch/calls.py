@@ -1,0 +1,186 @@
+"""Takes over the calls that have tensors, and records them for autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from gemmsmith.api.calls import Call
+from gemmsmith.api.foreign import map_tree
+from gemmsmith.api.fused import Fused, named
+from gemmsmith.api.handle import current
+from gemmsmith.api.plan import Plan
+from gemmsmith.graph import tracing
+from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.gradients import pulled_back
+from gemmsmith.graph.nodes import substituted
+from gemmsmith.graph.trace import Graph
+from gemmsmith.graph.traced import Traced, unpassed_array
+from gemmsmith.interop.torch.symbols import Symbol, unwrapped, wrapped
+from gemmsmith.interop.torch.tensors import to_array, to_tensor
+
+
+class _Conjugated(NamedTuple):
+    """A lazily conjugated tensor's memory. The trace conjugates it."""
+
+    stored: Any
+
+
+class _Arguments:
+    """A call's arguments with arrays for tensors. `pairs` has each tensor with its array."""
+
+    def __init__(self, *given: Any) -> None:
+        self.pairs: list[tuple[torch.Tensor, Any]] = []
+        self.is_traced = False
+        self.plain = map_tree(given, self._converted)
+
+    def _converted(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            self.is_traced |= isinstance(value, Symbol | Traced)
+            return value
+        if value.is_conj():
+            return _Conjugated(self._converted(value.conj()))
+        tensor = value.resolve_neg()
+        self.pairs.append((tensor, to_array(tensor)))
+        return self.pairs[-1][1]
+
+    @property
+    def needs_gradient(self) -> bool:
+        if any(_has_tangent(tensor) for tensor, _ in self.pairs):
+            raise NotImplementedError("gemmsmith has no forward-mode gradients")
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor, _ in self.pairs)
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
+    given = _Arguments(args, kwargs)
+    if given.is_traced:
+        if given.pairs or out is not None:
+            raise unpassed_array(given.pairs[0][0].shape) if given.pairs else refusal("`out=`")
+        if fused._is_ours:
+            return wrapped(fused(*unwrapped(args), **unwrapped(kwargs)))
+        return fused._function(*args, **kwargs)
+    twin, (plain_args, plain_kwargs) = _twin(fused), given.plain
+    if out is not None:
+        twin(*plain_args, out=_writable(out, given), **plain_kwargs)
+        return out
+    if not given.needs_gradient:
+        return map_tree(twin(*plain_args, **plain_kwargs), to_tensor)
+
+    prepared, arrays = twin._prepare(plain_args, plain_kwargs, None, current()._settings)
+    if prepared.graph.has_quantized or any(prepared.graph.is_planar):
+        raise TypeError("a Quantized or Planar result cannot have a gradient; detach the tensors")
+    tensors = {id(array): tensor for tensor, array in given.pairs}
+    inputs = [tensors.get(id(array), array) for array in arrays]
+    return prepared.graph.collect(list(_Recorded.apply(prepared, arrays, *inputs)))  # type: ignore[no-untyped-call]
+
+
+def grouped(fused: Fused, lists: Sequence[Sequence[Any]], out: Any) -> list[Any]:
+    given = _Arguments(*(list(each) for each in lists))
+    if given.is_traced or (given.needs_gradient and out is None):
+        return [fused(*args) for args in zip(*lists, strict=True)]
+    written = None if out is None else _writable(out, given)
+    return map_tree(_twin(fused)._grouped(given.plain, written), to_tensor)  # type: ignore[no-any-return]
+
+
+def on_plain(fused: Fused, method: str, args: Any, kwargs: Any) -> Plan:
+    plain_args, plain_kwargs = _Arguments(args, kwargs).plain
+    return getattr(_twin(fused), method)(*plain_args, **plain_kwargs)  # type: ignore[no-any-return]
+
+
+def as_array(value: Any, what: str) -> Any:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{what} is a {type(value).__name__}, not an array or a tensor")
+    if value.requires_grad and torch.is_grad_enabled():
+        raise TypeError(f"{what} requires a gradient, which would be lost here; use `.detach()`")
+    return to_array(value.resolve_conj().resolve_neg())
+
+
+def _writable(out: Any, given: _Arguments) -> Any:
+    """`out` as arrays. Autograd learns that its tensors change."""
+    written = _Arguments(out)
+    if given.needs_gradient or written.needs_gradient:
+        raise RuntimeError(
+            "`out=` cannot record a gradient, but a tensor of this call requires one"
+        )
+
+    def mark(tensor: Any) -> None:
+        if isinstance(tensor, torch.Tensor) and (tensor.is_conj() or tensor.is_neg()):
+            raise ValueError("`out` is a conjugated or negated view, which cannot be written")
+        if isinstance(tensor, torch.Tensor):
+            torch.autograd.graph.increment_version(tensor)
+
+    map_tree(out, mark)
+    return written.plain[0]
+
+
+def _twin(fused: Fused) -> Fused:
+    """The same function for arrays that were tensors. A user's then follows PyTorch's rules."""
+    if fused._for_tensors is None:
+        traced = partial(_on_symbols, fused._function, fused._is_ours)
+        fused._for_tensors = named(fused._name, traced)
+    return fused._for_tensors
+
+
+def _on_symbols(function: Callable[..., Any], is_ours: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def resolved(value: Any) -> Any:
+        if type(value) is _Conjugated:
+            return value.stored.conj()
+        if isinstance(value, dict):
+            return {key: resolved(item) for key, item in value.items()}
+        if type(value) in (tuple, list) or hasattr(value, "_make"):
+            return getattr(value, "_make", type(value))(map(resolved, value))
+        return value
+
+    args, kwargs = resolved((args, kwargs))
+    if is_ours:
+        return function(*args, **kwargs)
+    return unwrapped(function(*wrapped(args), **wrapped(kwargs)))
+
+
+class _Recorded(torch.autograd.Function):
+    """Only the inputs are saved. The backward pass computes again whatever else it needs."""
+
+    @staticmethod
+    def forward(context: Any, prepared: Call, arrays: list[Any], *inputs: Any) -> tuple[Any, ...]:
+        handle = current()
+        results = tuple(map(to_tensor, prepared.program.run(handle, arrays, None)))
+        handle.last_operation = prepared.program.plan
+        context.graph = prepared.graph
+        context.others = [None if isinstance(x, torch.Tensor) else x for x in inputs]
+        context.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in inputs))
+        context.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
+        saved = zip(context.saved_tensors, context.others, strict=True)
+        inputs, wanted = (
+            [other if x is None else x for x, other in saved],
+            context.needs_input_grad[2:],
+        )
+        found = iter(_backward(context.graph, wanted, inputs, gradients))
+        return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+def _trace_backward(
+    graph: Graph, wanted: Sequence[bool], inputs: list[Traced], gradients: Any
+) -> Any:
+    nodes, ends = [x.node for x in inputs], graph.findings.ends
+    roots = substituted(
+        [*graph.results, *ends], dict(zip(graph.inputs, nodes, strict=True)), lambda _: False
+    )
+    for node, last in zip(roots[len(graph.results) :], ends.values(), strict=True):
+        tracing.use_ends(node, None, last)
+    given = [None if gradient is None else gradient.node for gradient in gradients]
+    chosen = [node for node, is_wanted in zip(nodes, wanted, strict=True) if is_wanted]
+    return list(map(Traced, pulled_back(roots[: len(graph.results)], given, chosen)))
+
+
+_backward = named("backward", _trace_backward)

@@ -1,0 +1,108 @@
+"""Gradients, against finite differences."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import gradcheck, gradgradcheck
+
+import gemmsmith as gs
+from gemmsmith.graph.slopes import SLOPES
+
+ENDS = torch.tensor([2, 2, 5])
+
+
+def leaves(*shapes, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(s, dtype=dtype, generator=generator, requires_grad=True) for s in shapes]
+
+
+CASES = {
+    "matmul": (gs.matmul, (3, 4), (4, 2)),
+    "batches": (gs.matmul, (2, 1, 3, 4), (3, 4, 2)),
+    "one b": (gs.matmul, (2, 3, 4), (4, 2)),
+    "vectors": (gs.matmul, (4,), (4,)),
+    "one tensor twice": (lambda a: gs.matmul(a, a.T), (3, 4)),
+    "gemm": (lambda a, b, c, s: gs.gemm(a, b, c, alpha=s, beta=2), (3, 4), (4, 2), (2,), ()),
+    "lists": (lambda a, b: tuple(gs.grouped_matmul([a, b], [b, a])), (3, 4), (4, 3)),
+    "ragged M": (lambda a, b: gs.grouped_matmul(a, b, ends=ENDS), (5, 3), (3, 3, 2)),
+    "ragged N": (lambda a, b: gs.grouped_matmul(a, b, ends=ENDS), (3, 2, 3), (3, 5)),
+    "ragged K": (lambda a, b: gs.grouped_matmul(a, b, ends=ENDS), (2, 5), (5, 3)),
+    "per_group": (lambda v: gs.per_group(v, ENDS), (3, 2)),
+    "conv": (lambda x, w: gs.conv(x, w, stride=2, padding=1, groups=2), (2, 4, 5), (2, 2, 3)),
+    "cumsum": (lambda x: gs.cumsum(x, 0, ends=ENDS, exclusive=True), (5, 2)),
+    "segment_sum": (lambda x: gs.segment_sum(x, segment_size=3), (5, 2)),
+    "layer": (gs.fuse(lambda x, w, b: F.gelu(x @ w + b) * x[:, :1]), (3, 4), (4, 2), (2,)),
+    "slices": (gs.fuse(lambda x: x[::-2, 1:3].reshape(-1) * x[0, 0]), (5, 4)),
+    "reductions": (
+        gs.fuse(
+            lambda x: (x.amax(1), x.prod(0), x.var(), gs.logsumexp(x), x.topk(2)[0], x.min(0)[0])
+        ),
+        (3, 4),
+    ),
+    "cross entropy": (
+        lambda x, w: gs.fuse(lambda x, w, i: (x @ w).log_softmax(1).gather(1, i).mean())(
+            x, w, ENDS[:, None]
+        ),
+        *[(3, 4), (4, 6)],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_gradcheck(case):
+    function, *shapes = CASES[case]
+    assert gradcheck(function, leaves(*shapes), fast_mode=True)
+
+
+def test_every_slope():
+    def everything(x, y):
+        x, y, z = np.abs(x) / 9 + 0.1, np.abs(y) + 0.6, x
+        ufuncs = [
+            getattr(np, name) for name in SLOPES if isinstance(getattr(np, name, 0), np.ufunc)
+        ]
+        total = sum(
+            f(x + (f is np.arccosh), y) if f.nin == 2 else f(x + (f is np.arccosh)) for f in ufuncs
+        )
+        activations = gs.relu, gs.gelu, gs.silu, gs.sigmoid, gs.softplus, gs.erf, gs.hardswish
+        return total + sum(f(z) for f in activations) + gs.leaky_relu(z) + gs.gelu(z, "tanh")
+
+    assert gradcheck(gs.fuse(everything), leaves((5,), (5,)))
+
+
+def test_complex_values():
+    function = gs.fuse(lambda a, b: ((z := a @ b).exp() / a[:, :1].conj(), z.abs() + z.imag))
+    assert gradcheck(lambda a, b: function(a, b.mH), leaves((2, 3), (2, 3), dtype=torch.complex128))
+
+
+@pytest.mark.parametrize("case", ["matmul", "conv"])
+def test_second_derivatives(case):
+    function, *shapes = CASES[case]
+    assert gradgradcheck(function, leaves(*shapes), fast_mode=True)
+
+
+def test_the_backward_products_are_ours():
+    x, w = leaves((8, 16), (16, 4), dtype=torch.bfloat16)
+    with gs.Handle() as handle:
+        found = torch.autograd.grad(gs.matmul(x, w).sum(), (x, w))
+    assert handle.last_operation.name.startswith("backward on ")
+    torch.testing.assert_close(found, torch.autograd.grad((x @ w).sum(), (x, w)))
+
+
+def test_the_backward_pass_sees_the_numbers_that_the_forward_pass_saw():
+    (x,), scale = leaves((3,)), 2.0
+    y = gs.fuse(lambda x: x * scale)(x)
+    scale = 5.0
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 2, 2]
+
+
+def test_a_gradient_is_never_dropped_silently():
+    (x,) = leaves((4, 4), dtype=torch.float32)
+    with pytest.raises(RuntimeError, match="`out=` cannot record"):
+        gs.matmul(x, x, out=torch.empty(4, 4))
+    with pytest.raises(TypeError, match="would be lost"):
+        gs.pack(x)
+    with pytest.raises(gs.FusionError, match="quantising has no gradient"):
+        gs.fuse(lambda x: gs.quantize(x, "int8", block=(1, 2)) @ x)(x).sum().backward()
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        gs.matmul(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()), x.detach())

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench cute
+.PHONY: demo test lint bench bench-models cute
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,10 @@ lint: .venv/dev.stamp
 # For example: make bench ROWS="plain linear-gelu" OPTIONS="--peers numpy,torch --verbose"
 bench: .venv/bench.stamp
 	@$(BIN)/python -m benchmarks $(ROWS) $(OPTIONS)
+
+bench-models: .venv/bench.stamp
+	@$(BIN)/python -m benchmarks.models encoders $(OPTIONS)
+	@$(BIN)/python -m benchmarks.models decoder $(OPTIONS)
 
 # Checks the PTX simulator against what nvcc makes of CuTe. It needs g++.
 cute: .venv/cute.stamp

@@ -21,7 +21,8 @@ def test_demo():
 
 
 @pytest.mark.parametrize(
-    "name", ["cross_entropy", "kmeans_digits", "mixture_of_experts", "neighbours_digits"]
+    "name",
+    ["cross_entropy", "dask_search", "kmeans_digits", "mixture_of_experts", "neighbours_digits"],
 )
 def test_an_example_agrees_with_its_peer(name):
     """Each one checks itself, and fails if they disagree."""

@@ -34,7 +34,9 @@ def describe(value: Any, arrays: list[Any]) -> object:
         arrays.append(value)
         return value.shape, value.strides, value.dtype
     if kind is Packed:
-        return describe(value._content, arrays)
+        key, own = value._description
+        arrays += own
+        return key
     if kind is Panels:
         arrays.append(value)
         return kind, value.shape, value.dtype

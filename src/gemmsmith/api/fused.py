@@ -39,6 +39,7 @@ class Fused:
         self._calls: dict[object, Call] = {}
         self._is_ours = False  # one of the library's operations, and not a user's function
         self._for_tensors: Fused | None = None
+        self._shortcuts: dict[object, Any] = {}  # for tensors too
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         handle = active.handle or current()

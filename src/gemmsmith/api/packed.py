@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,14 @@ class Packed(NDArrayOperatorsMixin):
         if name.startswith("_") or not (hasattr(np.ndarray, name) or self._has(name)):
             raise AttributeError(f"a packed array has no attribute {name!r}")
         return getattr(read_only(self.unpack()), name)
+
+    @cached_property
+    def _description(self) -> tuple[object, list[Any]]:
+        """Its part of a call's key, and its arrays. It never changes."""
+        from gemmsmith.api.arguments import describe
+
+        arrays: list[Any] = []
+        return describe(self._content, arrays), arrays
 
     def _has(self, name: str) -> bool:
         return isinstance(self._content, Quantized) and hasattr(Quantized, name)

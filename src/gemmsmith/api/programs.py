@@ -57,6 +57,8 @@ class NativeProgram:
         self._problems = [
             s.work for s in self._schedule.steps if not isinstance(s.work, IndexCheck)
         ]
+        self.layouts = written
+        self.takes_addresses = len(self._problems) == len(self._schedule.steps)  # it has no checks
         self._results = [
             (layout.shape, layout.dtype, None, 0, layout.strides) for layout in written
         ]

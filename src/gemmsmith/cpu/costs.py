@@ -18,6 +18,7 @@ COPY = 2.5
 """To move a vector into scratch memory."""
 
 _LATENCY = 4
+_BYTES_FROM_MEMORY = 4  # in a cycle, for one core
 _INSTRUCTIONS = {
     **dict.fromkeys(("sum", "constant"), 0),
     **dict.fromkeys(("divide", "sqrt", "reciprocal", "round", "hardswish", "accumulate"), 4),
@@ -99,3 +100,9 @@ def finishing(problem: Problem, lanes: int) -> float:
     per_row = vectors * instructions(problem.epilogue) / 2 + 1.5 * strided * problem.columns
     per_row += 40 * len(problem.epilogue.reductions)
     return problem.matrices * problem.rows * (per_row + 8 * (problem.columns % lanes > 0))
+
+
+def streaming(problem: Problem) -> float:
+    """To read packed weights, which in a model have left the caches since their last use."""
+    bits = sum(b.format.bits * depth for _, b, depth in problem.terms if b.panel_width)
+    return bits * problem.columns / 8 / _BYTES_FROM_MEMORY

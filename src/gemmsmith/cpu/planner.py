@@ -50,7 +50,9 @@ def plan(
     """
     options = list(candidates(problem.with_unit_strides(), target, caches, is_uniform))
     best = min((c for c in options if isinstance(c, Candidate)), key=lambda c: c.cycles)
-    threads = max(threads_for(best.cycles, threads) >> -tweak.threads, 1)
+    threads = max(
+        threads_for(max(best.cycles, costs.streaming(best.problem)), threads) >> -tweak.threads, 1
+    )
 
     rivals = tuple(option for option in options if option is not best)
     for choice, blocks, panel in _ever_smaller(best, target, caches, tweak):

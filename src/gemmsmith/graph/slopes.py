@@ -42,11 +42,11 @@ def _winner(y: Any, x: Any, other: Any) -> Any:
 
 Slope = Callable[..., Any]
 
+_OF_COPIES: tuple[Slope, ...] = (lambda y, x: 1,)
+_OF_EXTREMES: tuple[Slope, ...] = (_winner, lambda y, a, b: _winner(y, b, a))
 SLOPES: dict[str, tuple[Slope, ...]] = {
-    **dict.fromkeys(("positive", "cast", "round"), (lambda y, x: 1,)),
-    **dict.fromkeys(
-        ("maximum", "minimum", "fmax", "fmin"), (_winner, lambda y, a, b: _winner(y, b, a))
-    ),
+    **dict.fromkeys(("positive", "cast", "round"), _OF_COPIES),
+    **dict.fromkeys(("maximum", "minimum", "fmax", "fmin"), _OF_EXTREMES),
     "add": (lambda y, a, b: 1, lambda y, a, b: 1),
     "subtract": (lambda y, a, b: 1, lambda y, a, b: -1),
     "multiply": (lambda y, a, b: b, lambda y, a, b: a),

@@ -1,7 +1,8 @@
 """Generates the two METH_FASTCALL functions that Python calls.
 
-`launch(record, workspace, *buffers)` is bound to the pool, and all its arguments are NumPy arrays.
-It runs a kernel, or returns False, having done nothing, if the workspace is in use or too small.
+`launch(record, workspace, *buffers)` is bound to the pool, and takes NumPy arrays, or for a
+buffer its address. It runs a kernel, or returns False, having done nothing, if the workspace is in
+use or too small.
 
 `layouts(a, b)` is bound to the ndarray type. It returns bytes that tell its arguments' dtypes,
 shapes and strides, which are empty unless both are plain arrays. Building such a key in Python
@@ -22,6 +23,7 @@ PYTHON_API = (
     "PyErr_CheckSignals",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
+    "PyLong_AsVoidPtr",
     "PyThread_acquire_lock",
     "PyThread_get_thread_ident",
     "PyThread_release_lock",
@@ -62,7 +64,12 @@ def generate(machine: ir.Machine) -> ir.Module:
 def _launch(pool: Pool, arguments: Pointer, count: Value) -> None:
     data = ir.stack(count * ir.WORD)
     with loop(count * ir.WORD, step=ir.WORD) as offset:
-        (data + offset).store(_data((arguments + offset).load_pointer()).address)
+        argument = (arguments + offset).load_pointer()
+        with ir.branch(_type_of(argument) == pool.int_type.pointer().address) as (number, array):
+            with number:
+                (data + offset).store(ir.call("PyLong_AsVoidPtr", PTR, argument.address))
+            with array:
+                (data + offset).store(_data(argument).address)
     launch, workspace = Launch(data.load_pointer()), (data + ir.WORD).load_pointer()
 
     size = _Array((arguments + ir.WORD).load_pointer() + OBJECT_HEADER).shape.pointer().load(I64)
@@ -96,7 +103,7 @@ def _layouts(ndarray: Value, arguments: Pointer) -> None:
 
     with loop(2 * ir.WORD, step=ir.WORD) as offset:
         thing = (arguments + offset).load_pointer()
-        with when((thing + (OBJECT_HEADER - ir.WORD)).load(PTR) != ndarray):
+        with when(_type_of(thing) != ndarray):
             ir.leave(ir.call("PyBytes_FromStringAndSize", PTR, key.address, 0))
         array = _Array(thing + OBJECT_HEADER)
         ndim = array.ndim.at.load(ir.I32).to(I64)
@@ -106,6 +113,10 @@ def _layouts(ndarray: Value, arguments: Pointer) -> None:
             append((array.shape.pointer() + axis).load(I64))
             append((array.strides.pointer() + axis).load(I64))
     ir.leave(ir.call("PyBytes_FromStringAndSize", PTR, key.address, size.value))
+
+
+def _type_of(thing: Pointer) -> Value:
+    return (thing + (OBJECT_HEADER - ir.WORD)).load(PTR)
 
 
 def _data(array: Pointer) -> Pointer:

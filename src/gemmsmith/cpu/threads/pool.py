@@ -81,6 +81,7 @@ class ThreadPool:
     def _forget_threads(self) -> None:
         self._words[:] = 0
         self._set("main_thread", threading.main_thread().ident or 0)
+        self._set("int_type", id(int))
         self._seats = self._ready = self._modules = 0
         self._openmp = None
 

@@ -54,6 +54,7 @@ class Pool(Struct):
     openmp_parallel = Field()  # if not null, GOMP_parallel supplies the threads
     openmp_team = Field()
     main_thread = Field()  # the identity of the one thread on which Python handles signals
+    int_type = Field()
 
     def seat(self, index: Int) -> Seat:
         return Seat(self.at + (index + 1) * SEAT_BYTES)

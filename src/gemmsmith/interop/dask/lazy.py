@@ -99,7 +99,7 @@ def _merged(parts: Any, kind: str, axis: int, size: int) -> Any:
     merge = partial(blocks.merge, kind=kind, size=size)
     meta = np.empty((0,) * parts.ndim, parts.dtype)
     options = {"dtype": parts.dtype, "output_size": size, "meta": meta, "name": kind}
-    return da.reduction(parts, blocks.unchanged, merge, axis, True, combine=merge, **options)  # type: ignore[no-untyped-call,arg-type]
+    return da.reduction(parts, blocks.unchanged, merge, axis, True, combine=merge, **options)  # type: ignore[no-untyped-call]
 
 
 def _as_dask(array: Any) -> Any:
@@ -151,6 +151,7 @@ class _Expression:
         for array, own in self.inputs:
             joined = {axis: -1 for axis, label in enumerate(own) if label in self._whole}
             pairs += [array.rechunk(joined) if joined else array, indices(own)]
+        chunks: Any
         chunks, unified = unify_chunks(*pairs) if pairs else ({}, [])  # type: ignore[no-untyped-call]
         pairs[::2], out = unified, indices(labels)
         lengths = {i: self._sizes[i] if i < len(self._sizes) else 1 for i in out if i not in chunks}

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 import gemmsmith as gs
+from gemmsmith.interop.torch import calls
 from gemmsmith.interop.torch.modules import PACKED
 
 _PRODUCTS = {
@@ -131,7 +132,8 @@ def _replace(graph: fx.Graph, region: Region) -> bool:
 
     def run(*arguments: Any) -> list[torch.Tensor]:
         return [
-            x.contiguous(memory_format=f) for x, f in zip(fused(*arguments), formats, strict=True)
+            x.contiguous(memory_format=f)
+            for x, f in zip(calls.call(fused, arguments, {}, None), formats, strict=True)
         ]
 
     run.__name__ = "_".join(["fused", *map(_name, region)])

@@ -10,7 +10,7 @@ import torch
 
 from gemmsmith.api.calls import Call
 from gemmsmith.api.foreign import map_tree
-from gemmsmith.api.fused import Fused, named
+from gemmsmith.api.fused import Fused, named, remember
 from gemmsmith.api.handle import current
 from gemmsmith.api.plan import Plan
 from gemmsmith.graph import tracing
@@ -19,6 +19,7 @@ from gemmsmith.graph.gradients import pulled_back
 from gemmsmith.graph.nodes import substituted
 from gemmsmith.graph.trace import Graph
 from gemmsmith.graph.traced import Traced, unpassed_array
+from gemmsmith.interop.torch import shortcuts
 from gemmsmith.interop.torch.symbols import Symbol, unwrapped, wrapped
 from gemmsmith.interop.torch.tensors import to_array, to_tensor
 
@@ -55,10 +56,24 @@ class _Arguments:
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
-    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
+    buffers: list[Any] = []
+    if kwargs or out is not None or (layouts := shortcuts.describe(args, buffers)) is None:
+        return _call_in_full(fused, args, kwargs, out)
+    handle = current()
+    shortcut = fused._shortcuts.get(key := (handle._settings, layouts))
+    if shortcut is None or not shortcut.call.is_fresh(buffers):
+        prepared, _ = _twin(fused)._prepare(_Arguments(*args).plain, {}, None, handle._settings)
+        if (shortcut := shortcuts.Shortcut.of(prepared)) is None:
+            return _call_in_full(fused, args, kwargs, out)
+        remember(fused._shortcuts, key, shortcut)
+    return shortcut.run(handle, buffers)
+
+
+def _call_in_full(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
     given = _Arguments(args, kwargs)
     if given.is_traced:
         if given.pairs or out is not None:
@@ -91,6 +106,7 @@ def grouped(fused: Fused, lists: Sequence[Sequence[Any]], out: Any) -> list[Any]
 
 def on_plain(fused: Fused, method: str, args: Any, kwargs: Any) -> Plan:
     plain_args, plain_kwargs = _Arguments(args, kwargs).plain
+    fused._shortcuts.clear()  # tuning makes them stale
     return getattr(_twin(fused), method)(*plain_args, **plain_kwargs)  # type: ignore[no-any-return]
 
 

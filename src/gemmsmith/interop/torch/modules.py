@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import gemmsmith as gs
 from gemmsmith.api.fused import named
+from gemmsmith.interop.torch import calls
 from gemmsmith.interop.torch.tensors import to_array, to_tensor
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -118,7 +119,7 @@ class PackedLinear(torch.nn.Module):
             )
         if torch.compiler.is_compiling():
             return linear_by_key(x, self._key, self.bias, self._outputs)
-        return _linear(x, self._packed, self.bias)
+        return calls.call(_linear, (x, self._packed, self.bias), {}, None)
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and (packed := self.__dict__.get("_packed")) is not None:
@@ -147,7 +148,7 @@ class PackedLinear(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self._packed is not None:
             destination[f"{prefix}weight"] = self._unpacked()
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -167,7 +168,7 @@ class PackedLinear(torch.nn.Module):
                 errors.append(f"size mismatch for {key}: {weight.shape}, not {self.weight.shape}")
             else:
                 self._pack(weight.detach().to("cpu", self._dtype))
-        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, unexpected, errors)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, unexpected, errors)
 
     def extra_repr(self) -> str:
         return "a tied weight" if self._packed is None else repr(self._packed)
@@ -185,7 +186,7 @@ class _StandIn(torch.Tensor):
         return made
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function._schema.is_mutable and isinstance(args[0], cls):

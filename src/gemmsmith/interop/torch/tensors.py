@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from gemmsmith.api.handle import current
 from gemmsmith.graph import dtypes
@@ -49,7 +50,7 @@ def to_array(tensor: torch.Tensor) -> Any:
 def to_tensor(value: Any) -> Any:
     """What is not an array, such as a `Quantized`, stays as it is."""
     if not isinstance(value, np.ndarray | np.generic):
-        return torch.from_dlpack(value) if hasattr(type(value), "__dlpack__") else value
+        return from_dlpack(value) if hasattr(type(value), "__dlpack__") else value
     array = np.asarray(value)
     if (dtype := torch_dtype(array.dtype)) in _BY_THEIR_BITS:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)

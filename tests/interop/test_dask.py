@@ -127,3 +127,8 @@ def test_a_search_on_a_cluster_keeps_its_memory_flat(client):
                 np.testing.assert_allclose(found, wanted, rtol=1e-6)
     assert indices.max() > 3_000_000
     assert peaks[1] - peaks[0] < 64 << 20
+
+
+def test_a_lazy_scalar():
+    a = da.from_array(A, 4)
+    assert_identical(gs.gemm(a, B, alpha=a[0].sum()).compute(), A[0].sum() * (A @ B))

@@ -106,3 +106,25 @@ def test_a_gradient_is_never_dropped_silently():
         gs.fuse(lambda x: gs.quantize(x, "int8", block=(1, 2)) @ x)(x).sum().backward()
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
         gs.matmul(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()), x.detach())
+
+
+def frozen_scale(x):
+    with torch.no_grad():
+        scale = (x @ x.T).abs().amax(1, keepdim=True)
+    return x / scale
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        frozen_scale,
+        lambda x: x + (x.round() * 3 - x).detach() * x.detach().T[0, 0],
+        lambda x: F.relu6(x) + F.hardtanh(x),
+        lambda x: x.std(1) + x.var(False),
+    ],
+)
+def test_gradients_that_stop_as_pytorchs_do(function):
+    x, fused = torch.tensor([[0.0, 6, 1, -1], [2, 2, 2, 2]], requires_grad=True), gs.fuse(function)
+    with torch.no_grad():
+        torch.testing.assert_close(fused(x), function(x))
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (fused, function)))

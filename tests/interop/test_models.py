@@ -74,8 +74,18 @@ def test_a_packed_weight_can_be_read_but_not_changed():
     before = layer.weight.detach().clone()
     gs.torch.optimize(layer)
     assert torch.equal(layer.weight + 0, before)
-    with pytest.raises(RuntimeError, match="cannot be changed in place"):
-        layer.weight.data.zero_()
+    assert layer.weight.T.tolist() == layer.weight.numpy().T.tolist() == before.T.tolist()
+    assert torch.equal(gs.matmul(torch.eye(3), layer.weight), before)
+    for change in (
+        lambda w: w.data.zero_(),
+        lambda w: w[0].zero_(),
+        lambda w: w.__setitem__(0, 0),
+        lambda w: setattr(w, "data", before),
+        lambda w: torch.add(before, 1, out=w),
+        nn.init.eye_,
+    ):
+        with pytest.raises(RuntimeError, match="cannot be changed in place"):
+            change(layer.weight)
 
 
 def test_gradients_still_reach_the_input():
@@ -167,3 +177,29 @@ def test_autocast_is_left_to_pytorch():
     model, x = small(), torch.randn(3, 64)
     with torch.autocast("cpu"):
         torch.testing.assert_close(compiled(model)[0](x), model(x))
+
+
+def test_results_that_are_aliases_stay_so():
+    def function(a):
+        y = a @ a
+        z = y.float()
+        z[0] = 7
+        return y, z
+
+    a = torch.randn(4, 4)
+    torch.testing.assert_close(compiled(function)[0](a), function(a))
+
+
+def test_one_result_has_a_gradient_with_respect_to_another():
+    a = torch.randn(4, 4, requires_grad=True)
+    y, z = compiled(lambda a: ((y := a @ a), y * 3))[0](a)
+    assert torch.autograd.grad(z.sum(), y)[0].unique().tolist() == [3]
+
+
+@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad])
+def test_transforms_are_left_to_pytorch(transform):
+    x, w = torch.randn(3, 4), torch.randn(4, 4)
+    function = transform(lambda x: (x @ w).tanh().sum())
+    torch.testing.assert_close(compiled(function)[0](x), function(x))
+    with pytest.raises(TypeError, match=r"under torch\.func"):
+        transform(lambda x: gs.matmul(x, w).sum())(x)

@@ -118,3 +118,30 @@ def test_odd_tensors():
 
 def test_importing_gemmsmith_imports_neither_library():
     processes.run("import sys, gemmsmith; assert not {'torch', 'dask'} & sys.modules.keys()")
+
+
+def through_aliases(x):
+    y = x @ x.mT
+    torch.relu_(F.dropout(y.float(), training=False)).add_(1)
+    return y[None].squeeze((0, 1))
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+@pytest.mark.parametrize("function", [through_aliases, F.softmax, lambda x: F.log_softmax(x[0])])
+def test_the_corners_of_pytorchs_functions(function):
+    x = whole(2, 3, 4)
+    torch.testing.assert_close(gs.fuse(function)(x), function(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: y.view(torch.int32),
+        lambda y: y.t_(),
+        lambda y: y.contiguous().add_(1) + y,
+        lambda y: y.detach().add_(y),
+    ],
+)
+def test_what_a_trace_cannot_follow_is_refused(function):
+    with pytest.raises(gs.FusionError):
+        gs.fuse(lambda x: function(x + 1))(whole(3, 3))

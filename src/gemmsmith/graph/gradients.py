@@ -18,13 +18,19 @@ from gemmsmith.graph.states import fields_of
 from gemmsmith.graph.traced import Traced
 
 
+def detached(x: Node) -> Node:
+    """The same values, through which no gradient passes."""
+    return node("positive", [x], x.shape, x.dtype, "detached") if dtypes.rank(x.dtype) else x
+
+
 def pulled_back(
     results: Sequence[Node], gradients: Sequence[Node | None], wanted: Sequence[Node]
 ) -> list[Node]:
     """The gradients of the `wanted` inputs, from those of the results. Call it while tracing."""
     order, active = in_order(results), set(wanted)
     for current in order:
-        if dtypes.rank(current.dtype) and not active.isdisjoint(current.args):
+        is_cut = current.op == "positive" and current.detail
+        if dtypes.rank(current.dtype) and not is_cut and not active.isdisjoint(current.args):
             active.add(current)
     totals: dict[Node, Any] = {}
 

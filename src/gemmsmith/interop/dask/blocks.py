@@ -46,10 +46,11 @@ class Compute:
 
     task: Task
 
-    def __call__(self, *blocks: Any) -> Any:
+    def __call__(self, *given: Any) -> Any:
+        blocks = [np.asarray(block) for block in given]  # a block with no axes may be a number
         if not (reduction := self.task.reduction):
             return np.asarray(_alone(_compute, self.task, blocks)[0])
-        *blocks, positions = blocks  # type: ignore[assignment]
+        positions = blocks.pop()
         fields = _alone(_compute, self.task, blocks)
         if reduction.kind.startswith(("arg", "largest", "smallest")):
             fields[1] += positions[0]

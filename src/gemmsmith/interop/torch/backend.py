@@ -13,6 +13,7 @@ from torch import fx
 import gemmsmith as gs
 from gemmsmith.interop.torch import calls
 from gemmsmith.interop.torch.modules import PACKED
+from gemmsmith.interop.torch.tensors import is_transformed
 
 _PRODUCTS = {
     "linear",
@@ -43,6 +44,8 @@ Region = list[fx.Node]
 
 def compile_graph(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """What cannot be fused is left to PyTorch, as it is."""
+    if any(is_transformed(node.meta.get("example_value")) for node in module.graph.nodes):
+        return module.forward
     for node in list(module.graph.nodes):
         if node.target is torch.ops.gemmsmith.linear.default:
             with module.graph.inserting_before(node):
@@ -127,7 +130,9 @@ def _replace(graph: fx.Graph, region: Region) -> bool:
     inner.output(tuple(copies[node] for node in outputs))
     fused = gs.fuse(fx.GraphModule(torch.nn.Module(), inner).forward)
     formats = [_memory_format(node.meta.get("example_value")) for node in outputs]
-    if not outputs or None in formats or not _agrees(fused, inputs, outputs):
+    if not outputs or None in formats or _are_linked(outputs):
+        return False
+    if not _agrees(fused, inputs, outputs):
         return False
 
     def run(*arguments: Any) -> list[torch.Tensor]:
@@ -146,6 +151,13 @@ def _replace(graph: fx.Graph, region: Region) -> bool:
     for node in reversed(region):
         graph.erase_node(node)
     return True
+
+
+def _are_linked(outputs: Sequence[fx.Node]) -> bool:
+    """Whether one may be another's alias or ancestor, which a fused call's results never are."""
+    examples = [node.meta["example_value"] for node in outputs]
+    storages = {x.untyped_storage()._cdata for x in examples}
+    return len(storages) < len(examples) or sum(x.requires_grad for x in examples) > 1
 
 
 def _memory_format(example: Any) -> torch.memory_format | None:

@@ -157,7 +157,8 @@ def _on_symbols(function: Callable[..., Any], is_ours: bool, /, *args: Any, **kw
     args, kwargs = resolved((args, kwargs))
     if is_ours:
         return function(*args, **kwargs)
-    return unwrapped(function(*wrapped(args), **wrapped(kwargs)))
+    with torch.inference_mode(False), torch.enable_grad():  # the trace serves every mode
+        return unwrapped(function(*wrapped(args), **wrapped(kwargs)))
 
 
 class _Recorded(torch.autograd.Function):

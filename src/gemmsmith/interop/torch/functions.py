@@ -103,6 +103,12 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     return x if max is None else _where(applied(np.greater, x, max), max, x)
 
 
+@_named("hardtanh")
+def _hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Any:
+    """On a bound, the gradient is 0."""
+    return _where(x <= min_val, min_val, _where(x >= max_val, max_val, x))
+
+
 @_named("where")
 def _where(condition: Any, x: Any, other: Any) -> Any:
     if as_node(condition).dtype != np.bool_:  # as a method, it takes `x` first
@@ -118,7 +124,7 @@ def _to(
     if not wanted:
         return x
     dtype = wanted[0].dtype if isinstance(wanted[0], Traced) else wanted[0]
-    return x.astype(numpy_dtype(dtype) if isinstance(dtype, torch.dtype) else dtype)
+    return x.astype(numpy_dtype(dtype) if isinstance(dtype, torch.dtype) else dtype, copy=False)
 
 
 def _reduced(
@@ -152,21 +158,33 @@ def _least(x: Any, dim: int) -> Any:
 def _var(
     x: Any, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
 ) -> Any:
-    return x.var(
-        _axes(dim), ddof=int(unbiased) if correction is None else correction, keepdims=keepdim
-    )
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    ddof = int(unbiased) if correction is None else correction
+    return x.var(_axes(dim), ddof=ddof, keepdims=keepdim)
+
+
+@_named("std")
+def _std(*args: Any, **kwargs: Any) -> Any:
+    """The gradient of equal values is 0, where the square root's would be NaN."""
+    variance = _var(*args, **kwargs)
+    return np.where(variance == 0, 0, np.sqrt(np.where(variance == 0, 1, variance)))
+
+
+def _softmax_axis(x: Any, dim: int | None) -> int:
+    return dim if dim is not None else 0 if x.ndim in (0, 1, 3) else 1
 
 
 @_named("log_softmax")
-def _log_softmax(x: Any, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Any:
-    x = _to(x, dtype)
+def _log_softmax(x: Any, dim: Any = None, dtype: Any = None, _stacklevel: int = 0) -> Any:
+    x, dim = _to(x, dtype), _softmax_axis(x, dim)
     shifted = x - x.max(dim, keepdims=True)
     return shifted - gs.logsumexp(shifted, dim, keepdims=True)
 
 
 @_named("softmax")
-def _softmax(x: Any, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Any:
-    x = _to(x, dtype)
+def _softmax(x: Any, dim: Any = None, dtype: Any = None, _stacklevel: int = 0) -> Any:
+    x, dim = _to(x, dtype), _softmax_axis(x, dim)
     powers = np.exp(x - x.max(dim, keepdims=True))
     return powers / powers.sum(dim, keepdims=True)
 
@@ -234,6 +252,19 @@ def _dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = Fals
     return x
 
 
+@_named("reshape", "view")
+def _reshape(x: Any, *shape: Any) -> Any:
+    if any(isinstance(each, torch.dtype) for each in shape):
+        raise refusal("a view of a tensor's bits as another dtype")
+    return x.reshape(*shape)
+
+
+@_named("squeeze")
+def _squeeze(x: Any, dim: Any = None) -> Any:
+    axes = range(x.ndim) if dim is None else np.ravel(dim).tolist()
+    return x.squeeze(tuple(axis for axis in axes if x.ndim and x.shape[axis] == 1))
+
+
 @_named("flatten")
 def _flatten(x: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
     return x.reshape(*x.shape[:start_dim], -1, *x.shape[end_dim:][1:])
@@ -282,14 +313,13 @@ FUNCTIONS |= {
         for x in ("relu", "sigmoid", "silu", "hardswish", "erf", "softplus")
     },
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), lambda a, b: gs.matmul(a, b)),
-    **dict.fromkeys(("reshape", "view"), lambda x, *shape: x.reshape(*shape)),
     **dict.fromkeys(("transpose", "swapaxes"), lambda x, dim0, dim1: x.swapaxes(dim0, dim1)),
-    **dict.fromkeys(("contiguous", "clone"), lambda x: x.copy()),
+    "clone": lambda x: x.copy(),
+    "contiguous": lambda x: x[...],  # it may be the tensor itself
     "softplus": lambda x: activated("softplus", x),
     "gelu": lambda x, approximate="none": gs.gelu(x, approximate),
     "leaky_relu": lambda x, negative_slope=0.01: activated("leaky_relu", x, negative_slope),
-    "hardtanh": lambda x, min_val=-1.0, max_val=1.0: _clamp(x, min_val, max_val),
-    "relu6": lambda x: _clamp(x, 0, 6),
+    "relu6": lambda x: _hardtanh(x, 0, 6),
     "rsqrt": lambda x: np.reciprocal(applied(np.sqrt, x)),
     "real": lambda x: x.real,
     "imag": lambda x: x.imag,
@@ -302,7 +332,6 @@ FUNCTIONS |= {
         _scaled(a @ b, alpha), _scaled(c, beta) if beta else 0
     ),
     "outer": lambda a, b: applied(np.multiply, a[:, None], b),
-    "std": lambda *args, **kwargs: np.sqrt(_var(*args, **kwargs)),
     "logsumexp": lambda x, dim, keepdim=False: gs.logsumexp(x, _axes(dim), keepdims=keepdim),
     "topk": lambda x, k, dim=-1, largest=True, sorted=True: Extremes(
         *gs.topk(x, k, dim, largest=largest)
@@ -313,7 +342,6 @@ FUNCTIONS |= {
     "t": lambda x: x.T,
     "permute": lambda x, *dims: x.transpose(*dims),
     "unsqueeze": lambda x, dim: np.expand_dims(x, dim),
-    "squeeze": lambda x, dim=None: x.squeeze(dim) if dim is None or x.shape[dim] == 1 else x,
     "size": lambda x, dim=None: torch.Size(x.shape) if dim is None else x.shape[dim],
     "dim": lambda x: x.ndim,
     "numel": lambda x: x.size,

@@ -10,11 +10,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 import gemmsmith as gs
 from gemmsmith.api.fused import named
 from gemmsmith.interop.torch import calls
+from gemmsmith.interop.torch.read_only import ReadOnly
 from gemmsmith.interop.torch.tensors import to_array, to_tensor
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -123,7 +123,8 @@ class PackedLinear(torch.nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and (packed := self.__dict__.get("_packed")) is not None:
-            return _StandIn(self, packed.shape[:: -1 if self._is_transposed else 1], self._dtype)
+            shape = packed.shape[:: -1 if self._is_transposed else 1]
+            return ReadOnly(self._unpacked, shape, self._dtype)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -172,26 +173,3 @@ class PackedLinear(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return "a tied weight" if self._packed is None else repr(self._packed)
-
-
-class _StandIn(torch.Tensor):
-    """Models ask a weight for its dtype on every call, so its values are unpacked only if used."""
-
-    _layer: PackedLinear
-
-    @staticmethod
-    def __new__(cls, layer: PackedLinear, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-        made: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
-        made._layer = layer
-        return made
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function._schema.is_mutable and isinstance(args[0], cls):
-            raise RuntimeError("a packed weight cannot be changed in place; use load_state_dict")
-        if function is torch.ops.aten.detach.default:
-            return cls(args[0]._layer, args[0].shape, args[0].dtype)
-        args, kwargs = tree_map_only(cls, lambda x: x._layer._unpacked(), (args, kwargs or {}))
-        return function(*args, **kwargs)

@@ -44,7 +44,7 @@ class Shortcut(NamedTuple):
 
 def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:
     """A key for these arguments, or None unless all are simple and need no gradient."""
-    if forward_ad._current_level >= 0:
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return None
     key: list[Any] = []
     for arg in args:

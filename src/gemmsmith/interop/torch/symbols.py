@@ -10,22 +10,33 @@ import torch
 
 from gemmsmith.api.foreign import map_tree
 from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.functions import FUNCTIONS, NAMES
 from gemmsmith.interop.torch.tensors import torch_dtype
 
+_VIEWS = ("t", "transpose", "swapaxes", "squeeze", "unsqueeze")
+
 
 class Symbol:
-    """A traced array with a tensor's methods and promotion. NumPy's functions take it too."""
+    """A traced array with a tensor's methods and promotion. NumPy's functions take it too.
+
+    What is made under `torch.no_grad` is cut off from gradients where it is first used outside.
+    """
 
     _is_traced = True
     device, is_cuda, is_cpu = torch.device("cpu"), False, True
 
     def __init__(self, traced: Traced) -> None:
-        self._traced = traced
+        self._traced, self._is_detached = traced, not torch.is_grad_enabled()
 
     def _joined(self) -> Traced:
-        return self._traced
+        is_cut = self._is_detached and torch.is_grad_enabled()
+        return self._traced.viewed(detached) if is_cut else self._traced
+
+    def detach(self) -> Symbol:
+        with torch.no_grad():
+            return Symbol(self._traced)
 
     @property
     def shape(self) -> torch.Size:
@@ -43,7 +54,7 @@ class Symbol:
         if name in ("T", "mT", "real", "imag", "ndim", "H", "mH", "itemsize"):
             if name.endswith("H"):
                 return getattr(self.conj(), name.replace("H", "T"))
-            return wrapped(getattr(self._traced, name))
+            return wrapped(getattr(self._joined(), name))
         if name == "astype":
             return partial(_apply, "to", self)
         if name.startswith("_") or not hasattr(torch.Tensor, name):
@@ -55,6 +66,8 @@ class Symbol:
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = NAMES.get(function.__name__, function.__name__)
+        if name.endswith("_") and name[:-1] in FUNCTIONS:
+            return _update(name[:-1], *args, **(kwargs or {}))
         if name not in FUNCTIONS:
             raise refusal(f"torch's {function.__name__}")
         options = dict(kwargs or {})
@@ -79,7 +92,7 @@ def wrapped(tree: Any) -> Any:
 
 
 def unwrapped(tree: Any) -> Any:
-    return map_tree(tree, lambda x: x._traced if isinstance(x, Symbol) else x)
+    return map_tree(tree, lambda x: x._joined() if isinstance(x, Symbol) else x)
 
 
 def _apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,12 +108,17 @@ def _apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _update(name: str, symbol: Symbol, /, *args: Any, **kwargs: Any) -> Symbol:
-    symbol._traced.overwrite(_apply(name, symbol, *args, **kwargs)._traced.node)
+    result = _apply(name, symbol, *args, **kwargs)
+    if name in _VIEWS:
+        raise refusal(f"the tensor method .{name}_", f"Use .{name}, which gives a view.")
+    if result._is_detached != symbol._is_detached:
+        raise refusal("an update in place across `no_grad` or `detach`", "Make a new tensor.")
+    symbol._traced.overwrite(result._traced.node)
     return symbol
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *args: wrapped(getattr(self._traced, name)(*unwrapped(args)))
+    return lambda self, *args: wrapped(getattr(self._joined(), name)(*unwrapped(args)))
 
 
 def _operator(name: str, how: str) -> Callable[..., Any]:

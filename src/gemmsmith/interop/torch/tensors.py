@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C import _functorch
 from torch.utils.dlpack import from_dlpack
 
 from gemmsmith.api.handle import current
@@ -33,10 +34,17 @@ def numpy_dtype(dtype: torch.dtype) -> dtypes.DType:
         raise TypeError(f"a tensor has dtype {dtype}, which is not supported") from None
 
 
+def is_transformed(value: Any) -> bool:
+    """Whether it is one of `vmap`'s or `grad`'s tensors, which have no memory of their own."""
+    return isinstance(value, torch.Tensor) and _functorch.is_functorch_wrapped_tensor(value)
+
+
 def to_array(tensor: torch.Tensor) -> Any:
     """It must not be lazily conjugated or negated."""
     if tensor.layout != torch.strided or tensor.is_nested or not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(f"only dense tensors are supported, not {tensor.layout} on {tensor.device}")
+    if is_transformed(tensor):
+        raise TypeError("gemmsmith does not run under torch.func; use a batch or torch.autograd")
     dtype, tensor = numpy_dtype(tensor.dtype), tensor.detach()
     if tensor.is_cuda:
         from gemmsmith.cuda.arrays import borrowed

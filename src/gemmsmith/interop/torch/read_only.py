@@ -1,0 +1,64 @@
+"""What a packed layer shows as its weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_any, tree_map_only
+
+_REFUSAL = "a packed weight cannot be changed in place; assign to it, or use load_state_dict"
+
+
+class ReadOnly(torch.Tensor):
+    """Models ask a weight for its dtype on every call, so its values are made only if used.
+
+    Its views are read-only too, since a write to a copy would be lost.
+    """
+
+    _values_of: Callable[[], torch.Tensor]
+
+    @staticmethod
+    def __new__(
+        cls,
+        values: Callable[[], torch.Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        **how: Any,
+    ) -> Any:
+        made: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, **how)
+        made._values_of = values
+        return made
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        parameters, kwargs = function._schema.arguments, kwargs or {}
+        given = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
+        written = [given.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write]
+        if tree_any(lambda x: isinstance(x, cls), written):
+            raise RuntimeError(_REFUSAL)
+        if function is torch.ops.aten.detach.default:
+            return cls(args[0]._values_of, args[0].shape, args[0].dtype, strides=args[0].stride())
+        args, kwargs = tree_map_only(cls, lambda x: x._values_of(), (args, kwargs))
+        result = function(*args, **kwargs)
+        return tree_map_only(torch.Tensor, cls._holding, result) if function.is_view else result
+
+    @classmethod
+    def _holding(cls, values: torch.Tensor) -> Any:
+        return cls(lambda: values, values.shape, values.dtype, strides=values.stride())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise RuntimeError(_REFUSAL)
+        super().__setattr__(name, value)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._values_of().numpy()
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self._values_of().tolist()

@@ -41,6 +41,7 @@ class Traced(NDArrayOperatorsMixin):
     """Stands in for an array while a function is traced, and records what is done to it."""
 
     def __init__(self, node: Node, memory: _Memory | None = None) -> None:
+        tracing.count_operation()
         self._node = node
         self._memory = memory or _Memory(node, writable=True)
         self._writes_seen = self._memory.writes

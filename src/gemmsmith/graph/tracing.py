@@ -15,6 +15,9 @@ from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.evaluate import evaluate
 from gemmsmith.graph.nodes import Node, in_order
 
+MOST_OPERATIONS = 20_000
+"""Each argument, view and result of a NumPy function counts as one."""
+
 
 @dataclass
 class Findings:
@@ -26,6 +29,7 @@ class Findings:
 
     ends: dict[Node, int] = field(default_factory=dict)
     scalar_arrays: list[Any] = field(default_factory=list)
+    operations: int = 0
 
     def hold_for(self, arrays: Sequence[Any]) -> bool:
         """Whether the trace serves these arrays too. Raises if their ends are not valid."""
@@ -43,6 +47,16 @@ def recording(arrays: Sequence[Any]) -> Iterator[Findings]:
         yield findings
     finally:
         _current.reset(token)
+
+
+def count_operation() -> None:
+    if found := _current.get(None):
+        found[0].operations += 1
+        if found[0].operations > MOST_OPERATIONS:
+            raise refusal(
+                f"a function of more than {MOST_OPERATIONS:,} operations",
+                "A Python loop is unrolled. Fuse its body, and call that in the loop.",
+            )
 
 
 def use_scalar_array(array: Any) -> None:

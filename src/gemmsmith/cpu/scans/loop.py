@@ -66,7 +66,7 @@ class _Cells:
         fields = source, target, lines, plan.sums, problem.how.exclusive, plan.ahead
         if self.tiles:
             return Triangles(*fields, self.atom, self.tiles)
-        return Shifts(*fields) if plan.walk == "simd" else SideBySide(*fields)
+        return Shifts(*fields) if plan.walk == "simd" else SideBySide(*fields, self.worker.check_in)
 
     def compute(self, walk: Walk, number: Value, slot: Int) -> None:
         plan, segments, how = self.plan, self.segments, self.plan.problem.how

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gemmsmith import ir
@@ -126,7 +127,9 @@ def _add_neighbours(vectors: list[Value]) -> Value:
 
 @dataclass(frozen=True)
 class SideBySide(Walk):
-    """Each lane has a line of its own, so a scan is plain addition."""
+    """Each lane has a line of its own, so a scan is plain addition. Its cells can be long."""
+
+    check_in: Callable[[Int], None]
 
     def clear(self, sums: Matrix) -> None:
         with loop(self.lines, step=LANES) as line:
@@ -159,4 +162,5 @@ class SideBySide(Walk):
             sums.store(0, line, running.value)
 
         with blocks(span, ir.select(self.lines > LANES, _ROWS_AT_ONCE, 1024)) as few:
+            self.check_in(16 * few.size * self.lines)
             by_vectors(self.lines, advance)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-models cute
+.PHONY: demo test lint bench sweep bench-models cute
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,9 @@ lint: .venv/dev.stamp
 # For example: make bench ROWS="plain linear-gelu" OPTIONS="--peers numpy,torch --verbose"
 bench: .venv/bench.stamp
 	@$(BIN)/python -m benchmarks $(ROWS) $(OPTIONS)
+
+sweep: .venv/dev.stamp
+	@$(BIN)/python -m benchmarks.sweep $(OPTIONS)
 
 bench-models: .venv/bench.stamp
 	@$(BIN)/python -m benchmarks.models encoders $(OPTIONS)

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from benchmarks import conv, fused, modes, narrow, peers, plain, quantized, reduce, scan, startup
 from benchmarks.race import Disqualified, race
@@ -42,6 +43,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=9, help="bursts for each contender (9)")
     parser.add_argument("--verbose", action="store_true", help="show each contender's time")
     parser.add_argument("--markdown", action="store_true", help="print tables for the docs")
+    parser.add_argument("--picture", type=Path, help="a file for a chart of the ratios")
     options = parser.parse_intermixed_args()
     for name in options.names:
         if name not in NAMES:
@@ -74,6 +76,10 @@ def main() -> int:
         measured = limits.measure(peers.CORES, options.rounds)
         report.limits(measured)
         report.races(outcomes, measured)
+    if options.picture:
+        from benchmarks.charts import draw_rows
+
+        draw_rows(options.picture, {x.row.name: x.ratio for x in outcomes if x.peer_seconds})
     if "startup" in wanted:
         report.startup(startup.measure(options.rounds))
     report.failures(failures)

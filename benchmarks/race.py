@@ -35,6 +35,10 @@ class Outcome:
     interference: float
     """How many cores other processes kept busy during the timing, on average."""
 
+    @property
+    def ratio(self) -> float:
+        return min(self.peer_seconds.values()) / self.seconds
+
 
 class Judge:
     """Holds a row's inputs and its float64 answer."""

@@ -84,8 +84,7 @@ def race_cells(outcome: Outcome) -> list[str]:
     target = f"{row.target:.2f}"
     if not times:
         return [row.name, ours, "", "", "", target, ""]
-    peer = min(times, key=times.__getitem__)
-    ratio = times[peer] / outcome.seconds
+    peer, ratio = min(times, key=times.__getitem__), outcome.ratio
     met = verdict(ratio >= row.target)
     return [row.name, ours, peer, milliseconds(times[peer]), f"{ratio:.2f}", target, met]
 

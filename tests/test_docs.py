@@ -1,9 +1,12 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+
+import gemmsmith as gs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,3 +40,13 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_reference_has_every_public_name_and_parameter():
+    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    for name in gs.__all__:
+        found = re.search(rf"`{name}(\(.*?\))?`", text)
+        assert found, name
+        if inspect.isfunction(function := getattr(gs, name)):
+            listed = re.findall(r"[( *](\w+)", found[1])
+            assert listed == list(inspect.signature(function).parameters), name

@@ -12,6 +12,7 @@ from gemmsmith.cpu.tiles import DotTiling
 from gemmsmith.cpu.tuning import Tweak
 
 _FEW_ROWS = 128
+_SHARE_OF_L3 = 12 << 20
 _EVERY_WIDTH = 128
 """A multiple of the width of every tile."""
 
@@ -76,6 +77,9 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
         if problem.columns > b_columns:  # a packed block of A waits in L3 for many blocks of B
             return 512, 1024, b_columns
         return max(fits_l2 // 2, 48), b_columns, b_columns
+    is_far = problem.evened().rows * problem.depth * size > _SHARE_OF_L3
+    if is_far and problem.columns > b_columns and not problem.reduces and not choice.packs_strips:
+        return 512, 1024, b_columns  # A would come from memory again for every block of B
     if problem.evened().rows <= _FEW_ROWS and problem.columns > b_columns:
         # Leave room in L2 for B's next block.
         b_columns = min(b_columns, fits_l2 // 2)

@@ -161,7 +161,8 @@ def candidates(
                 yield Rejection(name + suffix, found)
             else:
                 # With neither side thin, a transposed store misses more often than it is costed.
-                handicap = 1.08 if suffix and oriented.columns > 32 else 1.0
+                is_costly = suffix and oriented.columns > 32
+                handicap = 1 + 8 / max(problem.depth, 100) if is_costly else 1.0
                 method = found._replace(slowdown=found.slowdown * handicap)
                 yield Candidate(name + suffix, oriented, method)
 
@@ -239,12 +240,14 @@ def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method 
         return "B's scales must be applied as it is packed"
     atom = _atom(problem, target, rows=1)
     stride = max(abs(term.b.row_stride) for term in problem.terms)
-    longest, slowdown = _longest(problem, atom, caches), 1.05
+    strips = -(-problem.evened().rows // _TALLEST)
+    longest, slowdown = _longest(problem, atom, caches), 1.05 if strips <= 3 else 1.25
     if stride * problem.depth > caches.l1:
-        slowdown = 1.1
+        slowdown = 1.4 if strips > 1 and costs.shares_cache_sets(stride) else 1.1
         if stride >= 512:  # few enough rows to be followed as streams; fewer still from memory
             longest = 8 if stride * problem.depth > 32 * caches.l2 and problem.rows <= 8 else 32
-    tiling, packs_b = _outer_tiling(problem, atom, target), (False,) * len(problem.terms)
+    tiling = _snug(_outer_tiling(problem, atom, target), problem)
+    packs_b = (False,) * len(problem.terms)
     return Method(tiling, _packs_a(problem, atom, caches), packs_b, longest, slowdown)
 
 
@@ -276,6 +279,18 @@ def _outer_tiling(problem: Problem, atom: Atom, target: Target) -> OuterTiling:
     if rows > 4 and lanes < problem.columns <= panel - lanes:  # narrow tiles are tall
         return OuterTiling(atom, (8, 4, 2), (-(-problem.columns // lanes) * lanes, lanes))
     return replace(usual, heights=_heights(rows))
+
+
+def _snug(tiling: OuterTiling, problem: Problem) -> OuterTiling:
+    """One short tile across all of a deep and narrow B, which is then read only once."""
+    atom, is_plain = tiling.atom, not any(a.scales or b.scales for a, b, _ in problem.terms)
+    if problem.rows > 3 or problem.depth < 64 or atom.depth > 1 or not is_plain:
+        return tiling
+    if problem.columns >= tiling.width or is_batch_of_tiny(problem):
+        return tiling
+    vectors = -(-problem.columns // atom.lanes)
+    chains = 4 if problem.rows * vectors <= 2 else 2 if problem.rows * vectors <= 4 else 1
+    return replace(tiling, widths=(vectors * atom.lanes,) * 2, chains=chains)
 
 
 def _heights(rows: int) -> tuple[int, ...]:

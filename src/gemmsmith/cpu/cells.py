@@ -60,12 +60,15 @@ def _waste(choice: Candidate, blocks: Blocks, caches: Caches, threads: int, grid
     # Columns cut apart also put threads on neighbouring lines of the output.
     a_cost = cost(() if choice.packs_strips else method.packs_a, problem.rows) + 2
     b_cost = cost(method.packs_b, problem.columns)
-    # Short runs are slow along the rows of a streamed B, or of an output too large for the cache.
+    # Short runs are slow along the rows of a streamed B, or of the output.
     if choice.streams_b:
         is_in_memory = problem.cut or problem.columns * problem.depth * size > 16 * caches.l2
         a_cost += 500 if is_in_memory else 60
-    elif area * size > 4 * caches.l2:
-        a_cost += 2048 / max(problem.depth, 1)
+    else:
+        a_cost += (2048 if area * size > 4 * caches.l2 else 512) / max(problem.depth, 1)
+
+    if any(view.column_stride > abs(view.row_stride) > 0 for view in problem.views):
+        b_cost += 512 / max(problem.depth, 1)  # the output's runs go down the columns
 
     # A claim is a fixed share of the cells that are left, and joins its cells where it can.
     claims = min(cells, 2 * threads * (1 + math.log(max(cells / (2 * threads), 1))))

@@ -7,7 +7,7 @@ every candidate on random shapes on an AVX2 core.
 from __future__ import annotations
 
 from gemmsmith.cpu.scaling import period_of, scales_sums
-from gemmsmith.cpu.tiles import DotTiling, Tiling
+from gemmsmith.cpu.tiles import DotTiling, OuterTiling, Tiling
 from gemmsmith.graph.elementwise import TRANSCENDENTAL
 from gemmsmith.kernel.formats import Format
 from gemmsmith.kernel.problem import Problem
@@ -55,7 +55,8 @@ def _tile(tiling: Tiling, height: int, width: int, decoding: float) -> tuple[flo
     is_dot = isinstance(tiling, DotTiling)
     vectors = width if is_dot else width // atom.columns
     height //= atom.rows
-    step = max((height / 2 + decoding) * vectors, (height + vectors) / 2, _LATENCY)
+    chains = tiling.chains if isinstance(tiling, OuterTiling) else 1
+    step = max((height / 2 + decoding) * vectors, (height + vectors) / 2, _LATENCY / chains)
     if is_dot:  # its operands come from L2 as fast as L2 can give them
         return 1.2 * step, 2.5 * height * vectors + 20, atom.length
     return step, height * vectors * (2 if atom.splits_lanes else 1) + 10, atom.depth
@@ -94,10 +95,19 @@ def instructions(program: Program) -> int:
     )
 
 
+def shares_cache_sets(stride: int) -> bool:
+    """Whether lines this far apart compete for the same few places in L1."""
+    return abs(stride) > 2048 and (stride + 16) % 4096 <= 32
+
+
 def finishing(problem: Problem, lanes: int) -> float:
-    strided = sum(not 0 <= view.column_stride <= 2 * view.itemsize for view in problem.views)
+    strided = sum(
+        3 if shares_cache_sets(view.column_stride) else 1
+        for view in problem.views
+        if not 0 <= view.column_stride <= 2 * view.itemsize
+    )
     vectors = -(-problem.columns // lanes)
-    per_row = vectors * instructions(problem.epilogue) / 2 + 1.5 * strided * problem.columns
+    per_row = vectors * instructions(problem.epilogue) / 2 + 2 * strided * problem.columns
     per_row += 40 * len(problem.epilogue.reductions)
     return problem.matrices * problem.rows * (per_row + 8 * (problem.columns % lanes > 0))
 

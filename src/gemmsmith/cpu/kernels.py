@@ -66,4 +66,4 @@ def launch_record(plan: LaunchPlan) -> pool.Array:
     template, words = parameters.lift(plan.blueprint)
     address = cache.addresses(template, partial(generate, template), ["kernel"])["kernel"]
     sizes = plan.cells, plan.threads, plan.scratch_bytes
-    return pool.record(address, *sizes, words, plan.largest_claim)
+    return pool.record(address, *sizes, words, plan.largest_claim, plan.is_in_order)

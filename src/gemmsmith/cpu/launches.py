@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-_CYCLES_FOR_A_THREAD = 12_000
+_CYCLES_FOR_A_THREAD = 10_000
 """Less work than this is over before a second core has fetched its operands."""
 
 
@@ -20,6 +20,7 @@ class LaunchPlan:
     threads: int
     scratch_bytes: int
     zeroed_bytes: int = 0
+    is_in_order: bool = False  # a cell may wait for those before it
 
     @property
     def workspace_bytes(self) -> int:

@@ -13,6 +13,7 @@ from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.patches import Patches
 
 _ROWS_AHEAD = 8
+_SHORT_RUN = 16  # cache lines
 _RUN_BYTES = 1024
 """How much of each column is converted at once, on its way to being transposed."""
 
@@ -122,6 +123,7 @@ def _transpose(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: I
         with blocks(Span(0, columns), lanes) as vector:
             lines = [source.T.at(column, 0) for column in _clamped(vector, lanes)]
             write = target.at(0, vector.start)
+            _prefetch_short_runs(source.T.at(vector.start + 2 * lanes, 0), lanes, rows)
             with loop(done, step=side) as row:
                 pieces = [line.recoded(target.format, 0, row, side) for line in lines]
                 squares = [ir.join(pieces[i::side]) for i in range(side)]
@@ -131,6 +133,14 @@ def _transpose(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: I
         with loop(done, rows) as row:
             elements = [source.recoded(target.format, row, j, 1) for j in _clamped(vector, lanes)]
             target.address(row, vector.start).store(ir.join(elements))
+
+
+def _prefetch_short_runs(source: Matrix, rows: int, columns: Int) -> None:
+    """Runs that lie far apart end before the hardware has noticed them."""
+    per_line = 8 * ir.CACHE_LINE // source.format.bits
+    with ir.when(columns <= _SHORT_RUN * per_line), loop(columns + per_line, step=per_line) as j:
+        for i in range(rows):
+            source.address(i, j).prefetch()
 
 
 def _convert_and_transpose(

@@ -2,7 +2,8 @@
 
 The contract of a form's `multiply`:
 - `a` has one `Matrix` for each row of the tile, and `b` starts at the tile's first column.
-- It reads `depth` steps of K. With a `count`, it reads only that many columns of `b`.
+- It reads `depth` steps of K. With a `count`, it reads only that many columns of `b`; in an outer
+  tile, those reach into its last vector.
 - It may prefetch its share of what is `ahead`.
 - It returns each row's sums as vectors, left to right. Lanes beyond `count` are arbitrary.
 - An element's order of summation depends on `depth` alone, not on the size of its tile.
@@ -14,6 +15,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -77,7 +79,13 @@ class Tiling(ABC):
 
 @dataclass(frozen=True)
 class OuterTiling(Tiling):
-    """Each step of K adds a column of A times a row of B. B's rows must be contiguous."""
+    """Each step of K adds a column of A times a row of B. B's rows must be contiguous.
+
+    With several `chains`, steps take turns among that many sets of sums, which are added at the
+    end. A small tile would otherwise wait for each multiply-add in turn.
+    """
+
+    chains: int = 1
 
     def multiply(
         self,
@@ -90,22 +98,28 @@ class OuterTiling(Tiling):
     ) -> Sums:
         atom, starts = self.atom, range(0, width, self.atom.columns)
         groups = [a[i : i + atom.rows] for i in range(0, len(a), atom.rows)]
-        sums = [[Variable(atom.zero()) for _ in starts] for _ in groups]
+        sums = [[Variable(atom.zero()) for _ in starts] for _ in groups * self.chains]
         mask = None if b.panel_width and b.is_plain else count  # panels are padded
+        masks = [None] * (len(starts) - 1) + [None if mask is None else mask - starts[-1]]
+        is_mere_reading = len(a) <= 2 and b.itemsize >= 4  # which the hardware does best alone
+        prefetches_along = not (b.panel_width or is_mere_reading or ahead) and count is None
         word = max(atom.depth, b.format.fold if b.is_folded else 1)
         # Sums that are not updated in place wander between registers when unrolled, and spill.
         wanders = isinstance(atom, WordAtom) and not atom.instruction.is_fused
-        unrolls = _unrolls() and (word > atom.depth or not wanders)
+        unrolls = self.chains > 1 or (_unrolls() and (word > atom.depth or not wanders))
 
         def advance(k: Int, steps: Iterable[Int], live: Int | None = None) -> None:
             """`k` is the start of a word of B, and `steps` count from there."""
             a_here, b_here = [[row.at(0, k) for row in rows] for rows in groups], b.at(k, 0)
             tile = [[total.value for total in row] for row in sums]
             for step in steps:
-                if not b.panel_width and ahead is None and count is None:
+                if prefetches_along:
                     _prefetch_along(b_here.at(step, 0), atom.depth, width)
-                vectors = [atom.of_b(b_here, step, j, mask, live) for j in starts]
-                for i, rows in enumerate(a_here):
+                vectors = [
+                    atom.of_b(b_here, step, *at, live) for at in zip(starts, masks, strict=True)
+                ]
+                chain = step % self.chains if isinstance(step, int) else 0
+                for i, rows in enumerate(a_here, chain * len(groups)):
                     element = atom.of_a(rows, step, live)
                     for j, vector in enumerate(vectors):
                         tile[i][j] = atom.multiply_add(element, vector, tile[i][j])
@@ -129,7 +143,7 @@ class OuterTiling(Tiling):
             return stop
 
         done: Int = 0
-        if (len(a), width) == (self.height, self.width) and count is None:
+        if self.chains > 1 or ((len(a), width) == (self.height, self.width) and count is None):
             steps = max(UNROLL * atom.depth, word)
             if ahead is not None:
                 done = run(0, ir.select(ahead.is_due, depth & -steps, 0), steps, ahead.block)
@@ -140,10 +154,15 @@ class OuterTiling(Tiling):
         if atom.depth > 1:
             with ir.when(whole < depth):
                 advance(*_in_word(whole, word, atom), depth - whole)
-        return [row for totals in sums for row in atom.totals([total.value for total in totals])]
+        tile = [_added(sums[i :: len(groups)]) for i in range(len(groups))]
+        return [row for totals in tile for row in atom.totals(totals)]
 
     def vectors(self, width: int) -> list[int]:
         return [width] if self.atom.splits_lanes else [self.atom.lanes] * (width // self.atom.lanes)
+
+
+def _added(chains: Sequence[Sequence[Variable]]) -> list[Value]:
+    return [reduce(operator.add, (x.value for x in same)) for same in zip(*chains, strict=True)]
 
 
 def _in_word(k: Int, word: int, atom: Atom) -> tuple[Int, list[Int]]:

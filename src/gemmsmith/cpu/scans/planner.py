@@ -91,6 +91,7 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
         cycles=cycles,
         cells=groups * chunks,
         largest_claim=1 if has_relay else groups * chunks,
+        is_in_order=has_relay,
         threads=threads,
         scratch_bytes=2 * slot_bytes if walk == "side by side" else 0,
         zeroed_bytes=groups * slot_bytes if has_relay else 0,

@@ -6,8 +6,17 @@ from collections.abc import Callable
 
 from gemmsmith import ir
 from gemmsmith.cpu.threads import jobs
-from gemmsmith.cpu.threads.protocol import ASLEEP, BUSY, IDLE, OFFERED, Job, Pool, Seat
-from gemmsmith.ir import I32, PTR, Pointer, Value, branch, loop, repeat, when
+from gemmsmith.cpu.threads.protocol import (
+    ASLEEP,
+    BUSY,
+    COUNTER_BYTES,
+    IDLE,
+    OFFERED,
+    Job,
+    Pool,
+    Seat,
+)
+from gemmsmith.ir import I32, I64, PTR, Pointer, Value, branch, loop, repeat, when
 
 _SPIN = 500_000
 """Nanoseconds that an idle thread stays awake: enough to bridge the Python between two calls."""
@@ -19,7 +28,7 @@ def define(module: ir.Module) -> None:
 
     with ir.function(module, "join_team", [PTR]) as (address,):
         job = Job(Pointer(address))
-        jobs.take_part(job)
+        jobs.take_part(job, ir.call_address(job.thread_number.pointer(), I32).to(I64))
         with when(jobs.this_thread() == job.main_thread.get()):  # OpenMP's wait ignores Ctrl-C
             _wait(job, lambda: job.running.atomic_get() == 0)
 
@@ -30,18 +39,23 @@ def share(pool: Pool, job: Job) -> None:
     with when(job.threads.get() > 1):
         with when(pool.in_use.replace(0, 1)):
             alone.value = False
+            size = job.threads.get() * COUNTER_BYTES
+            job.claimed.set(counters := ir.stack(size))
+            with loop(size, step=COUNTER_BYTES) as offset:
+                ir.Cell(counters + offset).set(0)
             parallel = pool.openmp_parallel.pointer()
             with branch(parallel.is_null) as (ours, theirs):
                 with ours:
                     _share_with_seats(pool, job)
                 with theirs:
                     team, no_flags = pool.openmp_team.get().to(I32), ir.constant(0, I32)
+                    job.thread_number.set(pool.openmp_thread_number.get())
                     task = ir.address_of("join_team").address
                     ir.call_address(parallel, None, task, job.at.address, team, no_flags)
             pool.in_use.exchange(0)
     with when(alone.value):
         job.threads.set(1)
-        jobs.take_part(job)
+        jobs.take_part(job, 0)
 
 
 def _serve(seat: Seat) -> None:
@@ -54,7 +68,7 @@ def _serve(seat: Seat) -> None:
         with when(seat.state.replace(IDLE, ASLEEP)):
             ir.call("PyThread_acquire_lock", I32, seat.lock.pointer().address, ir.constant(1, I32))
         with when(seat.state.replace(OFFERED, BUSY)):
-            jobs.take_part(Job(seat.job.pointer()))
+            jobs.take_part(Job(seat.job.pointer()), seat.place.get())
             seat.state.exchange(IDLE)
 
 
@@ -65,7 +79,7 @@ def _share_with_seats(pool: Pool, job: Job) -> None:
         seat.job.set(job.at)
         with when(seat.state.exchange(OFFERED) == ASLEEP):
             ir.call("PyThread_release_lock", None, seat.lock.pointer().address)
-    jobs.take_part(job)
+    jobs.take_part(job, 0)
     with loop(helpers) as index:
         seat = pool.seat(index)
         seat.state.replace(OFFERED, IDLE)  # a thread that is slow to wake is not waited for

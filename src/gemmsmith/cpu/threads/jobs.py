@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gemmsmith import ir
-from gemmsmith.cpu.threads.protocol import Entry, Job, Launch, Worker
-from gemmsmith.ir import I32, I64, PTR, Pointer, Value, when
+from gemmsmith.cpu.threads.protocol import COUNTER_BYTES, Entry, Job, Launch, Worker
+from gemmsmith.ir import I32, I64, PTR, Int, Pointer, Value, when
 
 _FUEL = 1 << 21
 """Multiply-adds between looks at the clock: some 50 us of a large product."""
@@ -33,8 +33,8 @@ def define(module: ir.Module) -> None:
         check_signals(job)
         ir.leave(job.cancelled.atomic_get())
 
-    with ir.function(module, "take_part", [PTR]) as (address,):
-        _take_part(Job(Pointer(address)))
+    with ir.function(module, "take_part", [PTR, I64]) as (address, place):
+        _take_part(Job(Pointer(address)), place)
 
     with ir.function(module, "run_bundle", [PTR, I64, I64]) as (address, first, stop):
         _run_bundle(Worker(Pointer(address)), first, stop)
@@ -48,8 +48,9 @@ def check_signals(job: Job) -> None:
     ir.call("check_signals", None, job.at.address)
 
 
-def take_part(job: Job) -> None:
-    ir.call("take_part", None, job.at.address)
+def take_part(job: Job, place: Int) -> None:
+    """`place` is the thread's number, which is 0 for the caller."""
+    ir.call("take_part", None, job.at.address, ir.as_value(place))
 
 
 def this_thread() -> Value:
@@ -72,10 +73,10 @@ def _check_signals(job: Job) -> None:
             ir.call("PyEval_SaveThread", PTR)
 
 
-def _take_part(job: Job) -> None:
-    launch, threads = Launch(job.launch.pointer()), job.threads.get()
-    place = job.joined.increase(1)
-    with when(place >= threads):
+def _take_part(job: Job, place: Value) -> None:
+    """A thread starts at its own home, where the last call left data in its caches."""
+    launch = Launch(job.launch.pointer())
+    with when(place >= job.threads.get()):
         ir.leave()
     worker = Worker.on_stack(
         words=launch.at + Launch.size(),
@@ -85,17 +86,34 @@ def _take_part(job: Job) -> None:
         fuel=_FUEL,
         refuel=ir.address_of("refuel"),
     )
-    job.running.increase(1)
-    with _ieee_arithmetic(), ir.repeat() as leave_if:
-        first = job.next_cell.atomic_get()
-        left = launch.cells.get() - first
-        leave_if((left <= 0) | (job.cancelled.atomic_get() != 0))
-        # Claims shrink as the work runs out, so that all threads finish together.
-        claim = ir.lesser(ir.greater(left // (2 * threads), 1), launch.largest_claim.get())
-        stop = first + ir.select(threads == 1, left, claim)
-        with when(job.next_cell.replace(first, stop)):
-            ir.call_address(launch.kernel.pointer(), None, worker.at.address, first, stop)
-    job.running.increase(-1)
+
+    def compute(first: Int, stop: Value) -> None:
+        ir.call_address(launch.kernel.pointer(), None, worker.at.address, ir.as_value(first), stop)
+
+    with _ieee_arithmetic(), ir.branch(job.threads.get() == 1) as (alone, together):
+        with alone:
+            compute(0, launch.cells.get())
+        with together:
+            job.running.increase(1)
+            with ir.loop(place, place + launch.homes.get()) as turn:
+                with _claims(job, launch, turn % launch.homes.get()) as (first, stop):
+                    compute(first, stop)
+            job.running.increase(-1)
+
+
+@contextmanager
+def _claims(job: Job, launch: Launch, home: Value) -> Iterator[tuple[Value, Value]]:
+    """Claims shrink as a home's cells run out, so that all threads finish together."""
+    cells, homes = launch.cells.get(), launch.homes.get()
+    each, extra = cells // homes, cells % homes
+    start, size = home * each + ir.lesser(home, extra), each + ir.select(home < extra, 1, 0)
+    claimed = ir.Cell(job.claimed.pointer() + home * COUNTER_BYTES)
+    with ir.repeat() as leave_if:
+        taken = claimed.atomic_get()
+        leave_if((taken >= size) | (job.cancelled.atomic_get() != 0))
+        claim = ir.lesser(ir.greater((size - taken) // 2, 1), launch.largest_claim.get())
+        with when(claimed.replace(taken, taken + claim)):
+            yield start + taken, start + taken + claim
 
 
 def _run_bundle(worker: Worker, first: Value, stop: Value) -> None:

@@ -19,7 +19,10 @@ _PAUSE_SOFT = 1
 class Runtime:
     def __init__(self, path: str) -> None:
         library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
-        self.parallel = ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value or 0
+        self.parallel, self.thread_number = (
+            ctypes.cast(function, ctypes.c_void_p).value or 0
+            for function in (library.GOMP_parallel, library.omp_get_thread_num)
+        )
         self._pause = library.omp_pause_resource_all
 
     def dismiss_team(self) -> None:

@@ -56,6 +56,7 @@ class ThreadPool:
                 self._openmp = openmp.find()
             self._ready = max(self._ready, threads)
             self._set("openmp_team", self._ready)
+            self._set("openmp_thread_number", self._openmp.thread_number if self._openmp else 0)
             self._set("openmp_parallel", self._openmp.parallel if self._openmp else 0)
             while not self._openmp and self._seats < self._ready - 1 and self._start_thread():
                 self._seats += 1
@@ -67,7 +68,7 @@ class ThreadPool:
         if not lock:
             return False
         python_api("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
-        seat[: len(Seat.names)] = Seat.laid_out(lock=lock)
+        seat[: len(Seat.names)] = Seat.laid_out(lock=lock, place=self._seats + 1)
         start = python_api("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
         return bool(start(self._serve, seat.ctypes.data) != -1)
 
@@ -97,7 +98,13 @@ def the_pool() -> ThreadPool:
 
 
 def record(
-    kernel: int, cells: int, threads: int, scratch: int, words: ArrayLike, largest_claim: int = 0
+    kernel: int,
+    cells: int,
+    threads: int,
+    scratch: int,
+    words: ArrayLike,
+    largest_claim: int = 0,
+    in_order: bool = False,
 ) -> Array:
     """The first argument of `launch`."""
     header = Launch.laid_out(
@@ -106,6 +113,7 @@ def record(
         threads=threads,
         scratch_bytes=scratch,
         largest_claim=largest_claim or cells,
+        homes=1 if in_order else threads,
     )
     return np.concatenate([header, np.asarray(words, np.int64)])
 

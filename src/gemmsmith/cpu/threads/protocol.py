@@ -6,7 +6,7 @@ from gemmsmith import ir
 from gemmsmith.ir import Field, Int, Pointer, Struct
 
 MOST_THREADS = 256
-SEAT_BYTES = 2 * ir.CACHE_LINE  # lines are fetched in pairs
+SEAT_BYTES = COUNTER_BYTES = 2 * ir.CACHE_LINE  # lines are fetched in pairs
 
 # The states of a seat. Only its own thread leaves IDLE for ASLEEP or OFFERED for BUSY.
 IDLE, ASLEEP, OFFERED, BUSY = range(4)
@@ -20,6 +20,7 @@ class Launch(Struct):
     threads = Field()
     scratch_bytes = Field()
     largest_claim = Field()
+    homes = Field()  # the cells are in this many runs; with one, they are claimed in order
 
 
 class Entry(Struct):
@@ -41,8 +42,8 @@ class Job(Struct):
     python_state = Field()  # the caller's, while it has let go of the GIL
     next_signal_check = Field()
     cancelled = Field()
-    next_cell = Field()
-    joined = Field()
+    claimed = Field()  # for each home, how many of its cells are taken
+    thread_number = Field()  # OpenMP's function for it
     running = Field()
 
 
@@ -53,6 +54,7 @@ class Pool(Struct):
     seats = Field()
     openmp_parallel = Field()  # if not null, GOMP_parallel supplies the threads
     openmp_team = Field()
+    openmp_thread_number = Field()
     main_thread = Field()  # the identity of the one thread on which Python handles signals
     int_type = Field()
 
@@ -62,6 +64,7 @@ class Pool(Struct):
 
 class Seat(Struct):
     state = Field()
+    place = Field()  # its thread's number
     job = Field()
     lock = Field()  # a PyThread lock, released to wake the thread
 

@@ -59,7 +59,7 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
         return 256, columns, problem.columns if problem.reduces else columns
 
     if problem.is_depthwise:
-        columns = 1024
+        columns = 4096 if problem.terms[0].b.windows else 1024  # pixels are read in long runs
         return 256, columns, columns
 
     # Half of L2 holds the blocks of B, and half of L1 a strip's sums on their way to the epilogue.

@@ -127,8 +127,12 @@ def reading(
 
 def lanes_inside(axis: Axis, first: Int, lanes: int) -> Value:
     """Which of some neighbouring outputs meet the image, if the first meets this position."""
-    positions = ir.lane_numbers(lanes, ir.I64) * axis.slide.stride + first
-    return positions.view(ir.U64) < ir.as_value(axis.size).view(ir.U64)
+    stride = axis.slide.stride
+    bounds = [Variable(ir.as_value(ir.greater(edge - first, 0))) for edge in (0, axis.size)]
+    with when(stride > 1):
+        for bound in bounds:
+            bound.value = (bound.value + (stride - 1)) // stride
+    return between(bounds[0].value, bounds[1].value, lanes)
 
 
 def between(low: Int, high: Int, lanes: int) -> Value:

@@ -59,6 +59,11 @@ def fused_multiply_add(x: Number, y: Number, z: Number) -> Value:
     return _intrinsic("fma", x, y, z)
 
 
+def fenced(x: Value) -> Value:
+    """The same floats, which LLVM may not merge with the operation that uses them."""
+    return _intrinsic("arithmetic.fence", x) if x.type.is_float else x
+
+
 def absolute(x: Value) -> Value:
     if x.type.is_float:
         return _intrinsic("fabs", x)

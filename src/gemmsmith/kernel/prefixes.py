@@ -21,20 +21,14 @@ def prefixes(x: Value, size: int = LANES) -> Value:
     """
     for half in (1 << step for step in range((size - 1).bit_length())):
         lanes = [i - i % size % half - 1 if i % size & half else None for i in _lanes(x)]
-        x += _picked(x, lanes, -0.0)  # LLVM can drop an added -0.0
+        reach, totals = half * x.type.itemsize, x
+        if reach == 16 and LANES % size == 0:
+            # As one shuffle, AVX2's waits on an unrelated register, which halves the speed.
+            totals = ir.fenced(ir.shuffle(x, x, [i | (half - 1) for i in _lanes(x)]))
+            lanes = [i - half if i & half else None for i in _lanes(x)]
+        # LLVM can drop a whole register of added -0.0, but shifts in plain zeros for nothing.
+        x += _picked(totals, lanes, -0.0 if reach >= 32 else 0)
     return x
-
-
-def restarting_prefixes(x: Value, carry: Value, joined: Value) -> Value:
-    """Running sums from `carry`. A U16 has a bit for each lane that joins the one before it."""
-    for half in (1, 2, 4, 8):
-        lower_ends = ir.shuffle(x, x, [(i & -2 * half) + half - 1 for i in _lanes(x)])
-        upper = sum(1 << i for i in _lanes(x) if i & half)
-        x = ir.select((joined & upper).view(ir.BOOL), x + lower_ends, x)
-        # A restart in a lower half cuts all of the upper half off from whatever comes before.
-        ends = sum(1 << i for i in range(half - 1, LANES, 2 * half))
-        joined &= (joined & ends) * ((2 << half) - 2) | 0xFFFF - upper
-    return ir.select(joined.view(ir.BOOL), x + carry, x)
 
 
 def delayed(x: Value, size: int = LANES) -> Value:

@@ -12,7 +12,8 @@ import numpy as np
 
 from gemmsmith import ir
 from gemmsmith.cpu.atoms import Atom
-from gemmsmith.cpu.scans.planner import CHUNK, ScanBlueprint
+from gemmsmith.cpu.scans.planner import ScanBlueprint
+from gemmsmith.cpu.scans.stripes import scan_stripes
 from gemmsmith.cpu.scans.triangles import Tiles, Triangles
 from gemmsmith.cpu.scans.walks import Shifts, SideBySide, Walk
 from gemmsmith.cpu.threads.protocol import Worker
@@ -88,22 +89,12 @@ class _Cells:
         stop = unfinished if how.totals else ir.lesser(unfinished + 1, segments.count)
         if isinstance(walk, Shifts) and isinstance(how.size, int) and how.size:
             first = self._short_segments(walk, chunk, first, unfinished)
+        rest = chunk
         if type(walk) is Shifts and segments.ends and not how.totals:
-            walk.scan_ragged(chunk, self.carry, self._heads(chunk, first + 1, stop))
-        else:
-            self._each_segment(walk, chunk, first, stop)
+            rest = scan_stripes(walk, segments, chunk, self.carry)
+            first = segments.number_at(rest.start)
+        self._each_segment(walk, rest, first, stop)
         self.worker.check_in(16 * (chunk.size * walk.lines + stop - first))
-
-    def _heads(self, chunk: Span, first: Int, stop: Int) -> Pointer:
-        """A byte for each position, which is set where one of these segments starts."""
-        heads = ir.stack(CHUNK + ir.CACHE_LINE)
-        with loop(chunk.size, step=ir.CACHE_LINE) as offset:
-            (heads + offset).store(ir.constant(0, ir.U8.vector(ir.CACHE_LINE)))
-        with loop(first, stop) as segment:
-            # The clamp guards the stack against another thread that is changing the ends.
-            offset = ir.as_value(self.segments.start(segment) - chunk.start).view(ir.U64)
-            (heads + ir.lesser(offset, CHUNK)).store(ir.constant(1, ir.U8))
-        return heads
 
     def _each_segment(self, walk: Walk, chunk: Span, first: Int, stop: Int) -> None:
         with loop(first, stop) as segment:

@@ -123,7 +123,11 @@ def _streams(problem: ScanProblem, walk: str) -> bool:
         return False
     if walk == "side by side":
         return target.row_stride == target.itemsize and problem.shape[-2] % LANES == 0
-    is_whole = (size % LANES == 0 or LANES % size == 0 or size >= CHUNK) if size else walk == "simd"
+    is_whole = (
+        (size % LANES == 0 or LANES % size == 0 or size >= CHUNK)
+        if size
+        else walk == "simd" and not problem.ends
+    )
     return is_whole and abs(target.column_stride) == target.itemsize
 
 

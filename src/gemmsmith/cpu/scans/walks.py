@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gemmsmith import ir
 from gemmsmith.cpu.tiles import lane_totals
-from gemmsmith.ir import Int, Pointer, Span, Type, Value, Variable, blocks, loop
+from gemmsmith.ir import Int, Span, Type, Value, Variable, blocks, loop
 from gemmsmith.kernel import prefixes
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.prefixes import LANES, by_vectors
@@ -64,22 +64,6 @@ class Shifts(Walk):
 
     def keep(self, sums: Matrix, segment: Int) -> None:
         prefixes.store(self.target, segment, sums.load(0, 0))
-
-    def scan_ragged(self, span: Span, sums: Matrix, heads: Pointer) -> None:
-        """Scan many segments with no branch. `heads` has a byte that is set where each starts."""
-        running = Variable(sums.load(0, 0).splat(LANES))
-
-        def advance(offset: Int, count: Int | None) -> None:
-            joins = (heads + offset).load(ir.U8.vector(LANES)) == 0
-            x, carry = self._load(span.start + offset, count), running.value
-            result = prefixes.restarting_prefixes(x, carry, joins.view(ir.U16))
-            running.value = result[LANES - 1]
-            if self.exclusive:
-                earlier = ir.shuffle(carry, result, [0, *range(LANES, 2 * LANES - 1)])
-                result = ir.select(joins, earlier, 0)
-            prefixes.store(self.target, span.start + offset, result, count)
-
-        by_vectors(span.size, advance)
 
     def scan_short(self, start: Int, size: int) -> None:
         """Scan `LANES` segments of a size up to `LANES`, as many in a vector as fit."""

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cpu import candidates, planner, targets
+from gemmsmith.cpu import candidates, forms, planner, targets, tile_sizes
 from tests.cpu.memory import fenced
 from tests.support import assert_identical, normal, whole_numbers
 
@@ -29,7 +29,7 @@ def force(monkeypatch):
 
     def forced(form, function=lambda a, b: gs.matmul(a, b, split_k=1)):
         def only(problem, *context):
-            found = [c for c in candidates.candidates(problem, *context) if c.name == form]
+            found = [c for c in forms.candidates(problem, *context) if c.name == form]
             assert [type(c) for c in found] == [candidates.Candidate], found
             return found
 
@@ -47,7 +47,7 @@ def width_of(form, dtype):
     """The columns in a tile. Folding needs vectors with room for two columns."""
     if lanes_of(dtype) < 2 * FOLDS.get(form, 0):
         pytest.skip("this target's vectors are too short to fold")
-    panel = candidates.panel_width(targets.host(), np.dtype(dtype))
+    panel = tile_sizes.panel_width(targets.host(), np.dtype(dtype))
     return 4 if form == DOT else panel // FOLDS.get(form, 1)
 
 
@@ -114,6 +114,13 @@ def test_few_rows(force, form, heights):
     width, product = width_of(form, np.float32), force(form)
     for rows, columns in itertools.product(heights, range(2, 3 * width + 1)):
         check(product, *operands(form, rows, columns, 67))
+
+
+@pytest.mark.parametrize("vectors", [1, 3, 5])
+def test_one_row_by_a_deep_and_narrow_b(each_target, force, vectors):
+    widest, product = vectors * lanes_of(np.float32), force(IN_PLACE)
+    for columns, depth in ((widest, 64), (widest - 1, 2051)):
+        check(product, *operands(IN_PLACE, 1, columns, depth))
 
 
 @each_form

@@ -127,7 +127,12 @@ class Family:
         shape, axis = (size(rng, 40), size(rng, 600)), int(self.mode % 2)
         options = {"axis": axis, "reverse": self.mode > 3, "out_dtype": np.float32}
         options |= {"segment_size": 16 + size(rng, 50)} if self.mode in (2, 3) else {}
-        return gs.cumsum, options, [self.array(rng, 0, *shape)], shape
+        cuts = [ends(rng, size(rng, 60), shape[axis])] if self.mode in (1, 5) else []
+        return running_sums, options, [self.array(rng, 0, *shape), *cuts], shape
+
+
+def running_sums(x, ends=None, **options):
+    return gs.cumsum(x, ends=ends, **options)
 
 
 def in_groups(a, b, ends):

@@ -40,6 +40,11 @@ def test_ragged_segments(mean, method):
     check(whole_numbers(40_000), method=method, ends=np.array([16_384] * 3 + [32_768, 40_000]))
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "?"])
+def test_ragged_segments_of_other_dtypes(dtype):
+    check(whole_numbers(700).astype(dtype), forms=["back"], ends=ragged_ends(700, 30))
+
+
 @pytest.mark.parametrize("exclusive", [False, True])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_directions_in_place(exclusive, reverse):

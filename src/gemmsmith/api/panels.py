@@ -10,7 +10,7 @@ import numpy as np
 
 from gemmsmith.api.arrays import Array
 from gemmsmith.cpu import targets
-from gemmsmith.cpu.candidates import panel_width
+from gemmsmith.cpu.tile_sizes import panel_width
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.ir import CACHE_LINE

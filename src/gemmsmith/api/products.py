@@ -17,7 +17,7 @@ from gemmsmith.api.packed import Packed
 from gemmsmith.api.planar import Planar, planar_if_complex
 from gemmsmith.api.programs import NativeProgram
 from gemmsmith.api.quantized import Quantized
-from gemmsmith.cpu.candidates import SMALLEST_TRIANGLE
+from gemmsmith.cpu.forms import SMALLEST_TRIANGLE
 from gemmsmith.cpu.threads.pool import the_pool
 from gemmsmith.graph import dtypes, elementwise, products, views
 from gemmsmith.graph.dtypes import DType

@@ -26,7 +26,8 @@ from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.clustering import Tactics
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.orders import new_results
-from gemmsmith.kernel.schedule import NeedsUnpacking, schedule
+from gemmsmith.kernel.packed_inputs import NeedsUnpacking
+from gemmsmith.kernel.schedule import schedule
 from gemmsmith.kernel.steps import IndexCheck, Schedule
 
 Shortcut = tuple[Callable[..., bool], Array, Shape, DType, Plan]

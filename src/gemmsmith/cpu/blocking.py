@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 
 from gemmsmith.cpu.blueprint import Blocks
-from gemmsmith.cpu.candidates import MOST_ROWS_IN_PLACE, Candidate
+from gemmsmith.cpu.candidates import Candidate
+from gemmsmith.cpu.forms import MOST_ROWS_IN_PLACE
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.tiles import DotTiling
 from gemmsmith.cpu.tuning import Tweak

@@ -8,11 +8,13 @@ from functools import partial
 
 from gemmsmith.cpu import blocking, cells, costs
 from gemmsmith.cpu.blueprint import Blocks, Blueprint
-from gemmsmith.cpu.candidates import Candidate, Rejection, candidates, is_batch_of_tiny, panel_width
+from gemmsmith.cpu.candidates import Candidate, Rejection
+from gemmsmith.cpu.forms import candidates
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.launches import LaunchPlan, threads_for
 from gemmsmith.cpu.scratch import lay_out
 from gemmsmith.cpu.targets import Target
+from gemmsmith.cpu.tile_sizes import is_batch_of_tiny, panel_width
 from gemmsmith.cpu.tiles import OuterTiling
 from gemmsmith.cpu.tuning import UNTUNED, Tweak
 from gemmsmith.ir import map_leaves

@@ -14,24 +14,16 @@ from gemmsmith.graph.planes import Planes, split
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.clustering import Tactics, next_cluster, reach
 from gemmsmith.kernel.feature_maps import with_products_for_convolutions
-from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.fusion import Cluster, is_inlined
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.lowering import Lowering, Partial
 from gemmsmith.kernel.narrowing import narrowed
 from gemmsmith.kernel.operands import with_best_operands
+from gemmsmith.kernel.packed_inputs import NeedsUnpacking, PackedInputs, check_depth_cuts, unpacked
 from gemmsmith.kernel.problem import Problem, Stretches
 from gemmsmith.kernel.scans import ScanProblem
 from gemmsmith.kernel.splitting import split_deep_products
 from gemmsmith.kernel.steps import IndexCheck, Schedule, Temporary, Work
-
-
-class NeedsUnpacking(Exception):
-    """The packed input in this buffer is wanted as something other than a kernel's B."""
-
-    def __init__(self, buffer: int) -> None:
-        self.buffer = buffer
-
 
 _LONGEST_CHAIN = 32
 """Placing a node recurses through all that it waits for, so longer chains are placed in parts."""
@@ -41,36 +33,15 @@ def schedule(
     graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout], tactics: Tactics
 ) -> Schedule:
     stored, wanted = _in_real_numbers(graph, inputs, results)
-    packed = _Packed(stored)
+    packed = PackedInputs(stored)
     roots = with_best_operands([node for node, _ in wanted])
     roots = with_products_for_convolutions(roots, stored)
-    _check_depth_cuts(roots, packed)
+    check_depth_cuts(roots, packed)
     roots = split_deep_products(narrowed(roots, packed), packed.__contains__, tactics.is_uniform)
     aims = [(root, layout) for root, (_, layout) in zip(roots, wanted, strict=True)]
     scheduler = _Scheduler(stored, aims, len(inputs) + len(results), tactics)
     scheduler.run()
     return Schedule.of(scheduler.work, scheduler.temporaries, len(inputs) + len(results))
-
-
-class _Packed:
-    """The packed inputs, and the nodes that read them as codes."""
-
-    def __init__(self, stored: dict[Node, Layout]) -> None:
-        self.layouts = {node: layout for node, layout in stored.items() if layout.panel_width}
-
-    def layout(self, node: Node) -> Layout | None:
-        return self.layouts.get(node.args[0] if node.op == "dequantize" else node)
-
-    def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and self.layout(node) is not None
-
-
-def _check_depth_cuts(roots: Sequence[Node], packed: _Packed) -> None:
-    """A group may start anywhere along K, but a packed word must be read from its start."""
-    for node in in_order(roots):
-        layout = node.op == "matmul" and node.detail.cut == "depth" and packed.layout(node.args[1])
-        if layout and format_of(layout.dtype).fold > 1:
-            raise NeedsUnpacking(layout.buffer)
 
 
 def _in_real_numbers(
@@ -107,7 +78,7 @@ class _Scheduler:
         self.temporaries: list[Temporary] = []
         self._stored = stored
         self._tactics = tactics
-        self._packed = _Packed(stored)
+        self._packed = PackedInputs(stored)
         self._first_temporary = buffers
         self._largest_result = max(node.size for node, _ in results)
         self._taken: set[Node] = set()  # waiting for a kernel that is still being put together
@@ -166,7 +137,7 @@ class _Scheduler:
                     self._place(goal)
                 self._stored[node] = whole
             elif node.op == "checked":
-                self._stored[node] = _unpacked(self._place(node.args[0]))
+                self._stored[node] = unpacked(self._place(node.args[0]))
                 self.work.append(IndexCheck(self._stored[node], node.detail))
             else:
                 merged = self._launch(node)
@@ -181,13 +152,13 @@ class _Scheduler:
         return all(other.op != "matmul" for other in reach(node, self._stored))
 
     def _scan(self, node: Node, target: Layout) -> Layout:
-        source, *ends = (_unpacked(self._place(arg)) for arg in node.args)
+        source, *ends = (unpacked(self._place(arg)) for arg in node.args)
         self.work.append(ScanProblem.of(node, source, target, ends[0] if ends else None))
         return target
 
     def _view(self, node: Node) -> Layout:
         (source,) = node.args
-        viewed = _unpacked(self._place(source)).viewed(node)
+        viewed = unpacked(self._place(source)).viewed(node)
         viewed = viewed or self._place(_copy_of(source)).viewed(node)
         assert viewed is not None  # any shape can be a view of a contiguous copy
         return viewed
@@ -298,9 +269,3 @@ def _held_in(node: Node) -> DType:
 def _copy_of(node: Node) -> Node:
     """A node of its own for the same values, so that they can have a second place in memory."""
     return Node("cast", (node,), node.shape, node.dtype)
-
-
-def _unpacked(layout: Layout) -> Layout:
-    if layout.panel_width:
-        raise NeedsUnpacking(layout.buffer)
-    return layout

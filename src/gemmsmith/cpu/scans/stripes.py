@@ -8,7 +8,7 @@ from __future__ import annotations
 from gemmsmith import ir
 from gemmsmith.cpu.scans.planner import CHUNK
 from gemmsmith.cpu.scans.walks import Shifts
-from gemmsmith.ir import I8, Int, Pointer, Span, Type, Variable, loop, when
+from gemmsmith.ir import I8, Pointer, Span, Type, Value, Variable, loop, when
 from gemmsmith.kernel import prefixes
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.prefixes import LANES
@@ -64,7 +64,7 @@ def _prepared(
     return masks, starts
 
 
-def _advance(walk: Shifts, positions: list[Int], masks: Pointer, running: Variable) -> None:
+def _advance(walk: Shifts, positions: list[Value], masks: Pointer, running: Variable) -> None:
     """Take `LANES` steps of `_SIDE` stripes. Values are transposed while they are narrow."""
     source, target, bits = walk.source, walk.target, Type("i", walk.type.bits).vector(_SIDE)
     taken = source.format.carried if source.format.carried.is_float else walk.type

@@ -1,0 +1,43 @@
+"""Which inputs are packed, and which uses of them need the plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gemmsmith.graph.nodes import Node, in_order
+from gemmsmith.kernel.formats import format_of
+from gemmsmith.kernel.layout import Layout
+
+
+class NeedsUnpacking(Exception):
+    """The packed input in this buffer is wanted as something other than a kernel's B."""
+
+    def __init__(self, buffer: int) -> None:
+        self.buffer = buffer
+
+
+class PackedInputs:
+    """The packed inputs, and the nodes that read them as codes."""
+
+    def __init__(self, stored: dict[Node, Layout]) -> None:
+        self.layouts = {node: layout for node, layout in stored.items() if layout.panel_width}
+
+    def layout(self, node: Node) -> Layout | None:
+        return self.layouts.get(node.args[0] if node.op == "dequantize" else node)
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and self.layout(node) is not None
+
+
+def check_depth_cuts(roots: Sequence[Node], packed: PackedInputs) -> None:
+    """A group may start anywhere along K, but a packed word must be read from its start."""
+    for node in in_order(roots):
+        layout = node.op == "matmul" and node.detail.cut == "depth" and packed.layout(node.args[1])
+        if layout and format_of(layout.dtype).fold > 1:
+            raise NeedsUnpacking(layout.buffer)
+
+
+def unpacked(layout: Layout) -> Layout:
+    if layout.panel_width:
+        raise NeedsUnpacking(layout.buffer)
+    return layout

@@ -69,7 +69,7 @@ def size(rng, most):
 
 
 def ends(rng, groups, length):
-    return np.append(np.sort(rng.integers(0, length + 1, groups - 1)), length)
+    return fenced(np.append(np.sort(rng.integers(0, length + 1, groups - 1)), length))
 
 
 class Family:

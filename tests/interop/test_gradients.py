@@ -110,8 +110,15 @@ def test_a_gradient_is_never_dropped_silently():
 
 def frozen_scale(x):
     with torch.no_grad():
-        scale = (x @ x.T).abs().amax(1, keepdim=True)
-    return x / scale
+        scale, itself = (x @ x.T).abs().amax(1, keepdim=True), x.float()
+    return itself * x / scale
+
+
+def test_what_is_detached_has_no_gradient_at_all():
+    x, frozen = leaves((3, 3), (3, 3))
+    y, z = gs.fuse(lambda x, v: (x @ torch.detach(v), x.detach() * 2))(x, frozen)
+    y.sum().backward()
+    assert (x.grad is None, frozen.grad is None, z.requires_grad) == (False, True, False)
 
 
 @pytest.mark.parametrize(

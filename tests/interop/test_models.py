@@ -76,6 +76,10 @@ def test_a_packed_weight_can_be_read_but_not_changed():
     assert torch.equal(layer.weight + 0, before)
     assert layer.weight.T.tolist() == layer.weight.numpy().T.tolist() == before.T.tolist()
     assert torch.equal(gs.matmul(torch.eye(3), layer.weight), before)
+    for copied in (copy.deepcopy, torch.from_dlpack, lambda x: pickle.loads(pickle.dumps(x))):
+        assert torch.equal(copied(layer.weight.T), before.T)
+    with torch.inference_mode():
+        assert torch.equal(layer.weight.to(torch.float64).mul_(2), 2 * before.double())
     for change in (
         lambda w: w.data.zero_(),
         lambda w: w[0].zero_(),

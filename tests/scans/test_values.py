@@ -40,6 +40,11 @@ def test_ragged_segments(mean, method):
     check(whole_numbers(40_000), method=method, ends=np.array([16_384] * 3 + [32_768, 40_000]))
 
 
+@pytest.mark.parametrize("length", [127, 128, 129, 384, 16_384 + 128])
+def test_stripes_that_reach_the_end_of_a_line(length):
+    check(fenced(whole_numbers(length)), ends=fenced(ragged_ends(length, 30)))
+
+
 @pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "?"])
 def test_ragged_segments_of_other_dtypes(dtype):
     check(whole_numbers(700).astype(dtype), forms=["back"], ends=ragged_ends(700, 30))

@@ -73,7 +73,7 @@ class _ItemWork:
         for term, span in zip(problem.terms, spans, strict=True):
             a, b, rest = matrix(term.a).at(0, span.start), matrix(term.b).at(span.start, 0), None
             if scaling.scales_sums(problem):
-                a, b, rest = scaling.detached(plan.tiling.atom, scaling.period_of(term), a, b)
+                a, b, rest = scaling.taken_apart(plan.tiling.atom, scaling.period_of(term), a, b)
             self.a.append(a)
             self.b.append(b)
             self.scalings.append(rest)
@@ -135,7 +135,7 @@ class _ItemWork:
                             depth=segments[i].size,
                             resumed=ir.as_value(segment.start > 0),
                         )
-                        multiply_strip(plan.tiling, ir.detached(work), sink, is_last)
+                        multiply_strip(plan.tiling, ir.opaque(work), sink, is_last)
                     with when(is_last & (part.stop == columns.stop)):
                         self._finish(place, strip, planes)
 

@@ -61,7 +61,7 @@ class Scaling(NamedTuple):
         return bool(self.offset or self.zeros)
 
 
-def detached(
+def taken_apart(
     atom: Atom, period: int, a: Matrix, b: Matrix
 ) -> tuple[Matrix, Matrix, Scaling | None]:
     """The operands without what can wait for the sums, and that."""

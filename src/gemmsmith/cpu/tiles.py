@@ -16,6 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import cycle
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -96,77 +97,97 @@ class OuterTiling(Tiling):
         depth: Int,
         count: Int | None,
     ) -> Sums:
-        atom, starts = self.atom, range(0, width, self.atom.columns)
-        groups = [a[i : i + atom.rows] for i in range(0, len(a), atom.rows)]
-        sums = [[Variable(atom.zero()) for _ in starts] for _ in groups * self.chains]
-        mask = None if b.panel_width and b.is_plain else count  # panels are padded
-        masks = [None] * (len(starts) - 1) + [None if mask is None else mask - starts[-1]]
-        is_mere_reading = len(a) <= 2 and b.itemsize >= 4  # which the hardware does best alone
-        prefetches_along = not (b.panel_width or is_mere_reading or ahead) and count is None
-        word = max(atom.depth, b.format.fold if b.is_folded else 1)
-        # Sums that are not updated in place wander between registers when unrolled, and spill.
-        wanders = isinstance(atom, WordAtom) and not atom.instruction.is_fused
-        unrolls = self.chains > 1 or (_unrolls() and (word > atom.depth or not wanders))
-
-        def advance(k: Int, steps: Iterable[Int], live: Int | None = None) -> None:
-            """`k` is the start of a word of B, and `steps` count from there."""
-            a_here, b_here = [[row.at(0, k) for row in rows] for rows in groups], b.at(k, 0)
-            tile = [[total.value for total in row] for row in sums]
-            for step in steps:
-                if prefetches_along:
-                    _prefetch_along(b_here.at(step, 0), atom.depth, width)
-                vectors = [
-                    atom.of_b(b_here, step, *at, live) for at in zip(starts, masks, strict=True)
-                ]
-                chain = step % self.chains if isinstance(step, int) else 0
-                for i, rows in enumerate(a_here, chain * len(groups)):
-                    element = atom.of_a(rows, step, live)
-                    for j, vector in enumerate(vectors):
-                        tile[i][j] = atom.multiply_add(element, vector, tile[i][j])
-            for totals, values in zip(sums, tile, strict=True):
-                for total, value in zip(totals, values, strict=True):
-                    total.value = value
-
-        def run(first: Int, stop: Int, steps: int, prefetched: Matrix | None = None) -> Int:
-            with loop(first, stop, step=steps) as k:
-                if prefetched is not None:
-                    _prefetch_rows(
-                        prefetched, k >> (UNROLL.bit_length() - 1), steps // UNROLL, width
-                    )
-                if ahead is not None and ahead.strip is not None:
-                    _prefetch_strip(ahead.strip, k, steps)
-                if steps == atom.depth or unrolls:
-                    advance(k, range(0, steps, atom.depth))
-                else:
-                    with loop(k, k + steps, step=atom.depth) as step:
-                        advance(*_in_word(step, word, atom))
-            return stop
-
+        tile = _OuterTile(self, a, b, ahead, width, count)
         done: Int = 0
         if self.chains > 1 or ((len(a), width) == (self.height, self.width) and count is None):
-            steps = max(UNROLL * atom.depth, word)
+            turns = depth & -tile.turn
             if ahead is not None:
-                done = run(0, ir.select(ahead.is_due, depth & -steps, 0), steps, ahead.block)
-            done = run(done, depth & -steps, steps)
-        whole = depth & -atom.depth
-        with loop(done, whole, step=atom.depth) as k:
-            advance(*_in_word(k, word, atom))
-        if atom.depth > 1:
+                done = ir.select(ahead.is_due, turns, 0)
+                tile.take_turns(0, done, ahead.block)
+            tile.take_turns(done, turns)
+            done = turns
+        whole = depth & -self.atom.depth
+        tile.take_steps(done, whole)
+        if self.atom.depth > 1:
             with ir.when(whole < depth):
-                advance(*_in_word(whole, word, atom), depth - whole)
-        tile = [_added(sums[i :: len(groups)]) for i in range(len(groups))]
-        return [row for totals in tile for row in atom.totals(totals)]
+                tile.step(whole, live=depth - whole)
+        return tile.totals()
 
     def vectors(self, width: int) -> list[int]:
         return [width] if self.atom.splits_lanes else [self.atom.lanes] * (width // self.atom.lanes)
 
 
-def _added(chains: Sequence[Sequence[Variable]]) -> list[Value]:
-    return [reduce(operator.add, (x.value for x in same)) for same in zip(*chains, strict=True)]
+class _OuterTile:
+    """Generates the steps of one outer tile, whose sums stay in registers."""
 
+    def __init__(
+        self,
+        tiling: OuterTiling,
+        a: Sequence[Matrix],
+        b: Matrix,
+        ahead: Ahead | None,
+        width: int,
+        count: Int | None,
+    ) -> None:
+        self.atom = atom = tiling.atom
+        self.a = [a[i : i + atom.rows] for i in range(0, len(a), atom.rows)]
+        self.b, self.ahead, self.width = b, ahead, width
+        self.counts: dict[int, Int | None] = dict.fromkeys(range(0, width, atom.columns))
+        if count is not None and not (b.panel_width and b.is_plain):  # panels are padded
+            self.counts[width - atom.columns] = count - (width - atom.columns)
+        self.chains = [
+            [[Variable(atom.zero()) for _ in self.counts] for _ in self.a]
+            for _ in range(tiling.chains)
+        ]
+        self.word = max(atom.depth, b.format.fold if b.is_folded else 1)
+        self.turn = max(UNROLL * atom.depth, self.word)
+        is_mere_reading = len(a) <= 2 and b.itemsize >= 4  # which the hardware does best alone
+        self.prefetches_along = not (b.panel_width or is_mere_reading or ahead) and count is None
 
-def _in_word(k: Int, word: int, atom: Atom) -> tuple[Int, list[Int]]:
-    return (k, [0]) if word == atom.depth else (k & -word, [k & (word - 1)])
+    def advance(self, k: Int, steps: Iterable[Int], live: Int | None = None) -> None:
+        """`k` is the start of a word of B, and `steps` count from there."""
+        atom, a, b = self.atom, [[row.at(0, k) for row in x] for x in self.a], self.b.at(k, 0)
+        for step, sums in zip(steps, cycle(self.chains)):
+            if self.prefetches_along:
+                _prefetch_along(b.at(step, 0), atom.depth, self.width)
+            vectors = [atom.of_b(b, step, j, count, live) for j, count in self.counts.items()]
+            for rows, totals in zip(a, sums, strict=True):
+                element = atom.of_a(rows, step, live)
+                for vector, total in zip(vectors, totals, strict=True):
+                    total.value = atom.multiply_add(element, vector, total.value)
+
+    def step(self, k: Int, live: Int | None = None) -> None:
+        if self.word == self.atom.depth:
+            self.advance(k, [0], live)
+        else:
+            self.advance(k & -self.word, [k & (self.word - 1)], live)
+
+    def take_steps(self, first: Int, stop: Int) -> None:
+        with loop(first, stop, step=self.atom.depth) as k:
+            self.step(k)
+
+    def take_turns(self, first: Int, stop: Int, upcoming: Matrix | None = None) -> None:
+        """Several steps in each turn of the loop, with a share of the prefetching."""
+        atom = self.atom
+        # Sums that are not updated in place wander between registers when unrolled, and spill.
+        wanders = isinstance(atom, WordAtom) and not atom.instruction.is_fused
+        with loop(first, stop, step=self.turn) as k:
+            if upcoming is not None:
+                row = k >> (UNROLL.bit_length() - 1)
+                _prefetch_rows(upcoming, row, self.turn // UNROLL, self.width)
+            if self.ahead is not None and self.ahead.strip is not None:
+                _prefetch_strip(self.ahead.strip, k, self.turn)
+            if len(self.chains) > 1 or (_unrolls() and (self.word > atom.depth or not wanders)):
+                self.advance(k, range(0, self.turn, atom.depth))
+            else:
+                self.take_steps(k, k + self.turn)
+
+    def totals(self) -> Sums:
+        tile = [
+            [reduce(operator.add, (x.value for x in same)) for same in zip(*rows, strict=True)]
+            for rows in zip(*self.chains, strict=True)
+        ]
+        return [row for sums in tile for row in self.atom.totals(sums)]
 
 
 def _unrolls() -> bool:

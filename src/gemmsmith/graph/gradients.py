@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,15 +24,29 @@ def detached(x: Node) -> Node:
     return node("positive", [x], x.shape, x.dtype, "detached") if dtypes.rank(x.dtype) else x
 
 
+@lru_cache(maxsize=256)
+def sources(results: tuple[Node, ...]) -> list[frozenset[Node]]:
+    """For each result, the inputs that its gradient reaches."""
+    found = _sources(in_order(results))
+    return [found[result] for result in results]
+
+
+def _sources(order: Sequence[Node]) -> dict[Node, frozenset[Node]]:
+    found: dict[Node, frozenset[Node]] = {}
+    for current in order:
+        is_cut = not dtypes.rank(current.dtype) or (current.op == "positive" and current.detail)
+        own = frozenset([current] if current.op == "input" else [])
+        found[current] = frozenset() if is_cut else own.union(*map(found.__getitem__, current.args))
+    return found
+
+
 def pulled_back(
     results: Sequence[Node], gradients: Sequence[Node | None], wanted: Sequence[Node]
 ) -> list[Node]:
     """The gradients of the `wanted` inputs, from those of the results. Call it while tracing."""
-    order, active = in_order(results), set(wanted)
-    for current in order:
-        is_cut = current.op == "positive" and current.detail
-        if dtypes.rank(current.dtype) and not is_cut and not active.isdisjoint(current.args):
-            active.add(current)
+    order = in_order(results)
+    active = {node for node, own in _sources(order).items() if not own.isdisjoint(wanted)}
+    active.update(wanted)
     totals: dict[Node, Any] = {}
 
     def add(x: Node, gradient: Any) -> None:

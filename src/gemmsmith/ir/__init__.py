@@ -17,8 +17,8 @@ from gemmsmith.ir.functions import (
     address_of,
     call_address,
     context,
-    detached,
     function,
+    opaque,
     subroutine,
 )
 from gemmsmith.ir.lanes import (
@@ -117,7 +117,6 @@ __all__ = [
     "constants",
     "context",
     "copysign",
-    "detached",
     "fenced",
     "first_lane",
     "first_lanes",
@@ -139,6 +138,7 @@ __all__ = [
     "map_leaves",
     "multiply_add",
     "null",
+    "opaque",
     "part",
     "rarely",
     "repeat",

@@ -71,7 +71,7 @@ class Ambient(Value):
         return hoisted[self.name]
 
 
-def detached(record: Record) -> Record:
+def opaque(record: Record) -> Record:
     """With ambient values read now, so that calls which differ only in them share a subroutine."""
     return map_leaves(record, lambda x: Value(x.ll, x.type) if isinstance(x, Ambient) else x)
 

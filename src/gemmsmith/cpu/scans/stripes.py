@@ -5,6 +5,9 @@ A step is then one addition, and a new segment only a mask, so short ragged ones
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from gemmsmith import ir
 from gemmsmith.cpu.scans.planner import CHUNK
 from gemmsmith.cpu.scans.walks import Shifts
@@ -23,7 +26,8 @@ def scan_stripes(walk: Shifts, segments: Segments, chunk: Span, carry: Matrix) -
     lines = chunk.size // (_STRIPES * LANES)
     length = ir.greater((lines - 1) | 1, 0) * LANES  # odd, so that stripes differ in cache sets
     with when(length > 0):
-        masks, starts = _prepared(walk, segments, Span(chunk.start, length), carry)
+        stripe = Span(chunk.start, length)
+        masks, starts = _masks(segments, stripe), _starting_sums(walk, segments, stripe, carry)
         running = {
             first: Variable((starts + first * walk.type.itemsize).load(walk.type.vector(_SIDE)))
             for first in range(0, _STRIPES, _SIDE)
@@ -39,29 +43,41 @@ def scan_stripes(walk: Shifts, segments: Segments, chunk: Span, carry: Matrix) -
     return Span(chunk.start + _STRIPES * length, chunk.size - _STRIPES * length)
 
 
-def _prepared(
-    walk: Shifts, segments: Segments, first: Span, carry: Matrix
-) -> tuple[Pointer, Pointer]:
-    """A mask for each step and stripe, 0 where a segment ends; and each stripe's starting sum."""
-    length, size = first.size, walk.type.itemsize
-    masks, starts = ir.stack(CHUNK + ir.CACHE_LINE), ir.stack(_STRIPES * size)
+def _masks(segments: Segments, first: Span) -> Pointer:
+    """A byte for each step and stripe: 0 at a segment's last value, and otherwise all ones."""
+    length, masks = first.size, ir.stack(CHUNK + ir.CACHE_LINE)
     with loop(_STRIPES * length, step=ir.CACHE_LINE) as offset:
         (masks + offset).store(ir.constant(-1, I8.vector(ir.CACHE_LINE)))
-    segment = Variable(segments.number_at(first.start))
-    with loop(_STRIPES) as stripe:
-        start = first.start + stripe * length
-        (starts + stripe * size).store(carry.load(0, 0))
-        following = segments.number_at(start + length)
-        with loop(segment.value + 1, following + 1) as later:
+    with _each_stripe(segments, first) as (stripe, span, ending):
+        with loop(ending.start, ending.stop) as segment:
             # The clamp guards the stack against another thread that is changing the ends.
-            last = ir.as_value(segments.start(later) - 1 - start).view(ir.U64)
+            last = ir.as_value(segments.start(segment + 1) - 1 - span.start).view(ir.U64)
             step = ir.lesser(last, ir.as_value(length - 1).view(ir.U64)).view(ir.I64)
             (masks + step * _STRIPES + stripe).store(ir.constant(0, I8))
-        with when(following != segment.value):
-            walk.clear(carry)
+    return masks
+
+
+def _starting_sums(walk: Shifts, segments: Segments, first: Span, carry: Matrix) -> Pointer:
+    """For each stripe, the sum so far of the segment that it starts in."""
+    starts = ir.stack(_STRIPES * walk.type.itemsize)
+    with _each_stripe(segments, first) as (stripe, span, ending):
+        (starts + stripe * walk.type.itemsize).store(carry.load(0, 0))
+        with when(stripe < _STRIPES - 1):
+            with when(ending.size > 0):
+                walk.clear(carry)
+            walk.add(segments.part_in(ending.stop, span), carry)
+    return starts
+
+
+@contextmanager
+def _each_stripe(segments: Segments, first: Span) -> Iterator[tuple[Value, Span, Span]]:
+    """Its number, its positions, and the numbers of the segments that end in it."""
+    segment = Variable(segments.number_at(first.start))
+    with loop(_STRIPES) as stripe:
+        span = Span(first.start + stripe * first.size, first.size)
+        following = segments.number_at(span.stop)
+        yield stripe, span, Span(segment.value, following - segment.value)
         segment.value = following
-        walk.add(segments.part_in(following, Span(start, length)), carry)
-    return masks, starts
 
 
 def _advance(walk: Shifts, positions: list[Value], masks: Pointer, running: Variable) -> None:

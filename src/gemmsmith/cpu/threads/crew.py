@@ -13,6 +13,7 @@ from gemmsmith.cpu.threads.protocol import (
     IDLE,
     OFFERED,
     Job,
+    OpenMP,
     Pool,
     Seat,
 )
@@ -28,7 +29,8 @@ def define(module: ir.Module) -> None:
 
     with ir.function(module, "join_team", [PTR]) as (address,):
         job = Job(Pointer(address))
-        jobs.take_part(job, ir.call_address(job.thread_number.pointer(), I32).to(I64))
+        number = ir.call_address(OpenMP(job.openmp.pointer()).thread_number.pointer(), I32)
+        jobs.take_part(job, number.to(I64))
         with when(jobs.this_thread() == job.main_thread.get()):  # OpenMP's wait ignores Ctrl-C
             _wait(job, lambda: job.running.atomic_get() == 0)
 
@@ -43,13 +45,13 @@ def share(pool: Pool, job: Job) -> None:
             job.claimed.set(counters := ir.stack(size))
             with loop(size, step=COUNTER_BYTES) as offset:
                 ir.Cell(counters + offset).set(0)
-            parallel = pool.openmp_parallel.pointer()
-            with branch(parallel.is_null) as (ours, theirs):
+            job.openmp.set(pool.openmp.atomic_get())
+            with branch(job.openmp.pointer().is_null) as (ours, theirs):
                 with ours:
                     _share_with_seats(pool, job)
                 with theirs:
                     team, no_flags = pool.openmp_team.get().to(I32), ir.constant(0, I32)
-                    job.thread_number.set(pool.openmp_thread_number.get())
+                    parallel = OpenMP(job.openmp.pointer()).parallel.pointer()
                     task = ir.address_of("join_team").address
                     ir.call_address(parallel, None, task, job.at.address, team, no_flags)
             pool.in_use.exchange(0)

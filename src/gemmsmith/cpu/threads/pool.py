@@ -56,8 +56,7 @@ class ThreadPool:
                 self._openmp = openmp.find()
             self._ready = max(self._ready, threads)
             self._set("openmp_team", self._ready)
-            self._set("openmp_thread_number", self._openmp.thread_number if self._openmp else 0)
-            self._set("openmp_parallel", self._openmp.parallel if self._openmp else 0)
+            self._set("openmp", self._openmp.address if self._openmp else 0)
             while not self._openmp and self._seats < self._ready - 1 and self._start_thread():
                 self._seats += 1
                 self._set("seats", self._seats)

@@ -43,7 +43,7 @@ class Job(Struct):
     next_signal_check = Field()
     cancelled = Field()
     claimed = Field()  # for each home, how many of its cells are taken
-    thread_number = Field()  # OpenMP's function for it
+    openmp = Field()
     running = Field()
 
 
@@ -52,14 +52,20 @@ class Pool(Struct):
 
     in_use = Field()
     seats = Field()
-    openmp_parallel = Field()  # if not null, GOMP_parallel supplies the threads
+    openmp = Field()  # if not null, the `OpenMP` that supplies the threads
     openmp_team = Field()
-    openmp_thread_number = Field()
     main_thread = Field()  # the identity of the one thread on which Python handles signals
     int_type = Field()
 
     def seat(self, index: Int) -> Seat:
         return Seat(self.at + (index + 1) * SEAT_BYTES)
+
+
+class OpenMP(Struct):
+    """The functions of one runtime. It never changes, so no caller can mix those of two."""
+
+    parallel = Field()
+    thread_number = Field()
 
 
 class Seat(Struct):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from gemmsmith.api.handle import current
 from gemmsmith.api.plan import Plan
 from gemmsmith.graph import tracing
 from gemmsmith.graph.errors import refusal
-from gemmsmith.graph.gradients import pulled_back
+from gemmsmith.graph.gradients import pulled_back, sources
 from gemmsmith.graph.nodes import substituted
 from gemmsmith.graph.trace import Graph
 from gemmsmith.graph.traced import Traced, unpassed_array
@@ -169,7 +170,10 @@ class _Recorded(torch.autograd.Function):
         handle = current()
         results = tuple(map(to_tensor, prepared.program.run(handle, arrays, None)))
         handle.last_operation = prepared.program.plan
-        context.graph = prepared.graph
+        context.graph = graph = prepared.graph
+        wanted = set(compress(graph.inputs, context.needs_input_grad[2:]))
+        context.sources = [own & wanted for own in sources(tuple(graph.results))]
+        context.mark_non_differentiable(*compress(results, (not own for own in context.sources)))
         context.others = [None if isinstance(x, torch.Tensor) else x for x in inputs]
         context.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in inputs))
         context.set_materialize_grads(False)
@@ -178,10 +182,11 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
         saved = zip(context.saved_tensors, context.others, strict=True)
-        inputs, wanted = (
-            [other if x is None else x for x, other in saved],
-            context.needs_input_grad[2:],
-        )
+        inputs = [other if x is None else x for x, other in saved]
+        reached = set().union(*compress(context.sources, (x is not None for x in gradients)))
+        wanted = tuple(node in reached for node in context.graph.inputs)
+        if not reached:
+            return (None,) * (2 + len(inputs))
         found = iter(_backward(context.graph, wanted, inputs, gradients))
         return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
 

@@ -106,7 +106,7 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
 @_named("hardtanh")
 def _hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Any:
     """On a bound, the gradient is 0."""
-    return _where(x <= min_val, min_val, _where(x >= max_val, max_val, x))
+    return _to(_where(x <= min_val, min_val, _where(x >= max_val, max_val, x)), x.dtype)
 
 
 @_named("where")
@@ -301,6 +301,9 @@ _CASTS = {
     "int": torch.int32,
     "bool": torch.bool,
 }
+MAY_DO_NOTHING = {*_CASTS, "to", "type", "type_as", "contiguous", "dropout"}
+"""Unless the dtype changes, PyTorch gives the tensor itself, which `no_grad` does not detach."""
+
 FUNCTIONS |= {
     **{name: partial(_to, dtype=dtype) for name, dtype in _CASTS.items()},
     **{

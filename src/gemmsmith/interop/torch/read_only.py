@@ -44,7 +44,14 @@ class ReadOnly(torch.Tensor):
             return cls(args[0]._values_of, args[0].shape, args[0].dtype, strides=args[0].stride())
         args, kwargs = tree_map_only(cls, lambda x: x._values_of(), (args, kwargs))
         result = function(*args, **kwargs)
-        return tree_map_only(torch.Tensor, cls._holding, result) if function.is_view else result
+        if not function.is_view:
+            return result
+        memory = args[0].untyped_storage().data_ptr()  # `to` and `contiguous` may have copied it
+        return tree_map_only(
+            torch.Tensor,
+            lambda x: cls._holding(x) if x.untyped_storage().data_ptr() == memory else x,
+            result,
+        )
 
     @classmethod
     def _holding(cls, values: torch.Tensor) -> Any:
@@ -62,3 +69,12 @@ class ReadOnly(torch.Tensor):
 
     def tolist(self) -> Any:
         return self._values_of().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._values_of().__dlpack__(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._values_of().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self._values_of().clone()

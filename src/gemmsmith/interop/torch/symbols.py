@@ -12,7 +12,7 @@ from gemmsmith.api.foreign import map_tree
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.traced import Traced
-from gemmsmith.interop.torch.functions import FUNCTIONS, NAMES
+from gemmsmith.interop.torch.functions import FUNCTIONS, MAY_DO_NOTHING, NAMES
 from gemmsmith.interop.torch.tensors import torch_dtype
 
 _VIEWS = ("t", "transpose", "swapaxes", "squeeze", "unsqueeze")
@@ -30,9 +30,11 @@ class Symbol:
     def __init__(self, traced: Traced) -> None:
         self._traced, self._is_detached = traced, not torch.is_grad_enabled()
 
-    def _joined(self) -> Traced:
+    def _as_operand(self) -> Traced:
         is_cut = self._is_detached and torch.is_grad_enabled()
         return self._traced.viewed(detached) if is_cut else self._traced
+
+    _joined = _as_operand  # what the tracer asks of anything that stands for an array
 
     def detach(self) -> Symbol:
         with torch.no_grad():
@@ -54,7 +56,7 @@ class Symbol:
         if name in ("T", "mT", "real", "imag", "ndim", "H", "mH", "itemsize"):
             if name.endswith("H"):
                 return getattr(self.conj(), name.replace("H", "T"))
-            return wrapped(getattr(self._joined(), name))
+            return wrapped(getattr(self._as_operand(), name))
         if name == "astype":
             return partial(_apply, "to", self)
         if name.startswith("_") or not hasattr(torch.Tensor, name):
@@ -66,6 +68,8 @@ class Symbol:
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = NAMES.get(function.__name__, function.__name__)
+        if name == "detach":
+            return args[0].detach()
         if name.endswith("_") and name[:-1] in FUNCTIONS:
             return _update(name[:-1], *args, **(kwargs or {}))
         if name not in FUNCTIONS:
@@ -92,19 +96,22 @@ def wrapped(tree: Any) -> Any:
 
 
 def unwrapped(tree: Any) -> Any:
-    return map_tree(tree, lambda x: x._joined() if isinstance(x, Symbol) else x)
+    return map_tree(tree, lambda x: x._as_operand() if isinstance(x, Symbol) else x)
 
 
 def _apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     spelt = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes NumPy's spellings too
     options = {spelt.get(key, key): value for key, value in unwrapped(kwargs).items()}
     try:
-        return wrapped(FUNCTIONS[name](*unwrapped(args), **options))
+        result = wrapped(FUNCTIONS[name](*unwrapped(args), **options))
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
         reason = str(error).rpartition("() ")[2]
         raise refusal(f"torch's {name} with these arguments ({reason})") from None
+    if name in MAY_DO_NOTHING and result.dtype == args[0].dtype:
+        result._is_detached &= args[0]._is_detached
+    return result
 
 
 def _update(name: str, symbol: Symbol, /, *args: Any, **kwargs: Any) -> Symbol:
@@ -118,7 +125,7 @@ def _update(name: str, symbol: Symbol, /, *args: Any, **kwargs: Any) -> Symbol:
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *args: wrapped(getattr(self._joined(), name)(*unwrapped(args)))
+    return lambda self, *args: wrapped(getattr(self._as_operand(), name)(*unwrapped(args)))
 
 
 def _operator(name: str, how: str) -> Callable[..., Any]:

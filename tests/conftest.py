@@ -18,7 +18,9 @@ settings.load_profile("gemmsmith")
 
 
 def pytest_configure(config):
-    """Start from an empty kernel cache, and leave the user's own alone."""
+    """Start from an empty kernel cache, and leave the user's own alone. Workers share it."""
+    if hasattr(config, "workerinput"):
+        return
     folder = tempfile.mkdtemp(prefix="gemmsmith-tests-")
     os.environ["GEMMSMITH_CACHE_DIR"] = folder
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

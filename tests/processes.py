@@ -12,8 +12,6 @@ import os, signal, sys, threading, time
 import numpy as np
 import gemmsmith as gs
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
-
 def check(size=200, seed=0):
     "One product, large enough for several threads, against exact integers."
     a, b = np.random.default_rng(seed).integers(-3, 4, (2, size, size))

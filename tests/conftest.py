@@ -22,9 +22,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
-    """Start from an empty kernel cache, and leave the user's own alone. Workers share it."""
-    if hasattr(config, "workerinput"):
-        return
+    """Start from an empty kernel cache, and leave the user's own alone.
+
+    Each worker has its own, since tests count its entries to see what was compiled.
+    """
     folder = tempfile.mkdtemp(prefix="gemmsmith-tests-")
     os.environ["GEMMSMITH_CACHE_DIR"] = folder
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

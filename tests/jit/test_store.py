@@ -103,3 +103,10 @@ def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypat
     store.write("d", CODE)
     assert [name for name in "abcd" if store.read(name)] == ["a", "c", "d"]
     assert (folder / "notes.txt").exists()
+
+
+def test_many_small_entries_stay_near_the_limit(folder, monkeypatch):
+    monkeypatch.setattr(store, "SIZE_LIMIT", 200 * len(CODE))
+    for number in range(300):
+        store.write(str(number), CODE)
+        assert sum(path.stat().st_size for path in folder.iterdir()) < 1.05 * store.SIZE_LIMIT

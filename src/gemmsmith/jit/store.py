@@ -19,6 +19,8 @@ SIZE_LIMIT = 128 << 20
 _SUFFIX = ".kernel"
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
+_written_since_eviction: dict[Path, int] = {}
+
 
 def folder() -> Path | None:
     """Where the cache is. An empty GEMMSMITH_CACHE_DIR turns it off."""
@@ -56,7 +58,8 @@ def write(description: str, code: bytes) -> None:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(_checksum(path, code) + code)
         draft.replace(path)
-        _evict(path.parent)
+        if _is_due_for_eviction(path.parent, len(code)):
+            _evict(path.parent)
     except OSError:
         with suppress(OSError):
             draft.unlink()
@@ -103,6 +106,14 @@ def _checksum(path: Path, code: bytes) -> bytes:
 def _is_private(status: os.stat_result) -> bool:
     others_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid() and not others_write
+
+
+def _is_due_for_eviction(root: Path, size: int) -> bool:
+    """At a process's first write, and then seldom: listing a full cache takes tens of ms."""
+    written = _written_since_eviction.get(root, SIZE_LIMIT) + size
+    is_due = written > SIZE_LIMIT // 64
+    _written_since_eviction[root] = 0 if is_due else written
+    return is_due
 
 
 def _evict(root: Path) -> None:

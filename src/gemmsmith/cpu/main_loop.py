@@ -166,13 +166,9 @@ class _ItemWork:
             return None
         (row, column), height = upcoming, self.plan.tiling.height
         turn = ir.as_value(UNROLL - 1 - (row_stop - next_row + (height - 1)) // height)
-        a, b = (replace(x[term], scales=None, zeros=None) for x in (self.a, self.b))
         share = ir.greater(turn, 0) * segment.size // UNROLL
-        strip = a.at(next_row, segment.start) if self._copies_strips(a) else None
-        return Ahead(b.at(row + share, column), turn >= 0, strip)
-
-    def _copies_strips(self, a: Matrix) -> bool:
-        return self.plan.scratch.packs_strips and not isinstance(a, Patches)
+        b = replace(self.b[term], scales=None, zeros=None)
+        return Ahead(b.at(row + share, column), turn >= 0)
 
     def _stage(
         self, source: Matrix, region: Region | None, format: Format, rows: Span, columns: Span
@@ -182,11 +178,12 @@ class _ItemWork:
         if region is None:
             return block
         atom, packed = self.plan.tiling.atom, self._in_scratch(region, format)
+        is_image = isinstance(source, Patches)
         if source.panel_width:  # its panels may be wider, so the block may start inside one
             with blocks(columns, packed.panel_width) as panel:
                 there = packed.at(0, panel.start - columns.start)
                 pack(atom, source.at(rows.start, panel.start), there, rows.size, panel.size)
-        elif self._copies_strips(source) and not packed.panel_width:
+        elif self.plan.scratch.packs_strips and not (packed.panel_width or is_image):
             pack_strip(atom, block, packed, rows.size, columns.size)
         elif packed.has_contiguous_rows or packed.panel_width:
             pack(atom, block, packed, rows.size, columns.size)

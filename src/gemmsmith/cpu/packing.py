@@ -13,6 +13,7 @@ from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.patches import Patches
 
 _ROWS_AHEAD = 8
+_LEAST_STEP = 32  # elements in a turn of a copying loop
 _SHORT_RUN = 16  # cache lines
 _RUN_BYTES = 1024
 """How much of each column is converted at once, on its way to being transposed."""
@@ -41,8 +42,8 @@ def pack(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) ->
 
 @ir.subroutine
 def pack_strip(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
-    """`pack`, for a few contiguous rows that the tiles before have prefetched."""
-    _copy_rows(atom.length, source, target, rows, columns, prefetches=False)
+    """`pack`, for a few contiguous rows. It prefetches as many again, for the next strip."""
+    _copy_rows(atom.length, source, target, rows, columns, rows)
 
 
 def _pack_patches(atom: Atom, source: Patches, target: Matrix, rows: Int, columns: Int) -> None:
@@ -68,10 +69,10 @@ def _pack_patches(atom: Atom, source: Patches, target: Matrix, rows: Int, column
 
 
 def _copy_rows(
-    lanes: int, source: Matrix, target: Matrix, rows: Int, columns: Int, prefetches: bool = True
+    lanes: int, source: Matrix, target: Matrix, rows: Int, columns: Int, ahead: Int = _ROWS_AHEAD
 ) -> None:
     """Row by row, which is the order in which memory delivers the source fastest."""
-    step = target.panel_width if target.panel_width and not source.panel_width else lanes
+    step = lanes if source.panel_width else target.panel_width or max(lanes, _LEAST_STEP)
     whole = columns - columns % step
 
     def move(row: Int, column: Int, j: int, count: Int | None = None) -> None:
@@ -80,8 +81,7 @@ def _copy_rows(
 
     with loop(rows) as row:
         with loop(whole, step=step) as column:
-            if prefetches:
-                _prefetch(source.at(0, column), row + _ROWS_AHEAD, step)
+            _prefetch(source.at(0, column), row + ahead, step)
             for j in range(0, step, lanes):
                 move(row, column, j)
         with blocks(Span(whole, columns - whole), lanes) as vector:

@@ -32,18 +32,13 @@ _BYTES_AHEAD = 256
 
 
 class Ahead(NamedTuple):
-    """What to prefetch: the next `strip` of A, and if it `is_due`, part of the next `block` of B.
-
-    That part is `1 / UNROLL` as deep as the segment.
-    """
+    """Part of the next `block` of B, `1 / UNROLL` of a segment deep, to prefetch if it `is_due`."""
 
     block: Matrix
     is_due: Value
-    strip: Matrix | None
 
     def at(self, k: Int, column: Int) -> Ahead:
-        strip = self.strip and self.strip.at(0, k)
-        return Ahead(self.block.at(k // UNROLL, column), self.is_due, strip)
+        return Ahead(self.block.at(k // UNROLL, column), self.is_due)
 
 
 @dataclass(frozen=True)
@@ -131,7 +126,7 @@ class _OuterTile:
     ) -> None:
         self.atom = atom = tiling.atom
         self.a = [a[i : i + atom.rows] for i in range(0, len(a), atom.rows)]
-        self.b, self.ahead, self.width = b, ahead, width
+        self.b, self.width = b, width
         self.counts: dict[int, Int | None] = dict.fromkeys(range(0, width, atom.columns))
         if count is not None and not (b.panel_width and b.is_plain):  # panels are padded
             self.counts[width - atom.columns] = count - (width - atom.columns)
@@ -175,8 +170,6 @@ class _OuterTile:
             if upcoming is not None:
                 row = k >> (UNROLL.bit_length() - 1)
                 _prefetch_rows(upcoming, row, self.turn // UNROLL, self.width)
-            if self.ahead is not None and self.ahead.strip is not None:
-                _prefetch_strip(self.ahead.strip, k, self.turn)
             if len(self.chains) > 1 or (_unrolls() and (self.word > atom.depth or not wanders)):
                 self.advance(k, range(0, self.turn, atom.depth))
             else:
@@ -212,14 +205,6 @@ def _prefetch_rows(ahead: Matrix, first: Value, rows: int, width: int) -> None:
         turn = 0 if ahead.has_contiguous_rows else row & (min(per_line, width) - 1)
         for j in range(0, width, per_line):
             ahead.address(row - turn, turn + j).prefetch(level=2)
-
-
-def _prefetch_strip(strip: Matrix, k: Value, steps: int) -> None:
-    """Eight rows take turns, so that each is asked for once in every line."""
-    each = -(-8 * steps // _per_line(strip))
-    first = (k >> (steps.bit_length() - 1)) * each
-    for i in range(min(each, 8)):
-        strip.address((first + i) & 7, k).prefetch(level=2)
 
 
 def _per_line(matrix: Matrix) -> int:

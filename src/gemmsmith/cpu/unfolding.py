@@ -20,42 +20,45 @@ def unfold(lanes: int, source: Patches, target: Matrix, rows: Int, columns: Int)
 
 
 def _by_channels(lanes: int, source: Patches, target: Matrix, pixels: Span, depth: Span) -> None:
-    """A patch is runs of channels: one for each tap, or for each row of taps if it is dense."""
-    windows = source.windows
-    (*outer, last), channels = windows.axes, windows.channels
-    pieces, length = (
-        (1, channels * last.slide.taps) if windows.is_dense else (last.slide.taps, channels)
-    )
-    room = target.row_stride // target.itemsize
+    """A patch is pieces of channels: one for each tap, or for each row of taps if it is dense.
 
-    def bounds(x: Int) -> tuple[Int, Int]:
-        """What may be read of the piece at `x`. The next overwrites what follows a dense one."""
-        if windows.is_dense:
-            return -x * channels, (last.size - x) * channels
-        return 0, ir.select(last.has(x), length, 0)
+    A piece's last vector may run on past it, since the next piece overwrites that.
+    """
+    windows, type = source.windows, source.format.stored.vector(lanes)
+    (*outer, last), channels = windows.axes, windows.channels
+    pieces, reach = (1, last.slide.taps) if windows.is_dense else (last.slide.taps, 1)
+    length, room = channels * reach, target.row_stride // target.itemsize
 
     with source.runs(pixels) as run, taps(outer, run.outputs) as tap, loop(pieces) as piece:
         start = (tap.number * pieces + piece) * length - depth.start
-        with loop(ir.greater(-start, 0), ir.lesser(depth.size - start, length), step=lanes) as j:
-            column = target.at(run.pixels.start - pixels.start, start + j)
-            origin = run.image + tap.offset + j * windows.lane_step
-            first, final = (
-                last.position(run.outputs[-1] + i, piece) for i in (0, run.pixels.size - 1)
-            )
-            is_inside = (bounds(first)[0] <= j) & (j + lanes <= bounds(final)[1]) & tap.exists
-            is_inside &= (windows.is_dense or last.has(first)) & (start + j + lanes <= room)
-            with branch(is_inside) as (inside, otherwise):
-                with inside, loop(run.pixels.size) as i:
-                    at = origin + (first + i * last.slide.stride) * last.step
-                    bits = at.gather(source.format.stored.vector(lanes), windows.lane_step)
-                    column.address(i, 0).store(_recoded(bits, source, target))
-                with otherwise, loop(run.pixels.size) as i:
-                    x = first + i * last.slide.stride
-                    low, high = bounds(x)
+        first, stop = ir.greater(-start, 0), ir.lesser(depth.size - start, length)
+        with when(first < stop):
+            origin, leftmost = run.image + tap.offset, last.position(run.outputs[-1], piece)
+            rightmost = leftmost + (run.pixels.size - 1) * last.slide.stride
+            spills = _is_within(source, origin + rightmost * last.step, stop + lanes)
+            limit = ir.lesser(ir.select(spills, stop + (lanes - 1), stop), room - start)
+            unmasked = ir.select(tap.exists, first + ((limit - first) & -lanes), first)
+            with loop(run.pixels.size) as i:
+                x = leftmost + i * last.slide.stride
+                row = target.at(run.pixels.start - pixels.start + i, start)
+                patch = origin + x * last.step
+                done = ir.select((x >= 0) & (x <= last.size - reach), unmasked, first)
+                with loop(first, done, step=lanes) as j:
+                    bits = (patch + j * windows.lane_step).gather(type, windows.lane_step)
+                    row.address(0, j).store(_recoded(bits, source, target))
+                with ir.rarely(done < stop), loop(done, stop, step=lanes) as j:
+                    low, high = -x * channels, ir.lesser(last.size - x, reach) * channels
                     high = ir.select(tap.exists, high, low)
-                    bits = _read_between(source, origin + x * last.step, low - j, high - j, lanes)
+                    at = patch + j * windows.lane_step
+                    bits = _read_between(source, at, low - j, high - j, lanes)
                     count = ir.lesser(room - start - j, lanes)
-                    column.address(i, 0).store(_recoded(bits, source, target), count)
+                    row.address(0, j).store(_recoded(bits, source, target), count)
+
+
+def _is_within(source: Patches, at: Pointer, lanes: Int) -> Value:
+    """Whether so many lanes end before the array does."""
+    extent = source.windows.extent
+    return (at - source.base + lanes * source.windows.lane_step <= extent) & (extent > 0)
 
 
 def _read_between(source: Patches, at: Pointer, low: Int, high: Int, lanes: int) -> Value:

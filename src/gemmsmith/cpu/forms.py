@@ -143,7 +143,8 @@ def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method 
     if stride * problem.depth > caches.l1:
         slowdown = 1.4 if strips > 1 and costs.shares_cache_sets(stride) else 1.1
         if stride >= 512:  # few enough rows to be followed as streams; fewer still from memory
-            longest = 8 if stride * problem.depth > 32 * caches.l2 and problem.rows <= 8 else 32
+            is_in_memory = stride * problem.depth > 32 * caches.l2
+            longest = 8 if problem.rows <= (8 if is_in_memory else 2) else 32
     tiling = snug(outer_tiling(problem, atom, target), problem)
     packs_b = (False,) * len(problem.terms)
     return Method(tiling, _packs_a(problem, atom, caches), packs_b, longest, slowdown)

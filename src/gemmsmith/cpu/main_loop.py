@@ -18,7 +18,7 @@ from gemmsmith.cpu.blueprint import Blueprint, Region
 from gemmsmith.cpu.packing import pack, pack_strip
 from gemmsmith.cpu.scaling import Scaling
 from gemmsmith.cpu.sinks import Place, Sink, Stretch, drain
-from gemmsmith.cpu.strips import Strip, multiply_strip
+from gemmsmith.cpu.strips import Strip, multiply_strip, strips, tall_rows
 from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.cpu.tiles import UNROLL, Ahead
 from gemmsmith.ir import Int, Span, Value, blocks, when
@@ -102,6 +102,7 @@ class _ItemWork:
         for own in self.depths:
             depth = ir.greater(depth, own)
 
+        tall = tall_rows(plan.tiling, rows.size)
         with blocks(Span(0, depth), plan.blocks.depth) as segment:
             segments = [_within(segment, own) for own in self.depths]
             by_strips = plan.scratch.packs_strips
@@ -113,7 +114,7 @@ class _ItemWork:
                 b = self._stage_all(1, segments, repeat(part))
                 upcoming = _next_block(segment, part, columns, plan.problem.columns, is_last)
 
-                with blocks(Span(0, rows.size), plan.tiling.height) as strip:
+                with strips(plan.tiling, rows.size) as strip:
                     planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
                     sink = self.sink.at(rows.start + strip.start, part.start)
                     corner = rows.start + strip.start, segment.start, part.start
@@ -128,7 +129,7 @@ class _ItemWork:
                             a=a_here[i],
                             b=b[i],
                             sums=plane.at(0, part.start - columns.start),
-                            ahead=self._ahead(i, upcoming, segment, these.stop, rows.stop),
+                            ahead=self._ahead(i, upcoming, segment, strip.stop, tall),
                             scaling=rest and rest.at(*corner),
                             rows=strip.size,
                             columns=self._columns_wanted(part, rows.start + strip.stop),
@@ -161,7 +162,7 @@ class _ItemWork:
     def _ahead(
         self, term: int, upcoming: tuple[Int, Int], segment: Span, next_row: Int, row_stop: Int
     ) -> Ahead | None:
-        """The last few strips share the next block. Any sooner, it would push this one from L2."""
+        """The last few tall strips share the next block. Sooner, it would push this one from L2."""
         if not self.plan.looks_ahead:
             return None
         (row, column), height = upcoming, self.plan.tiling.height
@@ -206,14 +207,7 @@ class _ItemWork:
             block.across if program.reductions else None,
             plan.is_triangular,
         )
-        done: Int = 0
-        if plan.from_registers:
-            is_whole, in_tiles = strip.size == tiling.height, columns - columns % tiling.width
-            done = (
-                is_whole * in_tiles
-                if isinstance(is_whole, bool)
-                else ir.select(is_whole, in_tiles, 0)
-            )
+        done = columns - columns % tiling.width if plan.from_registers else 0
         with when(bool(program.reductions) or done < columns):
             drain(self.sink, (*planes, *buffers), self.column_states, place, done)
 

@@ -15,6 +15,7 @@ from gemmsmith.kernel.patches import Patches
 _ROWS_AHEAD = 8
 _LEAST_STEP = 32  # elements in a turn of a copying loop
 _SHORT_RUN = 16  # cache lines
+_NEAR = 4 * ir.CACHE_LINE
 _RUN_BYTES = 1024
 """How much of each column is converted at once, on its way to being transposed."""
 
@@ -116,29 +117,35 @@ def _prefetch(source: Matrix, row: Int, columns: int) -> None:
 
 def _transpose(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
     """From contiguous columns, a few rows at a time. Anything else goes element by element."""
-    done: Int = 0
-    if source.T.has_dense_rows:
-        side = min(16 // target.itemsize, lanes)
-        done = rows & -side
-        with blocks(Span(0, columns), lanes) as vector:
-            lines = [source.T.at(column, 0) for column in _clamped(vector, lanes)]
-            write = target.at(0, vector.start)
-            _prefetch_short_runs(source.T.at(vector.start + 2 * lanes, 0), lanes, rows)
-            with loop(done, step=side) as row:
-                pieces = [line.recoded(target.format, 0, row, side) for line in lines]
-                squares = [ir.join(pieces[i::side]) for i in range(side)]
-                for i, transposed in enumerate(ir.transpose_squares(squares)):
-                    write.at(row, 0).address(i, 0).store(transposed)
+    side = min(16 // target.itemsize, lanes)
+    has_squares = source.T.has_dense_rows and rows >= side
+
+    def square(lines: list[Matrix], write: Matrix, row: Int) -> None:
+        pieces = [line.recoded(target.format, 0, row, side) for line in lines]
+        squares = [ir.join(pieces[i::side]) for i in range(side)]
+        for i, transposed in enumerate(ir.transpose_squares(squares)):
+            write.at(row, 0).address(i, 0).store(transposed)
+
     with blocks(Span(0, columns), lanes) as vector:
-        with loop(done, rows) as row:
-            elements = [source.recoded(target.format, row, j, 1) for j in _clamped(vector, lanes)]
-            target.address(row, vector.start).store(ir.join(elements))
+        lines = [source.T.at(column, 0) for column in _clamped(vector, lanes)]
+        write = target.at(0, vector.start)
+        if has_squares is not False:
+            with ir.when(has_squares):
+                _prefetch_short_runs(source.T.at(vector.start + 2 * lanes, 0), lanes, rows)
+                with loop(rows & -side, step=side) as row:
+                    square(lines, write, row)
+                with ir.when(rows & (side - 1) != 0):  # it overlaps the square before
+                    square(lines, write, rows - side)
+        with ir.when(~ir.as_value(has_squares)), loop(rows) as row:
+            elements = [line.recoded(target.format, 0, row, 1) for line in lines]
+            write.address(row, 0).store(ir.join(elements))
 
 
 def _prefetch_short_runs(source: Matrix, rows: int, columns: Int) -> None:
     """Runs that lie far apart end before the hardware has noticed them."""
     per_line = 8 * ir.CACHE_LINE // source.format.bits
-    with ir.when(columns <= _SHORT_RUN * per_line), loop(columns + per_line, step=per_line) as j:
+    are_short = ir.as_value(columns <= _SHORT_RUN * per_line) & (source.row_stride > _NEAR)
+    with ir.when(are_short), loop(columns + per_line, step=per_line) as j:
         for i in range(rows):
             source.address(i, j).prefetch()
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.cpu.atoms import Sums
+from gemmsmith.cpu import sweeps
+from gemmsmith.cpu.sweeps import EachRow, Finish
 from gemmsmith.ir import Int, Span, Value, blocks, loop, when
 from gemmsmith.kernel.blockwise import by_blocks
 from gemmsmith.kernel.epilogue import Downwards, Epilogue, Fragment
@@ -25,8 +28,8 @@ _LONGEST_PIECE = 2048
 class Sink:
     """An epilogue and the matrices that it reads and writes.
 
-    With `from_registers`, whole tiles are finished as they come. Everything else waits in
-    scratch for `drain`.
+    With `from_registers`, tiles of the full width are finished as they come. Everything else
+    waits in scratch for `drain`.
     """
 
     program: Program
@@ -56,17 +59,16 @@ class Sink:
                     for j in range(width - 1, -1, -ir.CACHE_LINE // matrix.itemsize):
                         tile.address(i, j).prefetch()
 
-    def take(self, sums: Sums, column: Int, plane: Matrix) -> None:
-        """Run the first sweep on a whole tile's registers. Its only buffer is `plane`."""
-        tile, sweep = self.at(0, column), self.program.along[0]
+    def take(self, vectors: Sequence[Value], row: int, column: Int, plane: Matrix) -> None:
+        """Run the first sweep on a row of a tile's registers. Its only buffer is `plane`."""
+        sweep = self.program.along[0]
         assert isinstance(sweep, Sweep)
-        for i, vectors in enumerate(sums):
-            windows = [plane.at(i, column)] * len(self.program.windows)
-            epilogue = Epilogue(sweep.instructions, [*tile.at(i, 0).matrices, *windows])
-            together = len(vectors) & -len(vectors)  # only a power of two can be joined
-            for j in range(0, len(vectors), together):
-                row = ir.join(vectors[j : j + together])
-                epilogue.finish(Fragment(j * self.lanes, row.type.lanes, None, [row].__getitem__))
+        windows = [plane.at(row, column)] * len(self.program.windows)
+        epilogue = Epilogue(sweep.instructions, [*self.at(0, column).at(row, 0).matrices, *windows])
+        together = len(vectors) & -len(vectors)  # only a power of two can be joined
+        for j in range(0, len(vectors), together):
+            sums = ir.join(vectors[j : j + together])
+            epilogue.finish(Fragment(j * self.lanes, sums.type.lanes, None, [sums].__getitem__))
 
 
 class Stretch(NamedTuple):
@@ -94,22 +96,50 @@ def drain(
 
     `sink` starts at the product's corner, and `buffers` at the strip's.
     """
-    with loop(place.rows.size) as i:
+
+    def row(i: Int) -> _Row:
         index = place.rows.start + i
         downwards = place.down and Downwards(
             [state.at(place.down.number, place.columns.start) for state in states],
             index,
-            index == place.down.span.start,
+            ir.as_value(index == place.down.span.start),
         )
-        own = [buffer.at(i, 0) for buffer in buffers]
+        return _Row(sink.at(index, 0), [buffer.at(i, 0) for buffer in buffers], place, downwards)
+
+    if not (sink.program.reductions or place.is_triangular):
+        for sweep in sink.program.along:
+            assert isinstance(sweep, Sweep)
+            each_row = partial(_each_row, row, place, sweep)
+            _sweep_together(sink, each_row, done, place.columns.size)
+        return
+    with loop(place.rows.size) as i:
         if not place.is_triangular:
-            _Row(sink.at(index, 0), own, place, downwards).run(done)
+            row(i).run(done)
         else:
+            index, (start, size) = place.rows.start + i, place.columns
             mirrored = replace(sink, matrices=tuple(matrix.T for matrix in sink.matrices))
             for half, stop in ((sink, index + 1), (mirrored, index)):
-                start, size = place.columns
                 columns = Span(start, ir.greater(ir.lesser(stop - start, size), 0))
-                _Row(half.at(index, 0), own, place._replace(columns=columns), None).run(done)
+                part = place._replace(columns=columns)
+                replace(row(i), sink=half.at(index, 0), place=part).run(done)
+
+
+@contextmanager
+def _each_row(row: Callable[[Int], _Row], place: Place, sweep: Sweep) -> Iterator[Finish]:
+    with loop(place.rows.size) as i:
+        yield row(i).finisher(sweep, place.columns.start)
+
+
+def _sweep_together(sink: Sink, each_row: EachRow, first: Int, stop: Int) -> None:
+    """With no reduction along them, a strip's rows can share the work of finding each fragment."""
+    is_turned = any(
+        x.T.has_contiguous_rows and not (x.has_dense_rows or x.has_uniform_rows)
+        for x in sink.matrices
+    )
+    edge = (sweeps.by_columns if is_turned else sweeps.by_rows)(each_row, sink.lanes, first, stop)
+    # Only a cheap epilogue is worth a copy for each size of vector.
+    halves = sink.from_registers and sink.lanes <= 8 and not ir.machine_has("masked stores")
+    (sweeps.by_halves if halves else sweeps.masked)(each_row, sink.lanes, edge)
 
 
 @dataclass(frozen=True)
@@ -141,8 +171,7 @@ class _Row:
                 else:
                     self._reduce(part, ir.as_value(True), ir.as_value(True))
 
-    def _sweep(self, sweep: Sweep, origin: Int, first: Int = 0) -> None:
-        """Two vectors go at once, since a long epilogue is a chain that one cannot keep busy."""
+    def finisher(self, sweep: Sweep, origin: Int) -> Finish:
         windows = [
             replace(self.buffers[buffer].at(0, start), column_stride=step * self._size(buffer))
             for buffer, start, step in self.sink.program.windows
@@ -156,18 +185,21 @@ class _Row:
 
             epilogue.finish(Fragment(column, lanes, count, sums))
 
-        if is_fixed(sweep.width, 1):
+        return finish
+
+    def _sweep(self, sweep: Sweep, origin: Int, first: Int = 0) -> None:
+        finish, lanes = self.finisher(sweep, origin), self.sink.lanes
+
+        def this_row() -> nullcontext[Finish]:
+            return nullcontext(finish)
+
+        if sweep.width is None:
+            edge = sweeps.by_rows(this_row, lanes, first, self.place.columns.size)
+            sweeps.masked(this_row, lanes, edge)
+        elif is_fixed(sweep.width, 1):
             finish(0, 1, None)
-            return
-        lanes, stop = self.sink.lanes, self.place.columns.size
-        if sweep.width is not None:
-            whole, stop = first, sweep.width
         else:
-            whole = stop - ((stop - first) & (2 * lanes - 1))
-            with loop(first, whole, step=2 * lanes) as column:
-                finish(column, 2 * lanes, None)
-        with blocks(Span(whole, stop - whole), lanes) as edge:
-            finish(edge.start, lanes, edge.size)
+            sweeps.masked(this_row, lanes, Span(0, sweep.width))
 
     def _size(self, buffer: int) -> int:
         return self.buffers[buffer].itemsize

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -29,17 +31,42 @@ class Strip(NamedTuple):
     resumed: Value
 
 
+@contextmanager
+def strips(tiling: Tiling, rows: Int) -> Iterator[Span]:
+    """Run the body for each strip. The last two share their rows, to spare a very short one."""
+    if len(tiling.heights) == 1 or (isinstance(rows, int) and rows <= tiling.height):
+        with blocks(Span(0, rows), tiling.height) as strip:
+            yield strip
+        return
+    start, turn = ir.Variable(0), tall_rows(tiling, rows)
+    with ir.repeat() as leave_if:
+        first = start.value
+        leave_if(first >= rows)
+        size = ir.lesser(rows - first, ir.select(first < turn, *tiling.heights[:2]))
+        start.value = first + size
+        yield Span(first, size)
+
+
+def tall_rows(tiling: Tiling, rows: Int) -> Int:
+    """How many of these rows are in strips of the tallest tile."""
+    if len(tiling.heights) == 1:
+        return rows
+    tall, short, *_ = tiling.heights
+    rest = rows % tall
+    is_shared = ir.as_value(rows > tall) & (rest > 0) & (tall + rest <= 2 * short)
+    return rows - ir.select(rest > short, 0, rest) - ir.select(is_shared, tall, 0)
+
+
 def multiply_strip(tiling: Tiling, strip: Strip, sink: Sink, is_last: Value) -> None:
     """Run the shortest compiled height that covers the strip."""
     for height, lower in zip(tiling.heights, (*tiling.heights[1:], 0), strict=True):
         with when((strip.rows > lower) & (strip.rows <= height)):
-            ending = (sink, is_last) if height == tiling.height else None
-            _multiply(tiling, height, lower, strip, ending)
+            _multiply(tiling, height, lower, strip, sink, is_last)
 
 
 @ir.subroutine
 def _multiply(
-    tiling: Tiling, height: int, lower: int, strip: Strip, ending: tuple[Sink, Value] | None
+    tiling: Tiling, height: int, lower: int, strip: Strip, sink: Sink, is_last: Value
 ) -> None:
     # Rows that the strip may lack repeat its last row. Their sums land in padding.
     rows = [i if i <= lower else ir.lesser(strip.rows - 1, i) for i in range(height)]
@@ -52,8 +79,8 @@ def _multiply(
             reach += narrowest - 1  # its padding lets a wide tile take a wide remainder
         stop = reach - (reach - done) % width
         with loop(done, stop, step=width) as column:
-            if ending and width == tiling.width:
-                _main_tile(tiles, column, *ending)
+            if width == tiling.width:
+                _main_tile(tiles, lower, column, sink, is_last)
             else:
                 _keep(tiles.sums(column, width), strip, column)
         done = stop
@@ -96,7 +123,7 @@ class _Tiles:
         return self.tiling.multiply(a, b, ahead, width, span.size, count)
 
 
-def _main_tile(tiles: _Tiles, column: Value, sink: Sink, is_last: Value) -> None:
+def _main_tile(tiles: _Tiles, lower: int, column: Value, sink: Sink, is_last: Value) -> None:
     strip, height, width = tiles.strip, len(tiles.a), tiles.tiling.width
     with when(is_last):
         sink.prefetch(height, column, width)
@@ -104,10 +131,11 @@ def _main_tile(tiles: _Tiles, column: Value, sink: Sink, is_last: Value) -> None
     if not sink.from_registers:
         _keep(sums, strip, column)
         return
-    is_whole = (column + width <= strip.columns) & (strip.rows == height)
-    with branch(is_last & is_whole) as (finished, unfinished):
+    with branch(is_last & (column + width <= strip.columns)) as (finished, unfinished):
         with finished:
-            sink.take(sums, column, strip.sums)
+            for i, row in enumerate(sums):
+                with when(i <= lower or i < strip.rows):
+                    sink.take(row, i, column, strip.sums)
         with unfinished:
             _keep(sums, strip, column)
 

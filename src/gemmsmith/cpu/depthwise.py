@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from gemmsmith import ir
 from gemmsmith.cpu.sinks import Sink
 from gemmsmith.cpu.tiles import Tiling
-from gemmsmith.cpu.unfolding import Read, lanes_inside, reading
+from gemmsmith.cpu.unfolding import Lanes, Read, lanes_inside, reading
 from gemmsmith.ir import Int, Pointer, Span, Value, Variable, blocks, loop, when
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.patches import Patches, Run, taps
@@ -154,7 +154,7 @@ def _along_rows(
         totals = [Variable(ir.constant(0, type)) for _ in rows]
         with loop(last.slide.taps) as along:
             x = last.position(run.outputs[-1] + first, along)
-            mask = lanes_inside(last, x, type.lanes)
+            mask = Lanes.between(*lanes_inside(last, x), type.lanes).mask
             with taps(outer, run.outputs) as tap, when(tap.exists):
                 origin = planes + tap.offset + x * last.step
                 filter = weights.at(0, tap.number * last.slide.taps + along)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import Int, Pointer, Span, Value, Variable, blocks, branch, loop, when
@@ -11,6 +12,8 @@ from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.patches import Axis, Patches, taps
 
 Read = Callable[[Pointer], Value]
+
+_SIGN = -(2**31)
 
 
 def unfold(lanes: int, source: Patches, target: Matrix, rows: Int, columns: Int) -> None:
@@ -68,7 +71,7 @@ def _read_between(source: Patches, at: Pointer, low: Int, high: Int, lanes: int)
         with inside:
             bits.value = at.gather(type, step)
         with otherwise, when(ir.greater(low, 0) < ir.lesser(high, lanes)):
-            bits.value = at.gather_where(between(low, high, lanes), type, step)
+            bits.value = at.gather_where(Lanes.between(low, high, lanes).mask, type, step)
     return bits.value
 
 
@@ -82,7 +85,9 @@ def _by_pixels(lanes: int, source: Patches, target: Matrix, depth: Span, pixels:
         earlier = ir.first_lanes(lane, lanes)
         with loop(last.slide.taps) as along:
             x = last.position(run.outputs[-1] - lane, along)
-            inside = between(lane, lane + run.pixels.size, lanes) & lanes_inside(last, x, lanes)
+            left, right = lanes_inside(last, x)
+            left, right = ir.greater(left, lane), ir.lesser(right, lane + run.pixels.size)
+            inside = Lanes.between(left, right, lanes)
             with taps(outer, run.outputs) as tap:
                 number = tap.number * last.slide.taps + along
                 low, high = (whole + (number < rest).to(ir.I64) for whole, rest in (first, stop))
@@ -96,7 +101,8 @@ def _by_pixels(lanes: int, source: Patches, target: Matrix, depth: Span, pixels:
                         at = column.address(channel * count + number - depth.start, 0)
                         at.store(ir.select(earlier, at.load(bits.type), bits))
 
-                reading(source, origin, Span(low, high - low), inside & tap.exists, move)
+                mask = inside._replace(count=ir.select(tap.exists, inside.count, 0)).mask
+                reading(source, origin, Span(low, high - low), mask, move)
 
 
 def reading(
@@ -128,19 +134,31 @@ def reading(
             use(masked)
 
 
-def lanes_inside(axis: Axis, first: Int, lanes: int) -> Value:
-    """Which of some neighbouring outputs meet the image, if the first meets this position."""
+def lanes_inside(axis: Axis, first: Int) -> tuple[Value, Value]:
+    """The start and stop of the outputs that meet the image, if the first meets this position."""
     stride = axis.slide.stride
     bounds = [Variable(ir.as_value(ir.greater(edge - first, 0))) for edge in (0, axis.size)]
     with when(stride > 1):
         for bound in bounds:
             bound.value = (bound.value + (stride - 1)) // stride
-    return between(bounds[0].value, bounds[1].value, lanes)
+    return bounds[0].value, bounds[1].value
 
 
-def between(low: Int, high: Int, lanes: int) -> Value:
-    low, high = (ir.greater(ir.lesser(x, lanes), 0) for x in (low, high))
-    return ir.first_lanes(high, lanes) & ~ir.first_lanes(low, lanes)
+class Lanes(NamedTuple):
+    """Neighbouring lanes. Their mask is one comparison, as AVX2 is slow to combine masks."""
+
+    numbers: Value  # counted from the first of them, so that those before it wrap round
+    count: Value
+
+    @classmethod
+    def between(cls, low: Int, high: Int, lanes: int) -> Lanes:
+        low, high = (ir.greater(ir.lesser(x, lanes), 0) for x in (low, high))
+        first, count = (ir.as_value(x).to(ir.I32) for x in (low, ir.greater(high - low, 0)))
+        return cls((ir.lane_numbers(lanes) - first) ^ _SIGN, count)
+
+    @property
+    def mask(self) -> Value:
+        return self.numbers < (self.count ^ _SIGN)
 
 
 def _recoded(bits: Value, source: Matrix, target: Matrix) -> Value:

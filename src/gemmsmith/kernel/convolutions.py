@@ -60,8 +60,9 @@ def lowered(
 ) -> tuple[Form | None, Node]:
     """The same values from products, in a flat form if there is one."""
     how: Convolution = conv.detail
-    if how.groups > 1 and _has_thin_groups(conv) and a.node.size <= _MOST_COPIED:
-        a, b = _with_channels_first(a), _with_channels_first(b) if how.kind == "weight" else b
+    largest = max(a.node.size, b.node.size)
+    if (is_last := _better_layout(conv)) is not None and largest <= _MOST_COPIED:
+        a, b = _laid_out(a, is_last), _laid_out(b, is_last) if how.kind == "weight" else b
     if how.kind == "weight":
         return None, _weight_gradient(conv, a, b)
     if how.kind == "forward":
@@ -77,18 +78,24 @@ def lowered(
     return _input_gradient(conv, a, b.node)
 
 
-def _has_thin_groups(conv: Node) -> bool:
-    """Whether a group has too few channels to fill vectors, and too many for the direct kernel."""
-    outputs, inputs, *_ = conv.shape if conv.detail.kind == "weight" else conv.args[1].shape
-    outputs //= conv.detail.groups
-    is_direct = {"forward": inputs, "input": outputs, "weight": inputs * outputs}[
-        conv.detail.kind
-    ] == 1
-    return not is_direct and min(inputs, outputs) < 16
+def _better_layout(conv: Node) -> bool | None:
+    """Whether channels should be last, where groups are so thin that copying an image pays."""
+    kind, groups = conv.detail.kind, conv.detail.groups
+    outputs, inputs, *_ = conv.shape if kind == "weight" else conv.args[1].shape
+    outputs //= groups
+    fewest = min(inputs, outputs)
+    if groups == 1 or fewest > 16:
+        return None
+    if kind == "weight":  # with channels first, each vector of pixels serves too few of them
+        return fewest >= 8 or inputs * outputs == 1
+    is_direct = (inputs if kind == "forward" else outputs) == 1
+    return None if is_direct or fewest == 16 else False
 
 
-def _with_channels_first(x: Image) -> Image:
-    return Image(copy_of(x.node), False) if x.is_channels_last else x
+def _laid_out(x: Image, is_last: bool) -> Image:
+    if x.is_channels_last == is_last:
+        return x
+    return Image(copy_with_channels_last(x.node) if is_last else copy_of(x.node), is_last)
 
 
 def is_depthwise(filter: Shape, groups: int) -> bool:
@@ -105,6 +112,10 @@ def for_channels_last(w: Any, groups: int) -> Any:
 def copy_of(x: Node, dtype: DType | None = None) -> Node:
     """A kernel that needs this stores it in C order."""
     return node("cast", [x], x.shape, dtype or x.dtype)
+
+
+def copy_with_channels_last(x: Node) -> Node:
+    return views.moveaxis(copy_of(views.moveaxis(x, 1, -1)), -1, 1)
 
 
 def _correlated(

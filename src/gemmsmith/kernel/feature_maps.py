@@ -50,7 +50,7 @@ def _image(old: Node, new: Node, orders: Orders, flats: Mapping[Node, _Flat]) ->
     """What has yet to be computed is stored in the layout that it is taken to have."""
     is_last = orders.is_channels_last(old)
     if is_last and old.is_elementwise and old not in flats:
-        new = views.moveaxis(convolutions.copy_of(views.moveaxis(new, 1, -1)), -1, 1)
+        new = convolutions.copy_with_channels_last(new)
     elif old in orders.packed:  # a slice of it has to be unpacked
         new = node("slice", [new], new.shape, new.dtype, ((0, 1),) * new.ndim)
     return convolutions.Image(new, is_last)

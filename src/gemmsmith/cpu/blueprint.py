@@ -67,3 +67,4 @@ class Blueprint:
     from_registers: bool
     is_triangular: bool  # only tiles on and below the diagonal are computed
     looks_ahead: bool  # tiles prefetch the next block of B
+    prefetches_a: bool  # and the next strip of A

@@ -135,6 +135,7 @@ class _ItemWork:
                             columns=self._columns_wanted(part, rows.start + strip.stop),
                             depth=segments[i].size,
                             resumed=ir.as_value(segment.start > 0),
+                            prefetches_a=plan.prefetches_a and plan.scratch.a[i] is None,
                         )
                         multiply_strip(plan.tiling, ir.opaque(work), sink, is_last)
                     with when(is_last & (part.stop == columns.stop)):

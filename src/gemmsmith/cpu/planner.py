@@ -85,6 +85,7 @@ def plan(
         from_registers=direct is not None,
         is_triangular=choice.method.is_triangular,
         looks_ahead=_looks_ahead(choice),
+        prefetches_a=_prefetches_a(choice, caches),
     )
     threads = min(threads, grid.cells)
     return KernelPlan(
@@ -145,6 +146,19 @@ def _looks_ahead(choice: Candidate) -> bool:
     return all(
         b.has_contiguous_rows or (packs and b.T.has_contiguous_rows)
         for (_, b, _), packs in zip(problem.terms, packs_b, strict=True)
+    )
+
+
+def _prefetches_a(choice: Candidate, caches: Caches) -> bool:
+    """The hardware follows a long row from memory, but not several short ones in one page."""
+    problem = choice.problem
+    if not problem.terms or problem.is_depthwise or any(choice.method.packs_a):
+        return False
+    return all(
+        a.has_contiguous_rows
+        and 128 < depth * a.itemsize < 2048
+        and problem.rows * depth * a.itemsize > 8 * caches.l2
+        for a, _, depth in problem.terms
     )
 
 

@@ -29,6 +29,7 @@ class Strip(NamedTuple):
     columns: Int
     depth: Int
     resumed: Value
+    prefetches_a: bool
 
 
 @contextmanager
@@ -97,10 +98,13 @@ class _Tiles:
         self.scaler = strip.scaling and Scaler(
             strip.scaling, tiling.atom, self.a, rows, strip.depth
         )
+        self.prefetched = ir.Variable(0)
 
     def sums(self, column: Int, width: int, count: Int | None = None) -> Sums:
         """One tile's sums over this segment of K, plus those of the segments before it."""
         strip, type = self.strip, self.strip.sums.format.carried
+        if strip.prefetches_a:
+            self._prefetch_next_strip(column, width)
         multiply = partial(self._over, column, width, count)
         if self.scaler is None:
             segment = [[x.to(type) for x in row] for row in multiply(Span(0, strip.depth))]
@@ -114,6 +118,16 @@ class _Tiles:
                 for j, total in enumerate(row):
                     total.value += kept.load(i, j * total.type.lanes, total.type.lanes)
         return [[total.value for total in row] for row in totals]
+
+    def _prefetch_next_strip(self, column: Int, width: int) -> None:
+        """Each tile asks for its share of the rows, in the order of memory."""
+        strip, height = self.strip, len(self.a)
+        with ir.repeat() as leave_if:
+            row = self.prefetched.value
+            leave_if((row == height) | (row * strip.columns >= (column + width) * height))
+            with loop(strip.depth, step=ir.CACHE_LINE // strip.a.itemsize) as k:
+                strip.a.address(height + row, k).prefetch(level=2)
+            self.prefetched.value = row + 1
 
     def _over(self, column: Int, width: int, count: Int | None, span: Span) -> Sums:
         a, b = [row.at(0, span.start) for row in self.a], self.strip.b.at(span.start, column)

@@ -216,7 +216,10 @@ class DotTiling(Tiling):
     """Each sum is a dot product, a vector of K at a time. K must be contiguous in A and B.
 
     It reads a transposed B where it lies, and pays for that by adding up lanes at the end.
+    Where B's columns are short and adjacent, it `prefetches` the next in the order of memory.
     """
+
+    prefetches: bool = False
 
     def multiply(
         self,
@@ -240,7 +243,12 @@ class DotTiling(Tiling):
 
         steps = max(ir.CACHE_LINE // atom.formats[1].itemsize, atom.length)
         steps = steps if _unrolls() else atom.length
+        following = b.address(0, width) + 4 * _BYTES_AHEAD
         with loop(depth & -steps, step=steps) as k:
+            if self.prefetches:
+                row_bytes = width * b.format.bits // 8
+                for offset in range(0, steps * row_bytes, ir.CACHE_LINE):
+                    (following + k * row_bytes + offset).prefetch(level=2)
             for step in range(0, steps, atom.length):
                 advance(k + step, None)
         with loop(depth & -steps, depth, step=atom.length) as k:

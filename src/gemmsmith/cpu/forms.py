@@ -126,7 +126,21 @@ def _outer_packed(problem: Problem, target: Target, caches: Caches) -> Method:
     packs_a = _packs_a(problem, atom, caches)
     packs_b = tuple(not is_ready(term.b) for term in problem.terms)
     tiling = outer_tiling(problem, atom, target)
-    return Method(tiling, packs_a, packs_b, _longest(problem, atom, caches))
+    longest = _longest(problem, atom, caches)
+    if strips <= 8 and not _keeps_bits(problem) and _comes_from_memory(problem, caches):
+        longest = 128  # a shallow block is a wide one, which is read in long runs
+    return Method(tiling, packs_a, packs_b, longest)
+
+
+def _comes_from_memory(problem: Problem, caches: Caches) -> bool:
+    """Whether B is plain, with long rows, and too large for a core's caches."""
+    return all(
+        b.has_contiguous_rows
+        and not (b.panel_width or b.windows or b.scales)
+        and problem.columns * b.itemsize >= 2048
+        and problem.columns * b.itemsize * depth > 16 * caches.l2
+        for _, b, depth in problem.terms
+    )
 
 
 def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method | str:
@@ -141,10 +155,9 @@ def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method 
     strips = -(-problem.evened().rows // TALLEST)
     longest, slowdown = _longest(problem, atom, caches), 1.05 if strips <= 3 else 1.25
     if stride * problem.depth > caches.l1:
-        slowdown = 1.4 if strips > 1 and costs.shares_cache_sets(stride) else 1.1
-        if stride >= 512:  # few enough rows to be followed as streams; fewer still from memory
-            is_in_memory = stride * problem.depth > 32 * caches.l2
-            longest = 8 if problem.rows <= (8 if is_in_memory else 2) else 32
+        slowdown = 1.4 if strips > 2 and costs.shares_cache_sets(stride) else 1.1
+        if stride >= 512:  # few enough rows to be followed as streams, and fewer if each has pages
+            longest = 32 if stride < 4096 or strips > 2 else 16 if problem.rows > 2 else 8
     tiling = snug(outer_tiling(problem, atom, target), problem)
     packs_b = (False,) * len(problem.terms)
     return Method(tiling, _packs_a(problem, atom, caches), packs_b, longest, slowdown)

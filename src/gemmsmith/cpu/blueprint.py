@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.tiles import Tiling
@@ -12,6 +12,8 @@ from gemmsmith.kernel.formats import Format
 from gemmsmith.kernel.matrices import Folded, Matrix
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.work import Grid
+
+Side = Literal["a", "b"]
 
 
 class Blocks(NamedTuple):
@@ -67,4 +69,4 @@ class Blueprint:
     from_registers: bool
     is_triangular: bool  # only tiles on and below the diagonal are computed
     looks_ahead: bool  # tiles prefetch the next block of B
-    prefetches_a: bool  # and the next strip of A
+    streamed: Side | None  # tiles prefetch the next rows of A, or columns of B

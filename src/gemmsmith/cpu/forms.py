@@ -238,20 +238,11 @@ def _dot(problem: Problem, target: Target, caches: Caches) -> Method | str:
         not b.T.has_contiguous_rows or bool(b.windows) or _is_dequantised(b, problem)
         for _, b, _ in problem.terms
     )
-    prefetches = not any(packs_b) and all(
-        _has_short_columns(b, depth) and problem.columns * b.column_stride > 2 * caches.l2
-        for _, b, depth in problem.terms
-    )
-    tiling = DotTiling(atom, heights, (8, 4) if problem.rows == 1 else (4, 4), prefetches)
+    tiling = DotTiling(atom, heights, (8, 4) if problem.rows == 1 else (4, 4))
     # Memory is fastest in long runs. With several strips, they share a block of B in L1 instead.
     is_one_pass = problem.rows <= tallest and not any(packs_b)
     longest = 16384 if is_one_pass else 1024 * atom.length // atom.lanes
     return Method(tiling, packs_a, packs_b, longest)
-
-
-def _has_short_columns(b: View, depth: int) -> bool:
-    """Whether they follow on from each other, and share pages, where the hardware loses them."""
-    return 0 < b.column_stride < min(3072, depth * b.format.bits // 8 + 64)
 
 
 _FORMS: dict[str, Callable[[Problem, Target, Caches], Method | str]] = {

@@ -16,11 +16,11 @@ from gemmsmith.cpu import depthwise, scaling
 from gemmsmith.cpu.atoms import WordAtom
 from gemmsmith.cpu.blueprint import Blueprint, Region
 from gemmsmith.cpu.packing import pack, pack_strip
+from gemmsmith.cpu.prefetching import UNROLL, Ahead
 from gemmsmith.cpu.scaling import Scaling
 from gemmsmith.cpu.sinks import Place, Sink, Stretch, drain
 from gemmsmith.cpu.strips import Strip, multiply_strip, strips, tall_rows
 from gemmsmith.cpu.threads.protocol import Worker
-from gemmsmith.cpu.tiles import UNROLL, Ahead
 from gemmsmith.ir import Int, Span, Value, blocks, when
 from gemmsmith.kernel.formats import Format, format_of
 from gemmsmith.kernel.matrices import Matrix
@@ -135,7 +135,7 @@ class _ItemWork:
                             columns=self._columns_wanted(part, rows.start + strip.stop),
                             depth=segments[i].size,
                             resumed=ir.as_value(segment.start > 0),
-                            prefetches_a=plan.prefetches_a and plan.scratch.a[i] is None,
+                            streamed=plan.streamed,
                         )
                         multiply_strip(plan.tiling, ir.opaque(work), sink, is_last)
                     with when(is_last & (part.stop == columns.stop)):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from gemmsmith.cpu import blocking, cells, costs
-from gemmsmith.cpu.blueprint import Blocks, Blueprint
+from gemmsmith.cpu.blueprint import Blocks, Blueprint, Side
 from gemmsmith.cpu.candidates import Candidate, Rejection
 from gemmsmith.cpu.forms import candidates
 from gemmsmith.cpu.hardware import Caches
@@ -15,7 +15,7 @@ from gemmsmith.cpu.launches import LaunchPlan, threads_for
 from gemmsmith.cpu.scratch import lay_out
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.tile_sizes import is_batch_of_tiny, panel_width
-from gemmsmith.cpu.tiles import OuterTiling
+from gemmsmith.cpu.tiles import DotTiling, OuterTiling
 from gemmsmith.cpu.tuning import UNTUNED, Tweak
 from gemmsmith.ir import map_leaves
 from gemmsmith.kernel.parameters import Runtime
@@ -85,7 +85,7 @@ def plan(
         from_registers=direct is not None,
         is_triangular=choice.method.is_triangular,
         looks_ahead=_looks_ahead(choice),
-        prefetches_a=_prefetches_a(choice, caches),
+        streamed=_streamed(choice, caches),
     )
     threads = min(threads, grid.cells)
     return KernelPlan(
@@ -149,17 +149,24 @@ def _looks_ahead(choice: Candidate) -> bool:
     )
 
 
-def _prefetches_a(choice: Candidate, caches: Caches) -> bool:
-    """The hardware follows a long row from memory, but not several short ones in one page."""
-    problem = choice.problem
-    if not problem.terms or problem.is_depthwise or any(choice.method.packs_a):
-        return False
-    return all(
-        a.has_contiguous_rows
-        and 128 < depth * a.itemsize < 2048
-        and problem.rows * depth * a.itemsize > 8 * caches.l2
-        for a, _, depth in problem.terms
-    )
+def _streamed(choice: Candidate, caches: Caches) -> Side | None:
+    """The operand, if any, that is read in place from far away, in short and adjacent runs of K."""
+    problem, (tiling, packs_a, packs_b, *_) = choice.problem, choice.method
+    if not problem.terms or problem.is_depthwise or problem.depth > choice.segment:
+        return None
+
+    def is_stream(x: View, rows: int, depth: int, longest: int) -> bool:
+        is_adjacent = 128 <= x.row_stride < min(longest, depth * x.format.bits // 8 + 64)
+        size = problem.matrices * rows * x.row_stride
+        return x.has_contiguous_rows and is_adjacent and size > 8 * caches.l2
+
+    takes_b = isinstance(tiling, DotTiling) and not any(packs_b)
+    if takes_b and all(is_stream(b.T, problem.columns, k, 3072) for _, b, k in problem.terms):
+        return "b"
+    takes_a = problem.columns <= 32 * tiling.width and not any(packs_a)
+    if takes_a and all(is_stream(a, problem.rows, k, 4096) for a, _, k in problem.terms):
+        return "a"
+    return None
 
 
 def _for_any_batch(problem: Problem) -> Problem:

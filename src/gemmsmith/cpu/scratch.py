@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal
 
 from gemmsmith.cpu.blocking import round_up
-from gemmsmith.cpu.blueprint import Blocks, Region, Scratch
+from gemmsmith.cpu.blueprint import Blocks, Region, Scratch, Side
 from gemmsmith.cpu.candidates import Candidate
 from gemmsmith.cpu.tiles import DotTiling
 from gemmsmith.ir import CACHE_LINE
@@ -31,7 +30,7 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
         return arena.panels(depth, blocks.b_columns, width, atom.depth // atom.rows, b_size)
 
     def homes(
-        side: Literal["a", "b"], packs: tuple[bool, ...], new: Callable[[], Region]
+        side: Side, packs: tuple[bool, ...], new: Callable[[], Region]
     ) -> tuple[Region | int | None, ...]:
         firsts = enumerate(problem.first_term_with(side))
         return tuple(first if first < i else new() if packs[i] else None for i, first in firsts)

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cpu.atoms import Sums
+from gemmsmith.cpu.blueprint import Side
+from gemmsmith.cpu.prefetching import Ahead, Stream
 from gemmsmith.cpu.scaling import Scaler, Scaling
 from gemmsmith.cpu.sinks import Sink
-from gemmsmith.cpu.tiles import Ahead, Tiling
+from gemmsmith.cpu.tiles import Tiling
 from gemmsmith.ir import Int, Span, Value, blocks, branch, loop, when
 from gemmsmith.kernel.matrices import Matrix
 
@@ -29,7 +31,7 @@ class Strip(NamedTuple):
     columns: Int
     depth: Int
     resumed: Value
-    prefetches_a: bool
+    streamed: Side | None
 
 
 @contextmanager
@@ -98,13 +100,16 @@ class _Tiles:
         self.scaler = strip.scaling and Scaler(
             strip.scaling, tiling.atom, self.a, rows, strip.depth
         )
-        self.prefetched = ir.Variable(0)
+        self.stream = None
+        if strip.streamed == "a":
+            across = (ir.greater(strip.columns, 1) - 1) // tiling.width + 1
+            self.stream = Stream(strip.a, len(rows), across)
+        elif strip.streamed == "b":
+            self.stream = Stream(strip.b.T, tiling.width, 1)
 
     def sums(self, column: Int, width: int, count: Int | None = None) -> Sums:
         """One tile's sums over this segment of K, plus those of the segments before it."""
         strip, type = self.strip, self.strip.sums.format.carried
-        if strip.prefetches_a:
-            self._prefetch_next_strip(column, width)
         multiply = partial(self._over, column, width, count)
         if self.scaler is None:
             segment = [[x.to(type) for x in row] for row in multiply(Span(0, strip.depth))]
@@ -119,22 +124,12 @@ class _Tiles:
                     total.value += kept.load(i, j * total.type.lanes, total.type.lanes)
         return [[total.value for total in row] for row in totals]
 
-    def _prefetch_next_strip(self, column: Int, width: int) -> None:
-        """Each tile asks for its share of the rows, in the order of memory."""
-        strip, height = self.strip, len(self.a)
-        with ir.repeat() as leave_if:
-            row = self.prefetched.value
-            leave_if((row == height) | (row * strip.columns >= (column + width) * height))
-            with loop(strip.depth, step=ir.CACHE_LINE // strip.a.itemsize) as k:
-                strip.a.address(height + row, k).prefetch(level=2)
-            self.prefetched.value = row + 1
-
     def _over(self, column: Int, width: int, count: Int | None, span: Span) -> Sums:
         a, b = [row.at(0, span.start) for row in self.a], self.strip.b.at(span.start, column)
         if b.zeros is not None:  # they hold for the whole of a period
             b = replace(b, zeros=b.zeros.repeated_row(0))
         ahead = self.strip.ahead and self.strip.ahead.at(span.start, column)
-        return self.tiling.multiply(a, b, ahead, width, span.size, count)
+        return self.tiling.multiply(a, b, ahead, self.stream, width, span.size, count)
 
 
 def _main_tile(tiles: _Tiles, lower: int, column: Value, sink: Sink, is_last: Value) -> None:

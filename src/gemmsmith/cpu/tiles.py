@@ -4,7 +4,7 @@ The contract of a form's `multiply`:
 - `a` has one `Matrix` for each row of the tile, and `b` starts at the tile's first column.
 - It reads `depth` steps of K. With a `count`, it reads only that many columns of `b`; in an outer
   tile, those reach into its last vector.
-- It may prefetch its share of what is `ahead`.
+- It may prefetch its share of what is `ahead`, and of the `stream`.
 - It returns each row's sums as vectors, left to right. Lanes beyond `count` are arbitrary.
 - An element's order of summation depends on `depth` alone, not on the size of its tile.
 """
@@ -13,32 +13,16 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import cycle
-from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cpu.atoms import Atom, Sums, WordAtom
+from gemmsmith.cpu.prefetching import UNROLL, Ahead, Stream, prefetch_along
 from gemmsmith.ir import Int, Value, Variable, loop
 from gemmsmith.kernel.matrices import Matrix
-
-UNROLL = 4
-"""Steps of K in each turn of a whole outer tile's loop. Each turn prefetches for one."""
-
-_BYTES_AHEAD = 256
-"""How far along its rows an unpacked B is prefetched. The hardware loses track of so many."""
-
-
-class Ahead(NamedTuple):
-    """Part of the next `block` of B, `1 / UNROLL` of a segment deep, to prefetch if it `is_due`."""
-
-    block: Matrix
-    is_due: Value
-
-    def at(self, k: Int, column: Int) -> Ahead:
-        return Ahead(self.block.at(k // UNROLL, column), self.is_due)
 
 
 @dataclass(frozen=True)
@@ -63,6 +47,7 @@ class Tiling(ABC):
         a: Sequence[Matrix],
         b: Matrix,
         ahead: Ahead | None,
+        stream: Stream | None,
         width: int,
         depth: Int,
         count: Int | None,
@@ -88,17 +73,18 @@ class OuterTiling(Tiling):
         a: Sequence[Matrix],
         b: Matrix,
         ahead: Ahead | None,
+        stream: Stream | None,
         width: int,
         depth: Int,
         count: Int | None,
     ) -> Sums:
-        tile = _OuterTile(self, a, b, ahead, width, count)
+        tile = _OuterTile(self, a, b, ahead, stream, width, count)
         done: Int = 0
         if self.chains > 1 or ((len(a), width) == (self.height, self.width) and count is None):
             turns = depth & -tile.turn
             if ahead is not None:
                 done = ir.select(ahead.is_due, turns, 0)
-                tile.take_turns(0, done, ahead.block)
+                tile.take_turns(0, done, ahead)
             tile.take_turns(done, turns)
             done = turns
         whole = depth & -self.atom.depth
@@ -121,12 +107,13 @@ class _OuterTile:
         a: Sequence[Matrix],
         b: Matrix,
         ahead: Ahead | None,
+        stream: Stream | None,
         width: int,
         count: Int | None,
     ) -> None:
         self.atom = atom = tiling.atom
         self.a = [a[i : i + atom.rows] for i in range(0, len(a), atom.rows)]
-        self.b, self.width = b, width
+        self.b, self.stream, self.width = b, stream, width
         self.counts: dict[int, Int | None] = dict.fromkeys(range(0, width, atom.columns))
         if count is not None and not (b.panel_width and b.is_plain):  # panels are padded
             self.counts[width - atom.columns] = count - (width - atom.columns)
@@ -139,12 +126,14 @@ class _OuterTile:
         is_mere_reading = len(a) <= 2 and b.itemsize >= 4  # which the hardware does best alone
         self.prefetches_along = not (b.panel_width or is_mere_reading or ahead) and count is None
 
-    def advance(self, k: Int, steps: Iterable[Int], live: Int | None = None) -> None:
+    def advance(self, k: Int, steps: Sequence[Int], live: Int | None = None) -> None:
         """`k` is the start of a word of B, and `steps` count from there."""
         atom, a, b = self.atom, [[row.at(0, k) for row in x] for x in self.a], self.b.at(k, 0)
+        if self.stream:
+            self.stream.prefetch(len(steps) * atom.depth)
         for step, sums in zip(steps, cycle(self.chains)):
             if self.prefetches_along:
-                _prefetch_along(b.at(step, 0), atom.depth, self.width)
+                prefetch_along(b.at(step, 0), atom.depth, self.width)
             vectors = [atom.of_b(b, step, j, count, live) for j, count in self.counts.items()]
             for rows, totals in zip(a, sums, strict=True):
                 element = atom.of_a(rows, step, live)
@@ -161,15 +150,14 @@ class _OuterTile:
         with loop(first, stop, step=self.atom.depth) as k:
             self.step(k)
 
-    def take_turns(self, first: Int, stop: Int, upcoming: Matrix | None = None) -> None:
+    def take_turns(self, first: Int, stop: Int, ahead: Ahead | None = None) -> None:
         """Several steps in each turn of the loop, with a share of the prefetching."""
         atom = self.atom
         # Sums that are not updated in place wander between registers when unrolled, and spill.
         wanders = isinstance(atom, WordAtom) and not atom.instruction.is_fused
         with loop(first, stop, step=self.turn) as k:
-            if upcoming is not None:
-                row = k >> (UNROLL.bit_length() - 1)
-                _prefetch_rows(upcoming, row, self.turn // UNROLL, self.width)
+            if ahead is not None:
+                ahead.prefetch(k, self.turn, self.width)
             if len(self.chains) > 1 or (_unrolls() and (self.word > atom.depth or not wanders)):
                 self.advance(k, range(0, self.turn, atom.depth))
             else:
@@ -188,44 +176,19 @@ def _unrolls() -> bool:
     return not ir.machine_is("aarch64")
 
 
-def _prefetch_along(b: Matrix, rows: int, width: int) -> None:
-    for i in range(rows):
-        for j in range(0, width, _per_line(b)):
-            (b.address(i, j) + _BYTES_AHEAD).prefetch()
-
-
-def _prefetch_rows(ahead: Matrix, first: Value, rows: int, width: int) -> None:
-    """As many lines as these rows have. If the columns are contiguous, they take turns."""
-    per_line = _per_line(ahead)
-    if ahead.panel_width:
-        for offset in range(0, rows * width * ahead.format.bits // 8, ir.CACHE_LINE):
-            (ahead.address(first, 0) + offset).prefetch(level=2)
-        return
-    for row in (first + i for i in range(rows)):
-        turn = 0 if ahead.has_contiguous_rows else row & (min(per_line, width) - 1)
-        for j in range(0, width, per_line):
-            ahead.address(row - turn, turn + j).prefetch(level=2)
-
-
-def _per_line(matrix: Matrix) -> int:
-    return 8 * ir.CACHE_LINE // matrix.format.bits
-
-
 @dataclass(frozen=True)
 class DotTiling(Tiling):
     """Each sum is a dot product, a vector of K at a time. K must be contiguous in A and B.
 
     It reads a transposed B where it lies, and pays for that by adding up lanes at the end.
-    Where B's columns are short and adjacent, it `prefetches` the next in the order of memory.
     """
-
-    prefetches: bool = False
 
     def multiply(
         self,
         a: Sequence[Matrix],
         b: Matrix,
         ahead: Ahead | None,
+        stream: Stream | None,
         width: int,
         depth: Int,
         count: Int | None,
@@ -243,15 +206,14 @@ class DotTiling(Tiling):
 
         steps = max(ir.CACHE_LINE // atom.formats[1].itemsize, atom.length)
         steps = steps if _unrolls() else atom.length
-        following = b.address(0, width) + 4 * _BYTES_AHEAD
         with loop(depth & -steps, step=steps) as k:
-            if self.prefetches:
-                row_bytes = width * b.format.bits // 8
-                for offset in range(0, steps * row_bytes, ir.CACHE_LINE):
-                    (following + k * row_bytes + offset).prefetch(level=2)
+            if stream:
+                stream.prefetch(steps)
             for step in range(0, steps, atom.length):
                 advance(k + step, None)
         with loop(depth & -steps, depth, step=atom.length) as k:
+            if stream:
+                stream.prefetch(atom.length)
             advance(k, ir.lesser(depth - k, atom.length))
         return [[lane_totals([total.value for total in row])] for row in sums]
 

@@ -101,7 +101,7 @@ def _by_pixels(lanes: int, source: Patches, target: Matrix, depth: Span, pixels:
                         at = column.address(channel * count + number - depth.start, 0)
                         at.store(ir.select(earlier, at.load(bits.type), bits))
 
-                mask = inside._replace(count=ir.select(tap.exists, inside.count, 0)).mask
+                mask = inside._replace(size=ir.select(tap.exists, inside.size, 0)).mask
                 reading(source, origin, Span(low, high - low), mask, move)
 
 
@@ -148,17 +148,17 @@ class Lanes(NamedTuple):
     """Neighbouring lanes. Their mask is one comparison, as AVX2 is slow to combine masks."""
 
     numbers: Value  # counted from the first of them, so that those before it wrap round
-    count: Value
+    size: Value
 
     @classmethod
     def between(cls, low: Int, high: Int, lanes: int) -> Lanes:
         low, high = (ir.greater(ir.lesser(x, lanes), 0) for x in (low, high))
-        first, count = (ir.as_value(x).to(ir.I32) for x in (low, ir.greater(high - low, 0)))
-        return cls((ir.lane_numbers(lanes) - first) ^ _SIGN, count)
+        first, size = (ir.as_value(x).to(ir.I32) for x in (low, ir.greater(high - low, 0)))
+        return cls((ir.lane_numbers(lanes) - first) ^ _SIGN, size)
 
     @property
     def mask(self) -> Value:
-        return self.numbers < (self.count ^ _SIGN)
+        return self.numbers < (self.size ^ _SIGN)
 
 
 def _recoded(bits: Value, source: Matrix, target: Matrix) -> Value:

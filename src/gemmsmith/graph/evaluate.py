@@ -77,6 +77,8 @@ def _compute(node: Node, *args: Array) -> Any:
             return args[0]
         case "cast":
             return args[0] if node.dtype.kind in "bc" else args[0].real
+        case "detach":
+            return args[0]
         case "round":
             return args[0].astype(node.dtype)
         case "relu":

@@ -21,7 +21,7 @@ from gemmsmith.graph.traced import Traced
 
 def detached(x: Node) -> Node:
     """The same values, through which no gradient passes."""
-    return node("positive", [x], x.shape, x.dtype, "detached") if dtypes.rank(x.dtype) else x
+    return node("detach", [x], x.shape, x.dtype) if dtypes.rank(x.dtype) else x
 
 
 @lru_cache(maxsize=256)
@@ -34,7 +34,7 @@ def sources(results: tuple[Node, ...]) -> list[frozenset[Node]]:
 def _sources(order: Sequence[Node]) -> dict[Node, frozenset[Node]]:
     found: dict[Node, frozenset[Node]] = {}
     for current in order:
-        is_cut = not dtypes.rank(current.dtype) or (current.op == "positive" and current.detail)
+        is_cut = not dtypes.rank(current.dtype) or current.op == "detach"
         own = frozenset([current] if current.op == "input" else [])
         found[current] = frozenset() if is_cut else own.union(*map(found.__getitem__, current.args))
     return found

@@ -38,6 +38,7 @@ class Node:
     | "dequantize"  | a `coding.Coding`                                                    |
     | "encode"      | a `coding.Codec`; element-wise, like its inverse, "decode"           |
     | "checked"     | the length of the axis that its argument's values must index         |
+    | "detach"      | (an element-wise copy, through which no gradient passes)             |
     | anything else | element-wise, on arguments that are already converted                |
     """
 

@@ -169,7 +169,7 @@ def _sqrt(a: Any, b: Any) -> tuple[Any, Any]:
 _FORMULAS: dict[str, Callable[..., Traced | tuple[Traced, Traced]]] = {
     "real": lambda a, b: a,
     "imag": lambda a, b: b,
-    "positive": lambda a, b: (a, b),
+    **dict.fromkeys(("positive", "detach"), lambda a, b: (a, b)),
     "negative": lambda a, b: (-a, -b),
     "conjugate": lambda a, b: (a, -b),
     "add": lambda a, b, c, d: (a + c, b + d),

@@ -142,6 +142,7 @@ _ON_ANYTHING: dict[str, Operator] = {
     "multiply": operator.mul,
     "negative": operator.neg,
     "positive": _same,
+    "detach": _same,
     "conjugate": _same,
     "absolute": ir.absolute,
     "square": lambda x: x * x,

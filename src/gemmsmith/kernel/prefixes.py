@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gemmsmith import ir
-from gemmsmith.ir import Int, Span, Value, Variable, loop, when
+from gemmsmith.ir import Int, Span, Type, Value, Variable, loop, when
 from gemmsmith.kernel.matrices import Matrix
 
 LANES = 16
@@ -79,9 +79,12 @@ def prefetch(source: Matrix, position: Int, ahead: Int | None) -> None:
 
 
 def store(target: Matrix, position: Int, sums: Value, count: Int | None = None) -> None:
+    target.store(0, position, sums.to(stored_from(target, sums.type)), count)
+
+
+def stored_from(target: Matrix, sums: Type) -> Type:
     """Wide sums are rounded once. A narrow float's format takes them as they are."""
-    is_narrow = target.format.carried != target.format.stored
-    target.store(0, position, sums if is_narrow else sums.to(target.format.carried), count)
+    return target.format.carried if target.format.carried == target.format.stored else sums.scalar
 
 
 def scan_row(source: Matrix, target: Matrix, length: Int, exclusive: bool, reverse: bool) -> None:

@@ -91,8 +91,7 @@ class _Cells:
             first = self._short_segments(walk, chunk, first, unfinished)
         rest = chunk
         if type(walk) is Shifts and segments.ends and not how.totals:
-            rest = scan_stripes(walk, segments, chunk, self.carry)
-            first = segments.number_at(rest.start)
+            rest, first = scan_stripes(walk, segments, chunk, first, self.carry)
         self._each_segment(walk, rest, first, stop)
         self.worker.check_in(16 * (chunk.size * walk.lines + stop - first))
 

@@ -5,9 +5,6 @@ A step is then one addition, and a new segment only a mask, so short ragged ones
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from gemmsmith import ir
 from gemmsmith.cpu.scans.planner import CHUNK
 from gemmsmith.cpu.scans.walks import Shifts
@@ -21,70 +18,66 @@ _STRIPES = 8
 _SIDE = 4  # of the squares that are transposed
 
 
-def scan_stripes(walk: Shifts, segments: Segments, chunk: Span, carry: Matrix) -> Span:
-    """Scan most of a chunk, and give the rest, whose sum so far is left in `carry`."""
+def scan_stripes(
+    walk: Shifts, segments: Segments, chunk: Span, first: Value, carry: Matrix
+) -> tuple[Span, Value]:
+    """Scan most of a chunk, which starts in segment `first`.
+
+    It gives the rest, and the segment that this starts in. The sum so far is left in `carry`.
+    """
     lines = chunk.size // (_STRIPES * LANES)
     length = ir.greater((lines - 1) | 1, 0) * LANES  # odd, so that stripes differ in cache sets
+    segment = Variable(first)
     with when(length > 0):
-        stripe = Span(chunk.start, length)
-        masks, starts = _masks(segments, stripe), _starting_sums(walk, segments, stripe, carry)
+        masks, starts = _survey(walk, segments, Span(chunk.start, length), segment, carry)
         running = {
-            first: Variable((starts + first * walk.type.itemsize).load(walk.type.vector(_SIDE)))
-            for first in range(0, _STRIPES, _SIDE)
+            top: Variable((starts + top * walk.type.itemsize).load(walk.type.vector(_SIDE)))
+            for top in range(0, _STRIPES, _SIDE)
         }
         with loop(length, step=LANES) as offset:
             for i in range(_STRIPES):
                 later = chunk.start + offset * _STRIPES + i * LANES
                 prefixes.prefetch(walk.source, later, walk.ahead)
-            for first, sums in running.items():
-                positions = [chunk.start + offset + (first + i) * length for i in range(_SIDE)]
-                _advance(walk, positions, masks + offset * _STRIPES + first, sums)
+            for top, sums in running.items():
+                positions = [chunk.start + offset + (top + i) * length for i in range(_SIDE)]
+                _advance(walk, positions, masks + offset * _STRIPES + top, sums)
         carry.store(0, 0, running[_STRIPES - _SIDE].value[_SIDE - 1])
-    return Span(chunk.start + _STRIPES * length, chunk.size - _STRIPES * length)
+    return Span(chunk.start + _STRIPES * length, chunk.size - _STRIPES * length), segment.value
 
 
-def _masks(segments: Segments, first: Span) -> Pointer:
-    """A byte for each step and stripe: 0 at a segment's last value, and otherwise all ones."""
-    length, masks = first.size, ir.stack(CHUNK + ir.CACHE_LINE)
-    with loop(_STRIPES * length, step=ir.CACHE_LINE) as offset:
+def _survey(
+    walk: Shifts, segments: Segments, first: Span, segment: Variable, carry: Matrix
+) -> tuple[Pointer, Pointer]:
+    """Move `segment` past those that end in the stripes, and give two tables.
+
+    One has a byte for each step and stripe: 0 at a segment's last value, and otherwise all ones.
+    The other has, for each stripe, the sum so far of the segment that it starts in.
+    """
+    masks, starts = ir.stack(CHUNK + ir.CACHE_LINE), ir.stack(_STRIPES * walk.type.itemsize)
+    with loop(_STRIPES * first.size, step=ir.CACHE_LINE) as offset:
         (masks + offset).store(ir.constant(-1, I8.vector(ir.CACHE_LINE)))
-    with _each_stripe(segments, first) as (stripe, span, ending):
-        with loop(ending.start, ending.stop) as segment:
-            # The clamp guards the stack against another thread that is changing the ends.
-            last = ir.as_value(segments.start(segment + 1) - 1 - span.start).view(ir.U64)
-            step = ir.lesser(last, ir.as_value(length - 1).view(ir.U64)).view(ir.I64)
-            (masks + step * _STRIPES + stripe).store(ir.constant(0, I8))
-    return masks
-
-
-def _starting_sums(walk: Shifts, segments: Segments, first: Span, carry: Matrix) -> Pointer:
-    """For each stripe, the sum so far of the segment that it starts in."""
-    starts = ir.stack(_STRIPES * walk.type.itemsize)
-    with _each_stripe(segments, first) as (stripe, span, ending):
-        (starts + stripe * walk.type.itemsize).store(carry.load(0, 0))
-        with when(stripe < _STRIPES - 1):
-            with when(ending.size > 0):
-                walk.clear(carry)
-            walk.add(segments.part_in(ending.stop, span), carry)
-    return starts
-
-
-@contextmanager
-def _each_stripe(segments: Segments, first: Span) -> Iterator[tuple[Value, Span, Span]]:
-    """Its number, its positions, and the numbers of the segments that end in it."""
-    segment = Variable(segments.number_at(first.start))
     with loop(_STRIPES) as stripe:
-        span = Span(first.start + stripe * first.size, first.size)
-        following = segments.number_at(span.stop)
-        yield stripe, span, Span(segment.value, following - segment.value)
-        segment.value = following
+        span, begun = Span(first.start + stripe * first.size, first.size), segment.value
+        with ir.repeat() as leave_if:
+            leave_if(segment.value >= segments.count)
+            step = ir.as_value(segments.start(segment.value + 1) - 1 - span.start)
+            leave_if(step >= span.size)
+            with when(step >= 0):  # an empty segment may end where the line starts
+                (masks + step * _STRIPES + stripe).store(ir.constant(0, I8))
+            segment.value += 1
+        (starts + stripe * walk.type.itemsize).store(carry.load(0, 0))
+        with when((stripe < _STRIPES - 1) & (segment.value < segments.count)):
+            with when(segment.value > begun):
+                walk.clear(carry)
+            walk.add(segments.part_in(segment.value, span), carry)
+    return masks, starts
 
 
 def _advance(walk: Shifts, positions: list[Value], masks: Pointer, running: Variable) -> None:
     """Take `LANES` steps of `_SIDE` stripes. Values are transposed while they are narrow."""
     source, target, bits = walk.source, walk.target, Type("i", walk.type.bits).vector(_SIDE)
     taken = source.format.carried if source.format.carried.is_float else walk.type
-    given = target.format.carried if target.format.carried == target.format.stored else walk.type
+    given = prefixes.stored_from(target, walk.type)
     for step in range(0, LANES, _SIDE):
         pieces = [source.read(taken.vector(_SIDE), 0, at + step).splat(_SIDE) for at in positions]
         sums = []

@@ -132,7 +132,7 @@ class Triangles(Shifts):
     ) -> list[Value]:
         tiling = OuterTiling(self.atom, (rows,), (SIDE,))
         strip = [a.at(first + i, 0) for i in range(rows)]
-        return [ir.join(row) for row in tiling.multiply(strip, b, None, SIDE, depth, None)]
+        return [ir.join(row) for row in tiling.multiply(strip, b, None, None, SIDE, depth, None)]
 
     @property
     def _height(self) -> int:

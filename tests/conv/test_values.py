@@ -36,6 +36,24 @@ def test_dtypes(layout, dtype):
 
 
 @each_layout
+@pytest.mark.parametrize(("inputs", "outputs"), [(4, 4), (8, 9), (16, 16)])
+def test_thin_groups(layout, inputs, outputs):
+    options = {"padding": 1, "groups": 3}
+    Geometry((2, 3 * inputs, 9, 11), (3 * outputs, inputs, 3, 3), options).check(layout)
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_a_nan_beside_a_patch_stays_out_of_it(dilation):
+    """Patches are copied in whole vectors, which take in their neighbours."""
+    x, w = whole_numbers(1, 3, 12, 12), whole_numbers(20, 3, 3, 3, seed=1)
+    x[0, :, 5, 7] = np.nan
+    options = {"dilation": dilation, "padding": 1}
+    reached = by_pytorch(np.isnan(x), np.ones_like(w), **options) > 0
+    expected = np.where(reached, np.nan, by_pytorch(np.nan_to_num(x), w, **options))
+    assert_identical(gs.conv(channels_last(x), w, **options), expected.astype(np.float32))
+
+
+@each_layout
 def test_int8_does_not_saturate(layout):
     x, w = np.full((1, 64, 9, 9), 250, np.uint8), np.full((70, 64, 3, 3), -128, np.int8)
     found = gs.conv(LAYOUTS[layout](x), w, padding=1)

@@ -197,6 +197,38 @@ def test_a_long_epilogue_at_the_edges(each_target):
         check(fused, *arrays, expected=layer(*arrays))
 
 
+def test_an_update_in_place_touches_each_edge_once(each_target):
+    """A short strip repeats its last row, which must not be finished twice."""
+    update, width = gs.fuse(lambda a, b, c: a @ b + c), width_of(PACKED, np.float32)
+    for rows, columns in zip(itertools.cycle(range(49, 56)), range(width + 1, 3 * width + 1)):
+        (a, b), c = operands(PACKED, rows, columns, 3), fenced(whole_numbers(rows, columns))
+        expected = a @ b + c
+        assert_identical(update(a, b, c, out=c), expected)
+
+
+@pytest.mark.parametrize(
+    ("form", "shape", "side"),
+    [
+        (PACKED, (3001, 41, 75), "a"),
+        ("outer tiles, K folded by 2", (3001, 3, 75), "a"),
+        (DOT, (3001, 3, 75), "a"),
+        (DOT, (2, 3001, 75), "b"),
+    ],
+)
+def test_an_operand_that_is_streamed(each_target, small_caches, force, form, shape, side):
+    width_of(form, np.float32)
+    arrays, product = operands(form, *shape), force(form)
+    (kernel,) = product.plan(*arrays)._steps
+    assert kernel.blueprint.streamed == side
+    check(product, *arrays, threads=3)
+
+
+@pytest.mark.parametrize("form", [PACKED, IN_PLACE])
+@pytest.mark.parametrize("rows", [2, 8, 19])
+def test_few_rows_by_a_b_from_memory(small_caches, force, form, rows):
+    check(force(form), *operands(form, rows, 1061, 403), threads=3, sides=["end"])
+
+
 @each_form
 def test_nan_stays_in_its_row_and_column(each_target, force, form):
     a, b = operands(form, 13, width_of(form, np.float32) + 1, 67)

@@ -38,7 +38,7 @@ def _by_channels(lanes: int, source: Patches, target: Matrix, pixels: Span, dept
         with when(first < stop):
             origin, leftmost = run.image + tap.offset, last.position(run.outputs[-1], piece)
             rightmost = leftmost + (run.pixels.size - 1) * last.slide.stride
-            spills = _is_within(source, origin + rightmost * last.step, stop + lanes)
+            spills = _is_within(source, origin + rightmost * last.step, stop + (lanes - 1))
             limit = ir.lesser(ir.select(spills, stop + (lanes - 1), stop), room - start)
             unmasked = ir.select(tap.exists, first + ((limit - first) & -lanes), first)
             with loop(run.pixels.size) as i:
@@ -60,8 +60,9 @@ def _by_channels(lanes: int, source: Patches, target: Matrix, pixels: Span, dept
 
 def _is_within(source: Patches, at: Pointer, lanes: Int) -> Value:
     """Whether so many lanes end before the array does."""
-    extent = source.windows.extent
-    return (at - source.base + lanes * source.windows.lane_step <= extent) & (extent > 0)
+    windows = source.windows
+    end = at - source.base + (lanes - 1) * windows.lane_step + source.itemsize
+    return (end <= windows.extent) & (windows.extent > 0)
 
 
 def _read_between(source: Patches, at: Pointer, low: Int, high: Int, lanes: int) -> Value:

@@ -30,7 +30,7 @@ def multiplying(problem: Problem, tiling: Tiling, segment: int, decoding: float)
     """`decoding` is the cycles that a tile spends converting each vector of B."""
     whole, rest = divmod(problem.rows, tiling.height)
     strips = [(tiling.height, whole), (min(h for h in tiling.heights if h >= rest), min(rest, 1))]
-    if whole and rest and len(tiling.heights) > 1 and tiling.height + rest <= 2 * tiling.heights[1]:
+    if whole and 0 < rest <= tiling.most_shared:
         strips = [(tiling.height, whole - 1), (tiling.heights[1], 2)]
     across, left = [], problem.columns
     for width in tiling.widths:

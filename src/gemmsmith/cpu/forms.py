@@ -157,7 +157,8 @@ def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method 
     if stride * problem.depth > caches.l1:
         slowdown = 1.4 if strips > 2 and costs.shares_cache_sets(stride) else 1.1
         if stride >= 512:  # few enough rows to be followed as streams, and fewer if each has pages
-            longest = 32 if stride < 4096 or strips > 2 else 16 if problem.rows > 2 else 8
+            fewer = 8 if problem.rows <= 2 else 16
+            longest = fewer if stride >= 4096 and strips <= 2 else 32
     tiling = snug(outer_tiling(problem, atom, target), problem)
     packs_b = (False,) * len(problem.terms)
     return Method(tiling, _packs_a(problem, atom, caches), packs_b, longest, slowdown)

@@ -161,13 +161,13 @@ class _ItemWork:
         return staged
 
     def _ahead(
-        self, term: int, upcoming: tuple[Int, Int], segment: Span, next_row: Int, row_stop: Int
+        self, term: int, upcoming: tuple[Int, Int], segment: Span, next_row: Int, tall: Int
     ) -> Ahead | None:
         """The last few tall strips share the next block. Sooner, it would push this one from L2."""
         if not self.plan.looks_ahead:
             return None
         (row, column), height = upcoming, self.plan.tiling.height
-        turn = ir.as_value(UNROLL - 1 - (row_stop - next_row + (height - 1)) // height)
+        turn = ir.as_value(UNROLL - 1 - (tall - next_row + (height - 1)) // height)
         share = ir.greater(turn, 0) * segment.size // UNROLL
         b = replace(self.b[term], scales=None, zeros=None)
         return Ahead(b.at(row + share, column), turn >= 0)

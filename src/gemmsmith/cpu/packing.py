@@ -85,8 +85,11 @@ def _copy_rows(
             _prefetch(source.at(0, column), row + ahead, step)
             for j in range(0, step, lanes):
                 move(row, column, j)
-        with blocks(Span(whole, columns - whole), lanes) as vector:
-            move(row, vector.start, 0, vector.size)
+        if step > lanes:
+            with loop(whole, columns & -lanes, step=lanes) as column:
+                move(row, column, 0)
+        with ir.when(columns & (lanes - 1) != 0):
+            move(row, columns & -lanes, 0, columns & (lanes - 1))
 
 
 def _fold_rows(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
@@ -144,8 +147,9 @@ def _transpose(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: I
 def _prefetch_short_runs(source: Matrix, rows: int, columns: Int) -> None:
     """Runs that lie far apart end before the hardware has noticed them."""
     per_line = 8 * ir.CACHE_LINE // source.format.bits
-    are_short = ir.as_value(columns <= _SHORT_RUN * per_line) & (source.row_stride > _NEAR)
-    with ir.when(are_short), loop(columns + per_line, step=per_line) as j:
+    is_far = ir.greater(source.row_stride, -source.row_stride) > _NEAR
+    is_short = ir.as_value(columns <= _SHORT_RUN * per_line)
+    with ir.when(is_short & is_far), loop(columns + per_line, step=per_line) as j:
         for i in range(rows):
             source.address(i, j).prefetch()
 

@@ -17,7 +17,7 @@ from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.tile_sizes import is_batch_of_tiny, panel_width
 from gemmsmith.cpu.tiles import DotTiling, OuterTiling
 from gemmsmith.cpu.tuning import UNTUNED, Tweak
-from gemmsmith.ir import map_leaves
+from gemmsmith.ir import CACHE_LINE, map_leaves
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.program import Program
@@ -25,6 +25,9 @@ from gemmsmith.kernel.views import View
 
 _CHEAP_EPILOGUE = 8
 """Up to this many instructions a vector, an epilogue is unrolled over a tile's registers."""
+
+_LONG_ROW, _LONG_COLUMN = 4096, 3072
+"""From so many bytes on, the hardware follows the rows of A, or the columns of B, as well alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +88,7 @@ def plan(
         from_registers=direct is not None,
         is_triangular=choice.method.is_triangular,
         looks_ahead=_looks_ahead(choice),
-        streamed=_streamed(choice, caches),
+        streamed=None if is_uniform else _streamed(choice, caches),
     )
     threads = min(threads, grid.cells)
     return KernelPlan(
@@ -156,15 +159,19 @@ def _streamed(choice: Candidate, caches: Caches) -> Side | None:
         return None
 
     def is_stream(x: View, rows: int, depth: int, longest: int) -> bool:
-        is_adjacent = 128 <= x.row_stride < min(longest, depth * x.format.bits // 8 + 64)
+        padded = depth * x.format.bits // 8 + CACHE_LINE
+        is_adjacent = 2 * CACHE_LINE <= x.row_stride < min(longest, padded)
         size = problem.matrices * rows * x.row_stride
         return x.has_contiguous_rows and is_adjacent and size > 8 * caches.l2
 
     takes_b = isinstance(tiling, DotTiling) and not any(packs_b)
-    if takes_b and all(is_stream(b.T, problem.columns, k, 3072) for _, b, k in problem.terms):
+    if takes_b and all(
+        is_stream(b.T, problem.columns, k, _LONG_COLUMN) for _, b, k in problem.terms
+    ):
         return "b"
+    # Beside a wider B, the wait for each strip of A is nothing.
     takes_a = problem.columns <= 32 * tiling.width and not any(packs_a)
-    if takes_a and all(is_stream(a, problem.rows, k, 4096) for a, _, k in problem.terms):
+    if takes_a and all(is_stream(a, problem.rows, k, _LONG_ROW) for a, _, k in problem.terms):
         return "a"
     return None
 

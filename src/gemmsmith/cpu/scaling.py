@@ -21,7 +21,7 @@ from gemmsmith.kernel.matrices import Matrix, is_fixed
 from gemmsmith.kernel.problem import Problem, Term
 
 UNIT = 16
-"""Periods and segments are multiples of this many steps, so that neither starts inside a word."""
+"""Periods and long segments are multiples of this many steps, so none starts inside a word."""
 
 _ENDLESS = 1 << 40
 _COLUMNS_AHEAD = 128

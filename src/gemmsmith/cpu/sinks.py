@@ -109,6 +109,7 @@ def drain(
     if not (sink.program.reductions or place.is_triangular):
         for sweep in sink.program.along:
             assert isinstance(sweep, Sweep)
+            assert sweep.width is None
             each_row = partial(_each_row, row, place, sweep)
             _sweep_together(sink, each_row, done, place.columns.size)
         return

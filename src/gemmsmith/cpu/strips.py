@@ -56,7 +56,7 @@ def tall_rows(tiling: Tiling, rows: Int) -> Int:
         return rows
     tall, short, *_ = tiling.heights
     rest = rows % tall
-    is_shared = ir.as_value(rows > tall) & (rest > 0) & (tall + rest <= 2 * short)
+    is_shared = ir.as_value(rows > tall) & (rest > 0) & (rest <= tiling.most_shared)
     return rows - ir.select(rest > short, 0, rest) - ir.select(is_shared, tall, 0)
 
 

@@ -62,4 +62,4 @@ def snug(tiling: OuterTiling, problem: Problem) -> OuterTiling:
 
 
 def heights_for(rows: int) -> tuple[int, ...]:
-    return (4,) if rows in (4, 7, 8) else _HEIGHTS  # 4 + 4 is faster than 6 + 2
+    return (4,) if rows in (4, 7, 8) else _HEIGHTS  # every strip is then a tall one

@@ -41,6 +41,11 @@ class Tiling(ABC):
     def width(self) -> int:
         return self.widths[0]
 
+    @property
+    def most_shared(self) -> int:
+        """Up to so many rows left over join the strip before, and the two go as short strips."""
+        return 2 * self.heights[1] - self.height if len(self.heights) > 1 else 0
+
     @abstractmethod
     def multiply(
         self,

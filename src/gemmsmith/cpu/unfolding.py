@@ -38,14 +38,14 @@ def _by_channels(lanes: int, source: Patches, target: Matrix, pixels: Span, dept
         with when(first < stop):
             origin, leftmost = run.image + tap.offset, last.position(run.outputs[-1], piece)
             rightmost = leftmost + (run.pixels.size - 1) * last.slide.stride
-            spills = _is_within(source, origin + rightmost * last.step, stop + (lanes - 1))
-            limit = ir.lesser(ir.select(spills, stop + (lanes - 1), stop), room - start)
-            unmasked = ir.select(tap.exists, first + ((limit - first) & -lanes), first)
+            may_overrun = _is_within(source, origin + rightmost * last.step, stop + (lanes - 1))
+            limit = ir.lesser(ir.select(may_overrun, stop + (lanes - 1), stop), room - start)
+            plain_stop = ir.select(tap.exists, first + ((limit - first) & -lanes), first)
             with loop(run.pixels.size) as i:
                 x = leftmost + i * last.slide.stride
                 row = target.at(run.pixels.start - pixels.start + i, start)
                 patch = origin + x * last.step
-                done = ir.select((x >= 0) & (x <= last.size - reach), unmasked, first)
+                done = ir.select((x >= 0) & (x <= last.size - reach), plain_stop, first)
                 with loop(first, done, step=lanes) as j:
                     bits = (patch + j * windows.lane_step).gather(type, windows.lane_step)
                     row.address(0, j).store(_recoded(bits, source, target))

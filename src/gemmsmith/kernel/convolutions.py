@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gemmsmith.graph import views
 from gemmsmith.graph.convolutions import Convolution, Slide
@@ -20,6 +20,8 @@ _SHORTEST_SLICE = 2048
 _MOST_SLICES = 64
 _SLICES_BYTES = 16 << 20
 _MOST_COPIED = 4 << 20
+
+_Layout = Literal["first", "last"]
 
 
 class Image(NamedTuple):
@@ -60,9 +62,10 @@ def lowered(
 ) -> tuple[Form | None, Node]:
     """The same values from products, in a flat form if there is one."""
     how: Convolution = conv.detail
-    largest = max(a.node.size, b.node.size)
-    if (is_last := _better_layout(conv)) is not None and largest <= _MOST_COPIED:
-        a, b = _laid_out(a, is_last), _laid_out(b, is_last) if how.kind == "weight" else b
+    images = (a, b) if how.kind == "weight" else (a,)
+    if (layout := _better_layout(conv)) and all(x.node.size <= _MOST_COPIED for x in images):
+        a = _laid_out(a, layout)
+        b = _laid_out(b, layout) if how.kind == "weight" else b
     if how.kind == "weight":
         return None, _weight_gradient(conv, a, b)
     if how.kind == "forward":
@@ -78,8 +81,8 @@ def lowered(
     return _input_gradient(conv, a, b.node)
 
 
-def _better_layout(conv: Node) -> bool | None:
-    """Whether channels should be last, where groups are so thin that copying an image pays."""
+def _better_layout(conv: Node) -> _Layout | None:
+    """Where the channels should be, if groups are so thin that copying an image pays."""
     kind, groups = conv.detail.kind, conv.detail.groups
     outputs, inputs, *_ = conv.shape if kind == "weight" else conv.args[1].shape
     outputs //= groups
@@ -87,12 +90,13 @@ def _better_layout(conv: Node) -> bool | None:
     if groups == 1 or fewest > 16:
         return None
     if kind == "weight":  # with channels first, each vector of pixels serves too few of them
-        return fewest >= 8 or inputs * outputs == 1
+        return "last" if fewest >= 8 or inputs * outputs == 1 else "first"
     is_direct = (inputs if kind == "forward" else outputs) == 1
-    return None if is_direct or fewest == 16 else False
+    return None if is_direct or fewest == 16 else "first"
 
 
-def _laid_out(x: Image, is_last: bool) -> Image:
+def _laid_out(x: Image, layout: _Layout) -> Image:
+    is_last = layout == "last"
     if x.is_channels_last == is_last:
         return x
     return Image(copy_with_channels_last(x.node) if is_last else copy_of(x.node), is_last)

@@ -31,22 +31,22 @@ def scan_stripes(
     with when(length > 0):
         masks, starts = _survey(walk, segments, Span(chunk.start, length), segment, carry)
         running = {
-            top: Variable((starts + top * walk.type.itemsize).load(walk.type.vector(_SIDE)))
-            for top in range(0, _STRIPES, _SIDE)
+            group: Variable((starts + group * walk.type.itemsize).load(walk.type.vector(_SIDE)))
+            for group in range(0, _STRIPES, _SIDE)
         }
         with loop(length, step=LANES) as offset:
             for i in range(_STRIPES):
                 later = chunk.start + offset * _STRIPES + i * LANES
                 prefixes.prefetch(walk.source, later, walk.ahead)
-            for top, sums in running.items():
-                positions = [chunk.start + offset + (top + i) * length for i in range(_SIDE)]
-                _advance(walk, positions, masks + offset * _STRIPES + top, sums)
+            for group, sums in running.items():
+                positions = [chunk.start + offset + (group + i) * length for i in range(_SIDE)]
+                _advance(walk, positions, masks + offset * _STRIPES + group, sums)
         carry.store(0, 0, running[_STRIPES - _SIDE].value[_SIDE - 1])
     return Span(chunk.start + _STRIPES * length, chunk.size - _STRIPES * length), segment.value
 
 
 def _survey(
-    walk: Shifts, segments: Segments, first: Span, segment: Variable, carry: Matrix
+    walk: Shifts, segments: Segments, top: Span, segment: Variable, carry: Matrix
 ) -> tuple[Pointer, Pointer]:
     """Move `segment` past those that end in the stripes, and give two tables.
 
@@ -54,10 +54,10 @@ def _survey(
     The other has, for each stripe, the sum so far of the segment that it starts in.
     """
     masks, starts = ir.stack(CHUNK + ir.CACHE_LINE), ir.stack(_STRIPES * walk.type.itemsize)
-    with loop(_STRIPES * first.size, step=ir.CACHE_LINE) as offset:
+    with loop(_STRIPES * top.size, step=ir.CACHE_LINE) as offset:
         (masks + offset).store(ir.constant(-1, I8.vector(ir.CACHE_LINE)))
     with loop(_STRIPES) as stripe:
-        span, begun = Span(first.start + stripe * first.size, first.size), segment.value
+        span, begun = Span(top.start + stripe * top.size, top.size), segment.value
         with ir.repeat() as leave_if:
             leave_if(segment.value >= segments.count)
             step = ir.as_value(segments.start(segment.value + 1) - 1 - span.start)

@@ -229,6 +229,11 @@ def test_few_rows_by_a_b_from_memory(small_caches, force, form, rows):
     check(force(form), *operands(form, rows, 1061, 403), threads=3, sides=["end"])
 
 
+def test_blocks_of_rows_share_a_packed_b_but_matrices_do_not(small_caches, force):
+    a, b = whole_numbers(3, 40, 500).mT, whole_numbers(3, 40, 19)
+    assert_identical(force(PACKED)(a, b), a @ b)
+
+
 @each_form
 def test_nan_stays_in_its_row_and_column(each_target, force, form):
     a, b = operands(form, 13, width_of(form, np.float32) + 1, 67)

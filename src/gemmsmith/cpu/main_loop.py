@@ -79,6 +79,7 @@ class _ItemWork:
             self.scalings.append(rest)
         self.depths = [span.size for span in spans]
         self.sums = [self._in_scratch(x, format_of(problem.dtype)) for x in plan.scratch.sums]
+        self.staged_corner = ir.Variable(-1), ir.Variable(-1)  # of the block of B in scratch
         self.column_states = tuple(map(matrix, problem.column_states))
         matrices = tuple(map(matrix, problem.views))
         vectors = plan.tiling.atom.lanes, plan.target.vector_bytes
@@ -111,7 +112,7 @@ class _ItemWork:
 
             with blocks(columns, plan.blocks.b_columns) as part:
                 self.worker.check_in(rows.size * part.size * ir.greater(segment.size, _LEAST_WORK))
-                b = self._stage_all(1, segments, repeat(part))
+                b = self._stage_all(1, segments, repeat(part), self._moves_on(segment, part))
                 upcoming = _next_block(segment, part, columns, plan.problem.columns, is_last)
 
                 with strips(plan.tiling, rows.size) as strip:
@@ -141,6 +142,13 @@ class _ItemWork:
                     with when(is_last & (part.stop == columns.stop)):
                         self._finish(place, strip, planes)
 
+    def _moves_on(self, segment: Span, part: Span) -> Value:
+        """Whether this is another block of B. If B is all one, every block of rows shares it."""
+        row, column = self.staged_corner
+        is_other = (row.value != segment.start) | (column.value != part.start)
+        row.value, column.value = segment.start, part.start
+        return is_other
+
     def _columns_wanted(self, part: Span, row_stop: Int) -> Int:
         """Of a triangle, a strip needs only the tiles that reach the diagonal."""
         if not self.plan.is_triangular:
@@ -149,15 +157,22 @@ class _ItemWork:
         reach = (ir.greater(row_stop - part.start, 0) + (width - 1)) // width * width
         return ir.lesser(reach, part.size)
 
-    def _stage_all(self, side: int, rows: Iterable[Span], columns: Iterable[Span]) -> list[Matrix]:
-        """Each term's block of A, or with `side` 1 of B."""
+    def _stage_all(
+        self, side: int, rows: Iterable[Span], columns: Iterable[Span], is_new: Value | bool = True
+    ) -> list[Matrix]:
+        """Each term's block of A, or with `side` 1 of B, where tiles will read it."""
         scratch, format = self.plan.scratch, self.plan.tiling.atom.formats[side]
         sources, homes = (self.b, scratch.b) if side else (self.a, scratch.a)
         staged: list[Matrix] = []
-        for source, home, *block in zip(sources, homes, rows, columns, strict=False):
-            staged.append(
-                staged[home] if isinstance(home, int) else self._stage(source, home, format, *block)
-            )
+        for source, home, down, across in zip(sources, homes, rows, columns, strict=False):
+            if isinstance(home, int):
+                staged.append(staged[home])
+            elif home is None:
+                staged.append(source.at(down.start, across.start))
+            else:
+                staged.append(self._in_scratch(home, format))
+                with when(is_new):
+                    self._pack(source, staged[-1], down, across)
         return staged
 
     def _ahead(
@@ -170,16 +185,15 @@ class _ItemWork:
         turn = ir.as_value(UNROLL - 1 - (tall - next_row + (height - 1)) // height)
         share = ir.greater(turn, 0) * segment.size // UNROLL
         b = replace(self.b[term], scales=None, zeros=None)
-        return Ahead(b.at(row + share, column), turn >= 0)
+        return Ahead(b.at(row + share, column), (turn >= 0) & self._has_other_blocks(term))
 
-    def _stage(
-        self, source: Matrix, region: Region | None, format: Format, rows: Span, columns: Span
-    ) -> Matrix:
-        """A block of an operand where tiles will read it: in place, or packed into `region`."""
-        block = source.at(rows.start, columns.start)
-        if region is None:
-            return block
-        atom, packed = self.plan.tiling.atom, self._in_scratch(region, format)
+    def _has_other_blocks(self, term: int) -> Value:
+        problem, sizes = self.plan.problem, self.plan.blocks
+        is_cut = ir.as_value(self.depths[term] > sizes.depth) | (problem.columns > sizes.b_columns)
+        return is_cut | bool(problem.cut) | (problem.matrices > 1)
+
+    def _pack(self, source: Matrix, packed: Matrix, rows: Span, columns: Span) -> None:
+        atom, block = self.plan.tiling.atom, source.at(rows.start, columns.start)
         is_image = isinstance(source, Patches)
         if source.panel_width:  # its panels may be wider, so the block may start inside one
             with blocks(columns, packed.panel_width) as panel:
@@ -191,7 +205,6 @@ class _ItemWork:
             pack(atom, block, packed, rows.size, columns.size)
         else:
             pack(atom, block.T, packed.T, columns.size, rows.size)
-        return packed
 
     def _finish(self, block: Place, strip: Span, planes: tuple[Matrix, ...]) -> None:
         """Run the epilogue on a strip, but for what its tiles did from their registers."""

@@ -1,6 +1,6 @@
 """The direct kernels for depthwise convolution, in which no patch is used twice.
 
-They fill a strip of sums, as the main loop's tiles do, and leave them to the same epilogue.
+They make a strip of sums, as the main loop's tiles do, and hand them to the same epilogue.
 """
 
 from __future__ import annotations
@@ -97,7 +97,11 @@ def _across_channels(
                     for i, t in meetings:
                         totals[i].value = atom.multiply_add(values, w[t], totals[i].value)
         for i, total in enumerate(totals):
-            sums.store(i, column, total.value)
+            if sink.from_registers and count is None:
+                with when(i < run.pixels.size):
+                    sink.take([total.value], i, column, sums)
+            else:
+                sums.store(i, column, total.value)
 
     hoisted = places(0) if is_compiled else None
     _by_tiles(tiling, channels.size, tile)

@@ -125,9 +125,11 @@ def _from_registers(choice: Candidate) -> Program | None:
     problem, tiling, program = choice.problem, choice.method.tiling, choice.problem.epilogue
     if not isinstance(tiling, OuterTiling) or tiling.atom.splits_lanes or len(problem.terms) != 1:
         return None
+    windows = problem.terms[0].a.windows
+    is_across_channels = windows is not None and not windows.is_turned
     if (
         choice.method.is_triangular
-        or problem.is_depthwise
+        or (problem.is_depthwise and not is_across_channels)
         or problem.column_states
         or not all(view.is_unit_or_broadcast for view in problem.views)
     ):

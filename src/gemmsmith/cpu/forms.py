@@ -127,7 +127,8 @@ def _outer_packed(problem: Problem, target: Target, caches: Caches) -> Method:
     packs_b = tuple(not is_ready(term.b) for term in problem.terms)
     tiling = outer_tiling(problem, atom, target)
     longest = _longest(problem, atom, caches)
-    if strips <= 8 and not _keeps_bits(problem) and _comes_from_memory(problem, caches):
+    is_few = problem.evened().rows <= MOST_ROWS_IN_PLACE
+    if is_few and not _keeps_bits(problem) and _comes_from_memory(problem, caches):
         longest = 128  # a shallow block is a wide one, which is read in long runs
     return Method(tiling, packs_a, packs_b, longest)
 

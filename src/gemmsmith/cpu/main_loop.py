@@ -115,7 +115,7 @@ class _ItemWork:
                 b = self._stage_all(1, segments, repeat(part), self._moves_on(segment, part))
                 upcoming = _next_block(segment, part, columns, plan.problem.columns, is_last)
 
-                with strips(plan.tiling, rows.size) as strip:
+                with strips(plan.tiling, rows.size, tall) as strip:
                     planes = tuple(self._strip_of(plane, strip) for plane in self.sums)
                     sink = self.sink.at(rows.start + strip.start, part.start)
                     corner = rows.start + strip.start, segment.start, part.start

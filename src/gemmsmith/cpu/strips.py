@@ -35,23 +35,23 @@ class Strip(NamedTuple):
 
 
 @contextmanager
-def strips(tiling: Tiling, rows: Int) -> Iterator[Span]:
-    """Run the body for each strip. The last two share their rows, to spare a very short one."""
+def strips(tiling: Tiling, rows: Int, tall: Int) -> Iterator[Span]:
+    """Run the body for each strip. Those after the first `tall` rows are short."""
     if len(tiling.heights) == 1 or (isinstance(rows, int) and rows <= tiling.height):
         with blocks(Span(0, rows), tiling.height) as strip:
             yield strip
         return
-    start, turn = ir.Variable(0), tall_rows(tiling, rows)
+    start = ir.Variable(0)
     with ir.repeat() as leave_if:
         first = start.value
         leave_if(first >= rows)
-        size = ir.lesser(rows - first, ir.select(first < turn, *tiling.heights[:2]))
+        size = ir.lesser(rows - first, ir.select(first < tall, *tiling.heights[:2]))
         start.value = first + size
         yield Span(first, size)
 
 
 def tall_rows(tiling: Tiling, rows: Int) -> Int:
-    """How many of these rows are in strips of the tallest tile."""
+    """How many of these rows are in tall strips. The last two share theirs if one is tiny."""
     if len(tiling.heights) == 1:
         return rows
     tall, short, *_ = tiling.heights

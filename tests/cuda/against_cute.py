@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from gemmsmith.cuda.arrays import DeviceArray
+from gemmsmith.cuda.runtime.arrays import DeviceArray
 from gemmsmith.cuda.simulator import Simulator
 from gemmsmith.cuda.targets import TARGETS
 from tests.support import assert_identical, whole_numbers

@@ -1,26 +1,63 @@
+import shutil
+
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cuda import driver
-from tests.cuda import fake_driver
+from gemmsmith.api import device_programs
+from gemmsmith.cuda.runtime import bindings, driver
+from gemmsmith.cuda.targets import TARGETS
 
 
-@pytest.fixture(params=["cuda-sim", "cuda"])
+def pytest_runtest_setup(item):
+    """Where NVIDIA's driver is installed, a GPU that cannot be used is a failure."""
+    if item.get_closest_marker("gpu") and not shutil.which("nvidia-smi"):
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(params=["cuda-sim", pytest.param("cuda", marks=pytest.mark.gpu)])
 def handle(request):
     """The simulator, and a real GPU if there is one."""
-    try:
-        made = gs.Handle(device=request.param)
-    except RuntimeError:
-        pytest.skip("no GPU")
-    with made:
+    with gs.Handle(device=request.param) as made:
         yield made
 
 
 @pytest.fixture
+def device(handle):
+    return device_programs.device_for(handle._settings, [])
+
+
+@pytest.fixture
+def retarget(device, monkeypatch):
+    """Has the device plan as another would. Calls that were planned before are forgotten."""
+
+    def change(target):
+        monkeypatch.setattr(device, "target", target)
+        monkeypatch.setattr(gs.api.products._matmul, "_calls", {})
+
+    return change
+
+
+@pytest.fixture
+def ampere(retarget):
+    """Every product then takes the `cp.async` pipeline."""
+    retarget(TARGETS["sm_80"])
+
+
+@pytest.fixture
+def hopper(device, retarget):
+    """So few blocks that each has several tiles of a small product."""
+    if not device.target.architecture.has_wgmma:
+        pytest.skip("this GPU has no wgmma")
+    retarget(device.target._replace(clusters=(2, 1, 1, 1, 1, 1, 1, 1)))
+
+
+@pytest.fixture
 def fake(monkeypatch):
-    """Two GPUs behind a driver that checks how it is called."""
-    made = fake_driver.FakeDriver()
-    monkeypatch.setattr(driver, "bindings", lambda: made)
+    """Three GPUs behind a driver that checks how it is called."""
+    from tests.cuda.fake_driver import FakeDriver
+
+    made = FakeDriver()
+    monkeypatch.setattr(bindings, "driver", lambda: made)
     driver.gpu.cache_clear()
     yield made
     driver.gpu.cache_clear()

@@ -5,6 +5,7 @@ import numpy as np
 
 import gemmsmith as gs
 from tests.conv.oracles import channels_last
+from tests.support import assert_identical
 from tests.support import whole_numbers as whole
 
 F16, BF16 = np.float16, ml_dtypes.bfloat16
@@ -37,6 +38,26 @@ def convolution(x, w, bias):
     return gs.relu(z + bias[:, None, None]), z.sum((0, 2, 3))
 
 
+def gated(x, u, v):
+    return gs.relu(x @ u.T) * (x @ v.T)
+
+
+def two_passes(a, b, c, d):
+    return a @ b - 2 * (c @ d)
+
+
+def centred(x, w, bias, residual):
+    """As LayerNorm does, it returns to the columns after each of two reductions."""
+    z = x @ w.T + bias + residual
+    shifted = z - z.max(1, keepdims=True)
+    total = shifted.astype(np.float32).sum(1, keepdims=True)
+    return np.where(total < -400, shifted, z), total
+
+
+def halves(*shapes, dtype=F16):
+    return [whole(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+
+
 def scan(dtype, length, scan=gs.cumsum, **options):
     wide = np.float32 if np.dtype(dtype).itemsize == 2 else None
     return lambda x: scan(x, out_dtype=wide, **options), whole(length, dtype=dtype)
@@ -56,10 +77,13 @@ FAMILIES = {
     "complex": product("c8", "c8", 33, 20, 19),
     "split-K": product(F16, F16, 20, 24, 400, split_k=3),
     "batch": (np.matmul, whole(2, 1, 20, 32, dtype=F16), whole(3, 32, 24, dtype=F16)),
-    "epilogue": (
-        layer,
-        *(whole(*shape, dtype=F16) for shape in [(70, 40), (40, 72), (72,), (70,), (70, 72)]),
-    ),
+    "epilogue": (layer, *halves((70, 40), (40, 72), (72,), (70,), (70, 72))),
+    "gated pair": (gated, *halves((70, 72), (88, 72), (88, 72), dtype=BF16)),
+    "two passes": (two_passes, *halves((70, 72), (72, 40), (70, 136), (136, 40))),
+    "whole rows": (centred, *halves((70, 24), (296, 24), (296,), (70, 296))),
+    "one row": product(BF16, BF16, 1, 136, 200),
+    "odd sizes": product(F16, F16, 67, 75, 41),
+    "plain reductions": (lambda x: (x.sum(0), x.max(1)), whole(70, 136)),
     "reductions": (reductions, whole(70, 16, dtype=F16), whole(16, 75, dtype=F16)),
     "ragged": (
         experts,
@@ -84,3 +108,17 @@ FAMILIES = {
     "scan of float32": scan("f4", 4200, exclusive=True),
     "totals of int8": scan("i1", 80, gs.segment_sum, ends=ENDS.tolist()),
 }
+
+
+HALF_PRODUCTS = [
+    *("float16", "bfloat16", "split-K", "batch", "epilogue", "gated pair", "two passes"),
+    *("whole rows", "one row", "odd sizes", "reductions"),
+]
+"""Those that take `wgmma` where there is one."""
+
+
+def check(function, *arrays):
+    fused = gs.fuse(function)
+    found, wanted = fused(*arrays), fused.reference(*arrays)
+    for one, other in zip(*(x if type(x) is tuple else [x] for x in (found, wanted)), strict=True):
+        assert_identical(np.asarray(one), np.asarray(other))

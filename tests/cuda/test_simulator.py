@@ -6,7 +6,7 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.cuda import kernels
 from gemmsmith.cuda.simulator.parser import SimulationError
-from gemmsmith.cuda.stages import StageLayout
+from gemmsmith.cuda.codegen.ampere.stages import StageLayout
 from gemmsmith.jit import cache
 from tests.support import whole_numbers
 

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.api import device_programs
 from gemmsmith.cuda.targets import TARGETS
 from gemmsmith.graph.elementwise import UFUNCS
 from tests.conv.oracles import Geometry
-from tests.cuda.families import BF16, E4M3, F16, FAMILIES
+from tests.cuda.families import BF16, E4M3, F16, FAMILIES, HALF_PRODUCTS, check
 from tests.scans.oracles import expected, ragged_ends
 from tests.support import assert_identical, normal, whole_numbers
 
@@ -18,33 +17,31 @@ LACKING = ("sin", "cos", "tan", "fmod", "remainder", "floor_divide")
 GELU_ERROR = {np.float32: 1e-6, np.float64: 1e-15}
 
 
-def check(function, *arrays):
-    fused = gs.fuse(function)
-    found, wanted = fused(*arrays), fused.reference(*arrays)
-    for one, other in zip(*(x if type(x) is tuple else [x] for x in (found, wanted)), strict=True):
-        assert_identical(np.asarray(one), np.asarray(other))
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(handle, family):
     check(*FAMILIES[family])
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_120"])
+@pytest.mark.parametrize("family", [*HALF_PRODUCTS, "float8", "scan of float16"])
+def test_the_families_that_differ_on_ampere(handle, ampere, family):
+    check(*FAMILIES[family])
+    assert handle.last_operation.name.endswith("sm_80")
+
+
+@pytest.mark.parametrize("handle", ["cuda-sim"], indirect=True)
 @pytest.mark.parametrize("family", ["float8", "epilogue", "scan of float16"])
-def test_the_code_of_other_targets(monkeypatch, target, family):
-    monkeypatch.setattr(device_programs.simulator(), "target", TARGETS[target])
-    with gs.Handle(device="cuda-sim") as handle:
-        check(*FAMILIES[family])
-    assert handle.last_operation.name.endswith(target)
+def test_the_code_of_a_later_target(handle, retarget, family):
+    retarget(TARGETS["sm_120"])
+    check(*FAMILIES[family])
+    assert handle.last_operation.name.endswith("sm_120")
 
 
+@pytest.mark.parametrize("handle", ["cuda-sim"], indirect=True)
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
 @pytest.mark.parametrize("size", [56, 136])
-def test_the_float16_main_loop_has_no_bank_conflicts(orders, size):
+def test_the_float16_main_loop_has_no_bank_conflicts(handle, ampere, orders, size):
     a, b = (whole_numbers(size, size, dtype=F16, seed=i).copy(x) for i, x in enumerate(orders))
-    with gs.Handle(device="cuda-sim") as handle:
-        assert_identical(gs.matmul(a, b), a @ b)
+    assert_identical(gs.matmul(a, b), a @ b)
     assert "simulated, with 0 bank conflicts" in str(handle.last_operation)
     assert str(handle.last_operation).count("asynchronous, cyclic, 16 bytes") == 2
 
@@ -58,7 +55,7 @@ def test_the_float16_main_loop_has_no_bank_conflicts(orders, size):
         (1, "plain"),
     ],
 )
-def test_loads_follow_the_real_alignment(handle, start, load):
+def test_loads_follow_the_real_alignment(handle, ampere, start, load):
     a, b = whole_numbers(17, 64, dtype=F16)[:, start : start + 35], whole_numbers(35, 9, dtype=F16)
     assert_identical(gs.matmul(a, b), a @ b)
     assert f"loads A  {load}" in str(handle.last_operation)
@@ -155,6 +152,7 @@ def test_a_whole_scan_is_one_launch_with_wide_carries(handle):
     [
         (lambda z: z.argmax(1), "argmax"),
         (lambda z: gs.topk(z, 2), "topk"),
+        (lambda z: gs.topk(z.reshape(1, 64), 24), "topk"),
         (lambda z: gs.logsumexp(z, 1), "logsumexp"),
         (lambda z: z.var(0), "var"),
         (np.sin, "np.sin"),

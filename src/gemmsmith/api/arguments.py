@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterator, MutableMapping, MutableSequence
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,12 @@ _DICTIONARIES = (dict, OrderedDict)
 
 class InsideTrace(Exception):
     """An argument is traced, so the call is part of a larger fused function."""
+
+
+class Travelling(NamedTuple):
+    """An array on the host that is copied to wherever the call runs, as a `Packed` is."""
+
+    array: Any
 
 
 def describe(value: Any, arrays: list[Any]) -> object:
@@ -61,7 +67,7 @@ def describe(value: Any, arrays: list[Any]) -> object:
         raise TypeError("np.matrix gives `*` another meaning; convert it with np.asarray")
     if is_on_gpu(value):
         arrays.append(array := as_resident(value, f"array argument {len(arrays) + 1}"))
-        return array.device, array.shape, array.strides, array.dtype
+        return array.device, array.library, array.shape, array.strides, array.dtype
     if is_array_like(value):
         return describe(as_array(value, f"array argument {len(arrays) + 1}"), arrays)
     if isinstance(value, set | frozenset):
@@ -89,6 +95,17 @@ def substitute(value: Any, arrays: Iterator[Any]) -> Any:
     if kind in _DICTIONARIES:
         return kind({key: substitute(item, arrays) for key, item in value.items()})
     return next(arrays) if is_array_like(value) or is_on_gpu(value) else value
+
+
+def travellers(value: Any) -> list[Any]:
+    """The arrays of the operands that live on the host, but go with those of any device."""
+    found: list[Any] = []
+    if type(value) in (Packed, Panels, Filter, Quantized, Planar, Travelling):
+        describe(value, found)
+    elif _is_sequence(value) or type(value) in _DICTIONARIES:
+        items = value.values() if isinstance(value, dict) else value
+        found += [array for item in items for array in travellers(item)]
+    return found
 
 
 def _is_sequence(value: Any) -> bool:

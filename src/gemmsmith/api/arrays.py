@@ -47,10 +47,9 @@ def as_resident(value: Any, what: str) -> Any:
         return value
     if not is_on_gpu(value):
         return as_array(value, what)
-    from gemmsmith.api.handle import current
-    from gemmsmith.cuda.arrays import borrowed
+    from gemmsmith.cuda.runtime.libraries import borrowed
 
-    return borrowed(value, current()._stream, what)
+    return borrowed(value, what)
 
 
 def is_on_gpu(value: Any) -> bool:

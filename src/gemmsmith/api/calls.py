@@ -14,7 +14,8 @@ from gemmsmith.api.handle import Handle, Settings
 from gemmsmith.api.outputs import Outputs, check_writable, collected, one_result_for_each_array
 from gemmsmith.api.programs import NativeProgram, ReferenceProgram
 from gemmsmith.graph import dtypes
-from gemmsmith.graph.trace import trace
+from gemmsmith.graph.nodes import in_order
+from gemmsmith.graph.trace import Graph, trace
 from gemmsmith.graph.watch import Watch
 
 if TYPE_CHECKING:
@@ -48,22 +49,34 @@ class Call:
         self._name = name
         self._settings = settings
         written = outs and outs.arrays
+        if settings.device is None:
+            _check_one_device(name, graph, given, [*arrays, *(written or ())])
         self._is_swapped = any(not out.dtype.isnative for out in written or ())
         self._staged: Program | None = None
+        self.gives_plain_arrays = not (graph.has_quantized or any(graph.is_planar))
         self._is_simple = not any(graph.is_planar) and all(node.shape for node in graph.results)
-        self.program = self._program(arrays, written, staged=self._is_swapped)
+        self.program = self.program_for(self.graph, arrays, written, staged=self._is_swapped)
 
-    def _program(self, arrays: list[Any], outs: Sequence[Array] | None, *, staged: bool) -> Program:
-        if self._settings.provider == "reference":
-            return ReferenceProgram(self._name, self.graph)
-        written = None if staged else outs
+    def program_for(
+        self,
+        graph: Graph,
+        arrays: list[Any],
+        outs: Sequence[Array] | None = None,
+        *,
+        staged: bool = False,
+    ) -> Program:
         target, device = self._settings.target, self._settings.device
-        is_elsewhere = device not in (None, "cpu") or target.startswith("sm_")
-        if is_elsewhere or any(map(is_on_gpu, (*arrays, *(outs or ())))):
-            from gemmsmith.api.device_programs import DeviceProgram
+        is_resident = any(map(is_on_gpu, (*arrays, *(outs or ()))))
+        if self._settings.provider == "reference" and not is_resident:
+            return ReferenceProgram(self._name, graph)
+        written = None if staged else outs
+        if is_resident or device not in (None, "cpu") or target.startswith("sm_"):
+            from gemmsmith.api.device_programs import DeviceProgram, DeviceReference
 
-            return DeviceProgram(self._name, self.graph, arrays, written, self._settings)
-        return NativeProgram(self._name, self.graph, arrays, written, self._settings, staged)
+            if self._settings.provider == "reference":
+                return DeviceReference(self._name, graph)
+            return DeviceProgram(self._name, graph, arrays, written, self._settings)
+        return NativeProgram(self._name, graph, arrays, written, self._settings, staged)
 
     def is_fresh(self, arrays: list[Any]) -> bool:
         findings = self.graph.findings
@@ -83,7 +96,7 @@ class Call:
 
     def staged(self, arrays: list[Any], outs: Sequence[Array]) -> Program:
         """The program for results that are to be copied into `outs` afterwards."""
-        self._staged = self._staged or self._program(arrays, outs, staged=True)
+        self._staged = self._staged or self.program_for(self.graph, arrays, outs, staged=True)
         return self._staged
 
     def run_into(self, handle: Handle, arrays: list[Any], outputs: Outputs) -> None:
@@ -108,3 +121,19 @@ class Call:
                     if not is_same or not self.program.can_overwrite(position, result):
                         return True
         return False
+
+
+def _check_one_device(name: str, graph: Graph, given: Any, arrays: list[Any]) -> None:
+    """Beside an array on a GPU, only numbers, `ends` and our own operands may be on the host."""
+    if (resident := next(filter(is_on_gpu, arrays), None)) is None:
+        return
+    excused = {id(array) for array in arguments.travellers(given)}
+    excused |= {id(arrays[x.detail]) for x in in_order(graph.findings.ends) if x.op == "input"}
+    for number, array in enumerate(arrays, 1):
+        is_input = number <= len(graph.inputs)
+        if not is_on_gpu(array) and id(array) not in excused and (array.shape or not is_input):
+            what = f"array argument {number}" if is_input else "`out`"
+            raise ValueError(
+                f"the arrays of {name} must have one device, not cpu and {resident.device}: "
+                f"{what}, of shape {array.shape}, is on the cpu"
+            )

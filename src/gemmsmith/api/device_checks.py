@@ -1,4 +1,4 @@
-"""Tries each family of kernels on a small input, before its first use on a real GPU."""
+"""Tries each family of kernels on a small input, before its first use on an untried GPU."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from gemmsmith.api.device_plans import DevicePlan
 from gemmsmith.api.handle import Handle
-from gemmsmith.cuda.devices import Device
+from gemmsmith.cuda.runtime.devices import Device
+from gemmsmith.cuda.runtime.driver import Gpu
 from gemmsmith.graph import dtypes
 
 _trusted: set[tuple[Device, str]] = set()
@@ -25,9 +27,12 @@ _DTYPES = {
 }
 
 
-def check(device: Device, families: Iterable[str]) -> None:
-    for family in families:
-        if (device, family) not in _trusted:
+def check(device: Device, plans: Iterable[DevicePlan], stream: int) -> None:
+    """A trial waits for the device, so it is put off while the stream is being captured."""
+    if device.target.architecture.has_run_on_hardware or not isinstance(device, Gpu):
+        return
+    for family in (kernel.family for plan in plans for kernel in plan.kernels):
+        if (device, family) not in _trusted and not device.is_capturing(stream):
             _trusted.add((device, family))  # for the trial itself
             try:
                 _try(device, family)

@@ -10,7 +10,7 @@ from typing import Any
 
 from gemmsmith.api.arguments import InsideTrace, describe
 from gemmsmith.api.calls import Call
-from gemmsmith.api.foreign import Foreign, adapter_among
+from gemmsmith.api.foreign import Foreign, adapter_among, adapter_for
 from gemmsmith.api.handle import Handle, Settings, active, current
 from gemmsmith.api.outputs import Outputs
 from gemmsmith.api.plan import Plan
@@ -42,8 +42,9 @@ class Fused:
         self._shortcuts: dict[object, Any] = {}  # for tensors too
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if adapter := args and adapter_for(type(args[0])):  # sooner than `describe` would say so
+            return adapter.call(self, args, kwargs, out)
         handle = active.handle or current()
-        adapter = None
         try:
             outs = None if out is None else Outputs.of(out)
             call, arrays = self._prepare(args, kwargs, outs, handle._settings)
@@ -98,7 +99,11 @@ class Fused:
             return found.adapter.on_plain(self, "tune", args, kwargs)
         if isinstance(call.program, NativeProgram):
             tune(call.program, handle, arrays)
-            self._calls.clear()
+        elif hasattr(call.program, "device"):
+            from gemmsmith.api import device_tuner
+
+            device_tuner.tune(call.program, handle, arrays)  # type: ignore[arg-type]
+        self._calls.clear()
         return self.plan(*args, **kwargs)
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -41,7 +41,7 @@ class Handle:
     runs calls in NumPy. `last_operation` is the `Plan` of the latest call.
 
     `device` is "cpu", "cuda", "cuda:N" or "cuda-sim", and by default where the operands are. On a
-    GPU, work goes to `stream`.
+    GPU, work goes to `stream`, and by default to the current stream of the operands' library.
     """
 
     __module__ = "gemmsmith"
@@ -103,23 +103,26 @@ def _gpu_named(device: Any) -> Any:
         return None
     if not isinstance(device, str) or not re.fullmatch(r"cuda(:\d+)?", device):
         raise ValueError(f"device is {device!r}; choose 'cpu', 'cuda', 'cuda:N' or 'cuda-sim'")
-    from gemmsmith.cuda import driver
+    from gemmsmith.cuda.runtime import driver
 
     return driver.gpu(int(device.partition(":")[2] or 0))
 
 
-def _checked_stream(device: str | None, stream: Any) -> int:
+def _checked_stream(device: str | None, stream: Any) -> int | None:
     """The driver's handle, from a number or from PyTorch's, CuPy's or cuda-bindings' stream."""
     if stream is None:
-        return 0
+        return None
     if device in ("cpu", "cuda-sim"):
         raise ValueError(f"a stream belongs to a GPU, and this handle's device is {device!r}")
     if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    number = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+        number = stream.__cuda_stream__()[1]
+    else:
+        number = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if isinstance(number, bool | float) or not hasattr(number, "__int__") or int(number) < 0:
         raise ValueError(f"stream is {stream!r}, which is not a CUDA stream or its handle")
-    return int(number)
+    from gemmsmith.cuda.runtime.devices import Stream
+
+    return Stream(int(number), stream)
 
 
 class _Active(threading.local):

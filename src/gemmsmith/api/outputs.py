@@ -40,7 +40,8 @@ class Outputs(NamedTuple):
 
     def describe(self) -> object:
         return self.is_planar, *[
-            (out.shape, out.strides, out.dtype, out.device) for out in self.arrays
+            (out.shape, out.strides, out.dtype, out.device, getattr(out, "library", None))
+            for out in self.arrays
         ]
 
 

@@ -51,8 +51,7 @@ def run_together(name: str, handle: Handle, calls: Sequence[Prepared]) -> list[A
 
 
 def _on_device(name: str, handle: Handle, calls: Sequence[Prepared]) -> list[Any]:
-    from gemmsmith.api.device_programs import DeviceProgram
-    from gemmsmith.api.device_runs import run_all
+    from gemmsmith.api.device_programs import DeviceProgram, run_all
 
     runs = [
         (call.program, arrays, outs)

@@ -13,7 +13,7 @@ from gemmsmith.cpu import sweeps
 from gemmsmith.cpu.sweeps import EachRow, Finish
 from gemmsmith.ir import Int, Span, Value, blocks, loop, when
 from gemmsmith.kernel.blockwise import by_blocks
-from gemmsmith.kernel.epilogue import Downwards, Epilogue, Fragment
+from gemmsmith.kernel.epilogue import Epilogue, Fragment
 from gemmsmith.kernel.matrices import Matrix, is_fixed
 from gemmsmith.kernel.prefixes import scan_row
 from gemmsmith.kernel.program import SCANS, Program, Reduction, Sweep
@@ -99,7 +99,7 @@ def drain(
 
     def row(i: Int) -> _Row:
         index = place.rows.start + i
-        downwards = place.down and Downwards(
+        downwards = place.down and _Downwards(
             [state.at(place.down.number, place.columns.start) for state in states],
             index,
             ir.as_value(index == place.down.span.start),
@@ -143,6 +143,19 @@ def _sweep_together(sink: Sink, each_row: EachRow, first: Int, stop: Int) -> Non
     (sweeps.by_halves if halves else sweeps.masked)(each_row, sink.lanes, edge)
 
 
+class _Downwards(NamedTuple):
+    """For reductions down the columns: their states, this row's index, and if it is their first."""
+
+    states: Sequence[Matrix]
+    row: Int
+    is_first: Value
+
+    def absorb(self, kind: str, fields: Sequence[int], value: Value, fragment: Fragment) -> None:
+        reducer, kept = REDUCERS[kind], [self.states[field] for field in fields]
+        state = reducer.of_value(value, self.row)
+        reducer.absorb(state, kept, self.is_first, fragment.column, fragment.count)
+
+
 @dataclass(frozen=True)
 class _Row:
     """Generates the epilogue of one row of a strip."""
@@ -150,7 +163,7 @@ class _Row:
     sink: Sink
     buffers: Sequence[Matrix]
     place: Place
-    downwards: Downwards | None
+    downwards: _Downwards | None
 
     def run(self, done: Int) -> None:
         program, columns, across = self.sink.program, self.place.columns, self.place.across

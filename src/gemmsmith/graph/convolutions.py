@@ -13,6 +13,7 @@ from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.errors import at_least
 from gemmsmith.graph.nodes import Node, Shape, constant, in_order, node
 from gemmsmith.graph.products import Product
+from gemmsmith.graph.rounding import rounded
 
 Kind = Literal["forward", "input", "weight"]
 
@@ -89,7 +90,7 @@ def convolve(
     shape = {"forward": output, "input": (batch, channels, *sizes), "weight": filter}[kind]
     summed = products.summed_in(dtype)
     if all(arg.size for arg in args):
-        args = args[: 2 if how.algorithm else None]
+        args = [rounded(x) for x in args[: 2 if how.algorithm else None]]
         result = node("conv", args, shape, summed, Convolution(kind, slides, groups, *how[:3]))
     else:
         result = views.broadcast_to(constant(0, summed), shape)

@@ -12,6 +12,7 @@ from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.elementwise import broadcast, combine, convert
 from gemmsmith.graph.errors import at_least
 from gemmsmith.graph.nodes import Node, Shape, node
+from gemmsmith.graph.rounding import rounded
 
 ALGORITHMS = ("3m", "bf16x3", "bf16x9", "tf32", "tf32x3")
 
@@ -97,7 +98,7 @@ def _product(args: list[Node], shape: Shape, dtype: DType | None, how: Product) 
     check_algorithm(how.algorithm, dtype)
     if how.split_k:
         how = how._replace(split_k=min(how.split_k, max(args[0].shape[-1], 1)))
-    operands, scales = zip(*map(coding.unscaled, args), strict=True)
+    operands, scales = zip(*(coding.unscaled(rounded(x)) for x in args), strict=True)
     if dtypes.real_part(dtype) == dtypes.FLOAT64:
         wide = dtypes.FLOAT64
         operands = tuple(

@@ -23,17 +23,20 @@ MOST_OPERATIONS = 20_000
 class Findings:
     """`ends` holds the last value of each array of group ends, since shapes depend on it.
 
+    Those that are `unread` live on a GPU, and their last value is taken to be their axis's length.
     `scalar_arrays` are arrays with no axes that were taken as constants. They cannot just be
     refused, because NumPy wraps its own scalars in them on the way to a ufunc.
     """
 
     ends: dict[Node, int] = field(default_factory=dict)
+    unread: set[Node] = field(default_factory=set)
     scalar_arrays: list[Any] = field(default_factory=list)
     operations: int = 0
 
     def hold_for(self, arrays: Sequence[Any]) -> bool:
         """Whether the trace serves these arrays too. Raises if their ends are not valid."""
-        return all(_last_end(node, arrays) == last for node, last in self.ends.items())
+        read = (node for node in self.ends if node not in self.unread)
+        return all(_last_end(node, arrays) == self.ends[node] for node in read)
 
 
 _current: ContextVar[tuple[Findings, Sequence[Any]]] = ContextVar("tracing")
@@ -74,8 +77,21 @@ def use_ends(ends: Node, groups: int | None, length: int | None) -> int:
     if any(node.op == "matmul" for node in in_order([ends])):
         raise refusal("`ends` that depend on a product", "Compute them in an earlier call.")
     findings, arrays = _current.get()
+    if ends.size and device_of(ends) != "cpu" and (length is not None or ends in findings.unread):
+        last = findings.ends.setdefault(ends, length or 0)
+        if length not in (None, last):
+            raise ValueError(f"the same `ends` cannot end at both {last} and {length}")
+        findings.unread.add(ends)
+        return last
     findings.ends[ends] = last = _last_end(ends, arrays, length)
     return last
+
+
+def device_of(x: Node) -> str:
+    """Where the real value would be. One that is made of constants alone is on the "cpu"."""
+    _, arrays = _current.get()
+    sources = (arrays[node.detail] for node in in_order([x]) if node.op == "input")
+    return max((str(getattr(array, "device", "cpu")) for array in sources), default="cpu")
 
 
 def _last_end(node: Node, arrays: Sequence[Any], length: int | None = None) -> int:

@@ -160,10 +160,10 @@ class Pointer:
 
 
 class AlignedPointer(Pointer):
-    """Its address is a multiple of the size of the whole vector that is loaded or stored there."""
+    """Its address is a multiple of the size of the whole vector that is there, or of 16."""
 
     def _align(self, type: Type) -> int:
-        return type.itemsize * type.lanes
+        return min(type.itemsize * type.lanes, 16)
 
 
 def _least_alignment(type: Type) -> int:

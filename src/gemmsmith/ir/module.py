@@ -21,6 +21,7 @@ class Machine(NamedTuple):
 
     "half": converts float16 in hardware. "masked stores": stores part of a vector quickly.
     "masked loads": loads part of one quickly, if its lanes have 32 bits or more.
+    "bfloat16": rounds to that in hardware, as a GPU does.
     "aligned elements": needs every element at a multiple of its size.
     "lookup": picks among 16 floats by index. The name of an instruction: it has that.
     """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,12 +14,25 @@ from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.fusion import Cluster, Rules, frame, is_inlined
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Stretches
+from gemmsmith.kernel.splitting import Slicer, for_threads
 
 LONGEST_WHOLE_ROW = 1 << 18
 """A strip of rows this long takes 6 MiB of each thread's scratch."""
 
 _MOST_PARTS = 64
 _PARTIAL_BYTES = 16 << 20
+
+
+class Extents(NamedTuple):
+    """For kernels whose reductions have stretches of fixed lengths, as a GPU's do.
+
+    They only begin a reduction, unless its rows are short enough for them to hold whole.
+    """
+
+    rows: int
+    columns: int
+    whole_row: int = 0  # the longest that they hold, for work that returns to the columns
+    reduced_row: int = 0  # the longest that they hold only to finish its reduction
 
 
 class Tactics(NamedTuple):
@@ -31,7 +44,8 @@ class Tactics(NamedTuple):
     is_uniform: bool = False  # no product is split, unless that was asked for
     most_products: int = 9
     most_sum_bytes: int = 72  # for each element of the result
-    stretch: int | None = None  # if given, kernels only begin reductions, over so many values
+    extents: Callable[[Sequence[Node]], Extents] | None = None  # of the kernel for some seeds
+    slices: Slicer = for_threads
 
 
 def next_cluster(
@@ -50,19 +64,24 @@ def next_cluster(
     is_packed = any(seed.op == "matmul" and seed.args[1] in packed for seed in seeds)
     # A plain reduction that feeds some other kernel should leave it the work on whole arrays.
     is_ahead = goals[0].op == seeds[0].op == "reduce"
+    extents = tactics.extents and tactics.extents(seeds)
     options = []
     for last_two in _orientations(seeds, stored):
         columns = frame(seeds[0])[last_two[1]]
         rules = Rules(taken, returns_to_columns=not is_ahead and columns <= LONGEST_WHOLE_ROW)
-        rules = replace(rules, follows_reductions=not tactics.stretch)
+        if extents:
+            rules = replace(rules, follows_reductions=columns <= extents.whole_row, scans=False)
         options.append(Cluster.grown(seeds, last_two, nodes, rules))
     cluster = _best(options, is_packed)
-    if tactics.stretch:
-        blocks = (node.detail.block for node in cluster.down_columns)
-        return cluster, Stretches(max(blocks, default=0) or tactics.stretch, tactics.stretch)
 
     def regrown(rules: Rules) -> Cluster:
         return Cluster.grown(seeds, (cluster.order[-2], cluster.order[-1]), nodes, rules)
+
+    if extents:
+        is_long = cluster.domain[-1] > extents.reduced_row
+        if cluster.reduced and is_long and not cluster.needs_whole_rows:
+            cluster = regrown(replace(cluster.rules, follows_reductions=False))
+        return cluster, Stretches(extents.rows, None if cluster.reduced else extents.columns)
 
     stretch = None if cluster.needs_whole_rows else _column_stretch(cluster, is_packed)
     if stretch:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from gemmsmith import ir
 from gemmsmith.ir import Int, Type, Value
 from gemmsmith.kernel import operators
 from gemmsmith.kernel.formats import format_of
-from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.program import Instruction
-from gemmsmith.kernel.reducers import REDUCERS
 
 _EFFECTS = ("store", "accumulate")
 
@@ -27,12 +25,28 @@ class Fragment:
     sums: Callable[[int], Value]
 
 
-class Downwards(NamedTuple):
-    """For reductions down the columns: their states, this row's index, and if it is their first."""
+class Operand(Protocol):
+    """What a sweep reads or writes: a `Matrix`, or on a GPU, a way to one."""
 
-    states: Sequence[Matrix]
-    row: Int
-    is_first: Value
+    @property
+    def has_uniform_rows(self) -> bool: ...
+
+    def read(self, type: Type, row: Int, column: Int, count: Int | None = None) -> Value: ...
+
+    def total(self, slices: Int, stride: Int, column: Int, lanes: int, count: Int | None) -> Value:
+        """The finished sum of a split product, from its slices in order."""
+
+    def store(self, row: Int, column: Int, value: Value, count: Int | None = None) -> None: ...
+
+    def store_pairs(self, column: Int, real: Value, imag: Value, count: Int | None) -> None: ...
+
+
+class Downwards(Protocol):
+    """The states of the reductions down the columns, as one row sees them."""
+
+    def absorb(
+        self, kind: str, fields: Sequence[int], value: Value, fragment: Fragment
+    ) -> None: ...
 
 
 class Epilogue:
@@ -44,7 +58,7 @@ class Epilogue:
     def __init__(
         self,
         instructions: Sequence[Instruction],
-        matrices: Sequence[Matrix],
+        matrices: Sequence[Operand] | Mapping[int, Operand],
         downwards: Downwards | None = None,
     ) -> None:
         self._instructions = instructions
@@ -75,36 +89,19 @@ class Epilogue:
                 type = _type(step).vector(lanes)
                 values[position] = self._matrices[step.detail].read(type, 0, column, count)
             elif step.op == "total":
-                values[position] = self._total(step, fragment)
+                view, slices, stride = step.detail
+                values[position] = self._matrices[view].total(slices, stride, column, lanes, count)
             elif step.op == "store" and len(args) == 2:
                 real, imag = (arg.splat(lanes) for arg in args)
                 self._matrices[step.detail].store_pairs(column, real, imag, count)
             elif step.op == "store":
                 self._matrices[step.detail].store(0, column, args[0].splat(lanes), count)
             elif step.op == "accumulate":
-                self._accumulate(step, args[0].splat(lanes), fragment)
+                assert self._downwards is not None
+                kind, fields = step.detail
+                self._downwards.absorb(kind, fields, args[0].splat(lanes), fragment)
             else:
                 values[position] = operators.generate(step, *args)
-
-    def _total(self, step: Instruction, fragment: Fragment) -> Value:
-        """The finished sum of a split product, from its slices in order."""
-        (view, slices, stride), where = (
-            step.detail,
-            (fragment.column, fragment.lanes, fragment.count),
-        )
-        first: Matrix = self._matrices[view]
-        total = ir.Variable(first.load(0, *where))
-        with ir.loop(1, slices) as i:
-            total.value += replace(first, origin=first.origin + i * stride).load(0, *where)
-        return total.value
-
-    def _accumulate(self, step: Instruction, value: Value, fragment: Fragment) -> None:
-        assert self._downwards is not None
-        (kind, fields), (states, row, is_first) = step.detail, self._downwards
-        reducer, kept = REDUCERS[kind], [states[field] for field in fields]
-        reducer.absorb(
-            reducer.of_value(value, row), kept, is_first, fragment.column, fragment.count
-        )
 
 
 def _type(step: Instruction) -> Type:

@@ -21,6 +21,7 @@ class Rules:
 
     excluded: Container[Node]
     reduces: bool = True
+    scans: bool = True
     follows_reductions: bool = True  # otherwise, row reductions are left for a later kernel to end
     returns_to_columns: bool = True  # work on every column may follow a row reduction
 
@@ -133,7 +134,8 @@ class Cluster:
         how, rules, (x, *_) = node.detail, self.rules, node.args
         is_plain = how.size == self.domain[-1] and not how.totals and how.method != "matmul"
         is_allowed = rules.reduces and rules.follows_reductions and rules.returns_to_columns
-        if is_plain and is_allowed and self.members[x][how.axis] == self.column_axis:
+        is_along_rows = is_plain and self.members[x][how.axis] == self.column_axis
+        if is_along_rows and is_allowed and rules.scans:
             self.members[node] = self.members[x]
             self.reduced.add(node)
 

@@ -100,6 +100,14 @@ class Matrix:
             value *= self.scales.read(type, row, column, count)
         return value if self.is_plain else _padded(value, type.lanes, count)
 
+    def total(self, slices: Int, stride: Int, column: Int, lanes: int, count: Int | None) -> Value:
+        """The sum of the first rows of this matrix and those that follow it, `stride` apart."""
+        total = ir.Variable(self.load(0, column, lanes, count))
+        with ir.loop(1, slices) as i:
+            later = replace(self, origin=self.origin + i * stride)
+            total.value += later.load(0, column, lanes, count)
+        return total.value
+
     def recoded(
         self, format: Format, row: Int, column: Int, lanes: int, count: Int | None = None
     ) -> Value:

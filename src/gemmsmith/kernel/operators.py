@@ -9,10 +9,18 @@ from collections.abc import Callable
 from gemmsmith import ir
 from gemmsmith.ir import I32, I64, Type, Value, select
 from gemmsmith.ir import math as vector_math
+from gemmsmith.ir.math import approximate
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.program import Instruction
 
 Operator = Callable[..., Value]
+
+APPROXIMATE = "approximate"
+"""The detail of an operation that is to use its entry in `APPROXIMATIONS`. Only a GPU can."""
+
+APPROXIMATIONS: dict[str, Operator] = {
+    name: getattr(approximate, name) for name in ("exp", "sigmoid", "silu", "gelu_tanh")
+}
 
 
 def generate(step: Instruction, *args: Value) -> Value:
@@ -26,6 +34,8 @@ def generate(step: Instruction, *args: Value) -> Value:
         return format.decode(format.encode(args[0]))
     if op == "where":
         return select(*args)
+    if step.detail == APPROXIMATE:
+        return APPROXIMATIONS[op](*args)
     return apply(op, *args)
 
 

@@ -36,6 +36,11 @@ class Sweep(NamedTuple):
     width: int | None
     instructions: tuple[Instruction, ...]
 
+    def views(self, *ops: str) -> list[int]:
+        """The positions that it has a "load", a "store" or a "total" for, whichever are asked."""
+        steps = (step for step in self.instructions if step.op in ops)
+        return [step.detail[0] if step.op == "total" else step.detail for step in steps]
+
 
 class Reduction(NamedTuple):
     """Reduces `width` values of a row. `inputs` and `fields` are positions among the buffers."""
@@ -76,9 +81,12 @@ class Program(NamedTuple):
     windows: tuple[Window, ...] = ()
 
     @property
+    def sweeps(self) -> list[Sweep]:
+        return [part for part in (*self.along, *self.after) if isinstance(part, Sweep)]
+
+    @property
     def instructions(self) -> list[Instruction]:
-        sweeps = (part for part in (*self.along, *self.after) if isinstance(part, Sweep))
-        return [instruction for sweep in sweeps for instruction in sweep.instructions]
+        return [instruction for sweep in self.sweeps for instruction in sweep.instructions]
 
     @property
     def reductions(self) -> list[Reduction]:

@@ -11,6 +11,7 @@ from gemmsmith.graph import states
 from gemmsmith.graph.dtypes import DType, carried
 from gemmsmith.graph.nodes import VIEWS, Node, Shape, in_order, substituted
 from gemmsmith.graph.planes import Planes, split
+from gemmsmith.graph.rounding import is_rounded
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.clustering import Tactics, next_cluster, reach
 from gemmsmith.kernel.feature_maps import with_products_for_convolutions
@@ -37,7 +38,8 @@ def schedule(
     roots = with_best_operands([node for node, _ in wanted])
     roots = with_products_for_convolutions(roots, stored)
     check_depth_cuts(roots, packed)
-    roots = split_deep_products(narrowed(roots, packed), packed.__contains__, tactics.is_uniform)
+    roots = narrowed(roots, packed)
+    roots = split_deep_products(roots, packed.__contains__, tactics.is_uniform, tactics.slices)
     aims = [(root, layout) for root, (_, layout) in zip(roots, wanted, strict=True)]
     scheduler = _Scheduler(stored, aims, len(inputs) + len(results), tactics)
     scheduler.run()
@@ -263,7 +265,8 @@ def _waypoints(order: Sequence[Node]) -> list[Node]:
 
 def _held_in(node: Node) -> DType:
     """A narrow float is carried wide from kernel to kernel too, unless it has been rounded."""
-    return node.dtype if node.op == "round" else carried(node.dtype)
+    is_copy = node.op == "cast" and node.dtype == node.args[0].dtype
+    return node.dtype if is_rounded(node.args[0] if is_copy else node) else carried(node.dtype)
 
 
 def _copy_of(node: Node) -> Node:

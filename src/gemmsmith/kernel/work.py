@@ -38,20 +38,20 @@ def groups(cut: Cut | None, ends: Matrix | None, item: Item, rows: Span) -> Iter
     if cut is None or ends is None:
         yield Group(0, rows, None)
         return
-
-    def bounds(number: Int) -> tuple[Value, Value]:
-        before = ends.load(0, ir.greater(number - 1, 0)).to(ir.I64)
-        return ir.select(number == 0, 0, before), ends.load(0, number).to(ir.I64)
-
     if cut.axis == "depth":
-        start, stop = bounds(item.batch[0])
+        start, stop = group_bounds(ends, item.batch[0])
         yield Group(0, rows, Span(start, stop - start))
         return
     with ir.loop(cut.groups) as number:
-        start, stop = bounds(number)
+        start, stop = group_bounds(ends, number)
         start, stop = ir.greater(start, rows.start), ir.lesser(stop, rows.stop)
         with ir.when(start < stop):
             yield Group(number, Span(start, stop - start), None)
+
+
+def group_bounds(ends: Matrix, number: Int) -> tuple[Value, Value]:
+    before = ends.load(0, ir.greater(number - 1, 0)).to(ir.I64)
+    return ir.select(number == 0, 0, before), ends.load(0, number).to(ir.I64)
 
 
 @dataclass(frozen=True)

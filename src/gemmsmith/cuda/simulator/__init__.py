@@ -6,8 +6,12 @@ import threading
 from collections.abc import Sequence
 from functools import lru_cache
 
-from gemmsmith.cuda.devices import Bytes, Device
-from gemmsmith.cuda.simulator.blocks import Block, Program
+import numpy as np
+
+from gemmsmith.cuda.launches import SHARED_BYTES, Launch
+from gemmsmith.cuda.runtime.devices import Bytes, Device, Launcher
+from gemmsmith.cuda.simulator import tma
+from gemmsmith.cuda.simulator.blocks import Program, run_cluster
 from gemmsmith.cuda.simulator.memory import GlobalMemory
 from gemmsmith.cuda.simulator.parser import parse
 from gemmsmith.cuda.targets import Target
@@ -41,19 +45,37 @@ class Simulator(Device):
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         self.upload(target, self.download(source, size, stream), stream)
 
-    def launch(
-        self, ptx: str, blocks: int, threads: int, words: Sequence[int], stream: int
-    ) -> None:
-        """Blocks run last first, since a GPU promises no order."""
-        program = _prepared(ptx)
-        with self._lock:
-            for number in reversed(range(blocks)):
-                block = Block(program, self.memory, words, number, threads)
-                block.run()
-                self.bank_conflicts += block.shared.bank_conflicts
+    def clear(self, address: int, size: int, stream: int) -> None:
+        self.upload(address, np.zeros(size, np.uint8), stream)
 
     def follow(self, earlier: int, stream: int) -> None:
         return
+
+    def load(self, ptx: str, launch: Launch) -> Launcher | None:
+        def launcher(addresses: Sequence[int], stream: int) -> None:
+            maps = (tma.encoded(addresses[x.buffer] + x.offset, *x[2:]) for x in launch.maps)
+            self.run(ptx, launch, [*maps, *addresses, *launch.numbers])
+
+        has_room = launch.cluster_size == 1 or self.target.room_for(launch.cluster_size)
+        return launcher if has_room and launch.shared_bytes <= SHARED_BYTES else None
+
+    def run(self, ptx: str, launch: Launch, parameters: Sequence[int | bytes]) -> None:
+        """Clusters run one at a time, and last first, since a GPU promises no order."""
+        program = _prepared(ptx)
+        with self._lock:
+            words = [x if isinstance(x, int) else self._record(x) for x in parameters]
+            try:
+                for first in reversed(range(0, launch.blocks, launch.cluster_size)):
+                    self.bank_conflicts += run_cluster(program, self.memory, words, launch, first)
+            finally:
+                for word, given in zip(words, parameters, strict=True):
+                    if isinstance(given, bytes):
+                        self.memory.free(word)
+
+    def _record(self, data: bytes) -> int:
+        address = self.memory.allocate(len(data))
+        self.upload(address, np.frombuffer(data, np.uint8), 0)
+        return address
 
 
 @lru_cache(maxsize=64)

@@ -21,7 +21,8 @@ _UNKNOWN_FLAGS = {"rz", "rm", "rp", "sat", "ftz", "approx", "full", "cc", "relu"
 def prepare(statement: Statement) -> Callable[[Registers], None]:
     name, *flags = statement.opcode
     types = [dtype for dtype in map(dtype_of, flags) if dtype is not None]
-    if name not in _OPERATIONS or _UNKNOWN_FLAGS.intersection(flags):
+    unknown = _UNKNOWN_FLAGS - {"approx", "ftz"} if name in ("ex2", "rcp") else _UNKNOWN_FLAGS
+    if name not in _OPERATIONS or unknown.intersection(flags):
         raise SimulationError(f"the simulator does not know `{statement.text}`")
     (result, *operands), (operation, special) = statement.operands, _OPERATIONS[name]
     kinds = [special.get(i, types[-1]) for i in range(len(operands))]
@@ -150,6 +151,16 @@ def _extreme(flags: Sequence[str], x: Array, y: Array, name: str) -> Any:
     return getattr(np, f"{name}imum" if "NaN" in flags else f"f{name}")(x, y)
 
 
+def _special(flags: Sequence[str], x: Array, function: Callable[..., Any]) -> Any:
+    """It is as good as NumPy's, even if it says that it is approximate."""
+
+    def flushed(values: Array) -> Any:
+        is_lost = "ftz" in flags and abs(values) < np.finfo(values.dtype).smallest_normal
+        return np.where(is_lost, values * 0, values)
+
+    return flushed(function(flushed(x)))
+
+
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda flags, *operands: function(*operands)
 
@@ -164,10 +175,11 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "xor": np.bitwise_xor,
     "not": np.invert,
     "sqrt": np.sqrt,
-    "rcp": np.reciprocal,
 }
 _OPERATIONS: dict[str, tuple[Callable[..., Any], dict[int, np.dtype[Any]]]] = {
     **{name: (_plain(function), {}) for name, function in _UFUNCS.items()},
+    "rcp": (partial(_special, function=np.reciprocal), {}),
+    "ex2": (partial(_special, function=np.exp2), {}),
     "mov": (_plain(np.asarray), {}),
     "copysign": (_plain(lambda sign, magnitude: np.copysign(magnitude, sign)), {}),
     "selp": (_plain(lambda x, y, condition: np.where(condition, x, y)), {2: _BOOL}),

@@ -1,4 +1,7 @@
-"""Runs one block. Threads that branch apart take turns, hindmost first, until they meet again."""
+"""Runs one cluster of blocks. Each goes on until all its threads wait, and then the next does.
+
+Within a block, threads that branch apart take turns, hindmost first, until they meet again.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +9,23 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gemmsmith.cuda.launches import Launch
 from gemmsmith.cuda.simulator import arithmetic, collectives
-from gemmsmith.cuda.simulator.memory import GlobalMemory, SharedMemory
+from gemmsmith.cuda.simulator.mbarriers import Mbarriers
+from gemmsmith.cuda.simulator.memory import GlobalMemory
 from gemmsmith.cuda.simulator.parser import Kernel, SimulationError, Statement
 from gemmsmith.cuda.simulator.registers import Array, Registers
+from gemmsmith.cuda.simulator.shared import SharedMemory
+from gemmsmith.cuda.simulator.tma import Tma
 from gemmsmith.cuda.simulator.transfers import Transfers
+from gemmsmith.cuda.simulator.wgmma import WARPGROUP, TensorCores
 
-_BY_WARP = ("shfl", "ldmatrix", "mma")
-_BY_BLOCK = ("bar", "barrier")
 _JUMPS = ("bra", "ret", "exit")
 _DONE = 1 << 30
 _MOST_POLLS = 100
-"""Blocks run one at a time, so one that keeps waiting for another will wait for ever."""
+"""Clusters run one at a time, so one that keeps waiting for another will wait for ever."""
+
+_Action = Callable[["Block"], None]
 
 
 class Program:
@@ -26,26 +34,76 @@ class Program:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.actions = [_action(statement) for statement in kernel.statements]
-        together = (
-            i for i, x in enumerate(kernel.statements) if x.opcode[0] in _BY_WARP + _BY_BLOCK
-        )
-        self.meetings = {*kernel.names.values(), *together}
+        self.together = [_together(statement) for statement in kernel.statements]
+        self.waits = {i for i, x in enumerate(kernel.statements) if _waits(x)}
+        collective = (i for i, count in enumerate(self.together) if count != 1)
+        self.meetings = {*kernel.names.values(), *collective}
 
 
-def _action(statement: Statement) -> Callable[[Block], None]:
-    match statement.opcode[0]:
-        case "ld" | "st" | "cp" | "atom" | "cvta" as name:
+def _together(statement: Statement) -> int:
+    """How many threads must run it at once. 0 stands for the whole block."""
+    match statement.opcode:
+        case ["shfl" | "ldmatrix" | "stmatrix" | "mma" | "elect", *_] | ["bar", "warp", *_]:
+            return 32
+        case ["wgmma" | "setmaxnreg", *_]:
+            return WARPGROUP
+        case ["bar" | "barrier", *_]:
+            return 0
+    return 1
+
+
+def _waits(statement: Statement) -> bool:
+    return statement.opcode[1:2] == ["try_wait"] or statement.opcode[1:3] == ["cluster", "wait"]
+
+
+def _action(statement: Statement) -> _Action:
+    match statement.opcode:
+        case ["cp", "async", "bulk", *_]:
+            return lambda block: block.tma.cp(statement)
+        case ["mbarrier" | "mapa" as name, *_] | ["st" as name, "async", *_]:
+            return lambda block: getattr(block.barriers, name)(statement)
+        case ["ld" | "st" | "cp" | "atom" | "cvta" as name, *_]:
             return lambda block: getattr(block.transfers, name)(statement)
-        case "shfl":
-            return lambda block: collectives.shuffle(statement, block.registers)
-        case "mma":
-            return lambda block: collectives.multiply(statement, block.registers)
-        case "ldmatrix":
-            return lambda block: collectives.load_matrices(statement, block.registers, block.shared)
-        case name if name in _BY_BLOCK + _JUMPS:
+        case ["shfl" | "mma" | "elect" as name, *_]:
+            return lambda block: getattr(collectives, name)(statement, block.registers)
+        case ["ldmatrix" | "stmatrix" as name, *_]:
+            return lambda block: getattr(collectives, name)(
+                statement, block.registers, block.shared
+            )
+        case ["wgmma", *_]:
+            return lambda block: block.tensor_cores.wgmma(statement)
+        case ["fence", "proxy", "async", *_]:
+            return lambda block: block.shared.fence(block.registers.active)
+        case ["bar", "warp", "sync"]:
+            return lambda block: block.shared.warp_barrier(block.registers.active)
+        case ["barrier", "cluster", "arrive", *_]:
+            return Block.arrive
+        case ["bar" | "barrier", *_]:
             return lambda block: block.shared.barrier()
+        case ["trap"]:
+            return Block.trap
+        case ["fence" | "griddepcontrol" | "prefetch" | "setmaxnreg" | "bra" | "ret" | "exit", *_]:
+            return lambda block: None
     compute = arithmetic.prepare(statement)
     return lambda block: compute(block.registers)
+
+
+def run_cluster(
+    program: Program, memory: GlobalMemory, words: Sequence[int], launch: Launch, first: int
+) -> int:
+    """From block number `first` on. Gives the count of bank conflicts."""
+    blocks: list[Block] = []
+    barriers: list[Mbarriers] = []
+    for number in range(first, first + launch.cluster_size):
+        blocks.append(Block(program, memory, words, launch, number, blocks, barriers))
+        barriers.append(blocks[-1].barriers)
+    with np.errstate(all="ignore"):
+        while running := [block for block in blocks if not block.barriers.has_ended]:
+            if not sum(block.run() for block in running):
+                raise SimulationError(
+                    f"deadlock: threads wait for ever, at {running[0].waiting_at()}"
+                )
+    return sum(block.shared.bank_conflicts for block in blocks)
 
 
 class Block:
@@ -54,34 +112,72 @@ class Block:
         program: Program,
         memory: GlobalMemory,
         words: Sequence[int],
+        launch: Launch,
         number: int,
-        threads: int,
+        cluster: Sequence[Block],
+        barriers: Sequence[Mbarriers],
     ) -> None:
-        kernel, self._program, self._number = program.kernel, program, number
+        kernel, self._program, self._number, self._cluster = (
+            program.kernel,
+            program,
+            number,
+            cluster,
+        )
         given = {name: x % (1 << 64) for name, x in zip(kernel.parameters, words, strict=True)}
-        sizes = {"%ctaid.x": number, "%ntid.x": threads}
-        self.registers = Registers(threads, kernel.names | given | sizes)
+        sizes = {"%ctaid.x": number, "%nctaid.x": launch.blocks, "%ntid.x": launch.threads}
+        self.registers = Registers(launch.threads, kernel.names | given | sizes)
         self.registers.write("%tid.x", self.registers.threads)
-        self.shared = SharedMemory(kernel.shared_bytes, threads)
+        self.shared = SharedMemory(kernel.shared_bytes + launch.shared_bytes, launch.threads)
         self.transfers = Transfers(self.registers, memory, self.shared)
-        self._places = np.zeros(threads, np.intp)
-        self._polls = 0
+        self.barriers = Mbarriers(self.registers, self.shared, barriers)
+        self.tma = Tma(self.registers, memory, self.barriers)
+        self.tensor_cores = TensorCores(self.registers, self.shared)
+        self._places = np.zeros(launch.threads, np.intp)
+        self._polls = self._arrivals = 0
 
-    def run(self) -> None:
-        with np.errstate(all="ignore"):
-            while (self._places != _DONE).any():
-                self._advance(*self._next())
+    def run(self) -> bool:
+        """Until all its threads wait or have ended. Tells if any has moved."""
+        has_moved = False
+        while found := self._next():
+            self._advance(*found)
+            has_moved = True
+        if (self._places == _DONE).all():
+            self.shared.check_idle()
+            self.barriers.has_ended = True
+        return has_moved
 
-    def _next(self) -> tuple[int, Array]:
+    def waiting_at(self) -> str:
+        places = np.unique(self._places[self._places != _DONE]).tolist()
+        return " and ".join(f"`{self._program.kernel.statements[place].text}`" for place in places)
+
+    def arrive(self) -> None:
+        self._arrivals += 1
+
+    def trap(self) -> None:
+        raise SimulationError("the kernel trapped")
+
+    def _next(self) -> tuple[int, Array] | None:
         """The earliest statement that any threads can run, and those threads."""
-        live = self._places != _DONE
+        program, live = self._program, self._places != _DONE
         for place in np.unique(self._places[live]).tolist():
-            name, here = self._program.kernel.statements[place].opcode[0], self._places == place
-            if name in _BY_WARP:
-                here = here.reshape(-1, 32).all(axis=1).repeat(32)
-            if here.any() and (name not in _BY_BLOCK or (here == live).all()):
-                return place, self.registers.threads if here.all() else np.flatnonzero(here)
-        raise SimulationError("deadlock: threads wait for each other at different instructions")
+            here, together = self._places == place, program.together[place]
+            if together > 1:
+                here = here.reshape(-1, together).all(axis=1).repeat(together)
+            if not here.any() or (not together and (here != live).any()):
+                continue
+            threads = self.registers.threads if here.all() else np.flatnonzero(here)
+            if place in program.waits:
+                threads = self._passing(program.kernel.statements[place], threads)
+            if len(threads):
+                return place, threads
+        return None
+
+    def _passing(self, statement: Statement, threads: Array) -> Array:
+        if statement.opcode[0] == "barrier":
+            have_arrived = all(block._arrivals >= self._arrivals for block in self._cluster)
+            return threads if have_arrived else threads[:0]
+        self.registers.active = threads
+        return threads[self.barriers.can_pass(statement)]  # type: ignore[no-any-return]
 
     def _advance(self, place: int, threads: Array) -> None:
         """Run until a jump, or until these threads may have to wait for others."""
@@ -98,13 +194,14 @@ class Block:
             if len(registers.active):
                 self._execute(statement, program.actions[place])
             place += 1
-            if threads is not registers.threads and place in program.meetings:
+            is_apart = threads is not registers.threads
+            if place in program.waits or (is_apart and place in program.meetings):
                 self._places[threads] = place
                 return
 
-    def _execute(self, statement: Statement, action: Callable[[Block], None]) -> None:
+    def _execute(self, statement: Statement, action: _Action) -> None:
         try:
-            self._polls += "acquire" in statement.opcode
+            self._polls += statement.opcode[:2] == ["ld", "acquire"]
             if self._polls > _MOST_POLLS:
                 raise SimulationError("deadlock: it waits for a block that has yet to start")
             action(self)

@@ -1,19 +1,27 @@
-"""The instructions that a whole warp runs together, with the layouts of NVIDIA's PTX manual."""
+"""The instructions that a whole warp runs together, with the layouts of NVIDIA's PTX manual.
+
+Each public function is the instruction of its name.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
-from gemmsmith.cuda.simulator.memory import SharedMemory, check_alignment
+from gemmsmith.cuda.simulator.memory import check_alignment
 from gemmsmith.cuda.simulator.parser import SimulationError, Statement
 from gemmsmith.cuda.simulator.registers import Array, Registers, dtype_of
+from gemmsmith.cuda.simulator.shared import SharedMemory
 from gemmsmith.graph import dtypes
 
 _LANE = np.arange(32)
 _GROUP, _IN_GROUP = _LANE >> 2, _LANE & 3
 
 
-def shuffle(statement: Statement, registers: Registers) -> None:
+def elect(statement: Statement, registers: Registers) -> None:
+    registers.write(str(statement.operands[0]).partition("|")[2], registers.active % 32 == 0)
+
+
+def shfl(statement: Statement, registers: Registers) -> None:
     (result, source, lane, clamp, _), mode = statement.operands, statement.opcode[2]
     values, lanes = (registers.read(x, np.uint32).reshape(-1, 32) for x in (source, lane))
     if (registers.read(clamp, np.uint32) != (0 if mode == "up" else 31)).any():
@@ -25,7 +33,7 @@ def shuffle(statement: Statement, registers: Registers) -> None:
     registers.write(result, np.take_along_axis(values, chosen, axis=1).ravel())
 
 
-def load_matrices(statement: Statement, registers: Registers, shared: SharedMemory) -> None:
+def ldmatrix(statement: Statement, registers: Registers, shared: SharedMemory) -> None:
     """Eight lanes point at the rows of each 8 x 8 matrix. A lane gets two neighbours of each."""
     results, operand = statement.operands
     points = registers.active % 32 < 8 * len(results)
@@ -39,8 +47,17 @@ def load_matrices(statement: Statement, registers: Registers, shared: SharedMemo
         registers.write(result, np.ascontiguousarray(matrices[:, i]).view(np.uint32).ravel())
 
 
-def multiply(statement: Statement, registers: Registers) -> None:
-    """`mma` of a 16 x K matrix by a K x 8 one. The sum is rounded once."""
+def stmatrix(statement: Statement, registers: Registers, shared: SharedMemory) -> None:
+    operand, sources = statement.operands
+    if "trans" in statement.opcode or len(sources) != 4:
+        raise SimulationError(f"the simulator does not know `{statement.text}`")
+    check_alignment(addresses := registers.address(operand, is_short=True), 16)
+    matrices = np.stack([registers.read(x, np.uint32).reshape(-1, 8, 4) for x in sources], axis=1)
+    shared.write(registers.active, addresses, matrices.reshape(-1, 4).view(np.uint8))
+
+
+def mma(statement: Statement, registers: Registers) -> None:
+    """A 16 x K matrix by a K x 8 one. The sum is rounded once."""
     (results, a, b, c), (*_, sums, a_type, b_type, _) = statement.operands, statement.opcode
     if not statement.opcode[3].startswith("m16n8") or sums not in ("f32", "s32"):
         raise SimulationError(f"the simulator does not know `{statement.text}`")

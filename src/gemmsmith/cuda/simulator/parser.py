@@ -21,7 +21,10 @@ class Statement(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """`names` has the value of each label, and the address of each array in shared memory."""
+    """`names` has the value of each label, and the address of each array in shared memory.
+
+    `shared_bytes` leaves out what the launch adds.
+    """
 
     parameters: list[str]
     statements: list[Statement]
@@ -29,7 +32,7 @@ class Kernel(NamedTuple):
     shared_bytes: int
 
 
-_SHARED = re.compile(r"\.shared\s+\.align\s+(\d+)\s+\.b8\s+([\w$]+)\[(\d+)\]")
+_SHARED = re.compile(r"\.shared\s+\.align\s+(\d+)\s+\.b8\s+([\w$]+)\[(\d*)\]")
 _LABEL = re.compile(r"[\s{}]*([\w$]+):(?!:)")
 _STATEMENT = re.compile(r"[\s{}]*(?:@(\S+)\s+)?(\S+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|[^,\s]+")
@@ -38,11 +41,11 @@ _OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|[^,\s]+")
 def parse(ptx: str) -> Kernel:
     ptx = re.sub(r"//.*", "", ptx)
     header, _, body = ptx[ptx.index(".entry") :].partition("{")
-    parameters = re.findall(r"\.param[^,)]*\s([\w$]+)\s*[,)]", header)
+    parameters = re.findall(r"\.param[^,)]*\s([\w$]+)(?:\[\d+\])?\s*[,)]", header)
     names, size = {}, 0
     for alignment, name, length in _SHARED.findall(ptx):
         names[name] = size + -size % int(alignment)
-        size = names[name] + int(length)
+        size = names[name] + int(length or 0)
 
     statements: list[Statement] = []
     for text in body.split(";")[:-1]:

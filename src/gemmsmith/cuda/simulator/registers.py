@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.cuda.simulator.parser import Operand
+from gemmsmith.cuda.simulator.parser import Operand, SimulationError
 from gemmsmith.graph import dtypes
 
 Array = np.ndarray[Any, Any]
@@ -34,11 +34,15 @@ def _literal(text: str) -> int | None:
 
 
 class Registers:
-    """Each holds 64 bits for every thread. Only the `active` threads are read and written."""
+    """Each holds 64 bits for every thread. Only the `active` threads are read and written.
+
+    `busy` has, for each warpgroup, those that its tensor cores have yet to finish with.
+    """
 
     def __init__(self, threads: int, constants: dict[str, int]) -> None:
         self.threads = np.arange(threads)
         self.active: Array = self.threads
+        self.busy: dict[int, set[str]] = {}
         self._constants = constants
         self._values: dict[str, Array] = defaultdict(lambda: np.zeros(threads, np.uint64))
 
@@ -53,6 +57,7 @@ class Registers:
         if (known := self._constants.get(operand, _literal(operand))) is not None:
             bits = np.full(len(self.active), known, np.uint64)
         else:
+            self._check_idle(operand)
             bits = self._values[operand][self._chosen]
         return bits != 0 if dtype == np.bool_ else bits.astype(f"u{size}").view(dtype)
 
@@ -63,8 +68,13 @@ class Registers:
             for i, part in enumerate(operand):
                 self.write(part, parts[i :: len(operand)])
         else:
+            self._check_idle(operand)
             bits = values if values.dtype.kind in "iub" else values.view(f"u{values.itemsize}")
             self._values[operand][self._chosen] = bits.astype(np.uint64)
+
+    def rows(self, operand: Operand, type: str) -> Array:
+        """For each thread, the bytes that a store of this type takes from its registers."""
+        return np.stack([self.read(x, dtype_of(type)) for x in several(operand)], 1).view(np.uint8)
 
     def address(self, operand: Operand, is_short: bool = False) -> Array:
         """Of `[base+offset]`. Those of shared memory are short."""
@@ -75,3 +85,12 @@ class Registers:
     @property
     def _chosen(self) -> Any:
         return slice(None) if self.active is self.threads else self.active
+
+    def _check_idle(self, name: str) -> None:
+        for group, names in self.busy.items():
+            if name in names and (self.active >> 7 == group).any():
+                raise SimulationError("an accumulator is used before its product is awaited")
+
+
+def several(operand: Operand) -> list[str]:
+    return operand if isinstance(operand, list) else [operand]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from gemmsmith.cuda.simulator.memory import GlobalMemory, SharedMemory, check_alignment
+from gemmsmith.cuda.simulator.memory import GlobalMemory, check_alignment
 from gemmsmith.cuda.simulator.parser import Operand, SimulationError, Statement
-from gemmsmith.cuda.simulator.registers import Array, Registers, dtype_of
+from gemmsmith.cuda.simulator.registers import Array, Registers, dtype_of, several
+from gemmsmith.cuda.simulator.shared import SharedMemory
 
 _SHARED_WINDOW = np.uint64(1 << 63)
 """Where shared memory lies among generic addresses."""
@@ -25,8 +26,8 @@ class Transfers:
 
     def ld(self, statement: Statement) -> None:
         (results, place), registers = statement.operands, self._registers
-        dtype, names = np.dtype(dtype_of(statement.opcode[-1])), _several(results)
-        if "param" in statement.opcode:
+        dtype, names = np.dtype(dtype_of(statement.opcode[-1])), several(results)
+        if "param" in statement.opcode and "%" not in place:  # a record's is in global memory
             registers.write(results, registers.read(str(place).strip("[]"), dtype))
             return
         size = dtype.itemsize * len(names)
@@ -40,8 +41,7 @@ class Transfers:
 
     def st(self, statement: Statement) -> None:
         (place, sources), registers = statement.operands, self._registers
-        dtype = dtype_of(statement.opcode[-1])
-        rows = np.stack([registers.read(x, dtype) for x in _several(sources)], 1).view(np.uint8)
+        rows = registers.rows(sources, statement.opcode[-1])
         addresses, is_shared = self._locate(statement, place, rows.shape[1])
         if is_shared:
             self._shared.write(registers.active, addresses, rows)
@@ -88,7 +88,3 @@ class Transfers:
             addresses, is_shared = addresses ^ _SHARED_WINDOW, True
         check_alignment(addresses, size)
         return addresses, is_shared
-
-
-def _several(operand: Operand) -> list[str]:
-    return operand if isinstance(operand, list) else [operand]

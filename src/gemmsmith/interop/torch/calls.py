@@ -1,26 +1,21 @@
-"""Takes over the calls that have tensors, and records them for autograd."""
+"""Takes over the calls that have tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.api.calls import Call
 from gemmsmith.api.foreign import map_tree
 from gemmsmith.api.fused import Fused, named, remember
-from gemmsmith.api.handle import current
+from gemmsmith.api.handle import active, current
 from gemmsmith.api.plan import Plan
-from gemmsmith.graph import tracing
 from gemmsmith.graph.errors import refusal
-from gemmsmith.graph.gradients import pulled_back, sources
-from gemmsmith.graph.nodes import substituted
-from gemmsmith.graph.trace import Graph
 from gemmsmith.graph.traced import Traced, unpassed_array
 from gemmsmith.interop.torch import shortcuts
+from gemmsmith.interop.torch.autograd import recorded
 from gemmsmith.interop.torch.symbols import Symbol, unwrapped, wrapped
 from gemmsmith.interop.torch.tensors import to_array, to_tensor
 
@@ -61,17 +56,19 @@ def _has_tangent(tensor: torch.Tensor) -> bool:
 
 
 def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
+    handle = active.handle or current()
     buffers: list[Any] = []
-    if kwargs or out is not None or (layouts := shortcuts.describe(args, buffers)) is None:
+    is_plain = not kwargs and out is None and handle._stream is None
+    if not is_plain or (layouts := shortcuts.describe(args, buffers)) is None:
         return _call_in_full(fused, args, kwargs, out)
-    handle = current()
     shortcut = fused._shortcuts.get(key := (handle._settings, layouts))
-    if shortcut is None or not shortcut.call.is_fresh(buffers):
-        prepared, _ = _twin(fused)._prepare(_Arguments(*args).plain, {}, None, handle._settings)
-        if (shortcut := shortcuts.Shortcut.of(prepared)) is None:
-            return _call_in_full(fused, args, kwargs, out)
+    if shortcut is not None and shortcut.call.is_fresh(buffers):
+        return shortcut.run(handle, buffers)
+    prepared, arrays = _twin(fused)._prepare(_Arguments(*args).plain, {}, None, handle._settings)
+    results = map_tree(prepared.run(handle, arrays), to_tensor)
+    if shortcut := shortcuts.shortcut_for(prepared, arrays, buffers):
         remember(fused._shortcuts, key, shortcut)
-    return shortcut.run(handle, buffers)
+    return results
 
 
 def _call_in_full(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
@@ -90,11 +87,8 @@ def _call_in_full(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
         return map_tree(twin(*plain_args, **plain_kwargs), to_tensor)
 
     prepared, arrays = twin._prepare(plain_args, plain_kwargs, None, current()._settings)
-    if prepared.graph.has_quantized or any(prepared.graph.is_planar):
-        raise TypeError("a Quantized or Planar result cannot have a gradient; detach the tensors")
     tensors = {id(array): tensor for tensor, array in given.pairs}
-    inputs = [tensors.get(id(array), array) for array in arrays]
-    return prepared.graph.collect(list(_Recorded.apply(prepared, arrays, *inputs)))  # type: ignore[no-untyped-call]
+    return recorded(prepared, arrays, [tensors.get(id(array), array) for array in arrays])
 
 
 def grouped(fused: Fused, lists: Sequence[Sequence[Any]], out: Any) -> list[Any]:
@@ -160,49 +154,3 @@ def _on_symbols(function: Callable[..., Any], is_ours: bool, /, *args: Any, **kw
         return function(*args, **kwargs)
     with torch.inference_mode(False), torch.enable_grad():  # the trace serves every mode
         return unwrapped(function(*wrapped(args), **wrapped(kwargs)))
-
-
-class _Recorded(torch.autograd.Function):
-    """Only the inputs are saved. The backward pass computes again whatever else it needs."""
-
-    @staticmethod
-    def forward(context: Any, prepared: Call, arrays: list[Any], *inputs: Any) -> tuple[Any, ...]:
-        handle = current()
-        results = tuple(map(to_tensor, prepared.program.run(handle, arrays, None)))
-        handle.last_operation = prepared.program.plan
-        context.graph = graph = prepared.graph
-        wanted = set(compress(graph.inputs, context.needs_input_grad[2:]))
-        context.sources = [own & wanted for own in sources(tuple(graph.results))]
-        context.mark_non_differentiable(*compress(results, (not own for own in context.sources)))
-        context.others = [None if isinstance(x, torch.Tensor) else x for x in inputs]
-        context.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in inputs))
-        context.set_materialize_grads(False)
-        return results
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        saved = zip(context.saved_tensors, context.others, strict=True)
-        inputs = [other if x is None else x for x, other in saved]
-        reached = set().union(*compress(context.sources, (x is not None for x in gradients)))
-        wanted = tuple(node in reached for node in context.graph.inputs)
-        if not reached:
-            return (None,) * (2 + len(inputs))
-        found = iter(_backward(context.graph, wanted, inputs, gradients))
-        return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
-
-
-def _trace_backward(
-    graph: Graph, wanted: Sequence[bool], inputs: list[Traced], gradients: Any
-) -> Any:
-    nodes, ends = [x.node for x in inputs], graph.findings.ends
-    roots = substituted(
-        [*graph.results, *ends], dict(zip(graph.inputs, nodes, strict=True)), lambda _: False
-    )
-    for node, last in zip(roots[len(graph.results) :], ends.values(), strict=True):
-        tracing.use_ends(node, None, last)
-    given = [None if gradient is None else gradient.node for gradient in gradients]
-    chosen = [node for node, is_wanted in zip(nodes, wanted, strict=True) if is_wanted]
-    return list(map(Traced, pulled_back(roots[: len(graph.results)], given, chosen)))
-
-
-_backward = named("backward", _trace_backward)

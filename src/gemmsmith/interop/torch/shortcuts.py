@@ -6,40 +6,86 @@ Making arrays of them takes longer than a language model's smaller layers do.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from gemmsmith.api import arguments
+from gemmsmith.api.arrays import is_on_gpu
 from gemmsmith.api.calls import Call
+from gemmsmith.api.foreign import Foreign
 from gemmsmith.api.handle import Handle
-from gemmsmith.api.packed import Packed
 from gemmsmith.api.programs import NativeProgram
 from gemmsmith.interop.torch.tensors import torch_dtype
+from gemmsmith.kernel.layout import Layout
+
+if TYPE_CHECKING:
+    from gemmsmith.api.device_programs import DeviceProgram
+
+_CPU = torch.device("cpu")
 
 
-class Shortcut(NamedTuple):
-    call: Call
-    results: list[tuple[Sequence[int], Sequence[int], torch.dtype]]
+class Shortcut:
+    """Its buffers are the addresses of tensors, and any other arrays as they are."""
 
-    @classmethod
-    def of(cls, call: Call) -> Shortcut | None:
-        program, graph = call.program, call.graph
-        is_plain = not (graph.findings.ends or graph.has_quantized or any(graph.is_planar))
-        if not (is_plain and isinstance(program, NativeProgram) and program.takes_addresses):
-            return None
-        results: Any = [
-            (x.shape, [step // x.dtype.itemsize for step in x.strides], torch_dtype(x.dtype))
-            for x in program.layouts
+    def __init__(self, call: Call, layouts: Sequence[Layout], device: torch.device) -> None:
+        self.call = call
+        self._makers = [
+            partial(torch.empty_strided, x.shape, steps, dtype=torch_dtype(x.dtype), device=device)
+            for x in layouts
+            for steps in [tuple(step // x.dtype.itemsize for step in x.strides)]
         ]
-        return cls(call, results)
 
     def run(self, handle: Handle, buffers: list[Any]) -> Any:
-        program = self.call.program
-        results = [torch.empty_strided(*x[:2], dtype=x[2], device="cpu") for x in self.results]
+        program, results = self.call.program, [make() for make in self._makers]
         program.run(handle, buffers, [result.data_ptr() for result in results])  # type: ignore[misc]
         handle.last_operation = program.plan
         return self.call.graph.collect(results)
+
+
+class _OnGpu(Shortcut):
+    def __init__(self, call: Call, program: DeviceProgram, arrays: list[Any]) -> None:
+        self._ordinal, self._by_value = program.device.ordinal, program.by_value
+        super().__init__(call, program.layouts, device := torch.device("cuda", self._ordinal))
+        self._plan = program.plan_for(arrays)
+        executable = program.executable(self._plan)
+        self._launch, size = executable.launch, executable.workspace_bytes
+        self._workspace = size and partial(torch.empty, size, dtype=torch.uint8, device=device)
+
+    def run(self, handle: Handle, buffers: list[Any]) -> Any:
+        for position in self._by_value:
+            buffers[position] = int.from_bytes(buffers[position].tobytes(), "little")
+        results = []
+        for make in self._makers:
+            results.append(result := make())
+            buffers.append(result.data_ptr())
+        stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
+        if self._workspace:
+            workspace = self._workspace()
+            self._launch(buffers, workspace.data_ptr(), stream)
+        else:
+            self._launch(buffers, 0, stream)
+        handle.last_operation = self._plan
+        return self.call.graph.collect(results)
+
+
+def shortcut_for(call: Call, arrays: list[Any], buffers: list[Any]) -> Shortcut | None:
+    """After its first run, for a call whose `arrays` `describe` gave these `buffers` for."""
+    program, graph = call.program, call.graph
+    if graph.findings.ends.keys() - graph.findings.unread or not call.gives_plain_arrays:
+        return None
+    if isinstance(program, NativeProgram):
+        return Shortcut(call, program.layouts, _CPU) if program.takes_addresses else None
+    by_value = getattr(program, "by_value", None)
+    is_direct = by_value is not None and all(
+        type(buffer) is np.ndarray if position in by_value else is_on_gpu(array)
+        for position, (array, buffer) in enumerate(zip(arrays, buffers, strict=True))
+    )
+    has_tensor = any(map(is_on_gpu, arrays))
+    return _OnGpu(call, program, arrays) if is_direct and has_tensor else None  # type: ignore[arg-type]
 
 
 def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:
@@ -50,23 +96,26 @@ def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:
     for arg in args:
         kind = type(arg)
         if kind is torch.Tensor or kind is torch.nn.Parameter:
-            is_odd = not arg.is_cpu or arg.layout is not torch.strided or arg.is_nested
-            if (
-                is_odd
-                or arg.is_conj()
-                or arg.is_neg()
-                or (arg.requires_grad and torch.is_grad_enabled())
-            ):
+            is_odd = (
+                arg.layout is not torch.strided or arg.is_nested or arg.is_conj() or arg.is_neg()
+            )
+            if is_odd or (arg.requires_grad and torch.is_grad_enabled()):
                 return None
-            key.append((arg.shape, arg.stride(), arg.dtype))
-            buffers.append(arg.data_ptr())
-            if not buffers[-1]:  # it is empty, or has no memory
+            if not (arg.is_cuda or arg.is_cpu) or not (
+                address := arg.data_ptr()
+            ):  # it has no memory
                 return None
-        elif kind is Packed:
-            key.append(arg._description[0])
-            buffers += arg._description[1]
+            key.append((arg.shape, arg.stride(), arg.dtype, arg.get_device(), address & 15))
+            buffers.append(address)
         elif arg is None:
             key.append(None)
         else:
-            return None
+            others: list[Any] = []
+            try:
+                key.append(arguments.describe(arg, others))
+            except (Foreign, arguments.InsideTrace):
+                return None
+            if any(map(is_on_gpu, others)):  # another library's, which may have a stream of its own
+                return None
+            buffers += others
     return tuple(key)

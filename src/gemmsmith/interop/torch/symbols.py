@@ -12,6 +12,7 @@ from gemmsmith.api.foreign import map_tree
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.traced import Traced
+from gemmsmith.graph.tracing import device_of
 from gemmsmith.interop.torch.functions import FUNCTIONS, MAY_DO_NOTHING, NAMES
 from gemmsmith.interop.torch.tensors import torch_dtype
 
@@ -25,7 +26,9 @@ class Symbol:
     """
 
     _is_traced = True
-    device, is_cuda, is_cpu = torch.device("cpu"), False, True
+    device = property(lambda self: torch.device(device_of(self._traced.node)))
+    is_cuda = property(lambda self: self.device.type == "cuda")
+    is_cpu = property(lambda self: self.device.type == "cpu")
 
     def __init__(self, traced: Traced) -> None:
         self._traced, self._is_detached = traced, not torch.is_grad_enabled()

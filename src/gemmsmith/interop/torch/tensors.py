@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._C import _functorch
-from torch.utils.dlpack import from_dlpack
 
-from gemmsmith.api.handle import current
 from gemmsmith.graph import dtypes
 
 _BY_THEIR_BITS = {
@@ -45,20 +43,20 @@ def to_array(tensor: torch.Tensor) -> Any:
         raise TypeError(f"only dense tensors are supported, not {tensor.layout} on {tensor.device}")
     if is_transformed(tensor):
         raise TypeError("gemmsmith does not run under torch.func; use a batch or torch.autograd")
-    dtype, tensor = numpy_dtype(tensor.dtype), tensor.detach()
     if tensor.is_cuda:
-        from gemmsmith.cuda.arrays import borrowed
+        from gemmsmith.interop.torch.gpu import TORCH
 
-        return borrowed(tensor, current()._stream, "a tensor")
+        return TORCH.borrowed(tensor)
+    dtype, tensor = numpy_dtype(tensor.dtype), tensor.detach()
     if bits := _BY_THEIR_BITS.get(tensor.dtype):
         return tensor.view(bits).numpy().view(dtype)
     return tensor.numpy()
 
 
 def to_tensor(value: Any) -> Any:
-    """What is not an array, such as a `Quantized`, stays as it is."""
+    """What is not NumPy's, such as a `Quantized` or a result on a GPU, stays as it is."""
     if not isinstance(value, np.ndarray | np.generic):
-        return from_dlpack(value) if hasattr(type(value), "__dlpack__") else value
+        return value
     array = np.asarray(value)
     if (dtype := torch_dtype(array.dtype)) in _BY_THEIR_BITS:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)

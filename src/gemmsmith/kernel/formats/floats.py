@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from gemmsmith import ir
-from gemmsmith.ir import F16, F32, F64, I16, U8, U16, U32, Value
+from gemmsmith.ir import F16, F32, F64, I16, U8, U16, U32, Value, gpu
 from gemmsmith.kernel.formats.base import Array, Format
 
 
@@ -21,9 +21,14 @@ class BFloat16(Format):
         super().__init__("bfloat16", U16, F32)
 
     def decode(self, bits: Value) -> Value:
+        if ir.machine_has("bfloat16") and bits.type.lanes > 1:  # a register holds two
+            pairs = [bits.view(U32)[i] for i in range(bits.type.lanes // 2)]
+            return ir.join([x for pair in pairs for x in (pair << 16, pair & 0xFFFF0000)]).view(F32)
         return (bits.to(U32) << 16).view(F32)
 
     def encode(self, value: Value) -> Value:
+        if ir.machine_has("bfloat16"):
+            return _round_on_gpu(_narrow_to_odd(value))
         bits = _narrow_to_odd(value).view(U32)
         rounded = _shift_to_even(bits, 16)
         return ir.select(value != value, (bits >> 16) | 0x40, rounded).to(U16)
@@ -168,6 +173,16 @@ class Piece(Format):
             piece = np.where(np.isnan(rest), rest, (nearest & self._kept).view(np.float32))
             rest = rest - piece
         return piece
+
+
+def _round_on_gpu(x: Value) -> Value:
+    """To bfloat16, two lanes at a time."""
+    if x.type.lanes == 1:
+        return gpu.pure("cvt.rn.bf16.f32", "$, $", U16, x)
+    pairs = ((x[i + 1], x[i]) for i in range(0, x.type.lanes, 2))
+    return ir.join([gpu.pure("cvt.rn.bf16x2.f32", "$, $, $", U32, *pair) for pair in pairs]).view(
+        U16
+    )
 
 
 def _shift_to_even(bits: Value, places: int) -> Value:

@@ -7,18 +7,19 @@ Either way, of each 16 x 8 sums a thread holds rows g and g + 8 and columns 2t a
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.cuda.stages import StageLayout
-from gemmsmith.cuda.targets import Target
-from gemmsmith.cuda.warps import WARP, quad_place, thread_number
+from gemmsmith.cuda.codegen.ampere.stages import StageLayout
+from gemmsmith.cuda.codegen.warps import WARP, quad_place, thread_number
+from gemmsmith.cuda.targets import Architecture
 from gemmsmith.graph.dtypes import FLOAT32, INT32, DType
 from gemmsmith.ir import F32, I32, U32, Type, Value, Variable, gpu
 from gemmsmith.kernel.formats import FORMATS, TF32_PIECES, Format, format_of
 from gemmsmith.kernel.problem import Term
 
-Sums = list[list[list[Variable]]]
+Accumulator = list[list[list[Variable]]]
 """For each eighth row and each eighth column of a warp's tile, a thread's two neighbours."""
 
 _NAMES = {
@@ -55,7 +56,7 @@ class Atom:
         return f"multiply-add in {self.a}"
 
     @property
-    def sums(self) -> Type:
+    def accumulator(self) -> Type:
         return self.a.carried
 
     @property
@@ -63,19 +64,23 @@ class Atom:
         """Whether it can read a stage whose lines run across K."""
         return True
 
-    def multiply(self, a: Staged, b: Staged, sums: Sums) -> None:
-        g, t = quad_place()
+    def multiply(self, a: Staged, b: Staged, accumulator: Accumulator) -> None:
+        """A stage is added up by itself, so that a long sum loses far less to rounding."""
+        (g, t), zero = quad_place(), ir.constant(0, self.accumulator)
+        own = [[[Variable(zero) for _ in pair] for pair in row] for row in accumulator]
         with ir.loop(a.layout.depth) as step:
 
             def element(staged: Staged, row: Value) -> Value:
-                return gpu.in_shared(staged.address(row, step.to(I32))).load(self.sums)
+                return gpu.in_shared(staged.address(row, step.to(I32))).load(self.accumulator)
 
-            columns = [[element(b, 8 * j + 2 * t + i) for i in (0, 1)] for j in range(len(sums[0]))]
-            for i, row in enumerate(sums):
+            columns = [[element(b, 8 * j + 2 * t + i) for i in (0, 1)] for j in range(len(own[0]))]
+            for i, row in enumerate(own):
                 x = element(a, 8 * i + g)
                 for totals, pair in zip(row, columns, strict=True):
                     for total, y in zip(totals, pair, strict=True):
                         total.value = ir.multiply_add(x, y, total.value)
+        for total, part in zip(*(chain(*chain(*x)) for x in (accumulator, own)), strict=True):
+            total.value += part.value
 
 
 @dataclass(frozen=True)
@@ -97,28 +102,30 @@ class TensorAtom(Atom):
         )
 
     @property
-    def sums(self) -> Type:
+    def accumulator(self) -> Type:
         return I32 if self.a.whole else F32
 
     @property
     def can_transpose(self) -> bool:
         return self.a.bits == 16
 
-    def multiply(self, a: Staged, b: Staged, sums: Sums) -> None:
+    def multiply(self, a: Staged, b: Staged, accumulator: Accumulator) -> None:
         for k in range(0, a.layout.depth, self.depth):
-            squares = [self._fragment(b, first, k) for first in range(0, 8 * len(sums[0]), 16)]
+            squares = [
+                self._fragment(b, first, k) for first in range(0, 8 * len(accumulator[0]), 16)
+            ]
             columns = [square[half::2] for square in squares for half in (0, 1)]
-            for i in range(0, len(sums), 2):
+            for i in range(0, len(accumulator), 2):
                 rows = self._fragment(a, 8 * i, k)
                 for j, column in enumerate(columns):
-                    totals = [*sums[i][j], *sums[i + 1][j]]
+                    totals = [*accumulator[i][j], *accumulator[i + 1][j]]
                     added = self.multiply_add(rows, column, [total.value for total in totals])
                     for total, value in zip(totals, added, strict=True):
                         total.value = value
 
     def multiply_add(self, a: list[Value], b: list[Value], sums: list[Value]) -> list[Value]:
         operands = ", ".join(map(gpu.registers, (4, 4, 2, 4)))
-        return gpu.instruction(self.name, operands, [self.sums] * 4, *a, *b, *sums)
+        return gpu.instruction(self.name, operands, [self.accumulator] * 4, *a, *b, *sums)
 
     def _fragment(self, staged: Staged, first: int, k: int) -> list[Value]:
         """16 rows by `depth`, as four squares: down, then along K. Each lane points at one line."""
@@ -132,7 +139,7 @@ class TensorAtom(Atom):
         return gpu.instruction(opcode, f"{gpu.registers(4)}, [$]", [U32] * 4, address)
 
 
-def atom_for(term: Term, dtype: DType, target: Target) -> Atom:
+def atom_for(term: Term, dtype: DType, architecture: Architecture) -> Atom:
     """Tensor cores take only what they can hold exactly."""
     a, b = formats = term.a.format, term.b.format
     float16, bfloat16 = FORMATS["float16"], FORMATS["bfloat16"]
@@ -140,7 +147,7 @@ def atom_for(term: Term, dtype: DType, target: Target) -> Atom:
     if not term.a.scales and not term.b.scales:
         if are_bytes and dtype == INT32:
             return TensorAtom(a, b)
-        if are_bytes and dtype == FLOAT32 and target.has_float8 and not (a.whole or b.whole):
+        if are_bytes and dtype == FLOAT32 and architecture.has_float8 and not (a.whole or b.whole):
             return TensorAtom(a, b)
         if dtype == FLOAT32 and all(x.fits_bfloat16 for x in formats):
             return TensorAtom(bfloat16, bfloat16)

@@ -3,14 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gemmsmith.cuda.launches import Launch
 from gemmsmith.cuda.targets import Target
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+Launcher = Callable[[Sequence[int], int], None]
+"""Launches one kernel, given a word for each of its buffers, and a stream."""
+
+
+class Stream(int):
+    """The driver's handle. It keeps alive the `owner`, which would destroy the stream."""
+
+    owner: object
+
+    def __new__(cls, handle: int, owner: object) -> Stream:
+        stream = super().__new__(cls, handle)
+        stream.owner = owner
+        return stream
 
 
 class Device(ABC):
@@ -20,6 +35,9 @@ class Device(ABC):
     ordinal: int
     target: Target
 
+    def __str__(self) -> str:
+        return self.name
+
     @abstractmethod
     def allocate(self, size: int, stream: int) -> int:
         """An address that is a multiple of 256."""
@@ -28,7 +46,8 @@ class Device(ABC):
     def free(self, address: int, stream: int) -> None: ...
 
     @abstractmethod
-    def upload(self, address: int, data: Bytes, stream: int) -> None: ...
+    def upload(self, address: int, data: Bytes, stream: int) -> None:
+        """The data may change as soon as this returns, and a CUDA graph keeps a copy of it."""
 
     @abstractmethod
     def download(self, address: int, size: int, stream: int) -> Bytes: ...
@@ -37,9 +56,11 @@ class Device(ABC):
     def copy(self, target: int, source: int, size: int, stream: int) -> None: ...
 
     @abstractmethod
-    def launch(
-        self, ptx: str, blocks: int, threads: int, words: Sequence[int], stream: int
-    ) -> None: ...
+    def clear(self, address: int, size: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def load(self, ptx: str, launch: Launch) -> Launcher | None:
+        """None if it cannot schedule such clusters."""
 
     @abstractmethod
     def follow(self, earlier: int, stream: int) -> None:

@@ -7,46 +7,73 @@ into the next chunk, passes that total forward, and only then scans. So any scan
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from gemmsmith import ir
-from gemmsmith.cuda import warps
-from gemmsmith.cuda.atoms import TensorAtom
-from gemmsmith.cuda.blueprint import ScanBlueprint
-from gemmsmith.cuda.planner import RELAY_SLOT
-from gemmsmith.cuda.warps import WARP
+from gemmsmith.cuda.codegen import warps
+from gemmsmith.cuda.codegen.ampere.atoms import Atom, TensorAtom
+from gemmsmith.cuda.codegen.warps import MOST_POLLS, WARP
+from gemmsmith.cuda.targets import Architecture
 from gemmsmith.ir import F32, I64, U16, U32, Int, Pointer, Span, Type, Value, Variable, gpu, when
 from gemmsmith.kernel import prefixes
 from gemmsmith.kernel.matrices import Matrix
-from gemmsmith.kernel.scans import Segments
+from gemmsmith.kernel.scans import ScanProblem, Segments
 from gemmsmith.kernel.work import coordinates
 
 SIDE = 16
+RELAY_SLOT = 16
 _ALL_LANES = (1, 2, 4, 8, 16)
 
 
-def scan_loop(plan: ScanBlueprint, buffer: Callable[[Int], Pointer], cell: Value) -> None:
-    problem, how = plan.problem, plan.problem.how
-    if plan.relay is not None:
-        cell = _ticket(buffer(plan.relay))
-    *batch, line, number = coordinates(cell, (0, *problem.shape[:-1], plan.chunks))[1:]
+@dataclass(frozen=True)
+class ScanConfig:
+    """A block is one warp, which takes a `chunk` of a line. `relay` is as on the CPU."""
+
+    architecture: Architecture
+    problem: ScanProblem
+    atom: Atom | None
+    chunk: int
+    chunks: int
+    relay: int | None
+
+
+class _Unchecked(Segments):
+    """Whatever their ends hold, they stay within the line, and the last reaches its end."""
+
+    def start(self, number: Int) -> Int:
+        inside = ir.lesser(ir.greater(super().start(number), 0), self.length)
+        return ir.select(number >= self.count, self.length, ir.select(number == 0, 0, inside))
+
+
+def scan_loop(config: ScanConfig, words: Sequence[Value], cell: Value) -> None:
+    def buffer(number: Int) -> Pointer:
+        assert isinstance(number, int)
+        return gpu.in_global(words[number])
+
+    if config.architecture.overlaps_launches:
+        warps.follow_previous_kernel()
+    problem, how = config.problem, config.problem.how
+    if config.relay is not None:
+        cell = _ticket(buffer(config.relay))
+    *batch, line, number = coordinates(cell, (0, *problem.shape[:-1], config.chunks))[1:]
     source, target = (view.matrix(buffer, batch).at(line, 0) for view in problem.all_views[:2])
     wide = ir.F64 if target.format.carried.is_float else I64
     walk = Shuffles(source, target, wide, how.exclusive)
-    if isinstance(plan.atom, TensorAtom):
-        walk = Triangles(source, target, F32, how.exclusive, plan.atom)
+    if isinstance(config.atom, TensorAtom):
+        walk = Triangles(source, target, F32, how.exclusive, config.atom)
 
     ends = problem.ends.matrix(buffer, ()) if problem.ends else None
-    segments = Segments(problem.length, problem.segments, how.size, ends, how.reverse)
-    chunk = segments.chunk(number, plan.chunk, is_in_step=plan.relay is None)
+    kind = _Unchecked if ends else Segments
+    segments = kind(problem.length, problem.segments, how.size, ends, how.reverse)
+    chunk = segments.chunk(number, config.chunk, is_in_step=config.relay is None)
     first = ir.select(chunk.start == 0, 0, segments.number_at(chunk.start))
     unfinished, carry = segments.number_at(chunk.stop), Variable(ir.constant(0, walk.type))
-    if plan.relay is not None:
+    if config.relay is not None:
         begun = ir.greater(segments.start(unfinished), chunk.start)
         total = walk.total(Span(begun, chunk.stop - begun)).to(wide)
-        slot = buffer(plan.relay) + (cell // plan.chunks + 1) * RELAY_SLOT
+        slot = buffer(config.relay) + (cell // config.chunks + 1) * RELAY_SLOT
         carry.value = _pass_on(slot, number, total, begun == chunk.start).to(walk.type)
 
     stop = unfinished if how.totals else ir.lesser(unfinished + 1, segments.count)
@@ -54,7 +81,7 @@ def scan_loop(plan: ScanBlueprint, buffer: Callable[[Int], Pointer], cell: Value
         isinstance(walk, Triangles)
         and isinstance(how.size, int)
         and how.size
-        and plan.relay is None
+        and config.relay is None
     ):
         with ir.loop(first, unfinished, step=SIDE) as top:
             walk.short_segments(segments, chunk, top, how.totals)
@@ -82,10 +109,12 @@ def _pass_on(slot: Pointer, number: Value, total: Value, continues: Value | bool
     """Give the total that the chunk before has left in the slot, and leave this chunk's."""
     taken, turn, kept = Variable(total), slot - ir.null(), slot + ir.WORD
     with when(warps.thread_number() == 0):
+        polls = Variable(0)
         with ir.repeat() as leave_if:
-            leave_if(
-                gpu.instruction("ld.acquire.gpu.global.u64", "$, [$]", [I64], turn)[0] == number
-            )
+            (current,) = gpu.instruction("ld.acquire.gpu.global.u64", "$, [$]", [I64], turn)
+            leave_if(current == number)
+            polls.value += 1
+            gpu.instruction("trap", guard=polls.value > MOST_POLLS)
         taken.value = kept.load(total.type)
         kept.store(ir.select(continues, taken.value, 0) + total)
         gpu.instruction("st.release.gpu.global.u64", "[$], $", (), turn, number + 1)

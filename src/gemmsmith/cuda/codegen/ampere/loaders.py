@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.cuda.stages import CHUNK, StageLayout
-from gemmsmith.cuda.warps import thread_number
+from gemmsmith.cuda.codegen.ampere.stages import CHUNK, StageLayout
+from gemmsmith.cuda.codegen.warps import thread_number
 from gemmsmith.ir import I32, I64, Int, Pointer, Value, gpu
 from gemmsmith.kernel.formats import Format
 from gemmsmith.kernel.matrices import Matrix
@@ -122,7 +122,7 @@ class Job:
 
 def commit() -> None:
     """Close this thread's group of asynchronous copies."""
-    gpu.instruction("cp.async.commit_group", "")
+    gpu.instruction("cp.async.commit_group")
 
 
 def wait(but: int) -> None:

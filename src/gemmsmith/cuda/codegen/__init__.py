@@ -1,0 +1,1 @@
+"""Generates the code of each kind of kernel from its config."""

@@ -1,0 +1,61 @@
+"""The record from which a kernel with one block for each tile is generated."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gemmsmith.cuda.codegen.ampere.atoms import Atom
+from gemmsmith.cuda.codegen.ampere.loaders import Loading
+from gemmsmith.cuda.codegen.ampere.stages import STAGE_DEPTH_BYTES
+from gemmsmith.cuda.codegen.fragments import WarpTile
+from gemmsmith.cuda.codegen.ports import Access
+from gemmsmith.cuda.codegen.warps import WARP
+from gemmsmith.cuda.targets import Architecture
+from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.work import Grid
+
+
+class BlockTile(NamedTuple):
+    """Its warps stand `down` by `across`. Each takes `repeats` tiles, one below the other."""
+
+    warp: WarpTile
+    down: int
+    across: int
+    repeats: int = 1
+
+    @property
+    def rows(self) -> int:
+        return self.warp.rows * self.repeats * self.down
+
+    @property
+    def columns(self) -> int:
+        return self.warp.columns * self.across
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.down * self.across
+
+
+class Multiplying(NamedTuple):
+    atom: Atom
+    a: Loading
+    b: Loading
+
+
+@dataclass(frozen=True)
+class AmpereConfig:
+    """With no `terms`, it has no use for shared memory: it only streams arrays to its epilogue."""
+
+    architecture: Architecture
+    problem: Problem
+    grid: Grid
+    tile: BlockTile
+    terms: tuple[Multiplying, ...]
+    stages: int
+    accesses: tuple[Access, ...]
+
+    @property
+    def shared_bytes(self) -> int:
+        stage = (self.tile.rows + self.tile.columns) * STAGE_DEPTH_BYTES
+        return self.stages * stage if self.terms else 0

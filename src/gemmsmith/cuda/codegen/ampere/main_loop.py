@@ -1,0 +1,124 @@
+"""A block computes one tile of the result, and each of its warps a part of that.
+
+K goes by in stages of shared memory. While the warps multiply one, the next ones are on their way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from gemmsmith import ir
+from gemmsmith.cuda.codegen import warps
+from gemmsmith.cuda.codegen.ampere import depthwise, loaders
+from gemmsmith.cuda.codegen.ampere.atoms import Accumulator, Staged
+from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, Multiplying
+from gemmsmith.cuda.codegen.ampere.loaders import Job
+from gemmsmith.cuda.codegen.fragments import Fragments
+from gemmsmith.cuda.codegen.sinks import ColumnStates, Output, Sink, Source
+from gemmsmith.ir import I32, I64, Int, Span, Type, Value, Variable, gpu, loop, when
+from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.work import Group, Item, group_bounds
+
+_ALL_OF_K = 1 << 62
+
+
+def main_loop(config: AmpereConfig, words: Sequence[Value], cell: Value) -> None:
+    if config.architecture.overlaps_launches:
+        warps.follow_previous_kernel()
+    problem, tile, item = config.problem, config.tile, config.grid.item(cell)
+    output = Output(problem, config.accesses, tile.warp.columns, words, item.batch)
+    shared = gpu.shared_memory() if config.terms else None
+    row, column = _warp_corner(tile)
+    top, left = item.rows.start + row.to(I64), item.columns.start + column.to(I64)
+    columns = ColumnStates(output, tile.warp)
+    with _groups(output, item) as group, loop(tile.repeats) as repeat:
+        corner = top + repeat * tile.warp.rows, left
+        fragments = Fragments.of(tile.warp, corner, group.rows, problem.columns)
+        planes = []
+        for i, (a, b, depth) in enumerate(_operands(output, group)):
+            if shared is None:
+                planes.append(depthwise.source(a, b, depth, Type.of(problem.dtype), fragments))
+                continue
+            a, b = a.at(item.rows.start, 0), b.at(0, item.columns.start).T
+            jobs = (
+                Job(config.terms[i].a, a, item.rows.size, depth, tile.threads),
+                Job(config.terms[i].b, b, item.columns.size, depth, tile.threads),
+            )
+            planes.append(_from_registers(_multiply(config, config.terms[i], jobs, shared)))
+        spare_registers = 8 if config.terms else 32
+        Sink(output, tile.warp, fragments, columns, spare_registers, group.number).take(planes)
+    columns.store(top // (tile.warp.rows * tile.repeats), top < problem.rows, left)
+
+
+@contextmanager
+def _groups(output: Output, item: Item) -> Iterator[Group]:
+    """Run the body for each group that has any of these rows. No host has checked their ends.
+
+    Rows past the last end form one more group, which has none of K.
+    """
+    if (cut := output.problem.cut) is None:
+        yield Group(0, item.rows, None)
+        return
+    ends = cut.ends.matrix(output.buffer, ())
+    if cut.axis == "depth":
+        start, stop = (ir.greater(x, 0) for x in group_bounds(ends, item.batch[0]))
+        yield Group(0, item.rows, Span(start, ir.greater(stop - start, 0)))
+        return
+    with loop(cut.groups + 1) as place:
+        number, is_padding = ir.lesser(place, cut.groups - 1), place == cut.groups
+        start, stop = group_bounds(ends, number)
+        start = ir.greater(ir.select(is_padding, stop, start), item.rows.start)
+        stop = ir.select(is_padding, item.rows.stop, ir.lesser(stop, item.rows.stop))
+        with when(start < stop):
+            depth = Span(0, ir.select(is_padding, 0, _ALL_OF_K))
+            yield Group(number, Span(start, stop - start), depth)
+
+
+def _operands(output: Output, group: Group) -> Iterator[tuple[Matrix, Matrix, Int]]:
+    """Each term's A and B from the group's part of K on, and how long that part is."""
+    for a, b, whole in output.problem.terms:
+        part = group.depth or Span(0, whole)
+        start = ir.lesser(part.start, whole) if group.depth else 0
+        left, right = (x.matrix(output.buffer, output.batch, group.number) for x in (a, b))
+        yield left.at(0, start), right.at(start, 0), ir.lesser(part.size, whole - start)
+
+
+def _multiply(
+    config: AmpereConfig, term: Multiplying, jobs: tuple[Job, Job], shared: Value
+) -> Accumulator:
+    (a, b), stages, tile = jobs, config.stages, config.tile.warp
+    zero = ir.constant(0, term.atom.accumulator)
+    accumulator = [
+        [[Variable(zero), Variable(zero)] for _ in tile.column_offsets] for _ in tile.row_offsets
+    ]
+    step, corner = term.a.layout.depth, _warp_corner(config.tile)
+    turns = (a.depth + (step - 1)) // step
+
+    def stage(turn: Value) -> tuple[Value, Value]:
+        start = shared + turn.to(I32) % stages * (term.a.layout.nbytes + term.b.layout.nbytes)
+        return start, start + term.a.layout.nbytes
+
+    with loop(1 - stages, turns) as turn:  # the first turns only fill the pipeline
+        loaders.wait(but=stages - 2)
+        warps.barrier()  # this turn's stage is whole, and everyone has finished with the last
+        upcoming = turn + (stages - 1)
+        with when(upcoming < turns):
+            for job, address in zip(jobs, stage(upcoming), strict=True):
+                job.run(address, upcoming * step)
+        loaders.commit()
+        with when(turn >= 0):
+            layouts = a.loading.layout, b.loading.layout
+            left, right = map(Staged, stage(turn), layouts, corner)
+            term.atom.multiply(left, right, accumulator)
+    warps.barrier()  # another term or group may reuse the stages
+    return accumulator
+
+
+def _warp_corner(tile: BlockTile) -> tuple[Value, Value]:
+    warp, height = warps.thread_number() // warps.WARP, tile.warp.rows * tile.repeats
+    return warp // tile.across * height, warp % tile.across * tile.warp.columns
+
+
+def _from_registers(accumulator: Accumulator) -> Source:
+    return lambda i, j: ir.join([register.value for register in accumulator[i][j]])

@@ -1,0 +1,1 @@
+"""The warp-specialised pipeline: TMA feeds `wgmma` through a ring of stages."""

@@ -1,0 +1,210 @@
+"""The records from which a warp-specialised kernel is generated."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gemmsmith.cuda.codegen.ports import Access
+from gemmsmith.cuda.codegen.warps import WARP
+from gemmsmith.cuda.targets import Architecture
+from gemmsmith.kernel.formats import Format
+from gemmsmith.kernel.problem import Problem
+
+WARPGROUP = 4 * WARP
+SLAB_ROWS = 64
+"""Of one `wgmma`. Each warp of a warpgroup holds `WARP_ROWS` of them."""
+WARP_ROWS = 16
+STAGE_DEPTH = 64
+"""The steps of K in a stage, which fill one line of the widest swizzle."""
+LINE_BYTES = 128
+ITEMSIZE = 2
+BARRIER_BYTES = 8
+LETTER_BYTES = 128
+"""What a warp tells another block of its rows: 64 bits for each."""
+
+
+class Tiling(NamedTuple):
+    """How the result is shared out. No choice of these changes a product's bits.
+
+    Consumer warpgroups split each tile's rows, or with `is_pingpong` take whole tiles in turn, so
+    that one multiplies while the other runs its epilogue. A `cluster` of blocks takes so many
+    neighbouring tiles, down and across, and multicasts what they share.
+    """
+
+    rows: int
+    columns: int
+    consumers: int
+    is_pingpong: bool = False
+    cluster: tuple[int, int] = (1, 1)
+
+    @property
+    def schedule(self) -> str:
+        if self.is_pingpong:
+            return "ping-pong"
+        return "cooperative" if self.consumers > 1 else "one consumer"
+
+    @property
+    def sharing(self) -> int:
+        """How many warpgroups work on one tile."""
+        return 1 if self.is_pingpong else self.consumers
+
+    @property
+    def slabs(self) -> int:
+        """How many of them one warpgroup holds."""
+        return self.rows // (SLAB_ROWS * self.sharing)
+
+    @property
+    def threads(self) -> int:
+        return (1 + self.consumers) * WARPGROUP
+
+    @property
+    def cluster_size(self) -> int:
+        return math.prod(self.cluster)
+
+    @property
+    def patch_columns(self) -> int:
+        """A warp moves its rows between registers and shared memory in patches this wide."""
+        return math.gcd(self.columns, LINE_BYTES // ITEMSIZE)
+
+    @property
+    def patch_bytes(self) -> int:
+        return WARP_ROWS * self.patch_columns * ITEMSIZE
+
+
+class Mapped(NamedTuple):
+    """An array behind one of the kernel's tensor maps.
+
+    The plane of a matrix is the sum of its batch coordinates, each times its step.
+    """
+
+    map: int
+    plane_steps: tuple[int, ...]
+
+
+class StagedOperand(NamedTuple):
+    """A stage has `size` rows of A, or columns of B. `sharers` blocks of a cluster need the same.
+
+    If it `is_along_k`, that is one box with a line for each. Otherwise each step of K is a line,
+    in boxes side by side. Either way, several blocks load a share of each box's lines.
+    """
+
+    array: Mapped
+    size: int
+    is_along_k: bool
+    sharers: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * LINE_BYTES
+
+    @property
+    def line_length(self) -> int:
+        return STAGE_DEPTH if self.is_along_k else math.gcd(self.size, STAGE_DEPTH)
+
+    @property
+    def lines(self) -> int:
+        return self.size if self.is_along_k else STAGE_DEPTH
+
+    @property
+    def shares(self) -> int:
+        """A share is a whole number of the swizzle's groups of 8 lines."""
+        return math.gcd(self.lines // 8, 1 << (self.sharers.bit_length() - 1))
+
+    @property
+    def box(self) -> tuple[int, int]:
+        return self.line_length, self.lines // self.shares
+
+
+class Pass(NamedTuple):
+    """One run over K, for the terms that share an A. Their Bs lie side by side, and act as one."""
+
+    format: Format
+    a: StagedOperand
+    bs: tuple[StagedOperand, ...]
+    planes: tuple[int, ...]
+    steps: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.a.nbytes + sum(b.nbytes for b in self.bs)
+
+
+class Walk(NamedTuple):
+    """Each matrix is `down` by `across` clusters' tiles, taken in bands of rows to suit L2.
+
+    With a `slice_depth`, the first batch axis counts the slices of a split K.
+    """
+
+    down: int
+    across: int
+    band: int
+    tiles: int
+    slice_depth: int | None
+
+
+class SharedPlan(NamedTuple):
+    """What shared memory holds: the stages, and then for each consumer warp its own things.
+
+    A warp has `output_patches`, and `input_patches` for each of the epilogue's `inputs` that TMA
+    brings. It has `letters` from the blocks that hold the rest of its rows.
+    """
+
+    stages: int
+    stage_bytes: int
+    warps: int
+    patch_bytes: int
+    output_patches: int
+    inputs: int
+    input_patches: int
+    letters: int
+
+    @property
+    def patches_at(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def patches(self) -> int:
+        return self.output_patches + self.inputs * self.input_patches
+
+    @property
+    def letters_at(self) -> int:
+        return self.patches_at + self.warps * self.patches * self.patch_bytes
+
+    @property
+    def barriers_at(self) -> int:
+        return self.letters_at + self.warps * self.letters * LETTER_BYTES
+
+    @property
+    def pipeline_barriers(self) -> int:
+        """Each stage's full and empty ones, and two for taking turns. The warps' own follow."""
+        return 2 * self.stages + 2
+
+    @property
+    def warp_barriers(self) -> int:
+        return self.inputs * self.input_patches + 2 * bool(self.letters)
+
+    @property
+    def barriers(self) -> int:
+        return self.pipeline_barriers + self.warps * self.warp_barriers
+
+    @property
+    def nbytes(self) -> int:
+        return self.barriers_at + self.barriers * BARRIER_BYTES
+
+
+@dataclass(frozen=True)
+class HopperConfig:
+    """`mapped` has an entry for each of the epilogue's views, if its access is "TMA"."""
+
+    architecture: Architecture
+    problem: Problem
+    tiling: Tiling
+    passes: tuple[Pass, ...]
+    walk: Walk
+    shared: SharedPlan
+    accesses: tuple[Access, ...]
+    mapped: tuple[Mapped | None, ...]
+    stretch: int | None
+    is_transposed: bool  # the problem is B'A' in place of AB

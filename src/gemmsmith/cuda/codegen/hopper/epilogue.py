@@ -1,0 +1,101 @@
+"""Sets up a consumer warp's sinks: which rows it has, and how it reaches each of the views."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gemmsmith.cuda.codegen.fragments import Fragments, WarpTile
+from gemmsmith.cuda.codegen.hopper import tma
+from gemmsmith.cuda.codegen.hopper.barriers import Barrier
+from gemmsmith.cuda.codegen.hopper.config import LETTER_BYTES, SLAB_ROWS, WARP_ROWS, HopperConfig
+from gemmsmith.cuda.codegen.hopper.exchange import Mailboxes
+from gemmsmith.cuda.codegen.hopper.patches import Loads, Outbox, Patches, Stores
+from gemmsmith.cuda.codegen.hopper.scheduler import Tile
+from gemmsmith.cuda.codegen.ports import Port
+from gemmsmith.cuda.codegen.sinks import ColumnStates, Output, Sink, Source
+from gemmsmith.ir import I64, Span, Value
+
+_SPARE_REGISTERS = 8
+
+
+class WarpMemory:
+    """The shared memory of consumer `warp`, in the block that has this `rank` along its rows."""
+
+    def __init__(self, config: HopperConfig, shared: Value, warp: Value, rank: Value) -> None:
+        plan, self._tiling = config.shared, config.tiling
+        self._plan = plan
+        self._patches = shared + plan.patches_at + warp * (plan.patches * plan.patch_bytes)
+        first = plan.pipeline_barriers + warp * plan.warp_barriers
+        self._barriers = Barrier(shared + plan.barriers_at)[first]
+        self.mailboxes = None
+        if plan.letters:
+            letters = shared + plan.letters_at + warp * (plan.letters * LETTER_BYTES)
+            barriers = self._barriers[plan.inputs * plan.input_patches]
+            self.mailboxes = Mailboxes(letters, barriers, rank, plan.letters // 2)
+
+    def for_outputs(self) -> Patches:
+        return Patches(self._patches, self._plan.output_patches, self._tiling)
+
+    def for_input(self, number: int) -> tuple[Patches, Barrier]:
+        plan, first = self._plan, number * self._plan.input_patches
+        address = self._patches + (plan.output_patches + first) * plan.patch_bytes
+        return Patches(address, plan.input_patches, self._tiling), self._barriers[first]
+
+
+class TileEpilogue:
+    """For a warp whose rows start at `top`. Make it before the main loop: its loads start here."""
+
+    def __init__(
+        self,
+        config: HopperConfig,
+        maps: Sequence[Value],
+        words: Sequence[Value],
+        memory: WarpMemory,
+        tile: Tile,
+        top: Value,
+    ) -> None:
+        self._config, self._memory, self._top, self._left = config, memory, top, tile.column
+        batch, problem = [x.to(I64) for x in tile.batch], config.problem
+        self._output = Output(problem, config.accesses, config.stretch, words, batch)
+        self._outbox = Outbox(memory.for_outputs())
+        self._planes = [x and tma.Plane.of(x, maps, tile.batch) for x in config.mapped]
+        self._loads: dict[int, Loads] = {}
+        loaded = [number for sweep in problem.epilogue.sweeps for number in sweep.views("load")]
+        for number, plane in enumerate(self._planes):
+            if plane and (times := loaded.count(number)):
+                room, format = memory.for_input(len(self._loads)), problem.views[number].format
+                corner = top, tile.column
+                self._loads[number] = Loads(plane, format, *room, corner, times, tile.round)
+                self._loads[number].start()
+        self._first = self._sink(0)
+        self._first.prefetch()
+
+    def take(self, planes: Callable[[int], Sequence[Source]]) -> None:
+        """`planes` gives the accumulators of a slab."""
+        for slab in range(self._config.tiling.slabs):
+            sink, top = self._sink(slab) if slab else self._first, self._top + slab * SLAB_ROWS
+            sink.take(planes(slab))
+            exists = top.to(I64) < self._config.problem.rows
+            sink.columns.store((top // WARP_ROWS).to(I64), exists, self._left.to(I64))
+
+    def _sink(self, slab: int) -> Sink:
+        config, output, top = self._config, self._output, self._top + slab * SLAB_ROWS
+        tile, corner = WarpTile(WARP_ROWS, config.tiling.columns), (top.to(I64), self._left.to(I64))
+        fragments = Fragments.of(tile, corner, Span(0, config.problem.rows), config.problem.columns)
+        staged = {
+            number: self._loads.get(number) or self._stores(number, top)
+            for number, access in enumerate(config.accesses)
+            if access in ("TMA", "shared memory")
+        }
+        exchange = self._memory.mailboxes and self._memory.mailboxes.exchange
+        columns = ColumnStates(output, tile)
+        return Sink(output, tile, fragments, columns, _SPARE_REGISTERS, 0, staged, exchange)
+
+    def _stores(self, number: int, top: Value) -> Port:
+        output, outbox = self._output, self._outbox
+        problem, view = output.problem, output.problem.views[number]
+        if plane := self._planes[number]:
+            return Stores(view.format, outbox, self._left, partial(outbox.send, plane, top))
+        matrix, shape = view.matrix(output.buffer, output.batch), (problem.rows, problem.columns)
+        return Stores(view.format, outbox, self._left, partial(outbox.copy, matrix, shape, top))

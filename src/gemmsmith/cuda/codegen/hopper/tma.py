@@ -1,0 +1,75 @@
+"""The tensor memory accelerator, which copies boxes between global and shared memory.
+
+One thread starts a copy. What lies beyond the array's edges reads as zeros, and is not written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gemmsmith import ir
+from gemmsmith.cuda.codegen.hopper.barriers import Barrier
+from gemmsmith.cuda.codegen.hopper.config import Mapped
+from gemmsmith.ir import I32, U16, Value, gpu
+
+_COPY = "cp.async.bulk.tensor.3d"
+_BOX = "[$, {$, $, $}]"
+
+
+class Plane(NamedTuple):
+    """One matrix of an array. A box starts in a `line`, at a `position` along it."""
+
+    map: Value
+    number: Value
+
+    @classmethod
+    def of(cls, array: Mapped, maps: Sequence[Value], batch: Sequence[Value]) -> Plane:
+        number = ir.constant(0, I32)
+        for coordinate, step in zip(batch, array.plane_steps, strict=True):
+            number += coordinate.to(I32) * ir.as_value(step).to(I32)
+        return cls(maps[array.map], number)
+
+    def load(
+        self,
+        target: Value,
+        position: Value,
+        line: Value,
+        barrier: Barrier,
+        blocks: Value | None = None,
+        guard: Value | None = None,
+    ) -> None:
+        """With a mask of `blocks`, the box lands in each, and counts at each one's barrier."""
+        opcode = f"{_COPY}.shared::cluster.global.mbarrier::complete_tx::bytes"
+        operands = f"[$], {_BOX}, [$]"
+        inputs = [target, self.map, position, line, self.number, barrier.address]
+        if blocks is not None:
+            opcode, operands = f"{opcode}.multicast::cluster", f"{operands}, $"
+            inputs.append(blocks.to(U16))
+        gpu.instruction(opcode, operands, (), *inputs, guard=guard)
+
+    def prefetch(self, position: Value, line: Value, guard: Value) -> None:
+        """Into L2."""
+        box = self.map, position, line, self.number
+        gpu.instruction("cp.async.bulk.prefetch.tensor.3d.L2.global", _BOX, (), *box, guard=guard)
+
+    def store(self, source: Value, position: Value, line: Value, guard: Value) -> None:
+        """As a group of its own, for `wait_for_stores`."""
+        inputs = self.map, position, line, self.number, source
+        opcode = f"{_COPY}.global.shared::cta.bulk_group"
+        gpu.instruction(opcode, f"{_BOX}, [$]", (), *inputs, guard=guard)
+        gpu.instruction("cp.async.bulk.commit_group")
+
+
+def prefetch_map(map: Value) -> None:
+    gpu.instruction("prefetch.tensormap", "[$]", (), map)
+
+
+def fence() -> None:
+    """Order this thread's own accesses to shared memory before the copies that start later."""
+    gpu.instruction("fence.proxy.async.shared::cta")
+
+
+def wait_for_stores(but: int) -> None:
+    """Until all but so many of this thread's latest stores have read their shared memory."""
+    gpu.instruction("cp.async.bulk.wait_group.read", str(but))

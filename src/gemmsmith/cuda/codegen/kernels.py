@@ -1,0 +1,94 @@
+"""From a kernel's config to its PTX, and the numbers that it is launched with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from gemmsmith import ir
+from gemmsmith.cuda.codegen import warps
+from gemmsmith.cuda.codegen.ampere import main_loop as ampere
+from gemmsmith.cuda.codegen.ampere.config import AmpereConfig
+from gemmsmith.cuda.codegen.hopper import main_loop as hopper
+from gemmsmith.cuda.codegen.hopper.config import HopperConfig
+from gemmsmith.cuda.codegen.scans import ScanConfig, scan_loop
+from gemmsmith.graph.errors import FusionError
+from gemmsmith.ir import I64, WORD, Pointer, Value, gpu
+from gemmsmith.jit import cache
+from gemmsmith.kernel import parameters
+
+KernelConfig = AmpereConfig | HopperConfig | ScanConfig
+
+_PARAMETER_BYTES = 4096
+"""What every driver takes. Those that know tensor maps take `_MOST_PARAMETER_BYTES`."""
+_MOST_PARAMETER_BYTES = 32764
+
+
+class Template(NamedTuple):
+    """A kernel takes its tensor maps, and then a word for each of its buffers and its slots.
+
+    The words are its parameters, unless it `is_listed`. Then it takes a table and its length, and
+    may serve many problems. Each row has the number of blocks up to that problem's last, and its
+    words.
+    """
+
+    config: KernelConfig
+    maps: int
+    buffers: int
+    slots: int
+    is_listed: bool
+
+
+def lift(
+    config: KernelConfig, maps: int, buffers: int, is_listed: bool = False
+) -> tuple[Template, list[int]]:
+    general, numbers = parameters.lift(config)
+    is_listed |= not maps and (buffers + len(numbers)) * WORD > _PARAMETER_BYTES
+    if maps and maps * gpu.RECORD_BYTES + (buffers + len(numbers)) * WORD > _MOST_PARAMETER_BYTES:
+        raise FusionError(
+            f"cannot fuse {buffers} arrays and {len(numbers)} numbers into one product on a GPU\n"
+            "Split the function in two."
+        )
+    return Template(general, maps, buffers, len(numbers), is_listed), numbers
+
+
+def ptx(template: Template) -> str:
+    text = cache.assembly(template, partial(generate, template))
+    if not isinstance(template.config, HopperConfig):
+        return text
+    # These fix the registers at entry, without which ptxas ignores `setmaxnreg`.
+    limits = f".maxntid {template.config.tiling.threads}\n.minnctapersm 1\n"
+    return text.replace(")\n{", f")\n{limits}{{", 1)
+
+
+def generate(template: Template) -> ir.Module:
+    module = ir.Module(template.config.architecture.machine)
+    count = template.buffers + template.slots
+    with gpu.kernel(module, 2 if template.is_listed else count, template.maps) as given:
+        maps, words, cell = given[: template.maps], given[template.maps :], warps.block_number()
+        if template.is_listed:
+            if template.config.architecture.overlaps_launches:
+                warps.follow_previous_kernel()
+            cell, words = _from_table(gpu.in_global(words[0]), words[1], count, cell)
+        config = parameters.bind(template.config, lambda slot: words[template.buffers + slot.index])
+        if isinstance(config, HopperConfig):
+            hopper.main_loop(config, maps, words)
+        elif isinstance(config, AmpereConfig):
+            ampere.main_loop(config, words, cell)
+        else:
+            scan_loop(config, words, cell)
+    return module
+
+
+def _from_table(
+    table: Pointer, rows: Value, count: int, block: Value
+) -> tuple[Value, Sequence[Value]]:
+    """A block's number within its own problem, and that problem's words."""
+
+    def row(number: Value) -> Pointer:
+        return table + number * ((1 + count) * WORD)
+
+    number = ir.first_where(rows, lambda i: row(i).load(I64) > block)
+    before = ir.select(number == 0, 0, row(ir.greater(number - 1, 0)).load(I64))
+    return block - before, [(row(number) + (1 + i) * WORD).load(I64) for i in range(count)]

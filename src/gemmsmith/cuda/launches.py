@@ -1,0 +1,40 @@
+"""What a device is told in order to launch a kernel, apart from the addresses of its buffers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+SHARED_BYTES = 227 * 1024
+"""The most that one block of sm_90 can have."""
+
+
+class TensorMap(NamedTuple):
+    """How TMA sees an array of 16-bit values: planes of lines, each of which is contiguous.
+
+    `shape` and `box` list the values along a line, the lines, and then the planes. `strides` has
+    the bytes between lines, and between planes. In shared memory, a box's lines are swizzled.
+    """
+
+    buffer: int
+    offset: int
+    shape: tuple[int, int, int]
+    strides: tuple[int, int]
+    box: tuple[int, int]
+
+    @property
+    def nbytes(self) -> int:
+        """From its first value to its last."""
+        length, lines, planes = self.shape
+        return 2 * length + (lines - 1) * self.strides[0] + (planes - 1) * self.strides[1]
+
+
+class Launch(NamedTuple):
+    """A kernel's parameters are its `maps`, then a word for each buffer, and then `numbers`."""
+
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    cluster_size: int = 1
+    maps: tuple[TensorMap, ...] = ()
+    buffers: int = 0
+    numbers: tuple[int, ...] = ()

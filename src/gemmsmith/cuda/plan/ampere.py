@@ -1,0 +1,102 @@
+"""Plans a kernel with one block for each tile: its atoms, and loads as wide as alignment allows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gemmsmith.cuda.codegen.ampere.atoms import Atom, TensorAtom, atom_for
+from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, Multiplying
+from gemmsmith.cuda.codegen.ampere.loaders import Loading
+from gemmsmith.cuda.codegen.ampere.stages import StageLayout
+from gemmsmith.cuda.codegen.fragments import WarpTile
+from gemmsmith.cuda.codegen.warps import WARP
+from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan, stored_views
+from gemmsmith.cuda.targets import Architecture
+from gemmsmith.ir import map_leaves
+from gemmsmith.kernel.clustering import Extents
+from gemmsmith.kernel.formats import Format
+from gemmsmith.kernel.parameters import Runtime
+from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.views import View
+from gemmsmith.kernel.work import Grid
+
+STAGES = 3
+"""Of the large tile, they fill the 48 KiB that a block can have without asking."""
+
+_SMALL, _LARGE = BlockTile(WarpTile(32, 32), 2, 2), BlockTile(WarpTile(64, 32), 2, 4)
+_REDUCING = BlockTile(WarpTile(16, 64, lanes=8, across=8), down=2, across=2, repeats=4)
+
+# A warp's part of the tile is one stretch of every reduction, so no warp waits for another.
+WITH_PRODUCTS = Extents(_SMALL.warp.rows, _SMALL.warp.columns)
+STREAMING = Extents(_REDUCING.warp.rows * _REDUCING.repeats, _REDUCING.warp.columns)
+
+_LONG_PROGRAM = 48
+"""Of more instructions, an element-wise kernel has only one copy, to keep its compile short."""
+
+
+def plan(
+    problem: Problem, architecture: Architecture, buffers: Buffers, is_uniform: bool
+) -> KernelPlan:
+    problem, cut = problem.with_unit_strides(), problem.cut
+    products = () if problem.is_depthwise else problem.terms
+    atoms = [atom_for(term, problem.dtype, architecture) for term in products]
+    if atoms:
+        tile = _for_products(problem, atoms, is_uniform)
+    else:
+        tile = _REDUCING if problem.reduces else _for_streaming(problem, buffers, is_uniform)
+    unit = cut.unit if cut and cut.axis == "depth" else 0
+
+    def loading(
+        view: View, rows: int, depth: int, size: int, format: Format, atom: Atom
+    ) -> Loading:
+        is_along_k = view.column_stride == view.itemsize or not atom.can_transpose
+        lines, count = (view, rows) if is_along_k else (view.T, depth)
+        alignment = math.gcd(buffers.alignment(lines, count), unit * view.itemsize * is_along_k)
+        layout = StageLayout(size, format.itemsize, is_along_k)
+        if view.format is format and not view.scales and alignment >= max(view.itemsize, 4):
+            return Loading(layout, format, alignment // view.itemsize, "cyclic", "asynchronous")
+        is_turned = abs(lines.row_stride) < abs(lines.column_stride)
+        vector = max(4 // format.itemsize, 1)
+        return Loading(layout, format, vector, "strided" if is_turned else "cyclic", "plain")
+
+    terms = tuple(
+        Multiplying(
+            atom,
+            loading(a, problem.rows, depth, tile.rows, atom.a, atom),
+            loading(b.T, problem.columns, depth, tile.columns, atom.b, atom),
+        )
+        for (a, b, depth), atom in zip(products, atoms, strict=True)
+    )
+    accesses = tuple(buffers.direct_access(x, problem, tile.warp.lanes) for x in problem.views)
+    grid = Grid.over(problem.shape, tile.rows, tile.columns)
+    general = replace(map_leaves(grid, Runtime), cell_rows=tile.rows, cell_columns=tile.columns)
+    sized = problem.for_any_size()
+    config = AmpereConfig(architecture, sized, general, tile, terms, STAGES, accesses)
+    family = atoms[0].name if atoms else "reduction" if problem.reduces else "element-wise"
+    if any(view.windows for view in problem.operands):
+        family = "convolution"
+    return KernelPlan(config, family, grid.cells, tile.threads, config.shared_bytes)
+
+
+def _for_products(problem: Problem, atoms: Sequence[Atom], is_uniform: bool) -> BlockTile:
+    is_large = min(problem.evened().shape[-2:]) > 64 and not is_uniform
+    fits = len(atoms) == 1 and isinstance(atoms[0], TensorAtom) and not problem.reduces
+    return _LARGE if is_large and fits else _SMALL
+
+
+def _for_streaming(problem: Problem, buffers: Buffers, is_uniform: bool) -> BlockTile:
+    """Fragments as wide as the stores allow, and several of them, to keep memory busy."""
+    steps = problem.epilogue.instructions
+    adds_slices = any(step.op == "total" for step in steps)  # those want many threads instead
+    is_long = len(steps) > _LONG_PROGRAM or bool(problem.terms)
+    lanes = 1 if is_long or is_uniform else 4 if adds_slices else 8
+    stored = (problem.views[number] for number in stored_views(problem))
+    if any(buffers.direct_access(view, problem, lanes) != "vectors" for view in stored):
+        lanes = 1
+    count = 1 if is_long or adds_slices else 4 if lanes > 1 else 16
+    if problem.rows < 8 and not is_uniform:
+        return BlockTile(WarpTile(1, WARP * lanes * count, lanes, WARP), down=1, across=4)
+    across = WARP if lanes == 1 and problem.columns >= WARP and not is_uniform else 8
+    return BlockTile(WarpTile(WARP // across * count, across * lanes, lanes, across), 2, 2)

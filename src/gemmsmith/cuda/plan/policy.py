@@ -1,0 +1,126 @@
+"""How a graph is cut into kernels for a GPU: what they can fuse, and when K is split."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, STAGE_DEPTH, WARP_ROWS
+from gemmsmith.cuda.plan import ampere, costs
+from gemmsmith.cuda.plan.costs import Workload
+from gemmsmith.cuda.plan.support import check_graph
+from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
+from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
+from gemmsmith.graph import dtypes
+from gemmsmith.graph.nodes import Node, in_order, node, value_of, with_args
+from gemmsmith.graph.rounding import is_rounded
+from gemmsmith.graph.trace import Graph
+from gemmsmith.kernel.clustering import Extents, Tactics
+from gemmsmith.kernel.layout import Layout
+from gemmsmith.kernel.operators import APPROXIMATE, APPROXIMATIONS
+from gemmsmith.kernel.schedule import schedule
+from gemmsmith.kernel.splitting import for_threads
+from gemmsmith.kernel.steps import Schedule
+
+_SMALL_WEIGHT = 1 << 20
+"""A few blocks read so many values of B sooner than a second kernel would finish the rows."""
+
+
+def scheduled(
+    graph: Graph,
+    inputs: Sequence[Layout],
+    results: Sequence[Layout],
+    target: Target,
+    is_uniform: bool,
+    packed: Container[Node] = (),
+) -> Schedule:
+    """A product by a `packed` input is never split unasked, so a row's bits are always the same."""
+    check_graph(graph)
+
+    def slices(product: Node, is_packed: bool, may_choose: bool) -> Sequence[int]:
+        may_choose &= product.args[1] not in packed
+        if is_uniform or not _suits_wgmma(product, target):
+            return for_threads(product, is_packed, may_choose)
+        *batch, rows, columns = product.shape
+        depth = product.args[0].shape[-1]
+        steps, count = -(-depth // STAGE_DEPTH), product.detail.split_k
+        if count is None and may_choose:
+            count = _best_split(math.prod(batch), rows, columns, steps, target)
+        each = -(-steps // (count or 1)) * STAGE_DEPTH
+        return [*range(each, depth, each), depth]
+
+    # A thread's accumulators then take at most 128 of its registers.
+    limits = {"most_products": 4, "most_sum_bytes": 16}
+    extents = partial(_extents, target=target, is_uniform=is_uniform)
+    tactics = Tactics(is_uniform, **limits, extents=extents, slices=slices)
+    return schedule(_approximated(graph), inputs, results, tactics)
+
+
+def _suits_wgmma(product: Node, target: Target) -> bool:
+    """Its operands are plain 16-bit floats, and K is whole or in equal slices."""
+    a, b, *ends = product.args
+    depth = a.shape[-1]
+    if ends:
+        known = value_of(ends[0]).tolist() if ends[0].op == "constant" else []
+        each = known[0] if product.detail.cut == "depth" and len(known) > 1 else 0
+        if each <= 0 or each % STAGE_DEPTH or known != [*range(each, depth, each), depth]:
+            return False
+    return (
+        target.architecture.has_wgmma
+        and a.dtype == b.dtype
+        and a.dtype.name in ("float16", "bfloat16")
+        and all(is_rounded(x) and x.op != "dequantize" for x in (a, b))
+        and dtypes.carried(product.dtype) == dtypes.FLOAT32
+        and product.size > 0
+        and 0 < depth <= LONGEST_AXIS
+        and max(*product.shape, math.prod(product.shape[:-2])) <= LONGEST_AXIS
+    )
+
+
+def _extents(seeds: Sequence[Node], target: Target, is_uniform: bool) -> Extents:
+    first = seeds[0]
+    if first.op != "matmul" or first.detail.is_depthwise:
+        return ampere.STREAMING
+    if is_uniform or not all(_suits_wgmma(seed, target) for seed in seeds):
+        return ampere.WITH_PRODUCTS
+    widest = costs.widest(len(seeds))
+    largest = max(size for size in range(1, LARGEST_CLUSTER + 1) if target.room_for(size))
+    keeps_all_busy = first.size >= SLAB_ROWS * widest * target.room_for(1) // 4
+    is_small = max(first.shape[-2:]) * first.args[0].shape[-1] <= _SMALL_WEIGHT
+    longest = widest * largest if keeps_all_busy or is_small else 0
+    return Extents(WARP_ROWS, costs.STRETCH, whole_row=longest, reduced_row=widest)
+
+
+@lru_cache(maxsize=1024)
+def _best_split(matrices: int, rows: int, columns: int, steps: int, target: Target) -> int:
+    """From the shape alone, since the slices fix the order of summation."""
+    fill = target.room_for(1) / (matrices * -(-rows // 128) * -(-columns // costs.WIDEST))
+    if fill < 0.5 or steps < 8:
+        return 1
+
+    def seconds(count: int) -> float:
+        passes, size = ((1, -(-steps // count)),), matrices * rows * columns
+        work = Workload(matrices * count, rows, columns, passes, epilogue_bytes=2 + 2 * (count > 1))
+        works = (
+            work._replace(unit=16),
+            work._replace(rows=columns, columns=rows, unit=16, scattered=1),
+        )
+        least = min(costs.seconds(x, y, target) for x in works for y in costs.tilings(x, target))
+        return least + (count > 1) * (2e-6 + size * (4 * count + 2) / 2.5e12)
+
+    counts = {1, 2, 3, 4, 6, 8, *(int(fill / share) for share in (1, 2, 4))}
+    return min(sorted(count for count in counts if 1 <= count <= steps // 4), key=seconds)
+
+
+def _approximated(graph: Graph) -> Graph:
+    """With the hardware's quick functions wherever only narrow floats are made of their values."""
+    precise = set(in_order(x for x in graph.results if not dtypes.is_narrow(x.dtype)))
+    rebuilt: dict[Node, Node] = {}
+    for old in in_order(graph.results):
+        new = rebuilt[old] = with_args(old, [rebuilt[arg] for arg in old.args])
+        is_single = dtypes.carried(old.dtype) == dtypes.FLOAT32
+        if old.op in APPROXIMATIONS and is_single and old not in precise:
+            rebuilt[old] = node(new.op, new.args, new.shape, new.dtype, APPROXIMATE)
+    return replace(graph, results=tuple(rebuilt[result] for result in graph.results))

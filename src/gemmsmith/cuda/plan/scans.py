@@ -1,0 +1,35 @@
+"""Plans a scan: its method, and the chunks that its warps take."""
+
+from __future__ import annotations
+
+import math
+
+from gemmsmith.cuda.codegen.ampere.atoms import TensorAtom
+from gemmsmith.cuda.codegen.scans import RELAY_SLOT, ScanConfig
+from gemmsmith.cuda.codegen.warps import WARP
+from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan, Scratch
+from gemmsmith.cuda.plan.support import lacks
+from gemmsmith.cuda.targets import Architecture
+from gemmsmith.kernel.parameters import Runtime
+from gemmsmith.kernel.scans import LONGEST_SHORT, ScanProblem
+
+_CHUNK = 4096
+
+
+def plan(problem: ScanProblem, architecture: Architecture, buffers: Buffers) -> KernelPlan:
+    format, (_, _, _, method, size, _) = problem.source.format, problem.how
+    is_narrow = format.name in ("float16", "bfloat16") and problem.target.format.bits <= 32
+    if method == "matmul" and not is_narrow:
+        raise lacks(f"method 'matmul' for a scan of {format}, which its tensor cores would round")
+    atom = TensorAtom(format, format) if is_narrow and method != "simd" else None
+
+    lines, chunk = math.prod(problem.shape[:-1]), _CHUNK
+    has_relay = problem.length > chunk and not 0 < size <= chunk
+    if 0 < size <= chunk:
+        chunk -= chunk % (size * (LONGEST_SHORT if size <= LONGEST_SHORT else 1))
+    chunks = -(-(problem.segments * size if size and not has_relay else problem.length) // chunk)
+    relay = buffers.add(Scratch(RELAY_SLOT * (lines + 1), is_zeroed=True)) if has_relay else None
+    sizes = Runtime(chunk), Runtime(chunks), relay
+    config = ScanConfig(architecture, problem.for_any_size(), atom, *sizes)
+    family = "scan on tensor cores" if atom else "scan by shuffles"
+    return KernelPlan(config, family, lines * chunks, WARP)

@@ -1,0 +1,89 @@
+"""Which views TMA can take as they are, and copies of the others that it can."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmsmith.cuda.codegen.hopper.config import ITEMSIZE, LINE_BYTES, Mapped
+from gemmsmith.cuda.launches import TensorMap
+from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, Scratch
+from gemmsmith.graph.dtypes import FLOAT32
+from gemmsmith.kernel.formats import format_of
+from gemmsmith.kernel.parameters import Runtime
+from gemmsmith.kernel.problem import Problem, Stretches
+from gemmsmith.kernel.program import Instruction, Program, Sweep
+from gemmsmith.kernel.views import View
+
+LONGEST_AXIS = 2**31 - 4096
+"""Coordinates have 32 bits and a sign, and a cluster's tiles may reach past the edge."""
+
+_LONGEST_STRIDE = 2**40
+_BITS = np.dtype(np.uint16)
+
+
+class Lines(NamedTuple):
+    """A view with its sizes: the batch, then its rows, which are TMA's lines, and their length."""
+
+    view: View
+    shape: tuple[int, ...]
+
+    @property
+    def T(self) -> Lines:
+        return Lines(self.view.T, (*self.shape[:-2], self.shape[-1], self.shape[-2]))
+
+    def fit_tma(self, buffers: Buffers) -> bool:
+        view, (*_, lines, length) = self
+        return (
+            view.itemsize == ITEMSIZE
+            and buffers.alignment(view, lines) == ALIGNED
+            and (lines == 1 or length * ITEMSIZE <= view.row_stride < _LONGEST_STRIDE)
+            and all(0 <= step < _LONGEST_STRIDE for step in self._batch_strides)
+            and self._planes <= LONGEST_AXIS
+        )
+
+    def mapped(self, box: tuple[int, int], maps: list[TensorMap]) -> Mapped:
+        """Add its tensor map to the list."""
+        view, (*_, lines, length) = self
+        line_stride = view.row_stride if lines > 1 else _rounded_up(length * ITEMSIZE, ALIGNED)
+        strides = line_stride, self._plane_stride or line_stride
+        maps.append(
+            TensorMap(view.buffer, view.offset, (length, lines, self._planes), strides, box)
+        )
+        steps = (Runtime(step // strides[1]) for step in self._batch_strides)
+        return Mapped(len(maps) - 1, tuple(steps))
+
+    def copied(self, buffers: Buffers) -> tuple[Lines, Problem]:
+        """The same values in new scratch, and the kernel that puts them there."""
+        view, (*batch, lines, length) = self
+        batch = [size if step else 1 for size, step in zip(batch, view.strides, strict=False)]
+        unit = LINE_BYTES if length * ITEMSIZE >= 4 * LINE_BYTES else ALIGNED
+        sizes = *batch, lines, _rounded_up(length * ITEMSIZE, unit)
+        steps = [math.prod(sizes[i + 1 :]) * (sizes[i] > 1) for i in range(len(sizes) - 1)]
+        copy = View(buffers.add(Scratch(math.prod(sizes))), view.format, (*steps, ITEMSIZE))
+        views = tuple(replace(x, format=format_of(_BITS)) for x in (view, copy))
+        sweep = Sweep(None, (Instruction("load", _BITS), Instruction("store", _BITS, (0,), 1)))
+        work = (*batch, lines, length), FLOAT32, (), views, Program((sweep,)), (), Stretches()
+        return Lines(copy, self.shape), Problem(*work).simplified()
+
+    @property
+    def _batch_strides(self) -> list[int]:
+        pairs = zip(self.shape[:-2], self.view.strides, strict=False)
+        return [step * (size > 1) for size, step in pairs]
+
+    @property
+    def _plane_stride(self) -> int:
+        """All the batch's axes are one to TMA, with a stride that divides each of theirs."""
+        return math.gcd(*self._batch_strides)
+
+    @property
+    def _planes(self) -> int:
+        pairs = zip(self.shape, self._batch_strides, strict=False)
+        return 1 + sum((size - 1) * step for size, step in pairs) // (self._plane_stride or 1)
+
+
+def _rounded_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit

@@ -1,0 +1,1 @@
+"""Devices, their memory and streams, and launching a call's kernels on them."""

@@ -1,0 +1,123 @@
+"""Bulk tensor copies, through tensor maps of three axes and 16-bit values."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmsmith.cuda.simulator.mbarriers import Mbarriers
+from gemmsmith.cuda.simulator.memory import Array, GlobalMemory, check_alignment
+from gemmsmith.cuda.simulator.parser import Operand, SimulationError, Statement
+from gemmsmith.cuda.simulator.registers import Registers
+from gemmsmith.cuda.simulator.shared import swizzled
+
+_MAP = struct.Struct("<Q8x3Q2Q2Q56x")
+"""A real one is opaque, so this layout is the simulator's own."""
+
+
+def encoded(
+    address: int, shape: tuple[int, int, int], strides: tuple[int, int], box: tuple[int, int]
+) -> bytes:
+    """A tensor map, if it keeps the rules of `cuTensorMapEncodeTiled`."""
+    rules = {
+        "an address that is a multiple of 16": address % 16 == 0,
+        "sizes from 1 to 2^32": all(0 < size <= 2**32 for size in shape),
+        "strides that are multiples of 16 below 2^40": all(
+            0 < x < 2**40 and not x % 16 for x in strides
+        ),
+        "a box of at most 256 lines as long as a swizzle": 0 < box[1] <= 256
+        and box[0] in (16, 32, 64),
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise SimulationError(f"a tensor map needs {rule}")
+    return _MAP.pack(address, *shape, *strides, *box)
+
+
+class _Box(NamedTuple):
+    """The addresses of a box's bytes that lie within its array, and which bytes those are."""
+
+    addresses: Array
+    is_inside: Array
+    ends_unevenly: bool
+
+    def places(self, start: int) -> Array:
+        """In shared memory."""
+        line_bytes = self.is_inside.shape[1]
+        check_alignment(np.array([start]), 8 * line_bytes)
+        return swizzled(start + np.arange(self.is_inside.size), line_bytes)
+
+
+class Tma:
+    """One block's. Each thread's stores hold their shared memory until it waits for their group."""
+
+    def __init__(self, registers: Registers, memory: GlobalMemory, barriers: Mbarriers) -> None:
+        self._registers, self._memory, self._barriers = registers, memory, barriers
+        self._open: dict[int, list[Array]] = defaultdict(list)
+        self._groups: dict[int, list[list[Array]]] = defaultdict(list)
+
+    def cp(self, statement: Statement) -> None:
+        """Only `cp.async.bulk`."""
+        kind, threads = statement.opcode[3], self._registers.active.tolist()
+        if kind == "commit_group":
+            for thread in {*self._open, *self._groups}.intersection(threads):
+                self._groups[thread].append(self._open.pop(thread, []))
+        elif kind == "wait_group":
+            for thread in self._groups.keys() & threads:
+                while len(self._groups[thread]) > int(str(statement.operands[0])):
+                    for places in self._groups[thread].pop(0):
+                        self._barriers.shared.release(places)
+        elif kind == "prefetch":
+            list(self._boxes(statement.operands[0]))
+        elif kind == "tensor" and statement.opcode[4] == "3d":
+            (self._load if statement.opcode[5] == "shared" else self._store)(*statement.operands)
+        else:
+            raise SimulationError(f"the simulator does not know `{statement.text}`")
+
+    def _load(self, target: Operand, source: Operand, barrier: Operand, *mask: Operand) -> None:
+        registers, own = self._registers, self._barriers
+        starts, counters = (registers.address(x, is_short=True).tolist() for x in (target, barrier))
+        masks = registers.read(mask[0] if mask else "0", np.uint16).tolist()
+        for i, box in enumerate(self._boxes(source)):
+            values = np.zeros(box.is_inside.shape, np.uint8)
+            if box.addresses.size:
+                values[box.is_inside] = self._memory.read(box.addresses, 1)[:, 0]
+            if masks[i] >> len(own.cluster) or (mask and not masks[i]):
+                raise SimulationError(f"a multicast's mask is {masks[i]:#b}")
+            blocks = [block for rank, block in enumerate(own.cluster) if masks[i] >> rank & 1]
+            for block in blocks or [own]:
+                thread = int(registers.active[i]) if block is own else None
+                block.send(box.places(starts[i]), values.ravel(), counters[i], thread)
+
+    def _store(self, target: Operand, source: Operand) -> None:
+        starts = self._registers.address(source, is_short=True).tolist()
+        threads = self._registers.active.tolist()
+        for thread, start, box in zip(threads, starts, self._boxes(target), strict=True):
+            if box.ends_unevenly:
+                raise SimulationError("a store's line ends within a group of 16 bytes")
+            values = self._barriers.shared.hold(places := box.places(start), thread)
+            self._open[thread].append(places)
+            if box.addresses.size:
+                self._memory.write(box.addresses, values[box.is_inside.ravel(), None])
+
+    def _boxes(self, operand: Operand) -> Iterator[_Box]:
+        """For each active thread, from `[map, {position, line, plane}]`."""
+        name, *coordinates = re.findall(r"[^][{},]+", str(operand))
+        maps = self._registers.read(name, np.uint64).tolist()
+        corners = zip(
+            *(self._registers.read(x, np.int32).tolist() for x in coordinates), strict=True
+        )
+        for map, (position, line, plane) in zip(maps, corners, strict=True):
+            fields = _MAP.unpack(self._memory.span(map, _MAP.size).tobytes())
+            address, length, lines, planes, line_stride, plane_stride, width, height = fields
+            check_alignment(np.array([2 * position]), 16)
+            along, down = 2 * position + np.arange(2 * width), line + np.arange(height)[:, None]
+            is_inside = (along >= 0) & (along < 2 * length) & (down >= 0) & (down < lines)
+            is_inside &= 0 <= plane < planes
+            addresses = address + plane * plane_stride + down * line_stride + along
+            yield _Box(addresses[is_inside], is_inside, length % 8 != 0)

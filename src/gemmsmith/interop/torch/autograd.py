@@ -1,0 +1,133 @@
+"""Records a call for autograd. Its backward pass is one more traced call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from gemmsmith.api.arguments import Travelling
+from gemmsmith.api.calls import Call
+from gemmsmith.api.fused import named
+from gemmsmith.api.handle import Handle, current
+from gemmsmith.graph import tracing
+from gemmsmith.graph.gradients import pulled_back, sources
+from gemmsmith.graph.nodes import Node, substituted
+from gemmsmith.graph.rounding import rounded
+from gemmsmith.graph.saving import worth_saving
+from gemmsmith.graph.trace import Graph
+from gemmsmith.graph.traced import Traced
+from gemmsmith.interop.torch.tensors import to_tensor
+
+
+class _Forward(NamedTuple):
+    """A program that gives a graph's results, and then the values that are `saved` of it."""
+
+    program: Any
+    saved: tuple[Node, ...]
+
+
+_saving: WeakKeyDictionary[Call, dict[tuple[bool, ...], _Forward]] = WeakKeyDictionary()
+
+
+def recorded(call: Call, arrays: list[Any], inputs: Sequence[Any]) -> Any:
+    """`inputs` has the tensor for each of the `arrays` that was made from one."""
+    if not call.gives_plain_arrays:
+        raise TypeError("a Quantized or Planar result cannot have a gradient; detach the tensors")
+    return call.graph.collect(list(_Recorded.apply(call, arrays, *inputs)))  # type: ignore[no-untyped-call]
+
+
+class _Recorded(torch.autograd.Function):
+    """The inputs are saved, and on a GPU deep products too. All else is computed again."""
+
+    @staticmethod
+    def forward(context: Any, call: Call, arrays: list[Any], *inputs: Any) -> tuple[Any, ...]:
+        context.handle, context.graph = handle, graph = current(), call.graph
+        program, context.saved = _forward(call, arrays, context.needs_input_grad[2:])
+        values = list(map(to_tensor, program.run(handle, arrays, None)))
+        handle.last_operation = program.plan
+        results, kept = values[: len(graph.results)], values[len(graph.results) :]
+        wanted = set(compress(graph.inputs, context.needs_input_grad[2:]))
+        context.sources = [own & wanted for own in sources(tuple(graph.results))]
+        context.mark_non_differentiable(*compress(results, (not own for own in context.sources)))
+        context.others = [None if isinstance(x, torch.Tensor) else Travelling(x) for x in inputs]
+        tensors = (x if isinstance(x, torch.Tensor) else None for x in inputs)
+        context.save_for_backward(*tensors, *kept)
+        context.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
+        tensors, count = context.saved_tensors, len(context.others)
+        inputs = [other or x for x, other in zip(tensors, context.others, strict=False)]
+        reached = set().union(*compress(context.sources, (x is not None for x in gradients)))
+        if not reached:
+            return (None,) * (2 + count)
+        wanted = tuple(node in reached for node in context.graph.inputs)
+        # A saved value has no history, so a gradient of this gradient could not pass through it.
+        saved, kept = ((), ()) if torch.is_grad_enabled() else (context.saved, tensors[count:])
+        with context.handle:  # autograd has threads of its own
+            found = _backward(context.graph, wanted, saved, inputs, kept, gradients)
+        _rejoin(context.handle, found)
+        remaining = iter(found)
+        return None, None, *(next(remaining) if is_wanted else None for is_wanted in wanted)
+
+
+def _forward(call: Call, arrays: list[Any], wanted: tuple[bool, ...]) -> _Forward:
+    if not hasattr(call.program, "device"):
+        return _Forward(call.program, ())
+    known, graph = _saving.setdefault(call, {}), call.graph
+    if wanted not in known:
+        with tracing.recording(arrays):
+            seeds = [Node("input", (), x.shape, x.dtype) for x in graph.results]
+            saved = worth_saving(graph.results, _gradients(graph, wanted, graph.inputs, seeds)[0])
+        more = replace(graph, results=(*graph.results, *map(rounded, saved)))
+        program = call.program_for(more, arrays) if saved else call.program
+        known[wanted] = _Forward(program, tuple(saved))
+    return known[wanted]
+
+
+def _rejoin(handle: Handle, gradients: Sequence[torch.Tensor]) -> None:
+    """Autograd expects them on the current stream, even if the handle names another."""
+    on_gpu = [x for x in gradients if x.is_cuda]
+    if handle._stream is not None and on_gpu:
+        from gemmsmith.cuda.runtime.driver import gpu
+
+        stream = torch.cuda.current_stream(on_gpu[0].device)
+        gpu(on_gpu[0].get_device()).follow(handle._stream, stream.cuda_stream)
+        for gradient in on_gpu:
+            gradient.record_stream(stream)
+
+
+def _gradients(
+    graph: Graph,
+    wanted: Sequence[bool],
+    inputs: Sequence[Node],
+    seeds: Sequence[Node | None],
+    saved: Sequence[Node] = (),
+) -> tuple[list[Node], list[Node]]:
+    """Rebuild the graph on these inputs. Gives the `wanted` gradients, and its `saved` nodes."""
+    ends, count = graph.findings.ends, len(graph.results)
+    given = dict(zip(graph.inputs, inputs, strict=True))
+    roots = substituted([*graph.results, *ends, *saved], given, lambda _: False)
+    for node, last in zip(roots[count:], ends.values(), strict=False):
+        tracing.use_ends(node, None, last)
+    found = pulled_back(roots[:count], seeds, list(compress(inputs, wanted)))
+    return found, roots[count + len(ends) :]
+
+
+def _trace_backward(
+    graph: Graph, wanted: Sequence[bool], saved: Any, inputs: Any, kept: Any, gradients: Any
+) -> list[Traced]:
+    nodes = [(x.array if type(x) is Travelling else x).node for x in inputs]
+    seeds = [None if gradient is None else gradient.node for gradient in gradients]
+    found, replaced = _gradients(graph, wanted, nodes, seeds, saved)
+    values = dict(zip(replaced, (x.node for x in kept), strict=True))
+    return list(map(Traced, substituted(found, values, lambda _: False)))
+
+
+_backward = named("backward", _trace_backward)

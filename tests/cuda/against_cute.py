@@ -11,7 +11,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from gemmsmith.cuda.runtime.arrays import DeviceArray
+from gemmsmith.cuda.launches import Launch
+from gemmsmith.cuda.runtime.arrays import OURS
 from gemmsmith.cuda.simulator import Simulator
 from gemmsmith.cuda.targets import TARGETS
 from tests.support import assert_identical, whole_numbers
@@ -55,6 +56,6 @@ def test_a_product_by_cute(case, tmp_path):
     simulator = Simulator(TARGETS["sm_89"])
     a, b = (whole_numbers(32, 64, dtype=dtype, seed=seed) for seed in range(2))
     stored = a, b.T.copy() if is_transposed else b, np.full((32, 32), 99, result)
-    arrays = [DeviceArray.constant(simulator, x, 0) for x in stored]
-    simulator.launch(ptx, 1, 128, [array.address for array in arrays], 0)
+    arrays = [OURS.uploaded(simulator, x, 0) for x in stored]
+    simulator.run(ptx, Launch(1, 128), [array.address for array in arrays])
     assert_identical(np.asarray(arrays[2]), a.astype(result) @ b.astype(result).T)

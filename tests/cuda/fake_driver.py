@@ -10,11 +10,12 @@ from functools import wraps
 import numpy as np
 from cuda.bindings import driver as real
 
-from gemmsmith.cuda.simulator import Simulator
-from gemmsmith.cuda.simulator.parser import parse
+from gemmsmith.cuda.launches import Launch
+from gemmsmith.cuda.simulator import Simulator, tma
 from gemmsmith.cuda.targets import TARGETS
 
-CAPABILITIES = [(8, 6), (12, 0)]
+CAPABILITIES = [(8, 6), (12, 0), (9, 0)]
+PROCESSORS = 6
 
 
 def documented(needs_context=True):
@@ -44,13 +45,15 @@ def host_bytes(address, size):
 
 
 class FakeDriver:
-    CUdevice_attribute = real.CUdevice_attribute
-    CUpointer_attribute = real.CUpointer_attribute
-    CUevent_flags = real.CUevent_flags
+    def __getattr__(self, name):
+        """Its types and enumerations are the real ones."""
+        assert name.startswith(("CU", "cuuint")), name
+        return getattr(real, name)
 
     def __init__(self):
         self.simulator = Simulator(TARGETS["sm_80"])
         self.contexts, self.calls, self.failures, self.owners = [], [], {}, {}
+        self.launched, self.capturing = [], set()
         self.tamper = lambda ptx: ptx
 
     def called(self, name):
@@ -74,7 +77,12 @@ class FakeDriver:
 
     @documented(needs_context=False)
     def cuDeviceGetAttribute(self, attribute, device):
-        return CAPABILITIES[int(device)][["MAJOR", "MINOR"].index(attribute.name[-5:])]
+        values = (*CAPABILITIES[int(device)], PROCESSORS)
+        return values[["MAJOR", "MINOR", "COUNT"].index(attribute.name[-5:])]
+
+    @documented(needs_context=False)
+    def cuDriverGetVersion(self):
+        return 13000
 
     @documented(needs_context=False)
     def cuDevicePrimaryCtxRetain(self, device):
@@ -116,6 +124,14 @@ class FakeDriver:
         self.simulator.copy(target, source, size, stream)
 
     @documented()
+    def cuMemsetD8Async(self, address, value, size, stream):
+        self.simulator.upload(address, np.full(size, value, np.uint8), stream)
+
+    @documented()
+    def cuStreamIsCapturing(self, stream):
+        return real.CUstreamCaptureStatus(int(stream in self.capturing))
+
+    @documented()
     def cuStreamSynchronize(self, stream):
         pass
 
@@ -148,12 +164,52 @@ class FakeDriver:
         return module
 
     @documented()
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+
+    @documented()
+    def cuOccupancyMaxActiveClusters(self, function, config):
+        return PROCESSORS // cluster_size(config)
+
+    @documented()
+    def cuTensorMapEncodeTiled(self, type, rank, at, shape, strides, box, steps, _, swizzle, a, b):
+        shape, strides, box = (tuple(map(int, x)) for x in (shape, strides, box))
+        assert swizzle.name.endswith(f"_{2 * box[0]}B")
+        made = real.CUtensorMap()
+        ctypes.memmove(made.getPtr(), tma.encoded(at, shape, strides, box[:2]), 128)
+        return made
+
+    @documented()
+    def cuTensorMapReplaceAddress(self, map, address):
+        assert map.getPtr() % 64 == address % 16 == 0
+        ctypes.c_uint64.from_address(map.getPtr()).value = address
+
+    @documented()
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
+        assert (gy, gz, by, bz) == (1, 1, 1, 1)
+        self._launch(function, Launch(gx, bx, shared), stream, parameters)
+
+    @documented()
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        sizes = config.gridDimX, config.blockDimX, config.sharedMemBytes, cluster_size(config)
+        self.launched.append((function[1], int(config.hStream)))
+        self._launch(function, Launch(*sizes), int(config.hStream), parameters)
+
+    def _launch(self, function, launch, stream, parameters):
         ordinal, ptx = function
-        assert (ordinal, gy, gz, by, bz, shared, extra) == (self.contexts[-1], 1, 1, 1, 1, 0, 0)
-        pointers = (ctypes.c_void_p * len(parse(ptx).parameters)).from_address(parameters)
-        words = [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
-        self.simulator.launch(ptx, gx, bx, words, stream)
+        assert ordinal == self.contexts[-1]
+        sizes = re.findall(r"\.param .*_param_\d+(?:\[(\d+)\])?,?$", ptx, re.MULTILINE)
+        pointers = (ctypes.c_void_p * len(sizes)).from_address(parameters)
+        values = [
+            ctypes.string_at(at, int(size)) if size else ctypes.c_int64.from_address(at).value
+            for at, size in zip(pointers, sizes, strict=True)
+        ]
+        self.simulator.run(ptx, launch, values)
+
+
+def cluster_size(config):
+    shapes = [x.value.clusterDim for x in config.attrs if x.id.name.endswith("CLUSTER_DIMENSION")]
+    return shapes[0].x if shapes else 1
 
 
 class Foreign:

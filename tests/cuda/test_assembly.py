@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cuda import kernels
+from gemmsmith.cuda.codegen import kernels, writer
 from gemmsmith.cuda.targets import TARGETS
 from tests.cuda.families import FAMILIES
 
@@ -17,10 +17,12 @@ from tests.cuda.families import FAMILIES
 
 def assert_assembles(ptx, target, folder):
     (source := folder / "kernel.ptx").write_text(ptx)
-    command = [PTXAS, "--verbose", "--gpu-name", target, source, "--output-file", folder / "cubin"]
+    name = TARGETS[target].architecture.machine.cpu
+    command = [PTXAS, "--verbose", "--gpu-name", name, source, "--output-file", folder / "cubin"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert set(re.findall(r"(\d+) bytes (?:spill|stack)", done.stderr)) == {"0"}, done.stderr
+    assert not re.search(r"C75\d\d", done.stderr), done.stderr  # serialised wgmma, and the like
 
 
 def planned(family, target):
@@ -31,21 +33,23 @@ def planned(family, target):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(family, target, tmp_path):
-    for kernel in planned(family, target).kernels:
-        assert_assembles(kernels.ptx(kernels.lift(kernel)[0]), target, tmp_path)
+    for kernel in planned(family, target).call.kernels:
+        assert_assembles(kernels.ptx(kernel.lifted()[0]), target, tmp_path)
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_kernel_for_a_list(target, tmp_path):
-    (kernel,) = planned("epilogue", target).kernels
-    assert_assembles(kernels.ptx(kernels.lift(kernel, is_listed=True)[0]), target, tmp_path)
+def test_a_kernel_for_a_list_and_the_writer(target, tmp_path):
+    (kernel,) = planned("float16 by int8", target).call.kernels
+    assert_assembles(kernels.ptx(kernel.lifted(is_listed=True)[0]), target, tmp_path)
+    assert_assembles(writer.ptx(TARGETS[target].architecture), target, tmp_path)
 
 
 @pytest.mark.parametrize(
     ("family", "target", "instruction"),
     [
         ("float16", "sm_80", "m16n8k16.row.col.f32.f16.f16.f32"),
-        ("bfloat16", "sm_90", "m16n8k16.row.col.f32.bf16.bf16.f32"),
+        ("bfloat16", "sm_89", "m16n8k16.row.col.f32.bf16.bf16.f32"),
+        ("bfloat16", "sm_90", "k16.f32.bf16.bf16"),
         ("int8", "sm_100", "m16n8k32.row.col.s32.s8.u8.s32"),
         ("float8", "sm_89", "m16n8k32.row.col.f32.e4m3.e5m2.f32"),
         ("float8", "sm_80", "m16n8k16.row.col.f32.bf16.bf16.f32"),

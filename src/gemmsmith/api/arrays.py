@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gemmsmith.api.foreign import adapter_for, is_foreign, refuse_foreign
+from gemmsmith.api.foreign import adapter_of, is_foreign, refuse_foreign
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Shape
 
@@ -32,7 +32,7 @@ def is_array_like(value: Any) -> bool:
 
 def as_array(value: Any, what: str) -> Array:
     """A plain array of a supported dtype in native byte order, copied only if it must be."""
-    if adapter := adapter_for(type(value)):  # type: ignore[arg-type]
+    if adapter := adapter_of(value):
         value = adapter.as_array(value, what)
     _refuse_look_alike(value, what)
     if is_on_gpu(value):

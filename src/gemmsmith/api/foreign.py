@@ -39,12 +39,16 @@ def adapter_for(kind: type) -> Adapter | None:
     return None
 
 
+def adapter_of(value: Any) -> Adapter | None:
+    return adapter_for(type(value))  # type: ignore[arg-type]
+
+
 def is_foreign(value: Any) -> bool:
-    return adapter_for(type(value)) is not None  # type: ignore[arg-type]
+    return adapter_of(value) is not None
 
 
 def refuse_foreign(value: Any) -> None:
-    if adapter := adapter_for(type(value)):  # type: ignore[arg-type]
+    if adapter := adapter_of(value):
         raise Foreign(adapter)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from gemmsmith.api.arguments import InsideTrace, describe
 from gemmsmith.api.calls import Call
-from gemmsmith.api.foreign import Foreign, adapter_among, adapter_for
+from gemmsmith.api.foreign import Foreign, adapter_among, adapter_of
 from gemmsmith.api.handle import Handle, Settings, active, current
 from gemmsmith.api.outputs import Outputs
 from gemmsmith.api.plan import Plan
@@ -42,7 +42,7 @@ class Fused:
         self._shortcuts: dict[object, Any] = {}  # for tensors too
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if adapter := args and adapter_for(type(args[0])):  # sooner than `describe` would say so
+        if adapter := args and adapter_of(args[0]):  # sooner than `describe` would say so
             return adapter.call(self, args, kwargs, out)
         handle = active.handle or current()
         try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -72,6 +72,10 @@ class Fragments:
         has_row = [row == near for row, near in zip(own, nearest, strict=True)]
         room = ir.lesser(columns - left, _FAR).to(I32)
         return cls(nearest, has_row, left, tile.column_offsets, tile.lanes, room)
+
+    def afresh(self) -> Fragments:
+        """The same, though ptxas cannot tell. It would keep masks and addresses, and spill them."""
+        return replace(self, room=warps.shuffled(self.room, "idx", warps.lane_number()))
 
     def has_column(self, j: int, lane: int = 0) -> Value:
         return self.room > self.offsets[j] + lane

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -81,9 +80,7 @@ def generate(template: Template) -> ir.Module:
     return module
 
 
-def _from_table(
-    table: Pointer, rows: Value, count: int, block: Value
-) -> tuple[Value, Sequence[Value]]:
+def _from_table(table: Pointer, rows: Value, count: int, block: Value) -> tuple[Value, list[Value]]:
     """A block's number within its own problem, and that problem's words."""
 
     def row(number: Value) -> Pointer:

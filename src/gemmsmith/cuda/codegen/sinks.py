@@ -78,7 +78,7 @@ class ColumnStates:
                 merged = [
                     warps.combined(x, partial(_merge, kind), tile.down_a_column) for x in lanes
                 ]
-                port.write(0, j, *REDUCERS[kind].of_value(ir.join(merged), 0))
+                port.write(0, j, REDUCERS[kind].of_value(ir.join(merged), 0)[0])
 
 
 @dataclass
@@ -131,6 +131,8 @@ class Sink:
                 for i in rows:
                     self._epilogue(sweep, once, i).finish(Fragment(0, 1, None, [].__getitem__))
         wide = [sweep for sweep in sweeps if sweep.width is None]
+        if wide and sweeps is not self._stages[0][0]:
+            self.fragments = fragments = fragments.afresh()
         epilogues = [[self._epilogue(sweep, fragments, i) for sweep in wide] for i in rows]
         totals: dict[tuple[Reduction, int], Value] = {}
         for j in columns if wide or reductions else ():

@@ -95,7 +95,7 @@ def _for_streaming(problem: Problem, buffers: Buffers, is_uniform: bool) -> Bloc
     stored = (problem.views[number] for number in stored_views(problem))
     if any(buffers.direct_access(view, problem, lanes) != "vectors" for view in stored):
         lanes = 1
-    count = 1 if is_long or adds_slices else 4 if lanes > 1 else 16
+    count = 1 if is_long or adds_slices else 4 if lanes > 1 else 8
     if problem.rows < 8 and not is_uniform:
         return BlockTile(WarpTile(1, WARP * lanes * count, lanes, WARP), down=1, across=4)
     across = WARP if lanes == 1 and problem.columns >= WARP and not is_uniform else 8

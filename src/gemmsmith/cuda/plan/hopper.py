@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -249,5 +248,6 @@ class Planner:
             band = 1
         else:
             band = min(max(_BAND_ROWS, _RESIDENT_BYTES // line) // height, down)
-        sizes = down, across, band, math.prod((problem.matrices, down, across))
-        return Walk(*map(Runtime, sizes), self._slice_depth and Runtime(self._slice_depth))
+        tiles, depth = problem.matrices * down * across, self._slice_depth
+        sizes = Runtime(down), Runtime(across), Runtime(band), Runtime(tiles)
+        return Walk(*sizes, Runtime(depth) if depth else None)

@@ -41,7 +41,7 @@ class Gpu(Device):
         self.name, self.ordinal = f"cuda:{ordinal}", ordinal
         device, names = call("cuDeviceGet", ordinal), bindings.driver().CUdevice_attribute
         major, minor, processors = (
-            call("cuDeviceGetAttribute", names[f"CU_DEVICE_ATTRIBUTE_{name}"], device)
+            call("cuDeviceGetAttribute", getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
             for name in (
                 "COMPUTE_CAPABILITY_MAJOR",
                 "COMPUTE_CAPABILITY_MINOR",
@@ -151,7 +151,7 @@ class Gpu(Device):
 
 @contextmanager
 def _event(flag: str) -> Iterator[Any]:
-    event = call("cuEventCreate", int(bindings.driver().CUevent_flags[f"CU_EVENT_{flag}"]))
+    event = call("cuEventCreate", int(getattr(bindings.driver().CUevent_flags, f"CU_EVENT_{flag}")))
     try:
         yield event
     finally:

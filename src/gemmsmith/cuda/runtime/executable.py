@@ -23,7 +23,7 @@ _Pick = Callable[[Sequence[int]], Sequence[int]]
 class _Member(NamedTuple):
     kernel: KernelPlan
     buffers: Sequence[int]
-    numbers: Sequence[int]
+    numbers: list[int]
 
 
 class Executable:

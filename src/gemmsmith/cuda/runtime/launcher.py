@@ -103,8 +103,8 @@ def _encoded(map: TensorMap, place: int) -> Any:
         [driver.cuuint32_t(size) for size in (*map.box, 1)],
         [driver.cuuint32_t(1)] * len(map.shape),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{2 * map.box[0]}B"],
-        driver.CUtensorMapL2promotion[f"CU_TENSOR_MAP_L2_PROMOTION_L2_{PROMOTION}B"],
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * map.box[0]}B"),
+        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{PROMOTION}B"),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     ctypes.memmove(place, encoded.getPtr(), RECORD_BYTES)

@@ -177,7 +177,7 @@ class Block:
             have_arrived = all(block._arrivals >= self._arrivals for block in self._cluster)
             return threads if have_arrived else threads[:0]
         self.registers.active = threads
-        return threads[self.barriers.can_pass(statement)]  # type: ignore[no-any-return]
+        return threads[self.barriers.can_pass(statement)]
 
     def _advance(self, place: int, threads: Array) -> None:
         """Run until a jump, or until these threads may have to wait for others."""

@@ -80,7 +80,7 @@ class TensorCores:
             if others:
                 raise SimulationError("the threads of a warpgroup have different descriptors")
             places.append(_places(descriptor, size, flag == "1"))
-            values = self._shared.hold(places[-1], group * WARPGROUP).view(dtype_of(type))
+            values = self._shared.hold(places[-1], group * WARPGROUP).view(np.dtype(dtype_of(type)))
             matrices.append(values.astype(np.float64).reshape(size, _DEPTH))
         number = np.arange(len(names))
         rows = _THREAD // 32 * 16 + _THREAD % 32 // 4 + (number & 2) * 4

@@ -83,12 +83,13 @@ class TileEpilogue:
         config, output, top = self._config, self._output, self._top + slab * SLAB_ROWS
         tile, corner = WarpTile(WARP_ROWS, config.tiling.columns), (top.to(I64), self._left.to(I64))
         fragments = Fragments.of(tile, corner, Span(0, config.problem.rows), config.problem.columns)
+        fragments = fragments.afresh() if slab else fragments
         staged = {
             number: self._loads.get(number) or self._stores(number, top)
             for number, access in enumerate(config.accesses)
             if access in ("TMA", "shared memory")
         }
-        exchange = self._memory.mailboxes and self._memory.mailboxes.exchange
+        exchange = self._memory.mailboxes.exchange if self._memory.mailboxes else None
         columns = ColumnStates(output, tile)
         return Sink(output, tile, fragments, columns, _SPARE_REGISTERS, 0, staged, exchange)
 

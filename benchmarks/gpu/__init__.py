@@ -1,0 +1,1 @@
+"""Races gemmsmith against its peers on a GPU. Run `python -m benchmarks.gpu --help`."""

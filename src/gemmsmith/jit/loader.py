@@ -15,9 +15,14 @@ _serial_numbers = itertools.count()
 
 @cache
 def _linker() -> Any:
+    """JITLink, because it puts all of an object's sections in one mapping.
+
+    Code reaches its constants by offsets of 32 bits or so. llvmlite's default linker maps each
+    section by itself, and aborts the process if they land further apart than that.
+    """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return immortal(llvm.create_lljit_compiler())
+    return immortal(llvm.create_lljit_compiler(use_jit_link=True))
 
 
 def load(code: bytes, exports: Sequence[str], imports: Sequence[str] = ()) -> dict[str, int]:

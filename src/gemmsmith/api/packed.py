@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gemmsmith.api.arrays import Array, as_array, check_version, read_only
+from gemmsmith.api import pickles
+from gemmsmith.api.arrays import Array, as_array, read_only
 from gemmsmith.api.filters import Filter
 from gemmsmith.api.panels import Panels
 from gemmsmith.api.planar import Planar
@@ -20,8 +22,6 @@ from gemmsmith.api.wrapping import paired
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.traced import Traced
-
-_FORMAT_VERSION = 1
 
 
 class Packed(NDArrayOperatorsMixin):
@@ -110,14 +110,17 @@ class Packed(NDArrayOperatorsMixin):
     def __getstate__(self) -> dict[str, Any]:
         """The values and not the panels, whose width depends on the machine."""
         extra = {"groups": self._content.groups} if isinstance(self._content, Filter) else {}
-        return {"version": _FORMAT_VERSION, "values": self.unpack(), **extra}
+        return {"version": pickles.VERSION, "values": self.unpack(), **extra}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version("packed", state, _FORMAT_VERSION)
-        if "groups" in state:
-            self._content = Filter(as_array(state["values"], "the filter"), state["groups"])
-        else:
-            Packed.__init__(self, state["values"])
+        with pickles.reading("packed", state, {"values"}, optional={"groups"}):
+            if "groups" in state:
+                groups = operator.index(state["groups"])
+                self._content = Filter(pickles.array(state, "values"), groups)
+            elif isinstance(state["values"], Quantized):
+                Packed.__init__(self, state["values"])
+            else:
+                Packed.__init__(self, pickles.array(state, "values"))
 
     def __repr__(self) -> str:
         content = self._content

@@ -49,7 +49,7 @@ class Panels:
         """Each panel's columns of the plain form, and the panel."""
         width = self.memory.shape[-2]
         for plane, panels in zip(_planes(values), self.memory, strict=True):
-            for number, start in enumerate(range(0, self.shape[-1], width)):
+            for number, start in enumerate(range(0, self.shape[-1] if self.size else 0, width)):
                 yield plane[..., start : start + width], panels[..., number, :, :, :]
 
     def layout(self, buffer: int, target: targets.Target) -> Layout:

@@ -10,16 +10,14 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from gemmsmith.api import wrapping
-from gemmsmith.api.arrays import Array, check_version, read_only
+from gemmsmith.api import pickles, wrapping
+from gemmsmith.api.arrays import Array, read_only
 from gemmsmith.api.schemes import E8M0, UINT8, Block, Blocks, Parts, decoded, scheme_named
 from gemmsmith.graph import coding, dtypes, elementwise, states
 from gemmsmith.graph.coding import Coding
 from gemmsmith.graph.dtypes import FLOAT32, DType
 from gemmsmith.graph.nodes import Node, Shape, constant, node
 from gemmsmith.graph.traced import Traced, as_node
-
-_FORMAT_VERSION = 1
 
 
 class Quantized(NDArrayOperatorsMixin):
@@ -253,13 +251,15 @@ class Quantized(NDArrayOperatorsMixin):
         """Four-bit codes stay two to a byte, the earlier along `paired_axis` in the low half."""
         form = {"format": self.format, "shape": self.shape, "block": self.block}
         arrays = self._parts._asdict()
-        return {"version": _FORMAT_VERSION, **form, "paired_axis": self._paired, **arrays}
+        return {"version": pickles.VERSION, **form, "paired_axis": self._paired, **arrays}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version("quantised", state, _FORMAT_VERSION)
-        self._scheme, self._paired = scheme_named(state["format"]), state["paired_axis"]
-        self._blocks = Blocks(state["shape"], state["block"])
-        self._parts = Parts(*(state[name] for name in Parts._fields))
+        keys = {"format", "shape", "block", "paired_axis", *Parts._fields}
+        with pickles.reading("quantised", state, keys):
+            scheme = scheme_named(state["format"])
+            blocks = pickles.blocks(state, scheme)
+            self._parts = pickles.parts(state, scheme, blocks)
+        self._scheme, self._blocks, self._paired = scheme, blocks, state["paired_axis"]
 
     def __repr__(self) -> str:
         return f"Quantized(shape={self.shape}, format={self.format!r}, block={self.block})"

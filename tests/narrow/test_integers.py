@@ -26,13 +26,63 @@ def test_nothing_saturates(rows, a, b, expected):
         )
 
 
+@pytest.mark.parametrize(
+    ("x", "w", "deepest"),
+    [
+        (np.int8(-128), np.int8(-128), 131_071),
+        (np.uint8(255), np.int8(-128), 65_793),
+        (np.int8(-128), np.uint8(255), 65_793),
+        (np.uint8(255), np.uint8(255), 33_025),
+    ],
+)
+def test_the_result_is_int64_from_the_first_depth_that_could_overflow(x, w, deepest):
+    for depth, dtype in ((deepest, np.int32), (deepest + 1, np.int64)):
+        result = gs.matmul(np.full((1, depth), x), np.full((depth, 1), w), split_k=1)
+        assert_identical(result, np.full((1, 1), depth * int(x) * int(w), dtype))
+
+
 @one_row_and_many
-def test_a_deep_product_wraps_unless_it_is_asked_for_in_int64(rows):
+def test_a_deep_product_is_exact_in_any_layout(rows):
     a, b = np.full((rows, 70_000), 255, np.uint8), np.full((70_000, 17), 255, np.uint8)
-    exact = np.full((rows, 17), 70_000 * 255 * 255)
     for right in (b, np.asfortranarray(b), gs.pack(b)):
-        assert_identical(gs.matmul(a, right, out_dtype=np.int64), exact)
-    assert_identical(gs.matmul(a, b), exact.astype(np.int32))
+        assert_identical(gs.matmul(a, right), np.full((rows, 17), 70_000 * 255 * 255))
+
+
+def full(*shape):
+    return np.full(shape, 255, np.uint8)
+
+
+DEEP = 70_000
+DEEP_PRODUCTS = {
+    "fused": lambda: gs.fuse(lambda a, b: gs.relu(a @ b))(full(2, DEEP), full(DEEP, 3)),
+    "reference": lambda: gs.fuse(lambda a, b: a @ b).reference(full(2, DEEP), full(DEEP, 3)),
+    "vectors": lambda: gs.fuse(lambda a: np.dot(a, a))(full(DEEP)),
+    "gemm": lambda: gs.gemm(full(2, DEEP), full(DEEP, 3), 0),
+    "list": lambda: gs.grouped_matmul([full(2, DEEP)], [full(DEEP, 3)])[0],
+    "ragged M": lambda: gs.grouped_matmul(full(3, DEEP), full(2, DEEP, 3), ends=[1, 3]),
+    "ragged K": lambda: gs.grouped_matmul(full(2, DEEP), full(DEEP, 3), ends=[0, DEEP])[1],
+    "conv": lambda: gs.conv(full(1, 700, 10, 11), full(2, 700, 10, 10)),
+    "depthwise": lambda: gs.conv(full(1, 2, 280, 251), full(2, 1, 280, 250), groups=2),
+    "input": lambda: gs.conv_grad_input(full(1, DEEP, 2), full(DEEP, 2, 1), (1, 2, 2)),
+    "weight": lambda: gs.conv_grad_weight(full(700, 2, 101), full(700, 3, 100), (3, 2, 2)),
+}
+
+
+@pytest.mark.parametrize("product", DEEP_PRODUCTS.values(), ids=DEEP_PRODUCTS)
+def test_every_kind_of_deep_product_is_exact(product):
+    result = np.asarray(product())
+    assert_identical(result, np.full(result.shape, DEEP * 255 * 255, np.int64))
+
+
+def test_the_depth_of_a_convolution_is_not_the_width_of_its_image():
+    assert gs.fuse(gs.conv).reference(full(1, 1, DEEP), full(1, 1, 3)).dtype == np.int32
+
+
+def test_a_deep_product_can_be_asked_for_in_int32():
+    a, out = np.ones((2, DEEP), np.uint8), np.zeros((2, 2), np.int32)
+    assert_identical(gs.matmul(a, a.T, out=out), np.full((2, 2), DEEP, np.int32))
+    wrapped = gs.matmul(full(DEEP), full(DEEP), out_dtype=np.int32)
+    assert wrapped == DEEP * 255 * 255 - 2**32
 
 
 @one_row_and_many

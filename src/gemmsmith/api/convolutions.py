@@ -78,8 +78,9 @@ def _trace(
     kind: Kind, a: Any, b: Any, shape: Shape, options: Options, result: DType | None, how: Product
 ) -> Any:
     args = [as_node(a), as_node(b)]
-    dtype = summed_dtype(args[0], args[1], result)
     image, filter = shape if kind == "input" else a.shape, shape if kind == "weight" else b.shape
+    depth = convolutions.depth(kind, filter, b.shape, options)
+    dtype = summed_dtype(args[0], args[1], result, depth)
     is_packed = isinstance(b, TracedFilter) and b.groups == options.groups
     if kind == "forward" and is_packed and b.laid_out is not None:
         args.append(b.laid_out.node)

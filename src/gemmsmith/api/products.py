@@ -182,20 +182,13 @@ def result_dtype(out: Any, out_dtype: DTypeLike | None) -> DType | None:
     return found
 
 
-def summed_dtype(a: Node, b: Node, result: DType | None) -> DType:
+def summed_dtype(a: Node, b: Node, result: DType | None, depth: int | None = None) -> DType:
     """The product's own dtype, or the result's if that is a wider one of the same kind."""
-    dtype = products.dtype_of(a, b)
+    dtype = products.dtype_of(a, b, depth)
     if result is None or not dtypes.can_store(dtype, result):
         return dtype
-    if dtypes.rank(result) and dtype == dtypes.INT32 and _may_wrap(a, b):
-        return dtypes.INT64
     is_same_kind = dtypes.rank(result) == dtypes.rank(dtype)
     return result if is_same_kind and result.itemsize > dtype.itemsize else dtype
-
-
-def _may_wrap(a: Node, b: Node) -> bool:
-    """Whether 8-bit operands are deep enough to overflow int32."""
-    return a.dtype.itemsize == b.dtype.itemsize == 1 and a.shape[-1:] > (2**31 // 255**2,)
 
 
 def finish(value: Node, dtype: DType | None, *operands: Any) -> Any:

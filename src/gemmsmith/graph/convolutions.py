@@ -97,6 +97,14 @@ def convolve(
     return views.squeeze(result, 0) if is_single and kind != "weight" else result
 
 
+def depth(kind: Kind, filter: Shape, second: Shape, options: Options) -> int:
+    """The most terms that a sum can have, given the shape of the `second` argument."""
+    groups = checked_groups(filter, options.groups)
+    if kind == "weight":  # one for each of dy's pixels
+        return math.prod(second) // max(filter[0], 1)
+    return (filter[1] if kind == "forward" else filter[0] // groups) * math.prod(filter[2:])
+
+
 def checked_groups(filter: Shape, groups: Any) -> int:
     if not 3 <= len(filter) <= 5 or 0 in filter[2:]:
         raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -76,13 +77,17 @@ def carried(dtype: DType) -> DType:
     return FLOAT32 if is_narrow(dtype) else dtype
 
 
-def of_product(a: DType | None, b: DType | None) -> DType:
-    """None stands for a quantised operand, which like FP8 takes the type of a proper float."""
+def of_product(a: DType | None, b: DType | None, depth: int) -> DType:
+    """That of a sum of `depth` products.
+
+    None stands for a quantised operand, which like FP8 takes the type of a proper float.
+    """
     if a is None or b is None or is_float8(a) or is_float8(b):
         proper = (x for x in (a, b) if x is not None and rank(x) and not is_float8(x))
         return next(proper, FLOAT32)
     if a in INTEGERS and b in INTEGERS and a.itemsize == b.itemsize == 1:
-        return INT32
+        largest = math.prod(255 if x.kind == "u" else 128 for x in (a, b))
+        return INT32 if depth * largest < 2**31 else INT64
     return promoted(a, b)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -75,8 +76,10 @@ def per_group(values: Node, ends: Node, axis: int) -> Node:
     return node("repeat", [values, ends], shape, values.dtype, axis)
 
 
-def dtype_of(a: Node, b: Node) -> DType:
-    return dtypes.of_product(*(None if coding.is_quantized(x) else x.dtype for x in (a, b)))
+def dtype_of(a: Node, b: Node, depth: int | None = None) -> DType:
+    """`depth` is the most terms that a sum can have. By default it is K, the last size of `a`."""
+    left, right = (None if coding.is_quantized(x) else x.dtype for x in (a, b))
+    return dtypes.of_product(left, right, math.prod(a.shape[-1:]) if depth is None else depth)
 
 
 def summed_in(dtype: DType) -> DType:
@@ -93,7 +96,7 @@ def check_algorithm(algorithm: str | None, dtype: DType) -> None:
 
 
 def _product(args: list[Node], shape: Shape, dtype: DType | None, how: Product) -> Node:
-    dtype = dtype or dtype_of(*args[:2])
+    dtype = dtype or dtype_of(args[0], args[1])
     check_algorithm(how.algorithm, dtype)
     if how.split_k:
         how = how._replace(split_k=min(how.split_k, max(args[0].shape[-1], 1)))

@@ -1,5 +1,9 @@
 """Arrays and checks that many tests share."""
 
+import inspect
+import sys
+from contextlib import contextmanager
+
 import numpy as np
 
 
@@ -11,6 +15,17 @@ def whole_numbers(*shape, dtype=np.float32, seed=0):
 
 def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+@contextmanager
+def shallow_stack(frames=250):
+    """Makes a short chain enough to show work that recurses along it."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + frames)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def assert_identical(actual, expected):

@@ -10,7 +10,7 @@ from distributed import Client, LocalCluster
 
 import gemmsmith as gs
 from gemmsmith.interop.dask import blocks, lazy
-from tests.support import assert_identical, whole_numbers
+from tests.support import assert_identical, shallow_stack, whole_numbers
 
 A, B, V = whole_numbers(11, 9), whole_numbers(9, 14), whole_numbers(14)
 CHUNKINGS = [((4, 9), (9, 5)), (((10, 0, 1), (2, 7)), (4, (1, 13))), (-1, None)]
@@ -96,6 +96,93 @@ def test_mistakes():
         gs.matmul(a[a[:, 0] > 0], b)
     with pytest.raises(TypeError, match="`out=`"):
         gs.matmul(a, b, out=np.empty((11, 14), "f4"))
+
+
+def misdeclared(change, dtype=np.float32):
+    return da.from_array(A, 4).map_blocks(change, meta=np.empty((0, 0), dtype))
+
+
+USES = [gs.relu, lambda a: gs.matmul(a, B), gs.fuse(lambda a: a[1:].reshape(-1).max())]
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        (lambda chunk: np.ma.masked_equal(chunk, 1), TypeError, "masked"),
+        (lambda chunk: chunk.astype("f8") / 3, TypeError, "dtype float64.*declares float32"),
+        (lambda chunk: chunk.astype(object), TypeError, "dtype object"),
+        (lambda chunk: chunk[:1], ValueError, r"shape \(1, \d\).*declares"),
+        (lambda chunk: np.tile(chunk, 2), ValueError, "shape.*declares"),
+        (lambda chunk: chunk.ravel(), ValueError, "shape.*declares"),
+    ],
+)
+def test_a_chunk_that_is_not_as_declared_is_refused(use, change, error, words):
+    result = use(misdeclared(change))
+    with pytest.raises(error, match=words):
+        result.compute()
+
+
+def test_an_array_that_is_known_to_be_masked_is_refused_at_once():
+    with pytest.raises(TypeError, match="masked"):
+        gs.relu(da.from_array(np.ma.masked_equal(A, 1), 4))
+
+
+@pytest.mark.parametrize("dtype", ["i1", ">f4"])
+def test_a_chunk_of_a_narrower_dtype_is_converted(dtype):
+    a = misdeclared(lambda chunk: chunk.astype(dtype))
+    assert_identical(gs.relu(a).compute(), np.maximum(A, 0))
+
+
+@pytest.mark.parametrize(
+    ("chunks", "shape"),
+    [
+        (((3, 1), (1, 5)), (6, 4)),
+        (((1, 1), (3, 0, 1), (4, 5), (2, 1)), (2, 1, 6, 6, 3)),
+        (((4, 1), (3,), (1, 1)), (2, 15)),
+        (((2, 1), (0,)), (0, 5, 2)),
+        (((1,), (1,)), ()),
+    ],
+)
+def test_any_reshape_of_uneven_chunks(chunks, shape):
+    x = np.arange(np.prod(shape, dtype=int)).reshape(*map(sum, chunks))
+    found = gs.fuse(lambda x: x.reshape(shape))(da.from_array(x, chunks))
+    assert_identical(np.asarray(found.compute()), x.reshape(shape))
+
+
+LINKS = {
+    "element-wise": lambda x, w: x * x - x,
+    "residual": lambda x, w: x + x @ w,
+    "reduction": lambda x, w: x - x.max(1, keepdims=True),
+    "view": lambda x, w: x[::-1].T,
+}
+
+
+def chain(link, x, w, length):
+    for _ in range(length):
+        x = link(x, w)
+    return x
+
+
+@pytest.mark.parametrize("link", LINKS.values(), ids=LINKS)
+def test_a_long_chain_takes_linear_work_and_no_deep_stack(link, monkeypatch):
+    x, w, steps = da.ones((4, 4), chunks=2), np.ones((4, 4)), []
+    monkeypatch.setattr(lazy, "Step", lambda *fields: steps.append(0) or blocks.Step(*fields))
+    gs.fuse(chain)(link, x, w, 40)
+    short = len(steps)
+    with shallow_stack():
+        gs.fuse(chain)(link, x, w, 160)
+    assert len(steps) - short <= 5 * short
+
+
+def test_a_chain_that_is_cut_into_tasks_keeps_its_values():
+    def link(x, w):
+        return (x * 3 + x[::-1] - x.T + w) % 7
+
+    x, w = whole_numbers(4, 4, dtype=np.int32), whole_numbers(4, dtype=np.int32)
+    for each, length in ((link, 3), (lambda x, w: x * 3 + w, 70)):
+        found = gs.fuse(chain)(each, da.from_array(x, 2), w, length)
+        assert_identical(found.compute(), chain(each, x, w, length))
 
 
 @pytest.fixture(scope="module")

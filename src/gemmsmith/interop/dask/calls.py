@@ -45,7 +45,7 @@ def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
     graph = trace(on_arrays, arrays, fused._name)
     if graph.has_quantized or any(graph.is_planar):
         raise TypeError("a Quantized or Planar result cannot be a Dask array")
-    lazy = Lazy(dict(zip(graph.inputs, arrays, strict=True)))
+    lazy = Lazy(dict(zip(graph.inputs, arrays, strict=True)), graph.results)
     return graph.collect([lazy.result(node) for node in graph.results])
 
 

@@ -17,28 +17,57 @@ from dask.array.core import unify_chunks
 
 from gemmsmith.graph import states
 from gemmsmith.graph.dtypes import DType, carried
-from gemmsmith.graph.nodes import Node, value_of
+from gemmsmith.graph.nodes import Node, in_order, value_of
 from gemmsmith.interop.dask import blocks
 from gemmsmith.interop.dask.blocks import Compute, Labels, Step, Task
+from gemmsmith.interop.dask.chunks import as_dask, reshaped
+from gemmsmith.interop.dask.layers import Layers
 
 _JOINED_BYTES = 64 << 20
 """An operand's blocks are joined along K up to this size. Beyond it, partial products are added."""
 
+_MOST_STEPS = 64
+_MOST_SOURCES = 8
+"""Element-wise work ends a task at so many steps, or so many products and reductions beneath it.
+
+Otherwise each link of a long chain would repeat all those before it.
+"""
+
 
 class Lazy:
-    def __init__(self, inputs: Mapping[Node, Any]) -> None:
-        self._arrays: dict[object, Any] = {node: _as_dask(x) for node, x in inputs.items()}
+    """The arrays that tasks read. They are made in the graph's order, so that nothing recurses."""
+
+    def __init__(self, inputs: Mapping[Node, Any], results: Sequence[Node]) -> None:
+        self._arrays: dict[object, Any] = {}
+        self._layers = Layers()
+        self.deep: set[Node] = set()  # products that are added up in parts
+        self.cuts: set[Node] = set()  # element-wise nodes that end a task
+        steps: dict[Node, set[Node]] = {}
+        for node in in_order(results):
+            if node.op == "input":
+                self._arrays[node] = self._layers.detached(as_dask(inputs[node]))
+                continue
+            if _is_inlined(node):
+                steps[node] = {node}.union(*(steps.get(arg, [arg]) for arg in node.args))
+                sources = sum(step.op in ("matmul", "reduce") for step in steps[node])
+                if len(steps[node]) < _MOST_STEPS and sources < _MOST_SOURCES:
+                    continue
+                del steps[node]
+                self.cuts.add(node)
+            elif node.op == "matmul" and not node.detail.cut and self._is_deep(node):
+                self.deep.add(node)
+            self.array(node)
 
     def result(self, node: Node) -> Any:
-        return self._by_blocks(node, node.dtype)
+        return self._layers.attached(self._by_blocks(node, node.dtype))
 
     def array(self, node: Node) -> Any:
         """Its values, which stay wide if they are a narrow float's."""
         if node not in self._arrays:
-            self._arrays[node] = self._made(node)
+            self._arrays[node] = self._layers.detached(self._made(node))
         return self._arrays[node]
 
-    def is_deep(self, product: Node) -> bool:
+    def _is_deep(self, product: Node) -> bool:
         """Whether K is in several chunks, and too long for them to be joined."""
         for position, operand in enumerate(product.args):
             expression = _Expression(self, operand, takes_products=False)
@@ -58,15 +87,15 @@ class Lazy:
     def _made(self, node: Node) -> Any:
         match node.op:
             case "constant":
-                return _as_dask(value_of(node))
+                return as_dask(value_of(node))
             case "slice":
                 onwards = self.array(node.args[0])[tuple(slice(i, None, s) for i, s in node.detail)]
                 return onwards[tuple(map(slice, node.shape))]
             case "reshape":
-                return self.array(node.args[0]).reshape(node.shape)
+                return reshaped(self.array(node.args[0]), node.shape)
             case "reduce" if node.detail.kind != "take" and not node.detail.block:
                 return self._state(node)[f"f{node.detail.field}"]
-            case "matmul" if not node.detail.cut and self.is_deep(node):
+            case "matmul" if node in self.deep:
                 return self._deep_product(node)
         return self._by_blocks(node, carried(node.dtype))
 
@@ -83,7 +112,7 @@ class Lazy:
             parts = expression.blockwise(
                 compute, expression.labels, dtype, expression.labels[axis], size
             )
-            self._arrays[key] = _merged(parts, kind, axis, size)
+            self._arrays[key] = self._layers.detached(_merged(parts, kind, axis, size))
         return self._arrays[key]
 
     def _deep_product(self, product: Node) -> Any:
@@ -102,13 +131,9 @@ def _merged(parts: Any, kind: str, axis: int, size: int) -> Any:
     return da.reduction(parts, blocks.unchanged, merge, axis, True, combine=merge, **options)  # type: ignore[no-untyped-call]
 
 
-def _as_dask(array: Any) -> Any:
-    """Without empty chunks, which have no maximum."""
-    if not isinstance(array, da.Array):
-        return da.from_array(np.asarray(array), chunks=-1)  # type: ignore[no-untyped-call]
-    if any(0 in sizes for sizes in array.chunks) and array.size:
-        return array.rechunk(tuple(tuple(filter(None, sizes)) for sizes in array.chunks))  # type: ignore[no-untyped-call]
-    return array
+def _is_inlined(node: Node) -> bool:
+    """Whether a task that needs this node can compute it on the spot."""
+    return node.is_elementwise or node.op == "axes" or (node.op == "constant" and not node.shape)
 
 
 class _Expression:
@@ -193,7 +218,7 @@ class _Expression:
                 self.inputs.append((self._lazy.array(node), labels))
                 step = Step("input", (), labels, node.dtype, len(self.inputs) - 1)
             else:
-                inner = takes_products and (node.is_elementwise or node.op == "axes")
+                inner = takes_products and _is_inlined(node)
                 args = tuple(
                     self._add(arg, own, inner)
                     for arg, own in zip(node.args, arguments, strict=True)
@@ -207,13 +232,15 @@ class _Expression:
         self, node: Node, labels: Labels, takes_products: bool
     ) -> Sequence[Labels] | None:
         """The labels of its arguments, or None if the task is to read it as an array."""
-        if node.is_elementwise or (node.op == "constant" and not node.shape):
-            return [labels[node.ndim - arg.ndim :] for arg in node.args]
+        if node in self._lazy.cuts and node is not self._root:
+            return None
         if node.op == "axes":
             along = dict(zip(node.detail, labels, strict=True))
             return [tuple(map(along.get, range(node.args[0].ndim)))]
+        if _is_inlined(node):
+            return [labels[node.ndim - arg.ndim :] for arg in node.args]
         if node.op == "matmul" and not node.detail.cut:
-            if not takes_products or (not self._splits and self._lazy.is_deep(node)):
+            if not takes_products or (not self._splits and node in self._lazy.deep):
                 return None
             (a, b), (*batch, row, column) = node.args, labels
             self.depth = self._label(a.shape[-1], is_whole=not self._splits)

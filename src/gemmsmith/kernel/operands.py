@@ -38,17 +38,27 @@ def _unwidened(x: Node) -> Node:
 
     bfloat16 keeps its cast, which asks for float32 arithmetic and not the hardware's own.
     """
-    if x.op in VIEWS:
-        source = _unwidened(x.args[0])
-        return x if source is x.args[0] else node(x.op, [source], x.shape, source.dtype, x.detail)
-    if x.op != "cast":
+    cast, seen_through = _beneath_views(x)
+    if cast.op != "cast":
         return x
-    source = stored = x.args[0]
-    while stored.op in VIEWS:
-        stored = stored.args[0]
+    (source,) = cast.args
     is_exact = np.can_cast(source.dtype, x.dtype) and source.dtype.itemsize < x.dtype.itemsize
-    is_held = stored.op in ("input", "round", "dequantize") or not dtypes.is_float(source.dtype)
-    return source if is_exact and is_held and source.dtype.name != "bfloat16" else x
+    is_stored = _beneath_views(source)[0].op in ("input", "round", "dequantize")
+    is_held = is_stored or not dtypes.is_float(source.dtype)
+    if not is_exact or not is_held or source.dtype.name == "bfloat16":
+        return x
+    for view in reversed(seen_through):
+        source = node(view.op, [source], view.shape, source.dtype, view.detail)
+    return source
+
+
+def _beneath_views(x: Node) -> tuple[Node, list[Node]]:
+    """What a node is a view of, and the views on the way there."""
+    views = []
+    while x.op in VIEWS:
+        views.append(x)
+        (x,) = x.args
+    return x, views
 
 
 def _in_pieces(product: Node) -> Node:

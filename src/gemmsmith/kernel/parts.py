@@ -1,0 +1,75 @@
+"""Cuts a large graph into parts, which are scheduled one after another.
+
+Scheduling recurses along a chain of kernels, and choosing or compiling a kernel takes more than
+linear time. Parts bound all three, so that the whole costs in step with its size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.nodes import VIEWS, Node, in_order
+
+MOST_DEPTH = 4096
+"""The longest chain of products, convolutions, reductions and scans that a function may have."""
+
+_LARGEST_PART = 1024
+_DEEPEST_PART = 48
+
+_READ_IN_PLACE = ("input", "constant", "dequantize", "patches", "spread", "repeat")
+"""These need no memory of their own, so their arguments are what a part must leave behind."""
+
+
+def check_depth(results: Iterable[Node]) -> None:
+    depths: dict[Node, int] = {}
+    for node in in_order(results):
+        before = max((depths[arg] for arg in node.args), default=0)
+        depths[node] = before + (node.op in ("matmul", "conv", "reduce", "scan"))
+        if depths[node] > MOST_DEPTH:
+            raise refusal(
+                f"a chain of more than {MOST_DEPTH:,} products, convolutions, reductions and scans",
+                "A Python loop is unrolled. Fuse its body, and call that in the loop.",
+            )
+
+
+def outputs_of_parts(goals: Iterable[Node]) -> Iterator[list[Node]]:
+    """For each part but the last, what it must store: its goals, and what later parts read.
+
+    A part ends where the fewest values are waiting to be read, so that little more is stored.
+    """
+    goals = dict.fromkeys(goals)
+    order = in_order(goals)
+    last_reads = _last_reads(order)
+    changes = [0] * len(order)
+    for position, node in enumerate(order):
+        if node in last_reads:
+            changes[position] += node.size
+            changes[last_reads[node]] -= node.size
+    waiting, start = list(accumulate(changes)), 0
+    while (stop := _furthest_stop(order, start)) < len(order):
+        last = min(range(stop - 1, (start + stop) // 2 - 1, -1), key=waiting.__getitem__)
+        part, start = order[start : last + 1], last + 1
+        yield [node for node in part if node in goals or last_reads.get(node, 0) > last]
+
+
+def _last_reads(order: Sequence[Node]) -> dict[Node, int]:
+    """For each node that could be stored, the last position at which it is read."""
+    last: dict[Node, int] = {}
+    for position, node in reversed(list(enumerate(order))):
+        read_at = last.pop(node, position) if node.op in _READ_IN_PLACE else position
+        for arg in node.args:
+            last[arg] = max(last.get(arg, 0), read_at)
+    return last
+
+
+def _furthest_stop(order: Sequence[Node], start: int) -> int:
+    depths: dict[Node, int] = {}
+    for node in order[start : start + _LARGEST_PART]:
+        is_step = node.args[0].op in VIEWS if node.op == "axes" else not node.is_elementwise
+        depth = max((depths.get(arg, 0) for arg in node.args), default=0) + is_step
+        if depth > _DEEPEST_PART:
+            break
+        depths[node] = depth
+    return start + len(depths)

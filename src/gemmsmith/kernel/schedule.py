@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from gemmsmith.graph import states
 from gemmsmith.graph.dtypes import DType, carried
-from gemmsmith.graph.nodes import VIEWS, Node, Shape, in_order, substituted
+from gemmsmith.graph.nodes import VIEWS, Node, Shape, constant, in_order, substituted
 from gemmsmith.graph.planes import Planes, split
 from gemmsmith.graph.trace import Graph
+from gemmsmith.graph.views import broadcast_to
 from gemmsmith.kernel.clustering import Tactics, next_cluster, reach
 from gemmsmith.kernel.feature_maps import with_products_for_convolutions
 from gemmsmith.kernel.fusion import Cluster, is_inlined
@@ -20,18 +21,17 @@ from gemmsmith.kernel.lowering import Lowering, Partial
 from gemmsmith.kernel.narrowing import narrowed
 from gemmsmith.kernel.operands import with_best_operands
 from gemmsmith.kernel.packed_inputs import NeedsUnpacking, PackedInputs, check_depth_cuts, unpacked
+from gemmsmith.kernel.parts import check_depth, outputs_of_parts
 from gemmsmith.kernel.problem import Problem, Stretches
 from gemmsmith.kernel.scans import ScanProblem
 from gemmsmith.kernel.splitting import split_deep_products
 from gemmsmith.kernel.steps import IndexCheck, Schedule, Temporary, Work
 
-_LONGEST_CHAIN = 32
-"""Placing a node recurses through all that it waits for, so longer chains are placed in parts."""
-
 
 def schedule(
     graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout], tactics: Tactics
 ) -> Schedule:
+    check_depth(graph.results)
     stored, wanted = _in_real_numbers(graph, inputs, results)
     packed = PackedInputs(stored)
     roots = with_best_operands([node for node, _ in wanted])
@@ -82,6 +82,7 @@ class _Scheduler:
         self._first_temporary = buffers
         self._largest_result = max(node.size for node, _ in results)
         self._taken: set[Node] = set()  # waiting for a kernel that is still being put together
+        self._due: list[Node] = []  # in place of the targets, during an earlier part of the graph
         self._wanted: list[Node] = []  # on top of the targets
         self._products: dict[int, list[Node]] = {}  # by their kernel's position in `work`
         self._targets: dict[Node, Layout] = {}
@@ -97,15 +98,24 @@ class _Scheduler:
             if is_barrier or source.op == "mosaic":
                 node, target = source, place
         if node.op == "mosaic":
+            if sum(x.size for x in node.args) < node.size:  # now, before any kernel writes a part
+                (zeros,) = self._aim(broadcast_to(constant(0, node.dtype), node.shape), target)
+                self._place(zeros)
             parts = zip(node.args, node.detail, strict=True)
             slices = [(x, Node("slice", (node,), x.shape, x.dtype, steps)) for x, steps in parts]
-            return [goal for x, part in slices for goal in self._aim(x, target.sliced(part))]
+            return [
+                goal for x, part in slices if x.size for goal in self._aim(x, target.sliced(part))
+            ]
         self._targets[goal := _copy_of(node)] = target
         return [goal]
 
     def run(self) -> None:
-        for node in _waypoints(in_order(self._targets)):
-            self._place(node)
+        for outputs in outputs_of_parts(self._targets):
+            self._due = outputs
+            for node in outputs:
+                self._place(node)
+            self._wanted.clear()
+        self._due = []
         while pending := [node for node in self._targets if node not in self._stored]:
             goal, (value,) = pending[0], pending[0].args
             if self._is_lone_scan(value):
@@ -165,7 +175,7 @@ class _Scheduler:
 
     def _launch(self, root: Node) -> dict[Node, Node]:
         """Add the next kernel on the way to `root`. Returns what completes its partial states."""
-        goals = [root, *self._targets, *self._wanted]
+        goals = [root, *(self._due or self._targets), *self._wanted]
         nodes = [n for n in in_order(goals, self._stored.__contains__) if n not in self._stored]
         cluster, stretches = next_cluster(
             goals, nodes, self._stored, self._taken, self._packed, self._tactics
@@ -250,15 +260,6 @@ class _Scheduler:
         order = sorted(range(len(shape)), key=lambda axis: along[axis] or 0)
         buffer = self._allocate(shape, carried(dtype)).buffer
         return Layout.in_order(buffer, carried(dtype), shape, order)
-
-
-def _waypoints(order: Sequence[Node]) -> list[Node]:
-    """Operands, which must be stored anyway, at intervals along every long chain of products."""
-    depths: dict[Node, int] = {}
-    for node in order:
-        depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op == "matmul")
-    ends = (node for node in order if node.op == "matmul" and not depths[node] % _LONGEST_CHAIN)
-    return [arg for node in ends for arg in node.args]
 
 
 def _held_in(node: Node) -> DType:

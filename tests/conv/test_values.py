@@ -28,6 +28,26 @@ def test_the_reference_provider(seed):
         Geometry.random(seed).check("first")
 
 
+@pytest.mark.parametrize(
+    ("layout", "image", "filter", "options"),
+    [
+        ("first", (1, 2, 200, 140), (3, 2, 3, 3), {"stride": 64, "padding": 1}),
+        ("last", (1, 2, 9, 9), (3, 2, 2, 2), {"stride": 1000, "dilation": 5}),
+        ("first", (1, 2, 1), (3, 2, 1), {"stride": 4, "padding": 2}),
+        ("last", (2, 3, 70, 75), (2, 3, 32, 32), {"stride": 32}),
+        ("first", (2, 4, 900), (6, 2, 300), {"stride": 128, "padding": 150, "groups": 2}),
+        ("first", (1, 2, 40, 31), (2, 1, 9, 8), {"stride": (7, 11), "padding": 2, "groups": 2}),
+    ],
+)
+def test_a_large_stride_takes_few_kernels(layout, image, filter, options):
+    x, w = np.zeros(image, np.float32), whole_numbers(*filter)
+    dy = LAYOUTS[layout](whole_numbers(*by_pytorch(x, w, **options).shape))
+    gradient = gs.fuse(partial(gs.conv_grad_input, input_shape=image, **options))
+    assert str(gradient.plan(dy, w)).count("\nkernel ") <= 1 + 2 * 9  # zeros, and two for a tap
+    found = gradient(dy, w, out=np.full(image, np.nan, np.float32))
+    assert_identical(found, by_pytorch(x, w, dy, **options)[1].astype(np.float32))
+
+
 @each_layout
 @pytest.mark.parametrize("dtype", ["f8", "f2", ml_dtypes.bfloat16, "i1", "u1"])
 def test_dtypes(layout, dtype):

@@ -81,6 +81,70 @@ def test_second_derivatives(case):
     assert gradgradcheck(function, leaves(*shapes), fast_mode=True)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "picks", "dtype"),
+    [
+        ((3, 50), 1, 50, torch.float32),
+        ((7, 2, 5), 0, 90, torch.complex64),
+        ((1, 40), 1, 20_000, torch.float32),  # threads share the row
+        ((2, 300_000), 1, 300_000, torch.float32),  # comparing every pair would take minutes
+    ],
+)
+def test_the_gradient_of_many_indices_is_scattered(shape, axis, picks, dtype):
+    (x,), generator = leaves(shape, dtype=dtype), torch.Generator().manual_seed(0)
+    taken = (*shape[:axis], picks, *shape[axis + 1 :])
+    indices = torch.randint(shape[axis], taken, generator=generator)
+    g = torch.randint(-3, 4, taken, generator=generator).to(dtype)
+    y = gs.fuse(lambda x, indices: x.gather(axis, indices))(x, indices)
+    with gs.Handle() as handle:
+        found = torch.autograd.grad(y, x, g)
+    assert "scatter along rows" in str(handle.last_operation)
+    torch.testing.assert_close(found, torch.autograd.grad(x.gather(axis, indices), x, g))
+
+
+@pytest.mark.parametrize("provider", ["native", "reference"])
+def test_second_derivatives_through_a_scatter(provider):
+    def function(x):
+        return x.topk(40)[0] ** 2
+
+    def second(f):
+        (first,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+        return first, torch.autograd.grad((first * x).sum(), x)
+
+    (x,) = leaves((2, 60))
+    with gs.Handle(provider=provider):
+        torch.testing.assert_close(second(gs.fuse(function)), second(function))
+
+
+def test_the_gradient_of_a_sparse_slice_takes_two_kernels():
+    (x,) = leaves((9000,))
+    y = gs.fuse(lambda x: x[8000::-3000])(x)
+    with gs.Handle() as handle:
+        (found,) = torch.autograd.grad(y.sum(), x)
+    assert "2 kernels" in str(handle.last_operation)
+    assert found.nonzero()[:, 0].tolist() == [2000, 5000, 8000]
+
+
+EMPTY = {
+    "conv": (lambda x, w, b: F.conv2d(x, w, b, stride=2).relu(), (0, 3, 8, 8), (2, 3, 3, 3), (2,)),
+    "two convs": (lambda x, w: F.conv1d(F.conv1d(x, w), w), (0, 2, 9), (2, 2, 3)),
+    "batch": (lambda x, w: x @ w, (2, 0, 3), (3, 4)),
+    "no columns": (lambda x, w: x @ w, (2, 5, 3), (3, 0)),
+    "sum": (lambda x, w: (x @ w).sum(0) + (x @ w).prod(), (0, 3), (3, 4)),
+    "scan": (lambda x, w: (x @ w).cumsum(1), (0, 3), (3, 4)),
+    "top none": (lambda x: x.topk(0)[0], (2, 3)),
+    "gather": (lambda x: x.gather(1, x[:, :0].long()), (2, 3)),
+}
+
+
+@pytest.mark.parametrize("case", EMPTY)
+def test_empty_work_gives_gradients_of_zero(case):
+    function, *shapes = EMPTY[case]
+    inputs = leaves(*shapes)
+    found = torch.autograd.grad(gs.fuse(function)(*inputs).sum(), inputs)
+    torch.testing.assert_close(found, tuple(map(torch.zeros_like, inputs)))
+
+
 def test_the_backward_products_are_ours():
     x, w = leaves((8, 16), (16, 4), dtype=torch.bfloat16)
     with gs.Handle() as handle:

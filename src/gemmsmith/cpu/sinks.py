@@ -18,7 +18,7 @@ from gemmsmith.kernel.matrices import Matrix, is_fixed
 from gemmsmith.kernel.prefixes import scan_row
 from gemmsmith.kernel.program import SCANS, Program, Reduction, Sweep
 from gemmsmith.kernel.reducers import REDUCERS, Piece
-from gemmsmith.kernel.selections import Top, take
+from gemmsmith.kernel.selections import Top, scatter, take
 
 _LONGEST_PIECE = 2048
 """Reducers add up a piece in its own precision, so this bounds their rounding error."""
@@ -218,6 +218,8 @@ class _Row:
             scan_row(values, state[0], size, "exclusive" in kind, "reverse" in kind)
         elif kind == "take":
             take(piece, indices[0], state[0], size)
+        elif kind == "scatter":
+            scatter(piece, indices[0], state[0], size, begins)
         elif kind in REDUCERS:
             with blocks(columns, _LONGEST_PIECE) as part:
                 piece = Piece(values.at(0, part.start - columns.start), part, piece.lanes)

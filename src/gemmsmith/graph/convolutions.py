@@ -11,7 +11,7 @@ from gemmsmith.graph import products, views
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.errors import at_least
-from gemmsmith.graph.nodes import Node, Shape, constant, in_order, node
+from gemmsmith.graph.nodes import Node, Shape, in_order, node
 from gemmsmith.graph.products import Product
 
 Kind = Literal["forward", "input", "weight"]
@@ -92,7 +92,7 @@ def convolve(
         args = args[: 2 if how.algorithm else None]
         result = node("conv", args, shape, summed, Convolution(kind, slides, groups, *how[:3]))
     else:
-        result = views.broadcast_to(constant(0, summed), shape)
+        result = views.filled(0, shape, summed, *args[:2])
     result = convert(result, dtype)
     return views.squeeze(result, 0) if is_single and kind != "weight" else result
 

@@ -39,7 +39,7 @@ def _compute(node: Node, *args: Array) -> Any:
         case "slice":
             return _part(args[0], node.detail, node.shape)
         case "mosaic":
-            whole = np.empty(node.shape, args[0].dtype)
+            whole = np.zeros(node.shape, args[0].dtype)
             for piece, steps in zip(args, node.detail, strict=True):
                 _part(whole, steps, piece.shape)[...] = piece
             return whole
@@ -77,7 +77,7 @@ def _compute(node: Node, *args: Array) -> Any:
             return args[0]
         case "cast":
             return args[0] if node.dtype.kind in "bc" else args[0].real
-        case "detach":
+        case "detach" | "tied":
             return args[0]
         case "round":
             return args[0].astype(node.dtype)
@@ -181,6 +181,12 @@ def _state(kind: str, axis: int, size: int, x: Array, *indices: Array) -> Sequen
             return np.take_along_axis(x, best, axis), best
         case "take":
             return [np.take_along_axis(x, indices[0], axis)]
+        case "scatter":
+            totals = np.zeros((*x.shape[:axis], size, *x.shape[axis + 1 :]), wide.dtype)
+            places: list[Array] = list(np.indices(x.shape, sparse=True))
+            places[axis] = indices[0]
+            np.add.at(totals, tuple(places), wide)
+            return [totals]
     return [getattr(wide, kind)(**along)]
 
 

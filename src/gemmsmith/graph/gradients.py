@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from gemmsmith.graph import dtypes, products, scans, views
+from gemmsmith.graph import dtypes, products, scans, states, views
 from gemmsmith.graph.dtypes import BOOL, INT64
 from gemmsmith.graph.elementwise import convert, real
 from gemmsmith.graph.errors import FusionError
 from gemmsmith.graph.nodes import Node, constant, in_order, node
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.slopes import FLAT, SLOPES
-from gemmsmith.graph.states import fields_of
 from gemmsmith.graph.traced import Traced
+
+_MOST_COMPARED = 32
+"""So few indices in a row are compared with every column, which fuses with the work around it."""
 
 
 def detached(x: Node) -> Node:
@@ -98,7 +101,9 @@ def _rule(y: Node, position: int, g: Any) -> Any:
             places = (y.detail.index(i) if i in y.detail else None for i in range(args[0].ndim))
             return Traced(views.rearrange(summed.node, places))
         case "slice":
-            return Traced(_among_zeros(g.node, y))
+            return Traced(node("mosaic", [g.node], args[0].shape, g.dtype, (y.detail,)))
+        case "tied":
+            return Traced(views.filled(0, args[position].shape, g.dtype, g.node))
         case "mosaic":
             return Traced(
                 node("slice", [g.node], args[position].shape, g.dtype, y.detail[position])
@@ -125,38 +130,12 @@ def _rule(y: Node, position: int, g: Any) -> Any:
     )
 
 
-def _among_zeros(g: Node, view: Node) -> Node:
-    """The slice's source, with zeros wherever the slice picks nothing."""
-    (source,) = view.args
-    for axis, ((start, step), length) in enumerate(zip(view.detail, source.shape, strict=True)):
-        picked = range(start, start + step * g.shape[axis], step)
-        low, high = (min(picked), max(picked)) if picked else (0, -1)
-        between = (range(low + i, high, abs(step)) for i in range(1, min(abs(step), high - low)))
-        parts = [part for part in (picked, range(low), *between, range(high + 1, length)) if part]
-        if parts == [range(length)] or not parts:
-            continue
-        pieces, places = [], []
-        for part in parts:
-            shape = (*g.shape[:axis], len(part), *g.shape[axis + 1 :])
-            pieces.append(g if part is picked else views.broadcast_to(constant(0, g.dtype), shape))
-            places.append(
-                tuple((part.start, part.step) if i == axis else (0, 1) for i in range(g.ndim))
-            )
-        g = node(
-            "mosaic",
-            pieces,
-            (*g.shape[:axis], length, *g.shape[axis + 1 :]),
-            g.dtype,
-            tuple(places),
-        )
-    return g
-
-
 def _of_product(y: Node, position: int, g: Node, other: Node) -> Node:
     how, turned = Product(algorithm=y.detail.algorithm), views.swapaxes(other, -2, -1)
     if position and not y.detail.cut and y.args[1].ndim == 2 < g.ndim:  # the batch becomes K
-        turned = views.transpose(views.reshape(other, (-1, other.shape[-1])))
-        g = views.reshape(g, (-1, g.shape[-1]))
+        rows = math.prod(g.shape[:-1])
+        turned = views.transpose(views.reshape(other, (rows, other.shape[-1])))
+        g = views.reshape(g, (rows, g.shape[-1]))
     left, right = (turned, g) if position else (g, turned)
     if y.detail.cut:
         return products.ragged_matmul(left, right, y.args[2], y.dtype, how)
@@ -189,7 +168,7 @@ def _of_scan(y: Node, g: Node) -> Node:
 
 def _of_reduction(y: Node, g: Any, x: Any, *indices: Any) -> Any:
     kind, axis, _, field, _ = y.detail
-    state: list[Any] = [Traced(each) for each in fields_of(y)]
+    state: list[Any] = [Traced(each) for each in states.fields_of(y)]
     along: dict[str, Any] = {"axis": axis, "keepdims": True}
     match kind:
         case "sum":
@@ -204,9 +183,16 @@ def _of_reduction(y: Node, g: Any, x: Any, *indices: Any) -> Any:
             return g.astype(dtypes.carried(x.dtype)) * np.exp(x - state[0]) if field else 0 * g
         case "moments":
             return 2 * g * (x - state[1]) if field == 2 else g * field / x.shape[axis]
-    chosen = np.moveaxis(indices[0] if indices else state[1], axis, 0)
-    columns = Traced(
-        constant(np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis)), INT64)
-    )
+        case "scatter":
+            return Traced(states.take(g.node, indices[0].node, axis))
+    return _scattered(g, indices[0] if indices else state[1], axis, x.shape[axis])
+
+
+def _scattered(g: Any, indices: Any, axis: int, length: int) -> Any:
+    """For each place along an axis of this length, the total of the values that came from it."""
+    if g.shape[axis] > _MOST_COMPARED:
+        return Traced(states.scatter(g.node, indices.node, axis, length))
+    chosen = np.moveaxis(indices, axis, 0)
+    columns = Traced(constant(np.arange(length).reshape(-1, *[1] * (g.ndim - 1 - axis)), INT64))
     spread = (np.expand_dims(each, axis + 1) for each in (chosen, np.moveaxis(g, axis, 0)))
     return np.where(next(spread) == columns, next(spread), 0).sum(0)

@@ -32,6 +32,8 @@ def split(roots: Iterable[Node], inputs: Mapping[Node, Planes]) -> list[Node | P
 
 
 def _rewrite(old: Node, args: list[Node | Planes]) -> Node | Planes:
+    if old.op == "tied":  # only gradients need the tie
+        return args[0]
     real_args = [arg for arg in args if isinstance(arg, Node)]
     if len(real_args) == len(args) and old.dtype.kind != "c":
         return with_args(old, real_args)
@@ -62,9 +64,11 @@ def _rewrite(old: Node, args: list[Node | Planes]) -> Node | Planes:
 def _linear(old: Node, args: list[Node]) -> Node:
     """A negation is kept outermost, where a product can see it."""
     part = dtypes.real_part(old.dtype)
-    if old.op in VIEWS and args[0].op == "negative":
-        return apply(np.negative, _linear(old, list(args[0].args)))
-    return node(old.op, args, old.shape, part, old.detail)
+    is_negated = False
+    while old.op in VIEWS and args[0].op == "negative":
+        args, is_negated = list(args[0].args), not is_negated
+    plane = node(old.op, args, old.shape, part, old.detail)
+    return apply(np.negative, plane) if is_negated else plane
 
 
 def _cast(old: Node, x: Node | Planes) -> Node | Planes:

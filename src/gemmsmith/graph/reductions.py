@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from gemmsmith.graph import convolutions, dtypes, states, views
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
 from gemmsmith.graph.elementwise import apply, astype, convert, imag, real, where
-from gemmsmith.graph.nodes import VIEWS, Node, constant, node
+from gemmsmith.graph.nodes import VIEWS, Node, node
 
 Axis: TypeAlias = int | Sequence[int] | None
 
@@ -104,7 +104,7 @@ def take_along_axis(x: Node, indices: Node, axis: int) -> Node:
     length = x.shape[axis]
     shape = states.shape_for_take(x, indices, axis, indices.shape[axis])
     if not math.prod(shape):
-        return views.broadcast_to(constant(0, x.dtype), shape)
+        return views.filled(0, shape, x.dtype, x)
     if not length:
         raise IndexError(f"cannot take from the empty axis {axis} of shape {x.shape}")
     if _is_index_below(indices, length):
@@ -167,7 +167,7 @@ def _count(x: Node, axis: Axis) -> int:
 
 def _filled(value: float, dtype: DType, like: Node, axes: Sequence[int], size: int) -> Node:
     shape = [size if axis in axes else length for axis, length in enumerate(like.shape)]
-    return views.broadcast_to(constant(value, dtype), shape)
+    return views.filled(value, shape, dtype, like)
 
 
 def _as_float(x: Node, dtype: DType | None = None) -> Node:

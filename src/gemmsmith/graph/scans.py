@@ -10,7 +10,7 @@ from gemmsmith.graph import dtypes, reductions, tracing, views
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.errors import at_least
-from gemmsmith.graph.nodes import Node, constant, node
+from gemmsmith.graph.nodes import Node, node
 
 METHODS = ("auto", "simd", "matmul")
 
@@ -49,7 +49,7 @@ def scan(x: Node, axis: int | None, ends: Node | None, dtype: DType | None, how:
     segments = ends.size if ends else -(-length // how.size) if how.size else 1
     shape = (*x.shape[:axis], segments if how.totals else length, *x.shape[axis + 1 :])
     if not x.size or (length == 1 and how.exclusive):
-        return views.broadcast_to(constant(0, dtype), shape)
+        return views.filled(0, shape, dtype, x)
     if length == 1 and shape == x.shape:
         return convert(x, dtype)
     if dtype.kind == "c" and x.dtype.kind != "c":

@@ -9,6 +9,7 @@
 | moments               | the count, the mean, and the sum of squared deviations          |
 | largest, smallest     | `size` values, best first, and their indices                    |
 | take                  | the values at `size` indices, which are the second argument     |
+| scatter               | `size` totals, each of the values that have its index           |
 | pairs                 | a byte for each block of two, whose low four bits it takes      |
 
 With a `block`, a "max" or a "min" has a value for each block of that length.
@@ -32,8 +33,8 @@ from gemmsmith.graph.nodes import Node, Shape, constant, node
 
 State = list[Node]
 
-SELECTIONS = ("largest", "smallest", "take", "pairs")
-ROUNDING = ("sum", "prod", "logsumexp", "moments")
+SELECTIONS = ("largest", "smallest", "take", "scatter", "pairs")
+ROUNDING = ("sum", "prod", "logsumexp", "moments", "scatter")
 """The kinds whose bits depend on how the axis is cut up."""
 
 
@@ -49,7 +50,7 @@ class Reduce(NamedTuple):
 
 def field_dtypes(kind: str, dtype: DType) -> tuple[DType, ...]:
     match kind:
-        case "sum" | "prod":
+        case "sum" | "prod" | "scatter":
             return ((dtype, FLOAT64, dtypes.COMPLEX128)[dtypes.rank(dtype)],)
         case "argmax" | "argmin" | "largest" | "smallest":
             return dtype, INT64
@@ -62,7 +63,7 @@ def field_dtypes(kind: str, dtype: DType) -> tuple[DType, ...]:
 
 def reduce(kind: str, x: Node, axis: int, size: int = 1, indices: Node | None = None) -> State:
     """The state of `x` along an axis that is not empty."""
-    if x.dtype.kind == "c" and kind not in ("sum", "take"):
+    if x.dtype.kind == "c" and kind not in ("sum", "take", "scatter"):
         raise refusal(f"the {kind} of complex values", "Apply it to `.real`, `.imag` or `abs()`.")
     shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
     types = field_dtypes(kind, x.dtype)
@@ -113,6 +114,11 @@ def take(x: Node, indices: Node, axis: int) -> Node:
     return reduce("take", whole, axis, indices.shape[axis], indices)[0]
 
 
+def scatter(x: Node, indices: Node, axis: int, length: int) -> Node:
+    """The transpose of `take`, for more than one index along the axis."""
+    return reduce("scatter", x, axis, length, views.broadcast_to(indices, x.shape))[0]
+
+
 def shape_for_take(x: Node, indices: Node, axis: int, length: int) -> Shape:
     """Their other axes broadcast together, with this length along `axis`."""
     return broadcast(*((*n.shape[:axis], length, *n.shape[axis + 1 :]) for n in (x, indices)))
@@ -154,6 +160,9 @@ def merge_stretches(field: Node, parts: Sequence[Node], stretch: int) -> State:
         holder = apply(np.floor_divide, views.moveaxis(field.args[1], axis, last), stretch)
         position = apply(np.add, apply(np.multiply, holder, size), constant(range(size), INT64))
         state = [take(rows[0], position, last)]
+    elif kind == "scatter":
+        stretches = views.reshape(rows[0], (*rows[0].shape[:-1], -1, size))
+        state = [views.squeeze(reduce("sum", stretches, last)[0], last)]
     else:
         state = merge(kind, rows, last, size)
     return [views.moveaxis(merged, last, axis) for merged in state]

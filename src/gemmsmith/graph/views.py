@@ -9,9 +9,10 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from gemmsmith.graph.dtypes import DType, rank
 from gemmsmith.graph.elementwise import broadcast
 from gemmsmith.graph.errors import refusal
-from gemmsmith.graph.nodes import Node, Shape, node
+from gemmsmith.graph.nodes import Node, Shape, constant, node
 
 
 def rearrange(x: Node, sources: Iterable[int | None], shape: Shape | None = None) -> Node:
@@ -62,6 +63,12 @@ def broadcast_to(x: Node, shape: int | Sequence[int]) -> Node:
     if broadcast(x.shape, wanted) != wanted:
         raise ValueError(f"shape {x.shape} cannot be broadcast to {wanted}")
     return rearrange(x, [None] * (len(wanted) - x.ndim) + list(range(x.ndim)), wanted)
+
+
+def filled(value: float, shape: Sequence[int], dtype: DType, *sources: Node) -> Node:
+    """A constant result, as of empty input. Its `sources` still get their gradients."""
+    values = broadcast_to(constant(value, dtype), shape)
+    return node("tied", [values, *sources], values.shape, dtype) if rank(dtype) else values
 
 
 def reshape(x: Node, shape: int | Sequence[int]) -> Node:

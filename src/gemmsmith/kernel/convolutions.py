@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from gemmsmith.graph import views
 from gemmsmith.graph.convolutions import Convolution, Slide
 from gemmsmith.graph.dtypes import DType, carried
-from gemmsmith.graph.nodes import Node, Shape, constant, node
+from gemmsmith.graph.nodes import Node, Shape, node
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced
 from gemmsmith.kernel.patches import Unfolding
@@ -20,6 +20,8 @@ _SHORTEST_SLICE = 2048
 _MOST_SLICES = 64
 _SLICES_BYTES = 16 << 20
 _MOST_COPIED = 4 << 20
+_MOST_PHASES = 27
+"""Up to a stride of 3 in 3-D, each phase has a product of its own, which needs no further copy."""
 
 _Layout = Literal["first", "last"]
 
@@ -78,6 +80,8 @@ def lowered(
     )
     if is_tiled and how.groups == 1 and math.prod(b.node.shape[2:]) > 1:
         return None, _tiles_gradient(conv, a, b.node)
+    if _has_many_phases(conv):
+        return None, _subpixel_gradient(conv, a, b.node)
     return _input_gradient(conv, a, b.node)
 
 
@@ -235,28 +239,83 @@ class _Phase(NamedTuple):
 def _input_gradient(conv: Node, dy: Image, w: Node) -> tuple[Form | None, Node]:
     """A convolution of dy with the filter turned round, for each phase of the stride."""
     how: Convolution = conv.detail
-    split = views.reshape(w, (how.groups, -1, *w.shape[1:]))
-    turned = views.reshape(views.swapaxes(split, 1, 2), (conv.shape[1], -1, *w.shape[2:]))
+    turned = _turned(w, how.groups)
     is_whole, is_last = all(slide.stride == 1 for slide in how.slides), dy.is_channels_last
     pieces, places = [], []
     for phases in itertools.product(*map(_phases, conv.shape[2:], how.slides)):
         slides = [phase.slide for phase in phases]
-        if all(phase.taps for phase in phases):
-            picks = (slice(phase.taps[-1], None, -phase.taps.step) for phase in phases)
-            filter = views.index(turned, (..., *picks))
-            form, flat = _correlated(conv, dy, filter, slides, _by_rows(filter, how.groups))
-            if is_whole:
-                return form, flat
-            piece = form.restored(flat)
-        else:
-            shape = (*conv.shape[:2], *(slide.outputs for slide in slides))
-            piece = views.broadcast_to(constant(0, conv.dtype), shape)
+        picks = (slice(phase.taps[-1], None, -phase.taps.step) for phase in phases)
+        filter = views.index(turned, (..., *picks))
+        form, flat = _correlated(conv, dy, filter, slides, _by_rows(filter, how.groups))
+        if is_whole:
+            return form, flat
+        piece = form.restored(flat)
         steps = [(phase.first, s.stride) for phase, s in zip(phases, how.slides, strict=True)]
         pieces.append(views.moveaxis(piece, 1, -1) if is_last else piece)
         places.append(((0, 1), *steps, (0, 1)) if is_last else ((0, 1), (0, 1), *steps))
     shape = (conv.shape[0], *conv.shape[2:], conv.shape[1]) if is_last else conv.shape
     whole = node("mosaic", pieces, shape, conv.dtype, tuple(places))
     return None, views.moveaxis(whole, -1, 1) if is_last else whole
+
+
+def _has_many_phases(conv: Node) -> bool:
+    """And whether they lie side by side, in periods that are not far longer than the image."""
+    axes = list(zip(conv.shape[2:], conv.detail.slides, strict=True))
+    are_dense = all(x.dilation == 1 and x.stride <= size + x.taps for size, x in axes)
+    return are_dense and math.prod(min(x.taps, x.stride) for _, x in axes) > _MOST_PHASES
+
+
+def _subpixel_gradient(conv: Node, dy: Image, w: Node) -> Node:
+    """Phases with equally many taps are the output channels of one convolution.
+
+    Each axis is split into periods of the stride, and the phases within a period.
+    """
+    how: Convolution = conv.detail
+    (images, channels, *sizes), axes = conv.shape, len(how.slides)
+    turned, strides = _turned(w, how.groups), [x.stride for x in how.slides]
+    filter_split = [(-(-x.taps // x.stride), min(x.taps, x.stride)) for x in how.slides]
+    padded = (*turned.shape[:2], *map(math.prod, filter_split))
+    turned = node("mosaic", [turned], padded, w.dtype, (((0, 1),) * w.ndim,))
+    turned = views.reshape(turned, (*padded[:2], *itertools.chain(*filter_split)))
+    starts = [x.before % x.stride for x in how.slides]
+    periods = [-(-(i + n) // s) for i, n, s in zip(starts, sizes, strides, strict=True)]
+    pieces, places = [], []
+    for bands in itertools.product(*map(_bands, how.slides, periods)):
+        picks = ((slice(x.taps - 1, None, -1), slice(r.start, r.stop)) for r, x in bands)
+        filter = views.index(turned, (..., *itertools.chain(*picks)))
+        filter = views.transpose(
+            filter, (0, *range(3, filter.ndim, 2), 1, *range(2, filter.ndim, 2))
+        )
+        filter = views.reshape(filter, (-1, *filter.shape[1 + axes :]))
+        form, flat = _correlated(conv, dy, filter, [slide for _, slide in bands])
+        shape = (images, channels, *(len(phases) for phases, _ in bands), *periods)
+        paired = itertools.chain(*((2 + axes + i, 2 + i) for i in range(axes)))
+        pieces.append(views.transpose(views.reshape(form.restored(flat), shape), (0, 1, *paired)))
+        places.append(
+            ((0, 1), (0, 1), *itertools.chain(*(((0, 1), (r.start, 1)) for r, _ in bands)))
+        )
+    shape = (images, channels, *itertools.chain(*zip(periods, strides, strict=True)))
+    whole = node("mosaic", pieces, shape, conv.dtype, tuple(places))
+    whole = views.reshape(whole, (images, channels, *map(operator.mul, periods, strides)))
+    return views.index(whole, (..., *(slice(i, i + n) for i, n in zip(starts, sizes, strict=True))))
+
+
+def _bands(forward: Slide, periods: int) -> list[tuple[range, Slide]]:
+    """The phases that meet one tap more than the rest, and the rest if they meet any."""
+    fewest, more = divmod(forward.taps, forward.stride)
+    bands = (range(more), fewest + 1), (range(more, forward.stride), fewest)
+    skipped = forward.before // forward.stride
+    return [
+        (phases, Slide(taps, periods, before=taps - 1 - skipped))
+        for phases, taps in bands
+        if phases and taps
+    ]
+
+
+def _turned(w: Node, groups: int) -> Node:
+    """With the inputs and outputs of each group exchanged."""
+    split = views.reshape(w, (groups, -1, *w.shape[1:]))
+    return views.reshape(views.swapaxes(split, 1, 2), (groups * w.shape[1], -1, *w.shape[2:]))
 
 
 def _by_rows(w: Node, groups: int) -> Node | None:
@@ -269,12 +328,15 @@ def _by_rows(w: Node, groups: int) -> Node | None:
 
 
 def _phases(size: int, forward: Slide) -> list[_Phase]:
+    """Only those that meet a tap. The gradient of the others is zero."""
     count, _, stride, dilation, before = forward
     common, phases = math.gcd(stride, dilation), []
-    for first in range(min(stride, size)):
-        met = [t for t in range(count) if (first + before - t * dilation) % stride == 0]
-        taps = range(met[0], count, stride // common) if met else range(0)
-        behind = (taps[-1] * dilation - first - before) // stride if met else 0
-        slide = Slide(len(taps), len(range(first, size, stride)), 1, dilation // common, behind)
-        phases.append(_Phase(first, taps, slide))
+    for tap in range(min(count, stride // common)):
+        first, taps = (tap * dilation - before) % stride, range(tap, count, stride // common)
+        if first < size:
+            behind = (taps[-1] * dilation - first - before) // stride
+            outputs = len(range(first, size, stride))
+            phases.append(
+                _Phase(first, taps, Slide(len(taps), outputs, 1, dilation // common, behind))
+            )
     return phases

@@ -1,4 +1,4 @@
-"""The code for the reductions that keep several of a row's values: the top k, and `take`."""
+"""The code for the reductions that keep several of a row's values: the top k, `take`, `scatter`."""
 
 from __future__ import annotations
 
@@ -106,3 +106,13 @@ def take(piece: Piece, indices: Matrix, taken: Matrix, size: Int) -> None:
         position = indices.load(0, place) - piece.columns.start
         with when((position >= 0) & (position < piece.columns.size)):
             taken.store(0, place, piece.load(position))
+
+
+def scatter(piece: Piece, indices: Matrix, totals: Matrix, size: Int, is_first: Value) -> None:
+    """Add each of a piece's values to the total that its index names."""
+    type = totals.format.carried
+    with when(is_first), loop(size) as place:
+        totals.store(0, place, ir.constant(0, type))
+    with loop(piece.columns.size) as position:
+        place = indices.load(0, position)
+        totals.store(0, place, totals.load(0, place) + piece.load(position).to(type))

@@ -88,6 +88,8 @@ class Lazy:
         match node.op:
             case "constant":
                 return as_dask(value_of(node))
+            case "tied":
+                return self.array(node.args[0])
             case "slice":
                 onwards = self.array(node.args[0])[tuple(slice(i, None, s) for i, s in node.detail)]
                 return onwards[tuple(map(slice, node.shape))]
@@ -245,7 +247,7 @@ class _Expression:
             (a, b), (*batch, row, column) = node.args, labels
             self.depth = self._label(a.shape[-1], is_whole=not self._splits)
             return [(*batch, row, self.depth)[-a.ndim :], (*batch, self.depth, column)[-b.ndim :]]
-        is_read = node.op in ("input", "constant", "slice", "reshape")
+        is_read = node.op in ("input", "constant", "slice", "reshape", "tied")
         is_state = node.op == "reduce" and node.detail.kind != "take" and not node.detail.block
         if is_read or is_state or node is not self._root or not takes_products:
             return None

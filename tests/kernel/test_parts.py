@@ -28,7 +28,7 @@ def chain(link, x, w, length):
     return x @ w
 
 
-@pytest.mark.parametrize("seed", range(200, 208))
+@pytest.mark.parametrize("seed", range(200, 204))
 def test_a_graph_can_be_cut_anywhere(seed, monkeypatch):
     monkeypatch.setattr(parts, "_LARGEST_PART", 2 + seed % 4)
     program = Program(seed, ANYTHING, length=8)

@@ -20,7 +20,7 @@ TOLERANCE = 6e-3
 
 def with_gradients(function: Function, seed: torch.Tensor, *operands: Any) -> Any:
     result = function(*operands)
-    return result, *torch.autograd.grad(result, operands, seed.to(result.dtype))
+    return result.detach(), *torch.autograd.grad(result, operands, seed.to(result.dtype))
 
 
 def graphed(call: timing.Call) -> timing.Call:

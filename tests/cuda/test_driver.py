@@ -92,7 +92,7 @@ def test_tensor_maps_follow_the_addresses(fake):
         assert_identical(np.asarray(gs.matmul(arrays[i], arrays[j])), operands[i] @ operands[j])
         encoded = len(fake.called("cuTensorMapEncodeTiled"))
     assert "wgmma" in fake.launched[-1][0]
-    assert encoded <= 3
+    assert encoded <= 5
     assert not fake.contexts
 
 

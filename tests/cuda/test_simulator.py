@@ -89,7 +89,7 @@ def test_no_wait_on_an_mbarrier_can_go(
         (r"fence.proxy.async.shared::cta ;", "", "no proxy fence"),
         (r"bar.warp.sync -1;", "", "race in shared memory"),
         (r"cp.async.bulk.wait_group.read \d;", "", "written while it is being read"),
-        (r"(expect_tx.*), \d+;", r"\1, 128;", "an mbarrier expects 128 bytes"),
+        (r"(expect_tx.*), %r\d+;", r"\1, 128;", "an mbarrier expects 128 bytes"),
         (r"@%p\d+ mbarrier.arrive.shared::cluster.*", "", "deadlock"),
         (r"barrier.cluster.wait ;", "", "no mbarrier has been initialised"),
     ],

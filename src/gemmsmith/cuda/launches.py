@@ -22,6 +22,11 @@ class TensorMap(NamedTuple):
     box: tuple[int, int]
 
     @property
+    def promotion(self) -> int:
+        """How many bytes L2 is to fetch at a time. More than the boxes use would be wasted."""
+        return 256 if self.box[0] == 64 and self.strides[0] % 256 == 0 else 128
+
+    @property
     def nbytes(self) -> int:
         """From its first value to its last."""
         length, lines, planes = self.shape

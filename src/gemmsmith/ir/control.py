@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from gemmsmith.ir.module import builder, current, in_prologue
 from gemmsmith.ir.operations import lesser, select
-from gemmsmith.ir.types import I64, PTR
-from gemmsmith.ir.values import Int, Number, Value, as_value, constant
+from gemmsmith.ir.types import PTR
+from gemmsmith.ir.values import Int, Number, Value, as_value, constant, unify
 
 
 class Variable:
@@ -76,7 +76,7 @@ def repeat() -> Iterator[Callable[[Value | bool], None]]:
 @contextmanager
 def loop(first: Int, stop: Int | None = None, *, step: Int = 1) -> Iterator[Value]:
     """Run the body for each index of `range(first, stop, step)`, with a step above zero."""
-    start, end = (as_value(x) for x in ((0, first) if stop is None else (first, stop)))
+    start, end, stride = unify(*((0, first) if stop is None else (first, stop)), step)
     known = [
         x for x in ((0, first, step) if stop is None else (first, stop, step)) if type(x) is int
     ]
@@ -89,10 +89,10 @@ def loop(first: Int, stop: Int | None = None, *, step: Int = 1) -> Iterator[Valu
     body, done = code.append_basic_block("loop"), code.append_basic_block("done")
     code.cbranch(more.ll, body, done)
     code.position_at_end(body)
-    index = Value(code.phi(I64.ll), I64)
+    index = Value(code.phi(start.type.ll), start.type)
     index.ll.add_incoming(start.ll, before)
     yield index
-    following = Value(code.add(index.ll, as_value(step).ll, flags=["nsw"]), I64)
+    following = Value(code.add(index.ll, stride.ll, flags=["nsw"]), start.type)
     index.ll.add_incoming(following.ll, code.block)
     code.cbranch((following < end).ll, body, done)
     code.position_at_end(done)

@@ -129,8 +129,9 @@ def _seeds(
         return [node for node in products if node in chosen[:most]]
 
     first = next((node for node in reachable if node.op == "reduce"), None)
-    if first is None:
-        return [root]
+    if first is None:  # others may want the values that an operand is rounded from
+        can_share = root.op == "round" and root.args[0] in reachable and root.args[0] not in taken
+        return [root.args[0] if can_share and root.args[0].is_elementwise else root]
     earlier = needs(first)
     return [
         node

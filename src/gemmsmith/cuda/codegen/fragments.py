@@ -61,7 +61,7 @@ class Fragments:
     left: Value
     offsets: range
     lanes: int
-    room: Value  # how many columns exist from `left` on
+    room: Value | None  # how many columns exist from `left` on, unless all do
 
     @classmethod
     def of(cls, tile: WarpTile, corner: tuple[Int, Int], rows: Span, columns: Int) -> Fragments:
@@ -75,11 +75,14 @@ class Fragments:
 
     def afresh(self) -> Fragments:
         """The same, though ptxas cannot tell. It would keep masks and addresses, and spill them."""
+        if self.room is None:
+            return self
         return replace(self, room=warps.shuffled(self.room, "idx", warps.lane_number()))
 
-    def has_column(self, j: int, lane: int = 0) -> Value:
-        return self.room > self.offsets[j] + lane
+    def has_column(self, j: int, lane: int = 0) -> Value | bool:
+        return self.room is None or self.room > self.offsets[j] + lane
 
-    def nearest(self, j: int, lane: int = 0, lanes: int = 1) -> Value:
+    def nearest(self, j: int, lane: int = 0, lanes: int = 1) -> Int:
         """From `left`, the nearest offset at which so many lanes can be read."""
-        return ir.lesser(self.room - lanes, self.offsets[j] + lane).to(I64)
+        offset = self.offsets[j] + lane
+        return offset if self.room is None else ir.lesser(self.room - lanes, offset).to(I64)

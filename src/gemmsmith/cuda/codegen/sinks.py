@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
+from itertools import zip_longest
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
@@ -106,16 +107,25 @@ class Sink:
 
     def prefetch(self) -> None:
         """Start the first loads, so that they arrive during the main loop."""
-        for sweep in self._stages[0][0]:
-            for number in sweep.views("load"):
+        self._prefetch(self._stages[0][0])
+
+    def _prefetch(self, sweeps: Sequence[Sweep]) -> None:
+        for sweep in sweeps:
+            for number in sweep.views("load") if sweep.width is None else ():
                 self._port(sweep, number, self.fragments).prefetch()
 
     def take(self, planes: Sequence[Source]) -> None:
         offsets, stretch = self.fragments.offsets, self.output.stretch
         each = len(offsets) if stretch is None else max(stretch // offsets.step, 1)
         for first in range(0, len(offsets), each):
-            for sweeps, reductions in self._stages:
-                self._run(sweeps, reductions, planes, range(len(offsets))[first : first + each])
+            columns = range(len(offsets))[first : first + each]
+            for (sweeps, reductions), later in zip_longest(self._stages, self._stages[1:]):
+                totals = self._run(sweeps, reductions, planes, columns)
+                if later and stretch is None:  # their loads arrive while the rows are merged
+                    self.fragments = self.fragments.afresh()
+                    self._prefetch(later[0])
+                for reduction, own in zip(reductions, totals, strict=True):
+                    self._finish(reduction, own)
 
     def _run(
         self,
@@ -123,7 +133,8 @@ class Sink:
         reductions: Sequence[Reduction],
         planes: Sequence[Source],
         columns: range,
-    ) -> None:
+    ) -> list[list[Value]]:
+        """Gives each reduction's total of this thread's fragments, for each of its rows."""
         fragments, rows = self.fragments, range(len(self.fragments.rows))
         for sweep in sweeps:
             if sweep.width is not None:
@@ -131,8 +142,6 @@ class Sink:
                 for i in rows:
                     self._epilogue(sweep, once, i).finish(Fragment(0, 1, None, [].__getitem__))
         wide = [sweep for sweep in sweeps if sweep.width is None]
-        if wide and sweeps is not self._stages[0][0]:
-            self.fragments = fragments = fragments.afresh()
         epilogues = [[self._epilogue(sweep, fragments, i) for sweep in wide] for i in rows]
         totals: dict[tuple[Reduction, int], Value] = {}
         for j in columns if wide or reductions else ():
@@ -148,8 +157,7 @@ class Sink:
                     totals[reduction, i] = (
                         value if earlier is None else _merge(kind, earlier, value)
                     )
-        for reduction in reductions:
-            self._finish(reduction, [totals[reduction, i] for i in rows])
+        return [[totals[reduction, i] for i in rows] for reduction in reductions]
 
     def _existing(self, value: Value, j: int, kind: str) -> Value:
         lanes, neutral = range(self.fragments.lanes), _neutral(kind, value.type.scalar)

@@ -54,12 +54,13 @@ def meet() -> None:
 
 
 def follow_previous_kernel() -> None:
-    """Wait until its writes can be read, and let the next kernel get ready meanwhile.
-
-    Global memory must not be touched before this.
-    """
+    """Wait until its writes can be read. Global memory must not be touched before this."""
     gpu.instruction("griddepcontrol.wait")
-    gpu.instruction("griddepcontrol.launch_dependents")
+
+
+def let_next_kernel_start(guard: Value) -> None:
+    """Once every block has said so, or ended. It then waits in `follow_previous_kernel`."""
+    gpu.instruction("griddepcontrol.launch_dependents", guard=guard)
 
 
 def shuffled(x: Value, mode: str, lane: Int) -> Value:

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from gemmsmith.cuda.codegen.hopper import wgmma
 from gemmsmith.cuda.codegen.hopper.config import (
     ITEMSIZE,
+    LINE_BYTES,
     STAGE_DEPTH,
     WARP_ROWS,
+    Divisor,
     HopperConfig,
     Mapped,
     Pass,
@@ -129,12 +131,21 @@ class Planner:
             for view, access in zip(problem.views, accesses, strict=True)
         ]
         walk, shared = self._walk(problem, tiling), self._shared(problem, tiling, passes, accesses)
+        # The fewest clusters that take no more waves. Idle ones leave power and L2 to the rest.
+        waves = -(-walk.tiles // self._target.room_for(tiling.cluster_size))
+        blocks = -(-walk.tiles // waves) * tiling.cluster_size
         config = HopperConfig(
             *(self._target.architecture, problem.for_any_size(), tiling, passes, walk, shared),
-            *(accesses, tuple(mapped), problem.stretches.columns if problem.reduces else None),
-            choice.is_transposed,
+            accesses=accesses,
+            mapped=tuple(mapped),
+            stretch=problem.stretches.columns if problem.reduces else None,
+            # Otherwise the next kernel's blocks would all crowd onto the idle multiprocessors.
+            overlaps_next=Runtime(
+                4 * blocks > 3 * self._target.room_for(1) and not self._slice_depth
+            ),
+            has_whole_tiles=self._holds_whole_rows and problem.columns % tiling.columns == 0,
+            is_transposed=choice.is_transposed,
         )
-        blocks = min(walk.tiles, self._target.room_for(tiling.cluster_size)) * tiling.cluster_size
         sizes = blocks, tiling.threads, shared.nbytes, tiling.cluster_size
         return KernelPlan(config, wgmma.name(passes[0]), *sizes, tuple(maps))
 
@@ -164,16 +175,23 @@ class Planner:
         passes = tuple((len(planes), self._steps(terms[planes[0]].depth)) for planes in groups)
         is_along_k = all(self._is_along_k(problem, b.T, problem.columns, k) for _, b, k in terms)
         unit = costs.STRETCH if problem.reduces else 8 if is_along_k else 32
-        return Workload.of(problem, passes, unit)
+        strides = (max(x.strides[-2:]) for term in terms for x in term[:2])
+        return Workload.of(problem, passes)._replace(
+            unit=unit,
+            is_split=bool(self._slice_depth),
+            straddles=any(x % LINE_BYTES for x in strides) and not self._holds_whole_rows,
+        )
 
     def _passes(self, problem: Problem, tiling: Tiling, maps: list[TensorMap]) -> Iterator[Pass]:
         def staged(view: View, rows: int, depth: int, size: int, sharers: int) -> StagedOperand:
             lines = Lines(view, (*problem.shape[:-2], rows, depth))
             is_along_k = lines.fit_tma(self._buffers)
-            operand = StagedOperand(Mapped(0, ()), size, is_along_k, sharers)
-            return operand._replace(
-                array=(lines if is_along_k else lines.T).mapped(operand.box, maps)
-            )
+            operand = StagedOperand(Mapped(0, ()), size, Runtime(rows), is_along_k, sharers)
+            length, height = operand.box
+            array = (lines if is_along_k else lines.T).mapped((length, height), maps)
+            if is_along_k:
+                lines.mapped((length, rows % height or height), maps)
+            return operand._replace(array=array)
 
         down, across = tiling.cluster
         for planes in self._sharing_a(problem):
@@ -181,7 +199,7 @@ class Planner:
             left = staged(a, problem.rows, depth, tiling.rows, across)
             bs = (problem.terms[plane].b.T for plane in planes)
             right = tuple(staged(b, problem.columns, depth, tiling.columns, down) for b in bs)
-            yield Pass(a.format, left, right, tuple(planes), Runtime(self._steps(depth)))
+            yield Pass(a.format, left, right, tuple(planes), Runtime(-(-depth // STAGE_DEPTH)))
 
     def _accesses(self, problem: Problem, patch_columns: int) -> tuple[Access, ...]:
         """Matrices of 16-bit values go through patches. Wider values fill sectors as they are."""
@@ -248,6 +266,11 @@ class Planner:
             band = 1
         else:
             band = min(max(_BAND_ROWS, _RESIDENT_BYTES // line) // height, down)
-        tiles, depth = problem.matrices * down * across, self._slice_depth
-        sizes = Runtime(down), Runtime(across), Runtime(band), Runtime(tiles)
-        return Walk(*sizes, Runtime(depth) if depth else None)
+        return Walk(
+            Runtime(problem.matrices * down * across),
+            tuple(map(Divisor.of, problem.shape[1:-2])),
+            *map(Divisor.of, (down * across, band * across, band, down % band or band)),
+            whole_bands=Runtime(down // band),
+            across=Runtime(across),
+            slice_depth=Runtime(self._slice_depth) if self._slice_depth else None,
+        )

@@ -14,7 +14,8 @@ from gemmsmith.cuda.plan.support import check_graph
 from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
 from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
 from gemmsmith.graph import dtypes
-from gemmsmith.graph.nodes import Node, in_order, node, value_of, with_args
+from gemmsmith.graph.elementwise import combine, convert
+from gemmsmith.graph.nodes import Node, constant, in_order, node, value_of, with_args
 from gemmsmith.graph.rounding import is_rounded
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.clustering import Extents, Tactics
@@ -55,7 +56,7 @@ def scheduled(
     limits = {"most_products": 4, "most_sum_bytes": 16}
     extents = partial(_extents, target=target, is_uniform=is_uniform)
     tactics = Tactics(is_uniform, **limits, extents=extents, slices=slices)
-    return schedule(_approximated(graph), inputs, results, tactics)
+    return schedule(_quickened(graph), inputs, results, tactics)
 
 
 def _suits_wgmma(product: Node, target: Target) -> bool:
@@ -102,7 +103,14 @@ def _best_split(matrices: int, rows: int, columns: int, steps: int, target: Targ
 
     def seconds(count: int) -> float:
         passes, size = ((1, -(-steps // count)),), matrices * rows * columns
-        work = Workload(matrices * count, rows, columns, passes, epilogue_bytes=2 + 2 * (count > 1))
+        work = Workload(
+            matrices * count,
+            rows,
+            columns,
+            passes,
+            epilogue_bytes=2 + 2 * (count > 1),
+            is_split=count > 1,
+        )
         works = (
             work._replace(unit=16),
             work._replace(rows=columns, columns=rows, unit=16, scattered=1),
@@ -114,13 +122,27 @@ def _best_split(matrices: int, rows: int, columns: int, steps: int, target: Targ
     return min(sorted(count for count in counts if 1 <= count <= steps // 4), key=seconds)
 
 
-def _approximated(graph: Graph) -> Graph:
+def _quickened(graph: Graph) -> Graph:
     """With the hardware's quick functions wherever only narrow floats are made of their values."""
     precise = set(in_order(x for x in graph.results if not dtypes.is_narrow(x.dtype)))
     rebuilt: dict[Node, Node] = {}
     for old in in_order(graph.results):
-        new = rebuilt[old] = with_args(old, [rebuilt[arg] for arg in old.args])
+        new = with_args(old, [rebuilt[arg] for arg in old.args])
         is_single = dtypes.carried(old.dtype) == dtypes.FLOAT32
         if old.op in APPROXIMATIONS and is_single and old not in precise:
-            rebuilt[old] = node(new.op, new.args, new.shape, new.dtype, APPROXIMATE)
+            new = node(new.op, new.args, new.shape, new.dtype, APPROXIMATE)
+        elif _is_mean_of_narrower_floats(new):  # float64 would wait for the tensor cores
+            single = [
+                convert(new.args[0], dtypes.FLOAT32),
+                constant(value_of(new.args[1]), dtypes.FLOAT32),
+            ]
+            new = convert(combine("divide", single, dtypes.FLOAT32), new.dtype)
+        rebuilt[old] = new
     return replace(graph, results=tuple(rebuilt[result] for result in graph.results))
+
+
+def _is_mean_of_narrower_floats(x: Node) -> bool:
+    """Only a mean divides their float64 total, and it then rounds that to their own type."""
+    if x.op != "divide" or x.args[0].op != "reduce" or x.args[1].op != "constant":
+        return False
+    return x.args[0].detail.kind == "sum" and x.args[0].args[0].dtype.itemsize < x.dtype.itemsize

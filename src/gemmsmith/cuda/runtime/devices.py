@@ -27,6 +27,9 @@ class Stream(int):
         stream.owner = owner
         return stream
 
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, int(self)
+
 
 class Device(ABC):
     """Work on a stream, given by its handle, is done in order. Only `download` waits for it."""

@@ -104,14 +104,11 @@ def _encoded(map: TensorMap, place: int) -> Any:
         [driver.cuuint32_t(1)] * len(map.shape),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * map.box[0]}B"),
-        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{PROMOTION}B"),
+        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{map.promotion}B"),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     ctypes.memmove(place, encoded.getPtr(), RECORD_BYTES)
     return driver.CUtensorMap(_ptr=place)
-
-
-PROMOTION = 128
 
 
 def _flags(map: TensorMap, place: int) -> ctypes.c_uint64 | None:

@@ -28,13 +28,18 @@ class _CuPy(Library):
         cupy = sys.modules["cupy"]
         with cupy.cuda.Device(device.ordinal):
             current = cupy.cuda.get_current_stream()
-            with current if current.ptr == stream else cupy.cuda.ExternalStream(int(stream)):
+            with current if current.ptr == stream else _as_cupys(stream):
                 memory = cupy.cuda.alloc(math.prod(layout.shape) * layout.dtype.itemsize)
             array = cupy.ndarray(layout.shape, layout.dtype, memory, layout.strides)
         return self.array(device, memory.ptr, layout, stream, array)
 
     def results(self, arrays: Sequence[DeviceArray]) -> list[Any]:
         return [array.owner for array in arrays]
+
+
+def _as_cupys(stream: int) -> Any:
+    kind, owner = sys.modules["cupy"].cuda.Stream, getattr(stream, "owner", None)
+    return owner if isinstance(owner, kind) else kind.from_external(Stream(stream, owner))
 
 
 class _Jax(Library):

@@ -54,7 +54,7 @@ class SharedMemory:
         self.bank_conflicts = 0
         self._data = np.full(size, UNWRITTEN, np.uint8)
         self._readers, self._writers = _Accessors(size), _Accessors(size)
-        self._is_written, self._is_awaited = np.zeros((2, size), np.bool_)
+        self._is_awaited = np.zeros(size, np.bool_)
         self._holds = np.zeros(size, np.int16)  # how many asynchronous reads have yet to end
         self._unfenced = np.full(size, _NOBODY, np.int16)  # who wrote it, until that thread's fence
         self._groups = np.zeros(threads, np.intp)
@@ -82,7 +82,7 @@ class SharedMemory:
 
     def write(self, threads: Array, addresses: Array, rows: Array) -> None:
         places = self._claim(threads, addresses, rows.shape[1])
-        self._data[places], self._is_written[places] = rows, True
+        self._data[places] = rows
         self._unfenced[places] = threads[:, None]
 
     def start_copy(self, threads: Array, addresses: Array, rows: Array) -> None:
@@ -116,7 +116,7 @@ class SharedMemory:
         self._is_awaited[places] = True
 
     def land(self, places: Array, values: Array) -> None:
-        self._data[places], self._is_written[places], self._is_awaited[places] = values, True, False
+        self._data[places], self._is_awaited[places] = values, False
         self._readers.forget(places)
         self._writers.forget(places)
 
@@ -124,8 +124,6 @@ class SharedMemory:
         """What TMA or the tensor cores start to read. It must not change until its `release`."""
         self._check_bounds(places)
         self._check_arrived(places)
-        if not self._is_written[places].all():
-            raise SimulationError("shared memory is read before anything is written to it")
         if (self._unfenced[places] != _NOBODY).any():
             raise SimulationError("shared memory is read asynchronously with no proxy fence")
         self._writers.check(places, np.array(thread), "has a copy read what another has written")

@@ -7,7 +7,6 @@ Either way, of each 16 x 8 sums a thread holds rows g and g + 8 and columns 2t a
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -64,23 +63,26 @@ class Atom:
         """Whether it can read a stage whose lines run across K."""
         return True
 
+    @property
+    def period(self) -> int:
+        """After so many stages its sums are to be promoted, or never if this is 0."""
+        return 16 if self.accumulator == F32 else 0
+
     def multiply(self, a: Staged, b: Staged, accumulator: Accumulator) -> None:
-        """A stage is added up by itself, so that a long sum loses far less to rounding."""
-        (g, t), zero = quad_place(), ir.constant(0, self.accumulator)
-        own = [[[Variable(zero) for _ in pair] for pair in row] for row in accumulator]
+        g, t = quad_place()
         with ir.loop(a.layout.depth) as step:
 
             def element(staged: Staged, row: Value) -> Value:
                 return gpu.in_shared(staged.address(row, step.to(I32))).load(self.accumulator)
 
-            columns = [[element(b, 8 * j + 2 * t + i) for i in (0, 1)] for j in range(len(own[0]))]
-            for i, row in enumerate(own):
+            columns = [
+                [element(b, 8 * j + 2 * t + i) for i in (0, 1)] for j in range(len(accumulator[0]))
+            ]
+            for i, row in enumerate(accumulator):
                 x = element(a, 8 * i + g)
                 for totals, pair in zip(row, columns, strict=True):
                     for total, y in zip(totals, pair, strict=True):
                         total.value = ir.multiply_add(x, y, total.value)
-        for total, part in zip(*(chain(*chain(*x)) for x in (accumulator, own)), strict=True):
-            total.value += part.value
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,10 @@ class TensorAtom(Atom):
     @property
     def can_transpose(self) -> bool:
         return self.a.bits == 16
+
+    @property
+    def period(self) -> int:
+        return 0
 
     def multiply(self, a: Staged, b: Staged, accumulator: Accumulator) -> None:
         for k in range(0, a.layout.depth, self.depth):

@@ -5,8 +5,10 @@ K goes by in stages of shared memory. While the warps multiply one, the next one
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
@@ -46,7 +48,7 @@ def main_loop(config: AmpereConfig, words: Sequence[Value], cell: Value) -> None
                 Job(config.terms[i].b, b, item.columns.size, depth, tile.threads),
             )
             planes.append(_from_registers(_multiply(config, config.terms[i], jobs, shared)))
-        spare_registers = 8 if config.terms else 32
+        spare_registers = 8 if config.terms else 64
         Sink(output, tile.warp, fragments, columns, spare_registers, group.number).take(planes)
     columns.store(top // (tile.warp.rows * tile.repeats), top < problem.rows, left)
 
@@ -88,10 +90,12 @@ def _multiply(
     config: AmpereConfig, term: Multiplying, jobs: tuple[Job, Job], shared: Value
 ) -> Accumulator:
     (a, b), stages, tile = jobs, config.stages, config.tile.warp
-    zero = ir.constant(0, term.atom.accumulator)
-    accumulator = [
-        [[Variable(zero), Variable(zero)] for _ in tile.column_offsets] for _ in tile.row_offsets
-    ]
+    zero, period = ir.constant(0, term.atom.accumulator), term.atom.period
+    accumulator, promoted = (
+        [[[Variable(zero), Variable(zero)] for _ in tile.column_offsets] for _ in tile.row_offsets]
+        for _ in range(2)
+    )
+    pairs = list(zip(*(chain(*chain(*x)) for x in (accumulator, promoted)), strict=True))
     step, corner = term.a.layout.depth, _warp_corner(config.tile)
     turns = (a.depth + (step - 1)) // step
 
@@ -111,8 +115,21 @@ def _multiply(
             layouts = a.loading.layout, b.loading.layout
             left, right = map(Staged, stage(turn), layouts, corner)
             term.atom.multiply(left, right, accumulator)
+        if period:
+            with when(turn & (period - 1) == period - 1):
+                for recent, total in pairs:
+                    _promote(recent, total)
     warps.barrier()  # another term or group may reuse the stages
+    for recent, total in pairs if period else ():
+        recent.value += total.value
     return accumulator
+
+
+def _promote(recent: Variable, total: Variable) -> None:
+    """Kahan's step: what rounding drops stays behind, so a long sum is as good as a short one."""
+    before, total.value = total.value, total.value + recent.value
+    lost = recent.value - (total.value - before)
+    recent.value = ir.select(ir.absolute(lost) < math.inf, lost, 0)
 
 
 def _warp_corner(tile: BlockTile) -> tuple[Value, Value]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gemmsmith import ir
 from gemmsmith.cuda.codegen.hopper.config import BARRIER_BYTES
 from gemmsmith.cuda.codegen.warps import MOST_POLLS
 from gemmsmith.ir import I32, Int, Value, gpu
@@ -23,8 +24,8 @@ class Barrier:
         """The one that lies so many further on."""
         return Barrier(self.address + number * BARRIER_BYTES)
 
-    def initialise(self, arrivals: Value) -> None:
-        gpu.instruction("mbarrier.init.shared::cta.b64", "[$], $", (), self.address, arrivals)
+    def initialise(self, arrivals: int) -> None:
+        gpu.instruction("mbarrier.init.shared::cta.b64", f"[$], {arrivals}", (), self.address)
 
     def wait(self, parity: Value) -> None:
         """Until the latest phase of this parity has ended. A new barrier's phase 1 has."""
@@ -38,10 +39,12 @@ class Barrier:
         opcode, remote = "mbarrier.arrive.shared::cluster.b64", in_block(rank, self.address)
         gpu.instruction(opcode, "_, [$]", (), remote, guard=guard)
 
-    def expect(self, nbytes: int, guard: Value | None = None) -> None:
+    def expect(self, nbytes: Int, guard: Value | None = None) -> None:
         """Arrive, and hold this phase open until so many bytes have landed."""
         opcode = "mbarrier.arrive.expect_tx.shared::cta.b64"
-        gpu.instruction(opcode, f"_, [$], {nbytes}", (), self.address, guard=guard)
+        gpu.instruction(
+            opcode, "_, [$], $", (), self.address, ir.as_value(nbytes).to(I32), guard=guard
+        )
 
 
 def in_block(rank: Value, address: Value) -> Value:

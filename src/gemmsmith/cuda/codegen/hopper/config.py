@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from gemmsmith.cuda.codegen.ports import Access
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.kernel.formats import Format
+from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem
 
 WARPGROUP = 4 * WARP
@@ -60,6 +62,11 @@ class Tiling(NamedTuple):
         return (1 + self.consumers) * WARPGROUP
 
     @property
+    def registers(self) -> tuple[int, int]:
+        """Those of a producer's thread, and of a consumer's."""
+        return (32, 160) if self.consumers > 2 else (24, 240)
+
+    @property
     def cluster_size(self) -> int:
         return math.prod(self.cluster)
 
@@ -84,14 +91,18 @@ class Mapped(NamedTuple):
 
 
 class StagedOperand(NamedTuple):
-    """A stage has `size` rows of A, or columns of B. `sharers` blocks of a cluster need the same.
+    """A stage has `size` of the `extent` rows of A, or columns of B. So many `sharers` need it.
 
     If it `is_along_k`, that is one box with a line for each. Otherwise each step of K is a line,
     in boxes side by side. Either way, several blocks load a share of each box's lines.
+
+    TMA takes three times as long over a line beyond the edge, so those are left as they were: no
+    sum that they reach is used. Along K, the map after the `array`'s has a box for the last lines.
     """
 
     array: Mapped
     size: int
+    extent: int
     is_along_k: bool
     sharers: int
 
@@ -118,7 +129,10 @@ class StagedOperand(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """One run over K, for the terms that share an A. Their Bs lie side by side, and act as one."""
+    """One run over K, for the terms that share an A. Their Bs lie side by side, and act as one.
+
+    All of K is so many `steps` of one stage each.
+    """
 
     format: Format
     a: StagedOperand
@@ -128,19 +142,43 @@ class Pass(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.a.nbytes + sum(b.nbytes for b in self.bs)
+        return self.offsets[-1]
+
+    @property
+    def offsets(self) -> list[int]:
+        """Where A and each B start in a stage, and where the last ends."""
+        return [0, *accumulate(operand.nbytes for operand in (self.a, *self.bs))]
+
+
+class Divisor(NamedTuple):
+    """To divide a number below 2^31 by `value`, multiply it and shift it."""
+
+    value: int
+    multiplier: int
+    shift: int
+
+    @classmethod
+    def of(cls, value: int) -> Divisor:
+        shift = 31 + (value - 1).bit_length()
+        return cls(Runtime(value), Runtime(-(-(1 << shift) // value)), Runtime(shift))
 
 
 class Walk(NamedTuple):
-    """Each matrix is `down` by `across` clusters' tiles, taken in bands of rows to suit L2.
+    """The order of the clusters' tiles: matrix by matrix, and in each in bands of rows, to suit L2.
 
-    With a `slice_depth`, the first batch axis counts the slices of a split K.
+    `batch` has all but its first size. A matrix has `each` tiles, and a band `band`. Bands are
+    `height` tiles tall, but for those from number `whole_bands` on. With a `slice_depth`, the first
+    batch axis counts the slices of a split K.
     """
 
-    down: int
-    across: int
-    band: int
     tiles: int
+    batch: tuple[Divisor, ...]
+    each: Divisor
+    band: Divisor
+    height: Divisor
+    last_height: Divisor
+    whole_bands: int
+    across: int
     slice_depth: int | None
 
 
@@ -207,4 +245,6 @@ class HopperConfig:
     accesses: tuple[Access, ...]
     mapped: tuple[Mapped | None, ...]
     stretch: int | None
+    overlaps_next: int  # whether the next kernel may start while this one ends
+    has_whole_tiles: bool  # along the rows; known only if the kernel holds them whole
     is_transposed: bool  # the problem is B'A' in place of AB

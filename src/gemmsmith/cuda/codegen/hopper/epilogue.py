@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from gemmsmith.cuda.codegen.fragments import Fragments, WarpTile
@@ -16,7 +17,8 @@ from gemmsmith.cuda.codegen.ports import Port
 from gemmsmith.cuda.codegen.sinks import ColumnStates, Output, Sink, Source
 from gemmsmith.ir import I64, Span, Value
 
-_SPARE_REGISTERS = 8
+_EPILOGUE_REGISTERS = 48
+"""About what one needs for itself. Loads run ahead in half of those that then remain."""
 
 
 class WarpMemory:
@@ -83,6 +85,8 @@ class TileEpilogue:
         config, output, top = self._config, self._output, self._top + slab * SLAB_ROWS
         tile, corner = WarpTile(WARP_ROWS, config.tiling.columns), (top.to(I64), self._left.to(I64))
         fragments = Fragments.of(tile, corner, Span(0, config.problem.rows), config.problem.columns)
+        if config.has_whole_tiles:
+            fragments = replace(fragments, room=None)
         fragments = fragments.afresh() if slab else fragments
         staged = {
             number: self._loads.get(number) or self._stores(number, top)
@@ -91,7 +95,10 @@ class TileEpilogue:
         }
         exchange = self._memory.mailboxes.exchange if self._memory.mailboxes else None
         columns = ColumnStates(output, tile)
-        return Sink(output, tile, fragments, columns, _SPARE_REGISTERS, 0, staged, exchange)
+        tiling = config.tiling
+        taken = tiling.slabs * tiling.columns * config.problem.planes // 2 + _EPILOGUE_REGISTERS
+        spare = max((tiling.registers[1] - taken) // 2, 8)
+        return Sink(output, tile, fragments, columns, spare, 0, staged, exchange)
 
     def _stores(self, number: int, top: Value) -> Port:
         output, outbox = self._output, self._outbox

@@ -96,7 +96,6 @@ class Loads(Port):
         words = gpu.instruction(opcode, f"{gpu.registers(4)}, [$]", [U32] * 4, address)
         if patches.ends_with(column):
             self._taken += 1
-            tma.fence()
             warps.meet()
             if number + patches.slots < len(self._places):
                 self._request(number + patches.slots, warps.is_elected())

@@ -17,11 +17,8 @@ _WARPS = 4
 
 
 class Stage(NamedTuple):
-    """Its `step` counts from the start of a pass."""
-
     address: Value
     full: Barrier
-    step: Value
 
 
 class Pipeline:
@@ -38,14 +35,23 @@ class Pipeline:
         self._index, self._phase, self._previous = (Variable(ir.constant(0, I32)) for _ in range(3))
 
     def initialise(self) -> None:
-        """Every barrier of the block, and then wait for the whole cluster."""
-        plan, tiling = self._plan, self._tiling
-        number = warps.thread_number()
-        readers = ir.constant(_WARPS * tiling.sharing * tiling.cluster_size, I32)
-        arrivals = ir.select(number < 2 * plan.stages, readers, _WARPS)
-        is_counted = (number >= plan.stages) & (number < plan.pipeline_barriers)
-        with ir.when(number < plan.barriers):
-            self._full[number].initialise(ir.select(is_counted, arrivals, 1))
+        """Every barrier of the block, and then wait for the whole cluster.
+
+        The producer's first warp takes the pipeline's, and each of the consumers' takes its own.
+        """
+        plan, tiling, warp = self._plan, self._tiling, warps.warp_number()
+        with ir.when(warp == 0), ir.when(warps.is_elected()):
+            for number in range(plan.stages):
+                self._full[number].initialise(1)
+                self._empty[number].initialise(_WARPS * tiling.sharing * tiling.cluster_size)
+            for number in range(2 * tiling.is_pingpong):
+                self._turns[number].initialise(_WARPS)
+        if plan.warp_barriers:
+            own = self._full[plan.pipeline_barriers + (warp - _WARPS) * plan.warp_barriers]
+            with ir.when(warp >= _WARPS), ir.when(warps.is_elected()):
+                for number in range(plan.warp_barriers):
+                    own[number].initialise(1)
+        if tiling.cluster_size > 1:
             gpu.instruction("fence.mbarrier_init.release.cluster")
         warps.barrier()
         if tiling.cluster_size > 1:
@@ -53,33 +59,36 @@ class Pipeline:
             gpu.instruction("barrier.cluster.wait")
 
     @contextmanager
-    def empty_stages(self, steps: Int, nbytes: int) -> Iterator[Stage]:
-        """Run the body for each stage as it is released. It must start loading so many bytes."""
-        with self._steps(steps) as stage:
-            self._empty[self._index.value].wait(self._phase.value ^ 1)
-            stage.full.expect(nbytes)
-            yield stage
+    def empty_stage(self, nbytes: Int) -> Iterator[Stage]:
+        """The next one, once it is released. The body must start loading so many bytes into it."""
+        stage = self._stage
+        self._empty[self._index.value].wait(self._phase.value ^ 1)
+        stage.full.expect(nbytes)
+        yield stage
+        self._advance()
 
     def drain(self) -> None:
         """A block must outlive the last releases that the others of its cluster send it."""
         if self._tiling.cluster_size > 1:
-            with self._steps(self._plan.stages):
+            with ir.loop(self._plan.stages):
                 self._empty[self._index.value].wait(self._phase.value ^ 1)
+                self._advance()
 
     @contextmanager
-    def filled_stages(self, steps: Int) -> Iterator[Stage]:
-        with self._steps(steps) as stage:
-            stage.full.wait(self._phase.value)
-            yield stage
-            self._previous.value = self._index.value
+    def filled_stage(self) -> Iterator[Value]:
+        """The address of the next one, once it is full."""
+        self._stage.full.wait(self._phase.value)
+        yield self._stage.address
+        self._previous.value = self._index.value
+        self._advance()
 
-    def release_previous(self, exists: Value | bool = True) -> None:
+    def release_previous(self) -> None:
         """Lane r tells block r of the cluster."""
         empty, lane = self._empty[self._previous.value], warps.lane_number()
         if (size := self._tiling.cluster_size) == 1:
-            empty.arrive((lane == 0) & exists)
+            empty.arrive(lane == 0)
         else:
-            empty.arrive_in(ir.lesser(lane, size - 1), (lane < size) & exists)
+            empty.arrive_in(ir.lesser(lane, size - 1), lane < size)
 
     def skip(self, steps: Value) -> None:
         """The stages that the other consumer takes."""
@@ -94,17 +103,12 @@ class Pipeline:
     def pass_turn(self, consumer: Value) -> None:
         self._turns[consumer ^ 1].arrive(warps.lane_number() == 0)
 
-    @contextmanager
-    def _steps(self, count: Int) -> Iterator[Stage]:
-        """There is at least one."""
-        step, stop = Variable(ir.constant(0, I32)), ir.as_value(count).to(I32)
-        with ir.repeat() as leave_if:
-            index = self._index.value
-            yield Stage(
-                self._shared + index * self._plan.stage_bytes, self._full[index], step.value
-            )
-            wraps = index == self._plan.stages - 1
-            self._index.value = ir.select(wraps, 0, index + 1)
-            self._phase.value ^= wraps.to(I32)
-            step.value += 1
-            leave_if(step.value >= stop)
+    @property
+    def _stage(self) -> Stage:
+        index = self._index.value
+        return Stage(self._shared + index * self._plan.stage_bytes, self._full[index])
+
+    def _advance(self) -> None:
+        wraps = self._index.value == self._plan.stages - 1
+        self._index.value = ir.select(wraps, 0, self._index.value + 1)
+        self._phase.value ^= wraps.to(I32)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
-from gemmsmith.cuda.codegen.hopper.config import HopperConfig
-from gemmsmith.ir import I32, U32, Int, Value, Variable
-from gemmsmith.kernel.work import coordinates
+from gemmsmith.cuda.codegen.hopper.config import STAGE_DEPTH, HopperConfig, Pass
+from gemmsmith.ir import I32, U32, U64, Int, Value, Variable
+
+_STEP_BITS = STAGE_DEPTH.bit_length() - 1
 
 
 class Tile(NamedTuple):
@@ -21,6 +22,14 @@ class Tile(NamedTuple):
     column: Value
     k: Value
     round: Value
+    slice_depth: Int | None
+
+    def steps(self, product: Pass) -> Value:
+        steps = ir.as_value(product.steps).to(I32)
+        if self.slice_depth is None:
+            return steps
+        most = ir.as_value(self.slice_depth).to(I32) >> _STEP_BITS
+        return ir.lesser(steps - (self.k >> _STEP_BITS), most)
 
 
 class Scheduler:
@@ -44,19 +53,36 @@ class Scheduler:
             round.value += 1
 
     def _tile(self, number: Value, round: Value) -> Tile:
-        """Within a band they run down first, so that those in flight share operands in L2."""
+        """Within a band they run down first, so that those in flight share operands in L2.
+
+        Every other band runs backwards, and so starts with the columns that L2 still has.
+        """
         walk, tiling = self._config.walk, self._config.tiling
-        down, across, band = map(_unsigned, (walk.down, walk.across, walk.band))
-        sizes = map(_unsigned, self._config.problem.shape[:-2])
-        *batch, number = coordinates(number, (*sizes, down * across))
-        top = number // (band * across) * band
-        within, height = number - top * across, ir.lesser(down - top, band)
-        row = (top + within % height).view(I32) * tiling.cluster[0] + self.place[0]
-        column = (within // height).view(I32) * tiling.cluster[1] + self.place[1]
+        matrix, number = _divided(number, walk.each)
+        batch = [matrix] if len(self._config.problem.shape) > 2 else []
+        for size in reversed(walk.batch):
+            batch[:1] = _divided(batch[0], size)
+        band, number = _divided(number, walk.band)
+        heights = zip(walk.height, walk.last_height, strict=True)
+        is_whole = band < _unsigned(walk.whole_bands)
+        column, row = _divided(number, [ir.select(is_whole, *map(_unsigned, x)) for x in heights])
+        column = ir.select(band & 1 == 0, column, _unsigned(walk.across) - 1 - column)
+        row = (band * _unsigned(walk.height.value) + row).view(I32) * tiling.cluster[
+            0
+        ] + self.place[0]
+        column = column.view(I32) * tiling.cluster[1] + self.place[1]
         k = _unsigned(0) if walk.slice_depth is None else batch[0] * _unsigned(walk.slice_depth)
-        return Tile(batch, row * tiling.rows, column * tiling.columns, k.view(I32), round)
+        return Tile(
+            batch, row * tiling.rows, column * tiling.columns, k.view(I32), round, walk.slice_depth
+        )
+
+
+def _divided(number: Value, divisor: Sequence[Int]) -> tuple[Value, Value]:
+    """`divmod`. A real division would hold up each tile's first load by hundreds of cycles."""
+    value, multiplier, shift = map(_unsigned, divisor)
+    quotient = (number.to(U64) * multiplier.to(U64) >> shift.to(U64)).to(U32)
+    return quotient, number - quotient * value
 
 
 def _unsigned(number: Int) -> Value:
-    """32 bits divide several times faster than 64."""
     return ir.as_value(number).to(I32).view(U32)

@@ -28,23 +28,30 @@ def name(product: Pass) -> str:
 
 
 class Accumulator:
-    """A warpgroup's sums for one pass, which start at zero."""
+    """A warpgroup's sums for one pass."""
 
     def __init__(self, product: Pass, slabs: int) -> None:
         self._product, count = product, sum(b.size for b in product.bs) // 2
         self._slabs = [[Variable(ir.constant(0, F32)) for _ in range(count)] for _ in range(slabs)]
 
-    def multiply_add(self, a: Value, b: Value) -> None:
+    def multiply(self, a: Value, b: Value, adds: bool) -> None:
         """Start on one stage, given the addresses of this warpgroup's A and of B."""
         left, right = self._product.a, self._product.bs[0]
         a, b = _descriptor(left, a), _descriptor(right, b)
         transposes = f"{int(not left.is_along_k)}, {int(not right.is_along_k)}"
-        operands = f"{gpu.registers(len(self._slabs[0]))}, $, $, 1, 1, 1, {transposes}"
+        operands = f"{gpu.registers(len(self._slabs[0]))}, $, $, %d, 1, 1, {transposes}"
+        opcode = name(self._product)
         gpu.instruction("wgmma.fence.sync.aligned")
         for k in range(0, STAGE_DEPTH, _DEPTH):
             for number, slab in enumerate(self._slabs):
                 own = a + ((number * SLAB_ROWS * LINE_BYTES + _offset(left, k)) >> 4)
-                gpu.update(name(self._product), operands, slab, own, b + (_offset(right, k) >> 4))
+                inputs = own, b + (_offset(right, k) >> 4)
+                if adds or k:
+                    gpu.update(opcode, operands % 1, slab, *inputs)
+                    continue
+                results = gpu.instruction(opcode, operands % 0, [F32] * len(slab), *inputs)
+                for register, value in zip(slab, results, strict=True):
+                    register.value = value
         gpu.instruction("wgmma.commit_group.sync.aligned")
 
     def wait(self, pending: int) -> None:

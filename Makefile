@@ -1,13 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
+HAS_GPU := $(shell command -v nvidia-smi)
 
-.PHONY: demo test lint bench sweep bench-models cute
+.PHONY: demo test test-gpu sanitize lint bench bench-gpu sweep sweep-gpu bench-models cute
 
-demo: .venv/examples.stamp
+demo: .venv/$(if $(HAS_GPU),gpu,examples).stamp
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses 2
+
+GPU_TESTS = $(BIN)/python -m pytest -m gpu --numprocesses 8
+
+test-gpu: .venv/dev.stamp
+	nvidia-smi --list-gpus
+	$(GPU_TESTS) tests/cuda $(OPTIONS)
+
+# Every family of kernels under NVIDIA's compute-sanitizer, which comes with the CUDA toolkit.
+sanitize: .venv/dev.stamp
+	for tool in memcheck racecheck; do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
+			$(GPU_TESTS) tests/cuda/test_values.py tests/cuda/test_hopper.py $(OPTIONS) || exit; \
+	done
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -18,6 +32,12 @@ lint: .venv/dev.stamp
 # For example: make bench ROWS="plain linear-gelu" OPTIONS="--peers numpy,torch --verbose"
 bench: .venv/bench.stamp
 	@$(BIN)/python -m benchmarks $(ROWS) $(OPTIONS)
+
+bench-gpu: .venv/gpu.stamp
+	@$(BIN)/python -m benchmarks.gpu $(ROWS) $(OPTIONS)
+
+sweep-gpu: .venv/gpu.stamp
+	@$(BIN)/python -m benchmarks.gpu.shapes $(OPTIONS)
 
 sweep: .venv/dev.stamp
 	@$(BIN)/python -m benchmarks.sweep $(OPTIONS)

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +17,9 @@ def run_example(name):
 
 def test_demo():
     _, error, *times = run_example("demo.py").splitlines()
-    assert float(error.removeprefix("largest difference from NumPy:")) < 1e-4
-    assert [line.split()[0] for line in times] == ["NumPy", "gemmsmith"]
+    peer, bound = ("PyTorch", 0.04) if shutil.which("nvidia-smi") else ("NumPy", 1e-4)
+    assert float(error.removeprefix(f"largest difference from {peer}:")) < bound
+    assert [line.split()[0] for line in times] == [peer, "gemmsmith"]
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,11 @@ import torch
 
 import gemmsmith as gs
 from benchmarks.gpu import startup, timing
+from benchmarks.gpu.answers import check
 from benchmarks.gpu.rows import GROUPS, Function, Row, normal
 from benchmarks.report import Report, verdict
 
 NAMES = [*GROUPS, "startup", *(row.name for rows in GROUPS.values() for row in rows)]
-
-TOLERANCE = 6e-3
-"""Of the error's norm over the answer's: room for a few roundings to bfloat16."""
 
 
 def with_gradients(function: Function, seed: torch.Tensor, *operands: Any) -> Any:
@@ -30,13 +28,6 @@ def graphed(call: timing.Call) -> timing.Call:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = call()
     return lambda: graph.replay() or results
-
-
-def check(name: str, found: Any, answer: Any) -> None:
-    pairs = (x if isinstance(x, tuple) else [x] for x in (found, answer))
-    for one, wanted in zip(*pairs, strict=True):
-        if not (error := float(((one - wanted).norm() / wanted.norm()).detach())) < TOLERANCE:
-            raise SystemExit(f"{name} is off by {error:.1e}")
 
 
 def race(row: Row, rounds: int, compiles: bool) -> dict[str, float]:

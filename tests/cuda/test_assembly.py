@@ -9,8 +9,10 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.cuda.codegen import kernels, writer
+from gemmsmith.cuda.plan import costs
+from gemmsmith.cuda.plan.hopper import Choice, Planner
 from gemmsmith.cuda.targets import TARGETS
-from tests.cuda.families import FAMILIES
+from tests.cuda.families import BF16, FAMILIES
 
 (PTXAS,) = (path.locate() for path in files("nvidia-cuda-nvcc") if path.name == "ptxas")
 
@@ -30,11 +32,44 @@ def planned(family, target):
     return gs.fuse(function).plan(*arrays, target=target)
 
 
+def normalised(x, w, bias, residual):
+    z = x @ w.T + bias + residual
+    z = z - z.mean(1, keepdims=True)
+    return z / np.sqrt((z * z).mean(1, keepdims=True) + 1e-5) * bias
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(family, target, tmp_path):
     for kernel in planned(family, target).call.kernels:
         assert_assembles(kernels.ptx(kernel.lifted()[0]), target, tmp_path)
+
+
+@pytest.mark.parametrize("tiling", costs.MENU, ids=lambda x: f"{x.rows}x{x.columns} {x.schedule}")
+def test_every_tiling_with_a_heavy_epilogue(tiling, monkeypatch, tmp_path):
+    choice = Choice(tiling._replace(cluster=(2, 1)), is_transposed=False)
+    monkeypatch.setattr(Planner, "ranked", lambda _: [(1.0, choice)])
+    fused = gs.fuse(lambda x, w, bias, residual: gs.gelu(x @ w.T + bias, "tanh") + residual)
+    arrays = (np.empty(x, BF16) for x in [(512, 256), (768, 256), 768, (512, 768)])
+    (kernel,) = fused.plan(*arrays, target="sm_90").call.kernels
+    assert_assembles(kernels.ptx(kernel.lifted()[0]), "sm_90", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, u, v: gs.silu(x @ u.T) * (x @ v.T), [(8192, 2048)] * 3),
+        (normalised, [(32768, 768), (768, 768), 768, (32768, 768)]),
+        (lambda x, w: x @ w.T, [(8192, 768), (50257, 768)]),
+        (lambda x, w: (x @ w.T).max(1), [(8192, 768), (4096, 768)]),
+        (lambda x, w: (z := x @ w.T, gs.gelu(z), z.astype("f4").sum(0)), [(8192, 4096)] * 2),
+    ],
+    ids=["gated pair", "whole rows", "odd width", "row maxima", "three results"],
+)
+def test_the_tiling_chosen_for_a_large_problem(function, shapes, tmp_path):
+    plan = gs.fuse(function).plan(*(np.empty(x, BF16) for x in shapes), target="sm_90")
+    for kernel in plan.call.kernels:
+        assert_assembles(kernels.ptx(kernel.lifted()[0]), "sm_90", tmp_path)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -39,9 +39,10 @@ def test_a_product_that_no_gradient_needs_is_not_kept(handle):
 
 
 def test_a_gradient_of_a_gradient_passes_through_a_deep_product(handle):
-    def second(function):
-        arrays = operands(264, torch.float32)
+    def second(function, dtype):
+        arrays = [x.to(dtype) for x in operands(264, torch.float32)]
         (first,) = torch.autograd.grad(function(*arrays).sum(), arrays[2], create_graph=True)
-        return torch.autograd.grad(first.square().sum(), arrays[0])
+        return torch.autograd.grad(first.square().sum(), arrays[0])[0]
 
-    torch.testing.assert_close(second(gs.fuse(layer)), second(layer))
+    found, wanted = second(gs.fuse(layer), torch.float32), second(layer, torch.float64)
+    assert (found - wanted).norm() < 1e-6 * wanted.norm()

@@ -74,10 +74,7 @@ class Fragments:
         return cls(nearest, has_row, left, tile.column_offsets, tile.lanes, room)
 
     def afresh(self) -> Fragments:
-        """The same, though ptxas cannot tell. It would keep masks and addresses, and spill them."""
-        if self.room is None:
-            return self
-        return replace(self, room=warps.shuffled(self.room, "idx", warps.lane_number()))
+        return self if self.room is None else replace(self, room=warps.afresh(self.room))
 
     def has_column(self, j: int, lane: int = 0) -> Value | bool:
         return self.room is None or self.room > self.offsets[j] + lane

@@ -79,3 +79,8 @@ def combined(x: Value, merge: Callable[[Value, Value], Value], distances: Iterab
     for distance in distances:
         x = merge(x, shuffled(x, "bfly", distance))
     return x
+
+
+def afresh(value: Value) -> Value:
+    """The same, though ptxas cannot tell. It would keep what it derives from it, and spill that."""
+    return shuffled(value, "idx", lane_number())

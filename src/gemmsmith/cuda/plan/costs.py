@@ -1,11 +1,15 @@
-"""The warp-specialised kernel's cost model: which tilings there are, and how long each takes."""
+"""The warp-specialised kernel's cost model: which tilings there are, and how long each takes.
+
+Times are in nanoseconds, fitted to an H100 over 176 shapes. `benchmarks.gpu.shapes` checks them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gemmsmith.cuda.codegen.hopper.config import ITEMSIZE, STAGE_DEPTH, Tiling
+from gemmsmith.cuda.codegen.hopper.config import LINE_BYTES, SLAB_ROWS, Tiling
 from gemmsmith.cuda.targets import Target
 from gemmsmith.graph.elementwise import TRANSCENDENTAL
 from gemmsmith.kernel.problem import Problem
@@ -15,15 +19,32 @@ STRETCH = 64
 
 WIDEST = 256
 MENU = [
-    *(Tiling(128, columns, 2) for columns in (256, 192, 160, 128, 96, 64, 32, 16)),
-    *(Tiling(128, columns, 2, is_pingpong=True) for columns in (192, 160, 128, 96, 64)),
+    *(Tiling(128, columns, 2) for columns in (256, 128, 96, 64, 16)),
+    *(Tiling(128, columns, 2, is_pingpong=True) for columns in (192, 160, 128)),
     *(Tiling(64, columns, 2, is_pingpong=True) for columns in (256, 128)),
-    *(Tiling(64, columns, 1) for columns in (256, 192, 128, 96, 64, 32, 16, 8)),
-    Tiling(256, 128, 2),
-    Tiling(192, 192, 3),
-    Tiling(192, 96, 3),
+    *(Tiling(64, columns, 1) for columns in (192, 128, 96, 64, 32, 16)),
+    *(Tiling(192, columns, 3) for columns in (192, 96)),
 ]
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
+
+_LAUNCH, _CLUSTER_LAUNCH, _FIRST_LINE = 4090, 390, 3.8
+_MERGE_LAUNCH, _MERGE_BYTES_PER_NS = 1520, 2060
+_MEMORY_BYTES_PER_NS = 3110
+_REREAD_MISSES = 0.07
+"""The share of an operand that has left L2 when another tile wants it."""
+
+# What bounds a stage: the tensor cores, for each sum; `wgmma` reading a line of shared memory;
+# TMA loading a line, or taking one from another block; and the round trip through the barriers.
+_SUM, _READ_LINE, _LOAD_LINE, _RECEIVE_LINE, _LEAST_STAGE = 0.0165, 0.63, 0.9, 1.32, 88
+_STRADDLING = 2.13
+_CROWDED_LINE, _CROWDED_BYTE = 0.227, 0.0027
+"""What a line loaded and a byte of the epilogue add when all multiprocessors compete for L2."""
+
+# The epilogue: its start; for each element an instruction and a scattered access; and each slab's
+# exchanges within a cluster.
+_EPILOGUE, _INSTRUCTION, _SCATTERED, _EXCHANGE = 144, 0.0044, 0.128, 914
+_LONE_WARPGROUP = 1.51
+"""One warpgroup cannot hide the latency of its own instructions."""
 
 
 class Workload(NamedTuple):
@@ -43,6 +64,7 @@ class Workload(NamedTuple):
     holds_whole_rows: bool = False
     is_split: bool = False
     straddles: bool = False  # an operand's lines each lie across two lines of L2
+    reduces_columns: bool = False
 
     @classmethod
     def of(cls, problem: Problem, passes: tuple[tuple[int, int], ...]) -> Workload:
@@ -55,6 +77,7 @@ class Workload(NamedTuple):
             epilogue_bytes=sum(view.itemsize for view in matrices),
             scattered=sum(view.column_stride != view.itemsize for view in matrices),
             holds_whole_rows=problem.stretches.columns is None,
+            reduces_columns=bool(problem.column_states),
         )
 
     @property
@@ -72,7 +95,8 @@ def tilings(work: Workload, target: Target) -> Iterator[Tiling]:
         columns = tiling.columns * widest(work.planes) // WIDEST
         if not columns or columns % work.unit or (tiling.is_pingpong and work.is_split):
             continue
-        if work.holds_whole_rows and tiling.slabs * tiling.columns > WIDEST:  # it would spill
+        keeps_states = work.holds_whole_rows or work.reduces_columns
+        if keeps_states and tiling.slabs * tiling.columns > WIDEST:  # it would spill
             continue
         for cluster in [(1, -(-work.columns // columns))] if work.holds_whole_rows else CLUSTERS:
             found = tiling._replace(columns=columns, cluster=cluster)
@@ -81,22 +105,65 @@ def tilings(work: Workload, target: Target) -> Iterator[Tiling]:
 
 
 def seconds(work: Workload, tiling: Tiling, target: Target) -> float:
-    (down, across), rows, columns = tiling.cluster, tiling.rows, tiling.columns
-    tiles = work.matrices * -(-work.rows // (rows * down)) * -(-work.columns // (columns * across))
-    waves = -(-tiles // target.room_for(tiling.cluster_size))
-    multiplying = 0.0
-    for bs, steps in work.passes:
-        width = bs * columns
-        multiplying += steps * max(
-            rows * width / 32 * 0.6, (min(rows, work.rows) + min(width, work.columns)) * 1.1, 100
-        )
-    each = work.instructions + 1 + 8 * work.scattered
-    finishing = 200 + rows * columns / 128 * each * (1.5 if tiling.is_pingpong else 0.8)
+    (down, across), size = tiling.cluster, tiling.cluster_size
+    tall, wide = (
+        -(-work.rows // (tiling.rows * down)),
+        -(-work.columns // (tiling.columns * across)),
+    )
+    tiles = work.matrices * tall * wide
+    waves = -(-tiles // target.room_for(size))
+    crowding = -(-tiles // waves) * size / target.room_for(1)
+
+    multiplying = sum(steps * _stage(work, tiling, bs, crowding) for bs, steps in work.passes)
+    multiplying += _CROWDED_BYTE * tiling.rows * tiling.columns * work.epilogue_bytes * crowding
+    finishing = _epilogue(work, tiling)
     if tiling.is_pingpong:
-        cycles = max(waves * multiplying + finishing, -(-waves // 2) * (multiplying + finishing))
+        computing = max(waves * multiplying + finishing, -(-waves // 2) * (multiplying + finishing))
     else:
-        cycles = waves * (multiplying + finishing)
-    lines = sum((work.rows + bs * work.columns) * steps for bs, steps in work.passes)
-    nbytes = lines * STAGE_DEPTH * ITEMSIZE + work.rows * work.columns * work.epilogue_bytes
-    memory = work.matrices * nbytes / 3e12
-    return 4.5e-6 + 3e-7 * (tiling.cluster_size > 1) + ((cycles / 1e9) ** 4 + memory**4) ** 0.25
+        computing = waves * (multiplying + finishing)
+
+    a = work.rows * (1 + _REREAD_MISSES * min(wide - 1, 3))
+    b = work.columns * (1 + _REREAD_MISSES * min(tall - 1, 3))
+    nbytes = sum((a + bs * b) * steps for bs, steps in work.passes) * LINE_BYTES
+    nbytes += work.rows * work.columns * work.epilogue_bytes
+    streaming = work.matrices * nbytes / _MEMORY_BYTES_PER_NS
+
+    first_lines = sum(_lines(work, tiling, work.passes[0][0]))
+    start = _LAUNCH + _CLUSTER_LAUNCH * (size > 1) + _FIRST_LINE * first_lines
+    return 1e-9 * (start + _overlapped([computing, streaming], sharpness=3.65))
+
+
+def merge_seconds(partial_sums: int) -> float:
+    """Of the kernel that adds up the slices of a split K."""
+    return 1e-9 * (_MERGE_LAUNCH + 4 * partial_sums / _MERGE_BYTES_PER_NS)
+
+
+def _lines(work: Workload, tiling: Tiling, bs: int) -> tuple[int, int]:
+    """Of A and of the Bs, in a stage."""
+    return min(tiling.rows, work.rows), min(tiling.columns, work.columns) * bs
+
+
+def _stage(work: Workload, tiling: Tiling, bs: int, crowding: float) -> float:
+    (a, b), (down, across), width = _lines(work, tiling, bs), tiling.cluster, bs * tiling.columns
+    own = a / across + b / down
+    requests = own * (_STRADDLING if work.straddles else 1)
+    bounds = [
+        _SUM * tiling.rows * width,
+        _READ_LINE * (tiling.rows // SLAB_ROWS) * (SLAB_ROWS + width),
+        _LOAD_LINE * requests + _RECEIVE_LINE * (a + b - own),
+        _LEAST_STAGE,
+    ]
+    return _overlapped(bounds, sharpness=9.4) + _CROWDED_LINE * crowding * requests
+
+
+def _epilogue(work: Workload, tiling: Tiling) -> float:
+    each = _INSTRUCTION * (work.instructions + 1)
+    each += _SCATTERED * work.scattered * min(1, work.columns / tiling.columns)
+    each *= _LONE_WARPGROUP if tiling.sharing == 1 else 1
+    exchanges = _EXCHANGE * tiling.slabs * work.holds_whole_rows
+    return _EPILOGUE + tiling.rows * tiling.columns * each + exchanges
+
+
+def _overlapped(times: Sequence[float], sharpness: float) -> float:
+    """The longest, and somewhat more where others come close."""
+    return math.pow(sum(time**sharpness for time in times), 1 / sharpness)

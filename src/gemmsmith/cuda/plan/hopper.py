@@ -269,7 +269,10 @@ class Planner:
         return Walk(
             Runtime(problem.matrices * down * across),
             tuple(map(Divisor.of, problem.shape[1:-2])),
-            *map(Divisor.of, (down * across, band * across, band, down % band or band)),
+            each=Divisor.of(down * across),
+            band=Divisor.of(band * across),
+            height=Divisor.of(band),
+            last_height=Divisor.of(down % band or band),
             whole_bands=Runtime(down // band),
             across=Runtime(across),
             slice_depth=Runtime(self._slice_depth) if self._slice_depth else None,

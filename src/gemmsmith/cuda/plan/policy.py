@@ -116,7 +116,7 @@ def _best_split(matrices: int, rows: int, columns: int, steps: int, target: Targ
             work._replace(rows=columns, columns=rows, unit=16, scattered=1),
         )
         least = min(costs.seconds(x, y, target) for x in works for y in costs.tilings(x, target))
-        return least + (count > 1) * (2e-6 + size * (4 * count + 2) / 2.5e12)
+        return least + (count > 1) * costs.merge_seconds(size * count)
 
     counts = {1, 2, 3, 4, 6, 8, *(int(fill / share) for share in (1, 2, 4))}
     return min(sorted(count for count in counts if 1 <= count <= steps // 4), key=seconds)

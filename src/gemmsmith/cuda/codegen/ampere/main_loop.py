@@ -18,7 +18,7 @@ from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, Multip
 from gemmsmith.cuda.codegen.ampere.loaders import Job
 from gemmsmith.cuda.codegen.fragments import Fragments
 from gemmsmith.cuda.codegen.sinks import ColumnStates, Output, Sink, Source
-from gemmsmith.ir import I32, I64, Int, Span, Type, Value, Variable, gpu, loop, when
+from gemmsmith.ir import F32, I32, I64, Int, Span, Type, Value, Variable, gpu, loop, when
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.work import Group, Item, group_bounds
 
@@ -121,7 +121,8 @@ def _multiply(
                     _promote(recent, total)
     warps.barrier()  # another term or group may reuse the stages
     for recent, total in pairs if period else ():
-        recent.value += total.value
+        # Pinned here, or both would stay in registers through the next term.
+        (recent.value,) = gpu.instruction("add.rn.f32", "$, $, $", [F32], recent.value, total.value)
     return accumulator
 
 

@@ -6,8 +6,9 @@ in their epilogue.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
@@ -62,7 +63,7 @@ def _produce(
         for product in config.passes:
             loads = [TileLoad(product.a, maps, tile, tile.row, column, same_row)]
             loads += [TileLoad(b, maps, tile, tile.column, row, same_column) for b in product.bs]
-            nbytes = sum(load.nbytes for load in loads)
+            nbytes = reduce(operator.add, (load.nbytes for load in loads))
             with ir.loop(tile.steps(product)) as step, pipeline.empty_stage(nbytes) as stage:
                 for load, offset in zip(loads, product.offsets, strict=False):
                     load.start(stage.address + offset, step, stage.full)

@@ -136,7 +136,7 @@ class Outbox:
         self, matrix: Matrix, shape: tuple[Int, Int], row: Value, number: int, column: Value
     ) -> None:
         """To an array that TMA cannot take. Neighbouring lanes write neighbouring values."""
-        patches, lane = self.patches, warps.lane_number()
+        patches, lane = self.patches, warps.afresh(warps.lane_number())
         across = min(patches.tiling.patch_columns, WARP)
         own_row, own_column = lane // across, lane % across
         rows, columns = (ir.as_value(size).to(I32) for size in shape)

@@ -73,7 +73,11 @@ def residual_norm(x: Any, w: Any, bias: Any, residual: Any, scale: Any, shift: A
 
 
 def compiled(function: Function) -> dict[str, Callable[..., Function]]:
-    return {"torch.compile": lambda *_: torch.compile(function, dynamic=False)}
+    plain = partial(torch.compile, function, dynamic=False)
+    return {
+        "torch.compile": lambda *_: plain(),
+        "torch.compile, autotuned": lambda *_: plain(mode="max-autotune-no-cudagraphs"),
+    }
 
 
 def _by_cublaslt(*_: Any) -> Function:

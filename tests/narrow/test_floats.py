@@ -138,3 +138,10 @@ class TestPieces:
         a = np.ones((2, 2), dtype)
         with pytest.raises(ValueError, match=f"'bf16x3' is for float32.*{np.dtype(dtype)}"):
             gs.matmul(a, a, algorithm="bf16x3")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BF16])
+def test_a_value_that_feeds_a_product_is_rounded_to_its_dtype(dtype):
+    """The two columns differ only in bits that the dtype lacks."""
+    x, shifts, w = (np.array(x, dtype) for x in ([[1, 1]], [2**-12, 0], [[1], [-1]]))
+    assert gs.fuse(lambda x, shifts, w: (x + shifts) @ w)(x, shifts, w) == 0

@@ -38,12 +38,6 @@ def at_least(lowest: int, value: Any, name: str) -> int | None:
     return operator.index(value)
 
 
-def check_indices(indices: Any, length: int) -> None:
-    for index in (indices.max(), indices.min()):
-        if not -length <= int(index) < length:
-            raise IndexError(f"index {index} is out of bounds for an axis of length {length}")
-
-
 def _user_line() -> str:
     """The innermost line on the stack that is neither ours nor NumPy's."""
     frame = inspect.currentframe()

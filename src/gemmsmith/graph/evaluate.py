@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gemmsmith.graph.dtypes import carried, rank
-from gemmsmith.graph.errors import check_indices
 from gemmsmith.graph.nodes import Node, in_order, value_of
 from gemmsmith.graph.states import ROUNDING
 
@@ -73,7 +72,7 @@ def _compute(node: Node, *args: Array) -> Any:
         case "decode":
             return node.detail.reference(args[0])
         case "checked":
-            check_indices(args[0], node.detail)
+            node.detail.run(args[0])
             return args[0]
         case "cast":
             return args[0] if node.dtype.kind in "bc" else args[0].real

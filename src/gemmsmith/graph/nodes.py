@@ -37,7 +37,7 @@ class Node:
     | "spread"      | a `states.Reduce`; each value is repeated for its block              |
     | "dequantize"  | a `coding.Coding`                                                    |
     | "encode"      | a `coding.Codec`; element-wise, like its inverse, "decode"           |
-    | "checked"     | the length of the axis that its argument's values must index         |
+    | "checked"     | a `checks.Check`, which its argument's values must pass              |
     | "detach"      | (an element-wise copy, through which no gradient passes)             |
     | anything else | element-wise, on arguments that are already converted                |
     """

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gemmsmith.graph import convolutions, dtypes, states, views
+from gemmsmith.graph.checks import InBounds
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
 from gemmsmith.graph.elementwise import apply, astype, convert, imag, real, where
 from gemmsmith.graph.nodes import VIEWS, Node, constant, node
@@ -95,7 +96,8 @@ def _topk_of_all(kind: str, x: Node, k: int) -> list[Node]:
     return [best, apply(np.add, row_starts, states.take(columns, places, 0))]
 
 
-def take_along_axis(x: Node, indices: Node, axis: int) -> Node:
+def take_along_axis(x: Node, indices: Node, axis: int, wraps: bool = True) -> Node:
+    """Unless it `wraps`, a negative index is out of bounds."""
     axis = normalize_axis_index(axis, x.ndim)
     if indices.dtype not in INTEGERS:
         raise IndexError(f"indices must be integers, not {indices.dtype}")
@@ -109,7 +111,8 @@ def take_along_axis(x: Node, indices: Node, axis: int) -> Node:
         raise IndexError(f"cannot take from the empty axis {axis} of shape {x.shape}")
     if _is_index_below(indices, length):
         return states.take(x, indices, axis)
-    checked = convert(node("checked", [indices], indices.shape, indices.dtype, length), INT64)
+    bounds = InBounds(length, wraps)
+    checked = convert(node("checked", [indices], indices.shape, indices.dtype, bounds), INT64)
     forwards = where(apply(np.less, checked, 0), apply(np.add, checked, length), checked)
     taken = states.take(x, forwards, axis)
     # With one column there is nothing to choose, but the indices must still be checked.

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gemmsmith.graph.checks import Check
 from gemmsmith.graph.dtypes import DType
-from gemmsmith.graph.errors import check_indices
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Problem
@@ -37,13 +37,13 @@ class Temporary:
 
 @dataclass(frozen=True)
 class IndexCheck:
-    """Indices that must lie within an axis of this length before the next kernel may run."""
+    """Integers that must pass a check before the next kernel may run."""
 
     indices: Layout
-    length: int
+    check: Check
 
     def run(self, buffer: np.ndarray[Any, Any]) -> None:
-        check_indices(self.indices.array_in(buffer), self.length)
+        self.check.run(self.indices.array_in(buffer))
 
 
 Work = Problem | ScanProblem | IndexCheck

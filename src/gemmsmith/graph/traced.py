@@ -23,7 +23,7 @@ _METHODS = {
         *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
         "cumsum",
     )
-} | {"conj": np.conjugate, "conjugate": np.conjugate}
+}
 _SCIPY_UFUNCS = {"erf": "erf", "expit": "sigmoid"}
 _UFUNC_ALIASES = {"radians": np.deg2rad, "degrees": np.rad2deg}
 
@@ -116,6 +116,20 @@ class Traced(NDArrayOperatorsMixin):
         if dtypes.is_narrow(wanted):  # it is carried wide, so this still rounds
             return self.viewed(elementwise.astype, wanted)
         return self
+
+    def conj(self) -> Any:
+        """Unlike `np.conjugate`, it leaves booleans as they are."""
+        return np.conjugate(self) if self.dtype.kind == "c" else self
+
+    conjugate = conj
+
+    def __pow__(self, exponent: Any) -> Any:
+        """NumPy's operator takes short cuts, which differ from `np.power` in these two dtypes."""
+        if self.dtype == dtypes.BOOL and type(exponent) is int and exponent == 2:
+            return np.square(self)
+        if self.dtype == dtypes.FLOAT16 and type(exponent) is float and exponent == 0.5:
+            return np.sqrt(self)
+        return super().__pow__(exponent)
 
     def overwrite(self, value: Node) -> None:
         _overwrite(self, value)

@@ -101,7 +101,9 @@ def apply(ufunc: np.ufunc, *terms: Term) -> Node:
         return combine(name, [convert(term, BOOL) for term in terms], BOOL)
     args = [convert(term, dtype) for term, dtype in zip(terms, inputs, strict=True)]
     if name == "power":
-        return _power(*args)
+        return _power(
+            *args, is_narrow=isinstance(terms[0], Node) and dtypes.is_narrow(terms[0].dtype)
+        )
     return combine(name, args, dtypes.supported(output, f"np.{name}'s result"))
 
 
@@ -125,13 +127,17 @@ def _compare(ufunc: np.ufunc, terms: Sequence[Term], inputs: Sequence[DType]) ->
     return where(negative, constant(ufunc(*signs), BOOL), as_unsigned)
 
 
-def _power(base: Node, exponent: Node) -> Node:
-    dtype = base.dtype
-    known = value_of(exponent).item() if exponent.op == "constant" and not exponent.shape else None
+def _power(base: Node, exponent: Node, *, is_narrow: bool) -> Node:
+    dtype, source = base.dtype, exponent.args[0] if exponent.op == "cast" else exponent
+    is_known = source.op == "constant" and not source.shape
+    known = value_of(source).astype(dtypes.carried(dtype)).item() if is_known else None
     if known in (1, 2, 3, 4):  # these few products stay within 4 ULP
         squared = combine("square", [base], dtype)
         cubed = combine("multiply", [squared, base], dtype)
         return (base, squared, cubed, combine("square", [squared], dtype))[int(known.real) - 1]
+    if is_narrow and known == 0.5:  # NumPy takes a square root only of wider floats
+        is_lowest = apply(np.equal, base, constant(-math.inf, dtype))
+        return where(is_lowest, constant(math.inf, dtype), combine("sqrt", [base], dtype))
     if dtypes.rank(dtype) and known in (0.5, -1):
         return combine("sqrt" if known == 0.5 else "reciprocal", [base], dtype)
     if dtype.kind == "i" and known is not None and known < 0:
@@ -153,7 +159,15 @@ def _dtype_of(function: Callable[..., Any], *terms: Term | None) -> DType:
 
 def where(condition: Term, x: Term, y: Term) -> Node:
     dtype = _dtype_of(np.where, 1, x, y)
-    return combine("where", [convert(condition, BOOL), convert(x, dtype), convert(y, dtype)], dtype)
+    choices = (convert(_wrapped(term, dtype), dtype) for term in (x, y))
+    return combine("where", [convert(condition, BOOL), *choices], dtype)
+
+
+def _wrapped(term: Term, dtype: DType) -> Term:
+    """What `np.where` makes of a Python integer, which may not fit."""
+    if type(term) is not int or dtype not in INTEGERS:
+        return term
+    return int(np.where(True, term, np.zeros((), dtype)))
 
 
 def clip(x: Node, low: Term | None, high: Term | None) -> Node:

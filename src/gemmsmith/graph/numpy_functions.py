@@ -31,7 +31,7 @@ FUNCTIONS.update(
         np.result_type: lambda *xs: np.result_type(*(getattr(x, "dtype", x) for x in xs)),
         np.real: lambda val: val.real,
         np.imag: lambda val: val.imag,
-        np.angle: lambda z: np.arctan2(z.imag, z.real),
+        np.angle: lambda z: np.arctan2(z.imag if z.dtype.kind == "c" else 0, z.real),
         np.iscomplexobj: lambda x: x.dtype.kind == "c",
         np.copy: lambda a: Traced(a.node),
         np.astype: Traced.astype,
@@ -69,7 +69,9 @@ def clip(
 
 @stands_in_for(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
-    if not dtypes.rank(a.dtype):
+    if a.dtype == dtypes.BOOL and decimals:
+        raise TypeError(f"booleans cannot be rounded to {decimals} decimals")
+    if a.dtype in dtypes.INTEGERS:
         return a.copy() if decimals >= 0 else round_(a.astype(float), decimals).astype(a.dtype)
     scale = 10.0 ** abs(decimals)
     if decimals == 0:
@@ -88,7 +90,7 @@ def nan_to_num(
     largest = float(np.finfo(x.dtype).max)
     finite = np.where(x == np.inf, largest if posinf is None else posinf, x)
     finite = np.where(x == -np.inf, -largest if neginf is None else neginf, finite)
-    return np.where(np.isnan(x), nan, finite)
+    return Traced(elementwise.convert(as_node(np.where(np.isnan(x), nan, finite)), x.dtype))
 
 
 @stands_in_for(np.full_like)

@@ -19,18 +19,23 @@ def _dtype(dtype: Any) -> DType | None:
     return None if dtype is None else dtypes.supported(dtype, "`dtype=`")
 
 
+def _lenient(a: Traced, axis: Axis) -> Axis:
+    """A ufunc's reduction lets 0 and -1 name the axis of an array that has none."""
+    return None if not a.ndim and axis in (0, -1) else axis
+
+
 def _total(
     kind: str, a: Traced, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Traced:
-    return Traced(reductions.total(kind, a.node, axis, keepdims, _dtype(dtype)))
+    return Traced(reductions.total(kind, a.node, _lenient(a, axis), keepdims, _dtype(dtype)))
 
 
 def _extreme(kind: str, a: Traced, axis: Axis = None, *, keepdims: bool = False) -> Traced:
-    return Traced(reductions.extreme(kind, a.node, axis, keepdims))
+    return Traced(reductions.extreme(kind, a.node, _lenient(a, axis), keepdims))
 
 
 def _truth(kind: str, a: Traced, axis: Axis = None, *, keepdims: bool = False) -> Traced:
-    return Traced(reductions.truth(kind, a.node, axis, keepdims))
+    return Traced(reductions.truth(kind, a.node, _lenient(a, axis), keepdims))
 
 
 def _along_first_axis(function: Any, array: Traced, axis: Axis = 0, **options: Any) -> Any:
@@ -103,12 +108,15 @@ def count_nonzero(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
 
 @stands_in_for(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Any:
-    magnitude = abs(x if dtypes.rank(x.dtype) else x.astype(float))
-    of_vectors = x.ndim == 1 if axis is None else np.size(axis) == 1
+    magnitude = abs(x if np.issubdtype(x.dtype, np.inexact) else x.astype(float))
+    axes = x.ndim if axis is None else np.size(axis)
+    if not 1 <= axes <= min(x.ndim, 2) and (axis is not None or ord is not None):
+        raise ValueError(f"np.linalg.norm cannot take {axes} of the axes of shape {x.shape}")
+    of_vectors = axes == 1
     if ord is None or ord == (2 if of_vectors else "fro"):
         return np.sqrt(np.square(magnitude).sum(axis, keepdims=keepdims))
     if of_vectors and ord in (1, np.inf):
-        return (np.sum if ord == 1 else np.max)(magnitude, axis, keepdims=keepdims)
+        return (np.max if ord != 1 and x.size else np.sum)(magnitude, axis, keepdims=keepdims)
     raise refusal(f"np.linalg.norm with ord={ord!r}", "Write it out with sum or max.")
 
 

@@ -7,15 +7,25 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gemmsmith.api.foreign import map_tree
+from gemmsmith.graph import elementwise
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.traced import Traced
-from gemmsmith.interop.torch.functions import FUNCTIONS, MAY_DO_NOTHING, NAMES
+from gemmsmith.interop.torch.functions import FUNCTIONS, IN_PLACE, layers, views
+from gemmsmith.interop.torch.functions.elementwise import DIVISIONS
+from gemmsmith.interop.torch.promotion import applied, converted
 from gemmsmith.interop.torch.tensors import torch_dtype
 
-_VIEWS = ("t", "transpose", "swapaxes", "squeeze", "unsqueeze")
+_MAY_DO_NOTHING = {
+    *(FUNCTIONS[method] for method in views.CASTS),
+    *(views.to, views.contiguous, views.positive, layers.dropout, layers.dropout_if),
+}
+"""Unless the dtype changes, PyTorch gives the tensor itself, which `no_grad` does not detach."""
+
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes NumPy's spellings too
 
 
 class Symbol:
@@ -48,18 +58,44 @@ class Symbol:
     def dtype(self) -> torch.dtype:
         return torch_dtype(self._traced.dtype)
 
+    def to(self, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Symbol):
+            args = args[0].device, args[0].dtype, *args[1:]
+        if len(args) > 2 and type(args[-2]) is type(args[-1]) is bool:
+            args, copy = args[:-1], args[-1]
+        device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+        if memory_format not in (None, torch.preserve_format):
+            raise refusal(f"a conversion to {memory_format}")
+        if device is not None and not _is_same_device(device, self.device):
+            raise refusal(f"a move from {self.device} to {device}")
+        return _apply(views.to, self, dtype, copy=copy)
+
+    def type_as(self, other: Any) -> Any:
+        return self.to(other.device, other.dtype)
+
+    def type(self, dtype: Any = None, non_blocking: bool = False) -> Any:
+        if isinstance(dtype, torch.dtype):
+            return self.to(dtype)
+        if dtype is None:
+            home = "torch" if self.is_cpu else f"torch.{self.device.type}"
+            return torch.empty(0, dtype=self.dtype, device="cpu").type().replace("torch", home)
+        return self.to(*_named_type(dtype))
+
     def __getattr__(self, name: str) -> Any:
-        if name in FUNCTIONS and name not in ("real", "imag"):
-            return partial(_apply, name, self)
-        if name.endswith("_") and name[:-1] in FUNCTIONS:
-            return partial(_update, name[:-1], self)
-        if name in ("T", "mT", "real", "imag", "ndim", "H", "mH", "itemsize"):
+        method = getattr(Tensor, name, None)
+        if method in FUNCTIONS:
+            return partial(_apply, FUNCTIONS[method], self)
+        if method in IN_PLACE:
+            return partial(_update, IN_PLACE[method], self)
+        if name in ("real", "imag"):
+            return _apply(getattr(views, name), self)
+        if name in ("T", "mT", "ndim", "H", "mH", "itemsize"):
             if name.endswith("H"):
                 return getattr(self.conj(), name.replace("H", "T"))
             return wrapped(getattr(self._as_operand(), name))
         if name == "astype":
-            return partial(_apply, "to", self)
-        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            return partial(_apply, Traced.astype, self)
+        if name.startswith("_") or method is None:
             raise AttributeError(f"a tensor has no attribute {name!r}")
         raise refusal(f"the tensor attribute .{name}")
 
@@ -67,21 +103,24 @@ class Symbol:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = NAMES.get(function.__name__, function.__name__)
-        if name == "detach":
-            return args[0].detach()
-        if name.endswith("_") and name[:-1] in FUNCTIONS:
-            return _update(name[:-1], *args, **(kwargs or {}))
-        if name not in FUNCTIONS:
-            raise refusal(f"torch's {function.__name__}")
         options = dict(kwargs or {})
-        if options.pop("inplace", False):
-            return _update(name, *args, **options)
-        return _apply(name, *args, **options)
+        if not args and "input" in options:
+            args = (options.pop("input"),)
+        if function is torch.detach:
+            return args[0].detach()
+        if function in IN_PLACE:
+            return _update(IN_PLACE[function], *args, **options)
+        if function not in FUNCTIONS:
+            raise refusal(_described(function))
+        if options.pop("out", None) is not None:
+            raise refusal(f"{_described(function)} with `out=`", "Use its result.")
+        how = _update if options.pop("inplace", False) else _apply
+        return how(FUNCTIONS[function], *args, **options)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        if method == "__call__" and ufunc.__name__ in FUNCTIONS and not options:
-            return _apply(ufunc.__name__, *inputs)
+        """The values are NumPy's, and the dtypes PyTorch's."""
+        if method == "__call__" and ufunc in elementwise.UFUNCS and not options:
+            return _apply(applied, ufunc, *inputs)
         return wrapped(getattr(ufunc, method)(*unwrapped(inputs), **unwrapped(options)))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -99,28 +138,52 @@ def unwrapped(tree: Any) -> Any:
     return map_tree(tree, lambda x: x._as_operand() if isinstance(x, Symbol) else x)
 
 
-def _apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    spelt = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes NumPy's spellings too
-    options = {spelt.get(key, key): value for key, value in unwrapped(kwargs).items()}
+def _described(function: Any) -> str:
+    """Another library's function goes by its full name, which may end like one of PyTorch's."""
+    if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        return f"the operator {function}"
+    home, name = getattr(function, "__module__", None) or "torch", function.__name__
+    return f"torch's {name}" if home.partition(".")[0] == "torch" else f"{home}.{name}"
+
+
+def _is_same_device(wanted: torch.device, own: torch.device) -> bool:
+    return wanted.type == own.type and (own.index is None or wanted.index in (None, own.index))
+
+
+def _named_type(kind: Any) -> tuple[str, torch.dtype]:
+    """The device and dtype of `torch.DoubleTensor` or its like, given as a class or by name."""
+    if kind in (Tensor, "torch.Tensor"):
+        return "cpu", torch.get_default_dtype()
+    known: Any
+    for known in torch._tensor_classes:
+        if kind in (known, f"{known.__module__}.{known.__name__}") and not known.is_sparse:
+            return "cuda" if known.is_cuda else "cpu", known.dtype
+    raise TypeError(f"{kind!r} is not a type of dense tensor")
+
+
+def _apply(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    options = {_KEYWORDS.get(key, key): value for key, value in unwrapped(kwargs).items()}
+    if function in DIVISIONS:
+        options["is_checked"] = all(x.is_cpu for x in args if isinstance(x, Symbol))
     try:
-        result = wrapped(FUNCTIONS[name](*unwrapped(args), **options))
+        result = wrapped(function(*unwrapped(args), **options))
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
         reason = str(error).rpartition("() ")[2]
-        raise refusal(f"torch's {name} with these arguments ({reason})") from None
-    if name in MAY_DO_NOTHING and result.dtype == args[0].dtype:
+        raise refusal(f"a PyTorch function with these arguments ({reason})") from None
+    if function in _MAY_DO_NOTHING and result.dtype == args[0].dtype and not kwargs.get("copy"):
         result._is_detached &= args[0]._is_detached
     return result
 
 
-def _update(name: str, symbol: Symbol, /, *args: Any, **kwargs: Any) -> Symbol:
-    result = _apply(name, symbol, *args, **kwargs)
-    if name in _VIEWS:
-        raise refusal(f"the tensor method .{name}_", f"Use .{name}, which gives a view.")
+def _update(function: Callable[..., Any], symbol: Symbol, /, *args: Any, **kwargs: Any) -> Symbol:
+    result = _apply(function, symbol, *args, **kwargs)
     if result._is_detached != symbol._is_detached:
         raise refusal("an update in place across `no_grad` or `detach`", "Make a new tensor.")
-    symbol._traced.overwrite(result._traced.node)
+    if not torch.can_cast(result.dtype, symbol.dtype):
+        raise TypeError(f"cannot store {result.dtype} values in place in a {symbol.dtype} tensor")
+    symbol._traced.overwrite(converted(result._traced, symbol._traced.dtype).node)
     return symbol
 
 
@@ -128,30 +191,34 @@ def _forwarded(name: str) -> Callable[..., Any]:
     return lambda self, *args: wrapped(getattr(self._as_operand(), name)(*unwrapped(args)))
 
 
-def _operator(name: str, how: str) -> Callable[..., Any]:
+def _operator(method: Any, how: str) -> Callable[..., Any]:
     def operate(self: Symbol, *other: Any) -> Any:
         operands = (*other, self) if how == "r" else (self, *other)
-        return (_update if how == "i" else _apply)(name, *operands)
+        return (_update if how == "i" else _apply)(FUNCTIONS[method], *operands)
 
     return operate
 
 
 for _name in ("getitem", "setitem", "len", "bool", "float", "int", "index", "array"):
     setattr(Symbol, f"__{_name}__", _forwarded(f"__{_name}__"))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "pos", "invert"):
-    setattr(Symbol, f"__{_name}__", _operator(NAMES.get(f"__{_name}__", _name), ""))
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
+    setattr(Symbol, f"__{_name}__", _operator(getattr(Tensor, _name), ""))
+for _name, _method, _hows in (
+    ("pos", Tensor.positive, ""),
+    ("invert", Tensor.bitwise_not, ""),
+    ("matmul", Tensor.matmul, "r"),  # `x @= w` makes a new tensor
+    ("add", Tensor.add, "ri"),
+    ("sub", Tensor.sub, "ri"),
+    ("mul", Tensor.mul, "ri"),
+    ("truediv", Tensor.div, "ri"),
+    ("floordiv", Tensor.floor_divide, "ri"),
+    ("mod", Tensor.remainder, "ri"),
+    ("pow", Tensor.pow, "ri"),
+    ("and", Tensor.bitwise_and, "ri"),
+    ("or", Tensor.bitwise_or, "ri"),
+    ("xor", Tensor.bitwise_xor, "ri"),
+    ("lshift", Tensor.bitwise_left_shift, "ri"),
+    ("rshift", Tensor.bitwise_right_shift, "ri"),
 ):
-    for _how in ("", "r", "i"):
-        setattr(Symbol, f"__{_how}{_name}__", _operator(NAMES.get(f"__{_name}__", _name), _how))
+    for _how in ("", *_hows):
+        setattr(Symbol, f"__{_how}{_name}__", _operator(_method, _how))

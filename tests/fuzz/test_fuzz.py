@@ -1,5 +1,6 @@
 import pytest
 
+from tests.fuzz import programs
 from tests.fuzz.cases import FAMILY, check
 
 
@@ -7,3 +8,8 @@ from tests.fuzz.cases import FAMILY, check
 def test_a_few_cases_of_a_family(family):
     for seed in range(family * FAMILY, family * FAMILY + 3):
         check(seed)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 47, 92])
+def test_a_pytorch_program(seed):
+    programs.check(seed, calls=2)

@@ -128,10 +128,10 @@ def source(rng):
 
 
 def outcome(model, run, seed, batch, is_recorded):
-    """All that a call gives or changes."""
+    """All that a call gives or changes. Now and then its arguments share their memory."""
     torch.manual_seed(seed)
     inputs = torch.randn(2, batch, WIDTH, WIDTH, dtype=torch.float64)
-    inputs = [inputs[0].clone(), inputs[1].clone().mT]
+    inputs = [x := inputs[0].clone(), (x if seed % 5 == 1 else inputs[1].clone()).mT]
     model.zero_grad()
     with torch.set_grad_enabled(is_recorded):
         results = run(*inputs)
@@ -146,11 +146,11 @@ def outcome(model, run, seed, batch, is_recorded):
     return results, inputs, dict(model.state_dict()), gradients
 
 
-def is_differentiable(model, batch):
+def is_differentiable(model, seed, batch):
     """A write may spoil what eager PyTorch has saved for its backward pass."""
     trial = copy.deepcopy(model)
     try:
-        outcome(trial, trial, 0, batch, True)
+        outcome(trial, trial, seed, batch, True)
     except RuntimeError:
         return False
     return True
@@ -176,9 +176,10 @@ def check(seed, calls=3):
         if seed % 4 == 3:
             stock.second.load_state_dict(fast.second.state_dict())
         batch = rng.choice([2, 2, 2, 1, 3])
-        is_recorded = wants_gradients and is_differentiable(stock, batch)
+        is_recorded = wants_gradients and is_differentiable(stock, seed + call, batch)
         found, wanted = (
-            outcome(*pair, call, batch, is_recorded) for pair in ((fast, run), (stock, stock))
+            outcome(*pair, seed + call, batch, is_recorded)
+            for pair in ((fast, run), (stock, stock))
         )
         torch.testing.assert_close(
             found, wanted, rtol=tolerance, atol=tolerance, msg=lambda text: f"{code}\n{text}"

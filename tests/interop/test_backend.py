@@ -183,6 +183,21 @@ def test_autocast_is_obeyed():
         torch.testing.assert_close(compiled(model)(x), model(x))
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_write_reaches_an_argument_that_overlaps(order):
+    def function(x, y):
+        x.mul_(2)
+        return y @ y
+
+    fast, values = compiled(function), torch.randn(4, 2)
+    for start in (None, 1)[::order]:
+        results = []
+        for f in (fast, function):
+            x = values.clone()
+            results.append(f(x[:2], x[2:].clone() if start is None else x[start : start + 2]))
+        torch.testing.assert_close(*results)
+
+
 def test_results_that_are_aliases_stay_so():
     def function(a):
         y = a @ a
@@ -194,10 +209,11 @@ def test_results_that_are_aliases_stay_so():
     torch.testing.assert_close(compiled(function)(a), function(a))
 
 
-def test_one_result_has_a_gradient_with_respect_to_another():
+def test_one_result_has_a_gradient_with_respect_to_another(names):
     a = torch.randn(4, 4, requires_grad=True)
     y, z = compiled(lambda a: ((y := a @ a), y * 3))(a)
     assert torch.autograd.grad(z.sum(), y)[0].unique().tolist() == [3]
+    assert names == ["fused_mm"]
 
 
 def test_results_stay_linked_across_writes_and_contexts():

@@ -6,6 +6,7 @@ each of the forward and backward passes. So an operator may run anywhere before 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,14 +22,7 @@ from gemmsmith.interop.torch.compiler import batches, regions, stages
 def compile_graph(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """What cannot be fused is left to PyTorch, as it is."""
     _remove_idle_dropout(module)
-    if (staged := stages.split(module)) is None:
-        return _compile_stage(module, examples)
-    stage: Any
-    for name, stage in list(staged.named_children()):
-        delattr(staged, name)  # Dynamo counts recompilations by function, so each needs its own
-        forward = fx.GraphModule(stage, stage.graph).forward
-        setattr(staged, name, torch.compile(forward, backend=_compile_stage))
-    return staged.forward
+    return stages.compiled(module, examples, _compile_stage)
 
 
 def _remove_idle_dropout(module: fx.GraphModule) -> None:
@@ -43,7 +37,24 @@ def _remove_idle_dropout(module: fx.GraphModule) -> None:
 
 
 def _compile_stage(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    return aot_autograd(fw_compiler=_compile_functional)(module, examples)
+    """AOTAutograd assumes that a written input overlaps the others as its example did."""
+    inputs: list[Any] = [
+        x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder")
+    ]
+    dense = [i for i, x in enumerate(inputs) if getattr(x, "layout", None) == torch.strided]
+    written = [i for i in dense if inputs[i]._version]
+
+    def overlap(arguments: Sequence[Any]) -> bool:
+        storages = {i: arguments[i].untyped_storage()._cdata for i in dense}
+        counts = Counter(storages.values())
+        return any(counts[storages[i]] > 1 for i in written)
+
+    if written and overlap(examples):
+        return module.forward
+    compiled = aot_autograd(fw_compiler=_compile_functional)(module, examples)
+    if not written:
+        return compiled
+    return lambda *arguments: (module if overlap(arguments) else compiled)(*arguments)
 
 
 def _compile_functional(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:

@@ -6,20 +6,66 @@ would have no gradient with respect to the earlier.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import fx
+from torch._guards import detect_fake_mode
 from torch.fx.passes.split_module import split_module
+from torch.utils._pytree import tree_map_only
+
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
-def split(module: fx.GraphModule) -> fx.GraphModule | None:
-    """A module that calls the stages in turn, or None if one stage serves."""
+def compiled(
+    module: fx.GraphModule, examples: Sequence[Any], compiler: Compiler
+) -> Callable[..., Any]:
+    """The program, with each stage compiled on its own."""
+    if (staged := _split(module)) is None:
+        return compiler(module, examples)
+    fake_mode: Any = detect_fake_mode(examples)
+    fakes = tree_map_only(torch.Tensor, fake_mode.from_tensor, list(examples))
+    with torch.set_grad_enabled(torch.is_grad_enabled()):  # a stage may change it for the next
+        _StageCompiler(staged, compiler, fake_mode).run(*fakes)
+    staged.recompile()
+    return staged.forward
+
+
+class _StageCompiler(fx.Interpreter):
+    """Runs the stages on fake tensors, which gives each the examples that it is compiled for."""
+
+    def __init__(self, module: fx.GraphModule, compiler: Compiler, fake_mode: Any) -> None:
+        super().__init__(module)
+        self._compiler, self._fake_mode = compiler, fake_mode
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        stage = self.fetch_attr(target)
+        output = stage.graph.output_node()
+        is_single = isinstance(output.args[0], fx.Node)
+        output.args = (tuple(output.all_input_nodes) if is_single else output.args[0] or (),)
+        stage.recompile()
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            run = self._compiler(stage, args)
+        delattr(self.module, target)
+        setattr(self.module, target, (lambda *given: run(*given)[0]) if is_single else run)
+        with self._fake_mode:
+            results = stage(*args)
+        return results[0] if is_single else results
+
+
+def _split(module: fx.GraphModule) -> fx.GraphModule | None:
+    """A module that calls the stages in turn, or None if one stage serves.
+
+    Sizes that depend on values cannot be handed from one stage to the next.
+    """
     returned = {
         id(x) for node in module.graph.output_node().all_input_nodes for x in _tracked(node)
     }
     stages: dict[fx.Node, int] = {}
     stage = 0
     made: set[int] = set()  # the results that this stage has made or written
-    unfinished: dict[fx.Node, int] = {}  # contexts such as autocast, with their remaining uses
+    unfinished: dict[fx.Node, int] = {}  # contexts and tuples, with their remaining uses
     for node in module.graph.nodes:
         if not node.op.startswith("call"):
             stages[node] = stage
@@ -32,9 +78,9 @@ def split(module: fx.GraphModule) -> fx.GraphModule | None:
         made |= written & returned
         for source in unfinished.keys() & node.all_input_nodes:
             unfinished[source] -= 1
-        if node.meta.get("example_value") is None:
+        if not isinstance(node.meta.get("example_value"), torch.Tensor | torch.SymInt):
             unfinished[node] = len(node.users)
-    if not stage:
+    if not stage or any("unbacked_bindings" in node.meta for node in module.graph.nodes):
         return None
     return split_module(module, module, stages.__getitem__, keep_original_order=True)
 

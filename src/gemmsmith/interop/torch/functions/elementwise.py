@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, special
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gemmsmith.graph import dtypes, elementwise
 from gemmsmith.graph.checks import NonZero
@@ -237,10 +238,17 @@ def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
     for given, is_beyond in bounds:
         bound = fitted(given, x.dtype)
         replaces = is_beyond(x, bound)
-        if not is_number(given) or math.isnan(given):
+        if not is_number(given) or (math.isnan(given) and (len(bounds) > 1 or _lone_nan_spreads())):
             replaces = replaces | np.isnan(bound)
         x = np.where(replaces, bound, x)
     return x
+
+
+@cache
+def _lone_nan_spreads() -> bool:
+    """Some versions of PyTorch ignore a number that is NaN if it is the only bound."""
+    with _disable_current_modes():
+        return math.isnan(torch.zeros((), device="cpu").clamp(max=math.nan))
 
 
 @stands_for(F.hardtanh)

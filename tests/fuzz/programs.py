@@ -106,7 +106,7 @@ class Layers(nn.Module):
         self.conv, self.norm = nn.Conv1d(WIDTH, WIDTH, 3, padding=1), nn.LayerNorm(WIDTH, 0.1)
         self.batch_norm, self.in_place = nn.BatchNorm1d(WIDTH, 0.1), nn.Hardsigmoid(inplace=True)
         self.register_buffer("memory", torch.randn(WIDTH, WIDTH))
-        self.settings, self.slope = {"scale": 0.5}, 0.25
+        self.settings, self.slope, self.returns_all = {"scale": 0.5}, 0.25, False
 
 
 def source(rng):
@@ -121,6 +121,7 @@ def source(rng):
             names.append(f"v{step}")
             line = f"{names[-1]} = {line}"
         lines.append(line)
+    lines.append(f"if self.returns_all: return {', '.join(names)}")
     lines.append(
         f"return {names[-1]}, {rng.choice(names[2:])} + {rng.choice(names)}, {rng.choice(names)}"
     )
@@ -149,6 +150,7 @@ def outcome(model, run, seed, batch, is_recorded):
 def is_differentiable(model, seed, batch):
     """A write may spoil what eager PyTorch has saved for its backward pass."""
     trial = copy.deepcopy(model)
+    trial.returns_all = True  # a compiled backward pass may visit what the results do not need
     try:
         outcome(trial, trial, seed, batch, True)
     except RuntimeError:

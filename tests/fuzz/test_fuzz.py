@@ -10,6 +10,6 @@ def test_a_few_cases_of_a_family(family):
         check(seed)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 47, 92])
+@pytest.mark.parametrize("seed", [0, 1, 2, 55, 92])
 def test_a_pytorch_program(seed):
     programs.check(seed, calls=2)

@@ -186,7 +186,7 @@ def test_autocast_is_obeyed():
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_write_reaches_an_argument_that_overlaps(order):
     def function(x, y):
-        x.mul_(2)
+        torch._foreach_mul_([x], 2)
         return y @ y
 
     fast, values = compiled(function), torch.randn(4, 2)
@@ -196,6 +196,17 @@ def test_a_write_reaches_an_argument_that_overlaps(order):
             x = values.clone()
             results.append(f(x[:2], x[2:].clone() if start is None else x[start : start + 2]))
         torch.testing.assert_close(*results)
+
+
+def test_a_write_to_a_list_of_tensors_has_a_gradient():
+    def function(x, w, bias):
+        y = F.linear(x, w, bias)
+        torch._foreach_mul_([y], -1)
+        return y + 1
+
+    x, w, bias = torch.randn(2, 3, 4), torch.randn(4, 4, requires_grad=True), torch.randn(4)
+    results = (f(x, w, bias).sum() for f in (compiled(function), function))
+    torch.testing.assert_close(*(torch.autograd.grad(y, w) for y in results))
 
 
 def test_results_that_are_aliases_stay_so():

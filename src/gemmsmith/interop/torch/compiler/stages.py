@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx.passes.split_module import split_module
 from torch.utils._pytree import tree_map_only
@@ -49,7 +50,7 @@ class _StageCompiler(fx.Interpreter):
             run = self._compiler(stage, args)
         delattr(self.module, target)
         setattr(self.module, target, (lambda *given: run(*given)[0]) if is_single else run)
-        with self._fake_mode:
+        with self._fake_mode, enable_python_dispatcher():
             results = stage(*args)
         return results[0] if is_single else results
 

@@ -1,0 +1,58 @@
+"""Covers the writes in place that AOTAutograd gets wrong when it turns them into new values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+from torch._guards import TracingContext
+
+_TO_LISTS = {
+    function
+    for name, function in vars(torch).items()
+    if name.startswith("_foreach_") and name.endswith("_")
+}
+
+
+def remove_idle_dropout(module: fx.GraphModule) -> None:
+    """It gives the tensor itself. AOTAutograd would make a copy, which later writes would miss."""
+    for node in list(module.graph.nodes):
+        if node.target is F.dropout or node.target is torch.dropout:
+            given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+            if given.get("training", given.get("train")) is False or given.get("p") == 0:
+                node.replace_all_uses_with(given["input"])
+                module.graph.erase_node(node)
+    module.recompile()
+
+
+def loses_a_gradient(module: fx.GraphModule) -> bool:
+    """Its backward pass can skip a `torch._foreach_mul_`, or the like, of computed tensors."""
+    return any(
+        getattr(source.meta.get("example_value"), "grad_fn", None) is not None
+        for node in module.graph.nodes
+        if node.target in _TO_LISTS
+        for source in node.all_input_nodes
+    )
+
+
+def guarded(
+    compiled: Callable[..., Any], module: fx.GraphModule, examples: Sequence[Any]
+) -> Callable[..., Any]:
+    """What has just been compiled, unless it writes to its arguments and they may overlap.
+
+    AOTAutograd takes them to overlap as the examples do, and has no guard against a change.
+    """
+    metadata: Any = TracingContext.get().fw_metadata
+    if not any(argument.mutates_data for argument in metadata.input_info):
+        return compiled
+    dense = [i for i, x in enumerate(examples) if getattr(x, "layout", None) == torch.strided]
+
+    def share_storage(arguments: Sequence[Any]) -> bool:
+        return len({arguments[i].untyped_storage()._cdata for i in dense}) < len(dense)
+
+    if share_storage(examples):
+        return module.forward
+    return lambda *arguments: (module if share_storage(arguments) else compiled)(*arguments)

@@ -1,4 +1,4 @@
-"""all-MiniLM-L6-v2 with packed weights and fused layers, checked against eager PyTorch.
+"""all-MiniLM-L6-v2 with optimised and fused layers, checked against eager PyTorch.
 
 The first run downloads the model (90 MB) from Hugging Face.
 """

@@ -13,12 +13,12 @@ from gemmsmith.cpu import sweeps
 from gemmsmith.cpu.sweeps import EachRow, Finish
 from gemmsmith.ir import Int, Span, Value, blocks, loop, when
 from gemmsmith.kernel.blockwise import by_blocks
-from gemmsmith.kernel.epilogue import Downwards, Epilogue, Fragment
+from gemmsmith.kernel.epilogue import Epilogue, Fragment
 from gemmsmith.kernel.matrices import Matrix, is_fixed
 from gemmsmith.kernel.prefixes import scan_row
 from gemmsmith.kernel.program import SCANS, Program, Reduction, Sweep
 from gemmsmith.kernel.reducers import REDUCERS, Piece
-from gemmsmith.kernel.selections import Top, take
+from gemmsmith.kernel.selections import Top, scatter, take
 
 _LONGEST_PIECE = 2048
 """Reducers add up a piece in its own precision, so this bounds their rounding error."""
@@ -99,7 +99,7 @@ def drain(
 
     def row(i: Int) -> _Row:
         index = place.rows.start + i
-        downwards = place.down and Downwards(
+        downwards = place.down and _Downwards(
             [state.at(place.down.number, place.columns.start) for state in states],
             index,
             ir.as_value(index == place.down.span.start),
@@ -143,6 +143,19 @@ def _sweep_together(sink: Sink, each_row: EachRow, first: Int, stop: Int) -> Non
     (sweeps.by_halves if halves else sweeps.masked)(each_row, sink.lanes, edge)
 
 
+class _Downwards(NamedTuple):
+    """For reductions down the columns: their states, this row's index, and if it is their first."""
+
+    states: Sequence[Matrix]
+    row: Int
+    is_first: Value
+
+    def absorb(self, kind: str, fields: Sequence[int], value: Value, fragment: Fragment) -> None:
+        reducer, kept = REDUCERS[kind], [self.states[field] for field in fields]
+        state = reducer.of_value(value, self.row)
+        reducer.absorb(state, kept, self.is_first, fragment.column, fragment.count)
+
+
 @dataclass(frozen=True)
 class _Row:
     """Generates the epilogue of one row of a strip."""
@@ -150,7 +163,7 @@ class _Row:
     sink: Sink
     buffers: Sequence[Matrix]
     place: Place
-    downwards: Downwards | None
+    downwards: _Downwards | None
 
     def run(self, done: Int) -> None:
         program, columns, across = self.sink.program, self.place.columns, self.place.across
@@ -218,6 +231,8 @@ class _Row:
             scan_row(values, state[0], size, "exclusive" in kind, "reverse" in kind)
         elif kind == "take":
             take(piece, indices[0], state[0], size)
+        elif kind == "scatter":
+            scatter(piece, indices[0], state[0], size, begins)
         elif kind in REDUCERS:
             with blocks(columns, _LONGEST_PIECE) as part:
                 piece = Piece(values.at(0, part.start - columns.start), part, piece.lanes)

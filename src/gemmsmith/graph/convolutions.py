@@ -11,8 +11,9 @@ from gemmsmith.graph import products, views
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.errors import at_least
-from gemmsmith.graph.nodes import Node, Shape, constant, in_order, node
+from gemmsmith.graph.nodes import Node, Shape, in_order, node
 from gemmsmith.graph.products import Product
+from gemmsmith.graph.rounding import rounded
 
 Kind = Literal["forward", "input", "weight"]
 
@@ -89,12 +90,20 @@ def convolve(
     shape = {"forward": output, "input": (batch, channels, *sizes), "weight": filter}[kind]
     summed = products.summed_in(dtype)
     if all(arg.size for arg in args):
-        args = args[: 2 if how.algorithm else None]
+        args = [rounded(x) for x in args[: 2 if how.algorithm else None]]
         result = node("conv", args, shape, summed, Convolution(kind, slides, groups, *how[:3]))
     else:
-        result = views.broadcast_to(constant(0, summed), shape)
+        result = views.filled(0, shape, summed, *args[:2])
     result = convert(result, dtype)
     return views.squeeze(result, 0) if is_single and kind != "weight" else result
+
+
+def depth(kind: Kind, filter: Shape, second: Shape, options: Options) -> int:
+    """The most terms that a sum can have, given the shape of the `second` argument."""
+    groups = checked_groups(filter, options.groups)
+    if kind == "weight":  # one for each of dy's pixels
+        return math.prod(second) // max(filter[0], 1)
+    return (filter[1] if kind == "forward" else filter[0] // groups) * math.prod(filter[2:])
 
 
 def checked_groups(filter: Shape, groups: Any) -> int:

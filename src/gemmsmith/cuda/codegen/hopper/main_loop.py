@@ -1,0 +1,115 @@
+"""A block's first warpgroup is the producer, which only loads. The others multiply and finish.
+
+The producer runs ahead through the ring of stages, on into the next tile while the consumers are
+in their epilogue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gemmsmith import ir
+from gemmsmith.cuda.codegen import warps
+from gemmsmith.cuda.codegen.hopper import tma
+from gemmsmith.cuda.codegen.hopper.config import (
+    LINE_BYTES,
+    SLAB_ROWS,
+    WARP_ROWS,
+    HopperConfig,
+)
+from gemmsmith.cuda.codegen.hopper.epilogue import TileEpilogue, WarpMemory
+from gemmsmith.cuda.codegen.hopper.loads import TileLoad
+from gemmsmith.cuda.codegen.hopper.pipeline import Pipeline
+from gemmsmith.cuda.codegen.hopper.scheduler import Scheduler, Tile
+from gemmsmith.cuda.codegen.hopper.wgmma import Accumulator
+from gemmsmith.cuda.codegen.sinks import Source
+from gemmsmith.ir import I32, Value, gpu
+
+
+def main_loop(config: HopperConfig, maps: Sequence[Value], words: Sequence[Value]) -> None:
+    shared, warp, scheduler = gpu.shared_memory(), warps.warp_number(), Scheduler(config)
+    with ir.when(warp == 3), ir.when(warps.is_elected()):
+        for map in maps:
+            tma.prefetch_map(map)
+    pipeline = Pipeline(shared, config.shared, config.tiling)
+    pipeline.initialise()
+    warps.follow_previous_kernel()
+    registers = config.tiling.consumers > 1 and config.tiling.registers  # else all have plenty
+    # In this order ptxas puts the producer first, so the first load waits for no distant code.
+    with ir.branch(warp >= 4) as (consumer, producer):
+        with consumer:
+            if registers:
+                gpu.instruction("setmaxnreg.inc.sync.aligned.u32", str(registers[1]))
+            memory = WarpMemory(config, shared, warp - 4, scheduler.place[1])
+            epilogue = partial(TileEpilogue, config, maps, words, memory)
+            _consume(config, pipeline, scheduler, warp - 4, epilogue)
+        with producer:
+            if registers:
+                gpu.instruction("setmaxnreg.dec.sync.aligned.u32", str(registers[0]))
+            with ir.when(warp == 0), ir.when(warps.is_elected()):
+                _produce(config, maps, pipeline, scheduler)
+
+
+def _produce(
+    config: HopperConfig, maps: Sequence[Value], pipeline: Pipeline, scheduler: Scheduler
+) -> None:
+    """Blocks in one row of the cluster share A, and those in one column share B."""
+    (down, across), (row, column) = config.tiling.cluster, scheduler.place
+    same_row = sum(1 << i * down for i in range(across)) << row
+    same_column = ((1 << down) - 1) << column * down
+    with scheduler.tiles() as tile:
+        for product in config.passes:
+            loads = [TileLoad(product.a, maps, tile, tile.row, column, same_row)]
+            loads += [TileLoad(b, maps, tile, tile.column, row, same_column) for b in product.bs]
+            nbytes = sum(load.nbytes for load in loads)
+            with ir.loop(tile.steps(product)) as step, pipeline.empty_stage(nbytes) as stage:
+                for load, offset in zip(loads, product.offsets, strict=False):
+                    load.start(stage.address + offset, step, stage.full)
+    warps.let_next_kernel_start(ir.as_value(config.overlaps_next) != 0)
+    pipeline.drain()
+
+
+def _consume(
+    config: HopperConfig,
+    pipeline: Pipeline,
+    scheduler: Scheduler,
+    warp: Value,
+    begin_epilogue: Callable[[Tile, Value], TileEpilogue],
+) -> None:
+    tiling, consumer = config.tiling, warp >> 2
+    takes_turns = tiling.is_pingpong
+    top = ir.constant(0, I32) if takes_turns else consumer * (tiling.slabs * SLAB_ROWS)
+    steps = ir.as_value(sum(product.steps for product in config.passes)).to(I32)
+    if takes_turns:
+        pipeline.skip(consumer * steps)
+    with scheduler.tiles(consumer, 2) if takes_turns else scheduler.tiles() as tile:
+        epilogue = begin_epilogue(tile, tile.row + top + (warp & 3) * WARP_ROWS)
+        accumulators = [Accumulator(product, tiling.slabs) for product in config.passes]
+        if takes_turns:
+            pipeline.wait_for_turn(consumer, tile.round)
+        for product, accumulator in zip(config.passes, accumulators, strict=True):
+            a, b = top * LINE_BYTES, product.a.nbytes
+            with pipeline.filled_stage() as stage:
+                accumulator.multiply(stage + a, stage + b, adds=False)
+            with ir.loop(1, tile.steps(product)), pipeline.filled_stage() as stage:
+                accumulator.multiply(stage + a, stage + b, adds=True)
+                accumulator.wait(pending=1)
+                pipeline.release_previous()
+            if takes_turns and accumulator is accumulators[-1]:
+                pipeline.pass_turn(consumer)
+            accumulator.wait(pending=0)
+            pipeline.release_previous()
+        if takes_turns:
+            pipeline.skip(steps)
+        epilogue.take(partial(_planes, config, accumulators))
+    tma.wait_for_stores(but=0)
+
+
+def _planes(config: HopperConfig, accumulators: Sequence[Accumulator], slab: int) -> list[Source]:
+    sources = {
+        plane: partial(accumulator.fragment, slab, term)
+        for product, accumulator in zip(config.passes, accumulators, strict=True)
+        for term, plane in enumerate(product.planes)
+    }
+    return [sources[plane] for plane in sorted(sources)]

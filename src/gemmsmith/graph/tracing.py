@@ -94,6 +94,12 @@ def device_of(x: Node) -> str:
     return max((str(getattr(array, "device", "cpu")) for array in sources), default="cpu")
 
 
+def device_of_call() -> str:
+    """Where the kernels would run, and their results would be."""
+    _, arrays = _current.get()
+    return max((str(getattr(array, "device", "cpu")) for array in arrays), default="cpu")
+
+
 def _last_end(node: Node, arrays: Sequence[Any], length: int | None = None) -> int:
     ends = np.asarray(arrays[node.detail]) if node.op == "input" else evaluate([node], arrays)[0]
     if len(ends) and ends[0] < 0:

@@ -14,7 +14,7 @@ from gemmsmith.graph import elementwise
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.traced import Traced
-from gemmsmith.graph.tracing import device_of
+from gemmsmith.graph.tracing import device_of, device_of_call
 from gemmsmith.interop.torch.functions import FUNCTIONS, IN_PLACE, layers, views
 from gemmsmith.interop.torch.functions.elementwise import DIVISIONS
 from gemmsmith.interop.torch.promotion import applied, converted
@@ -69,7 +69,8 @@ class Symbol:
         device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
         if memory_format not in (None, torch.preserve_format):
             raise refusal(f"a conversion to {memory_format}")
-        if device is not None and not _is_same_device(device, self.device):
+        is_move = device is not None and not _is_same_device(device, torch.device(device_of_call()))
+        if is_move and not _is_same_device(device, self.device):
             raise refusal(f"a move from {self.device} to {device}")
         return _apply(views.to, self, dtype, copy=copy)
 
@@ -167,7 +168,7 @@ def _named_type(kind: Any) -> tuple[str, torch.dtype]:
 def _apply(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     options = {_KEYWORDS.get(key, key): value for key, value in unwrapped(kwargs).items()}
     if function in DIVISIONS:
-        options["is_checked"] = all(x.is_cpu for x in args if isinstance(x, Symbol))
+        options["is_checked"] = device_of_call() == "cpu"
     try:
         result = wrapped(function(*unwrapped(args), **options))
     except TypeError as error:

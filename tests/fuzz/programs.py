@@ -42,7 +42,7 @@ FOLLOWERS = [
     "{a}.masked_fill({b} > 0.123, 2)",
     "self.norm({a})",
     "self.batch_norm({a})",
-    "F.dropout({a}, 0.5, self.training)",
+    "F.dropout({a}, 1.0, self.training)",  # a compiled graph draws other random numbers
     "{a}.clone()",
     "{a}.sin()",
     "torch.ops.fuzz.tanh({a})",

@@ -25,8 +25,7 @@ def compile_graph(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[.
 
 
 def _compile_stage(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    compiled = aot_autograd(fw_compiler=_compile_functional)(module, examples)
-    return writes.guarded(compiled, module, examples)
+    return writes.guarded(aot_autograd(fw_compiler=_compile_functional), module, examples)
 
 
 def _compile_functional(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:

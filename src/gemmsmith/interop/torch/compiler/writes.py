@@ -39,20 +39,31 @@ def loses_a_gradient(module: fx.GraphModule) -> bool:
 
 
 def guarded(
-    compiled: Callable[..., Any], module: fx.GraphModule, examples: Sequence[Any]
+    compiler: Callable[..., Callable[..., Any]], module: fx.GraphModule, examples: Sequence[Any]
 ) -> Callable[..., Any]:
-    """What has just been compiled, unless it writes to its arguments and they may overlap.
+    """The compiled graph, for all calls but those that write to arguments which may overlap.
 
-    AOTAutograd takes them to overlap as the examples do, and has no guard against a change.
+    AOTAutograd takes them to overlap as the examples do, and has no guard against a change. If
+    the examples do overlap, it can fail on symbolic sizes.
     """
-    metadata: Any = TracingContext.get().fw_metadata
-    if not any(argument.mutates_data for argument in metadata.input_info):
-        return compiled
     dense = [i for i, x in enumerate(examples) if getattr(x, "layout", None) == torch.strided]
 
     def share_storage(arguments: Sequence[Any]) -> bool:
         return len({arguments[i].untyped_storage()._cdata for i in dense}) < len(dense)
 
+    if share_storage(examples) and _seems_to_write(module):
+        return module.forward
+    compiled = compiler(module, examples)
+    metadata: Any = TracingContext.get().fw_metadata
+    if not any(argument.mutates_data for argument in metadata.input_info):
+        return compiled
     if share_storage(examples):
         return module.forward
     return lambda *arguments: (module if share_storage(arguments) else compiled)(*arguments)
+
+
+def _seems_to_write(module: fx.GraphModule) -> bool:
+    """From what Dynamo saw of its arguments. Only AOTAutograd finds every write."""
+    inputs = (x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder"))
+    has_new_version = any(getattr(x, "_version", 0) for x in inputs)
+    return has_new_version or any(node.target in _TO_LISTS for node in module.graph.nodes)

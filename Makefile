@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 HAS_GPU := $(shell command -v nvidia-smi)
 
-.PHONY: demo test test-gpu sanitize lint bench bench-gpu sweep sweep-gpu bench-models cute
+.PHONY: demo test test-slow test-gpu sanitize lint bench bench-gpu sweep sweep-gpu bench-models cute
 
 demo: .venv/$(if $(HAS_GPU),gpu,examples).stamp
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses 2
+
+test-slow: .venv/dev.stamp
+	$(BIN)/python -m tests.interop.samples
+	$(BIN)/python -m tests.fuzz.cases 0 3000
+	$(BIN)/python -m tests.fuzz.programs 0 200
+	$(BIN)/python -m tests.fuzz.states 0 1000
 
 GPU_TESTS = $(BIN)/python -m pytest -m gpu --numprocesses 8
 

@@ -5,6 +5,7 @@ import shutil
 import signal
 import tempfile
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # An example may have to compile a kernel, so its time says nothing.
@@ -29,3 +30,13 @@ def pytest_configure(config):
     folder = tempfile.mkdtemp(prefix="gemmsmith-tests-")
     os.environ["GEMMSMITH_CACHE_DIR"] = folder
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The graph of each trace that a call makes."""
+    from gemmsmith.api import calls
+
+    made, trace = [], calls.trace
+    monkeypatch.setattr(calls, "trace", lambda *args: made.append(trace(*args)) or made[-1])
+    return made

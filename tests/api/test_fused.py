@@ -61,17 +61,11 @@ def test_equal_numbers_of_different_kinds_are_told_apart():
         assert_identical(np.signbit(result), np.signbit(x * number))
 
 
-def test_it_is_traced_once_for_each_shape():
-    traces = []
-
-    @gs.fuse
-    def fused(x, w, scale):
-        traces.append(x.shape)
-        return x @ w * scale
-
+def test_it_is_traced_once_for_each_shape(traces):
+    fused = gs.fuse(lambda x, w, scale: x @ w * scale)
     for x in (X, X + 1, X[:12], X):
         assert_identical(fused(x, W, float("2")), x @ W * 2)
-    assert traces == [(13, 9), (12, 9)]
+    assert [graph.inputs[0].shape for graph in traces] == [(13, 9), (12, 9)]
 
 
 @pytest.mark.parametrize("mapping", [dict, OrderedDict])

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.fuzz import programs
+from tests.fuzz import programs, states
 from tests.fuzz.cases import FAMILY, check
 
 
@@ -13,3 +13,8 @@ def test_a_few_cases_of_a_family(family):
 @pytest.mark.parametrize("seed", [0, 1, 2, 55, 92])
 def test_a_pytorch_program(seed):
     programs.check(seed, calls=2)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_function_of_changing_state(seed):
+    states.check(seed)

@@ -11,7 +11,7 @@ from tests.api.layouts import unwritten
 from tests.support import assert_identical, whole_numbers
 
 X, W, BIAS = whole_numbers(13, 9), whole_numbers(9, 19), whole_numbers(19)
-SCALE, PACKED = np.array(2.0), gs.pack(W.T)
+PACKED = gs.pack(W.T)
 
 REFUSED = [
     (lambda z: np.sort(z), "np.sort"),
@@ -35,7 +35,6 @@ REFUSED = [
     (lambda z: BIAS * z, "not passed as an argument"),
     (lambda z: z @ PACKED, "not passed as an argument"),
     (lambda z: gs.matmul(z, W.T), "not passed as an argument"),
-    (lambda z: z * SCALE, "not passed as an argument"),
 ]
 
 
@@ -48,9 +47,8 @@ def test_refusals(step, cause):
     assert cause in operation + way_out
     assert __file__ in place
     assert np.isnan(out).all()
-    if "SCALE" not in step.__code__.co_names:  # found after tracing, so blamed on the call
-        assert place.endswith(f"line {step.__code__.co_firstlineno}")
-        assert "lambda z:" in source
+    assert place.endswith(f"line {step.__code__.co_firstlineno}")
+    assert "lambda z:" in source
 
 
 def test_a_fusion_error_is_a_type_error():

@@ -95,8 +95,8 @@ def test_the_gradient_of_many_indices_is_scattered(shape, axis, picks, dtype):
     taken = (*shape[:axis], picks, *shape[axis + 1 :])
     indices = torch.randint(shape[axis], taken, generator=generator)
     g = torch.randint(-3, 4, taken, generator=generator).to(dtype)
-    y = gs.fuse(lambda x, indices: x.gather(axis, indices))(x, indices)
     with gs.Handle() as handle:
+        y = gs.fuse(lambda x, indices: x.gather(axis, indices))(x, indices)
         found = torch.autograd.grad(y, x, g)
     assert "scatter along rows" in str(handle.last_operation)
     torch.testing.assert_close(found, torch.autograd.grad(x.gather(axis, indices), x, g))
@@ -118,8 +118,8 @@ def test_second_derivatives_through_a_scatter(provider):
 
 def test_the_gradient_of_a_sparse_slice_takes_two_kernels():
     (x,) = leaves((9000,))
-    y = gs.fuse(lambda x: x[8000::-3000])(x)
     with gs.Handle() as handle:
+        y = gs.fuse(lambda x: x[8000::-3000])(x)
         (found,) = torch.autograd.grad(y.sum(), x)
     assert "2 kernels" in str(handle.last_operation)
     assert found.nonzero()[:, 0].tolist() == [2000, 5000, 8000]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator, MutableMapping, MutableSequence
-from types import MethodType
+from collections.abc import Iterator
+from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,15 +17,22 @@ from gemmsmith.api.packed import Packed
 from gemmsmith.api.panels import Panels
 from gemmsmith.api.planar import Planar
 from gemmsmith.api.quantized import Quantized
+from gemmsmith.graph.purity import is_constant
 from gemmsmith.graph.traced import Traced
 
-_BY_EQUALITY = (type(None), bool, int, str, bytes, range, type, np.dtype, MethodType)
+_BY_EQUALITY = (type(None), bool, int, str, bytes, range, type, np.dtype)
 _BY_SPELLING = (float, complex, np.generic, slice)  # 0.0 equals -0.0, and NaN equals nothing
+_BY_IDENTITY = (FunctionType, partial)
 _DICTIONARIES = (dict, OrderedDict)
+_OPERANDS = (Packed, Panels, Filter, Quantized, Planar)
 
 
 class InsideTrace(Exception):
     """An argument is traced, so the call is part of a larger fused function."""
+
+
+class Opaque:
+    """The key of any object that could change. It has no proof, so its call is always traced."""
 
 
 class Travelling(NamedTuple):
@@ -39,6 +47,8 @@ def describe(value: Any, arrays: list[Any]) -> object:
     if kind is np.ndarray and value.dtype.isnative:
         arrays.append(value)
         return value.shape, value.strides, value.dtype
+    if kind is Traced:
+        raise InsideTrace
     if kind is Packed:
         key, own = value._description
         arrays += own
@@ -60,8 +70,6 @@ def describe(value: Any, arrays: list[Any]) -> object:
         return kind, value
     if isinstance(value, _BY_SPELLING):
         return kind, value.tobytes() if isinstance(value, np.generic) else repr(value)
-    if isinstance(value, Traced):
-        raise InsideTrace
     refuse_foreign(value)
     if isinstance(value, np.matrix):
         raise TypeError("np.matrix gives `*` another meaning; convert it with np.asarray")
@@ -70,12 +78,8 @@ def describe(value: Any, arrays: list[Any]) -> object:
         return array.device, array.library, array.shape, array.strides, array.dtype
     if is_array_like(value):
         return describe(as_array(value, f"array argument {len(arrays) + 1}"), arrays)
-    if isinstance(value, set | frozenset):
-        return kind, frozenset(value)
-    if isinstance(value, MutableMapping | MutableSequence):  # passed as it is, but it may change
-        contents = dict(value) if isinstance(value, MutableMapping) else list(value)
-        return _Itself(value), describe(contents, [])
-    return _Itself(value)
+    is_lasting = kind in _BY_IDENTITY or hasattr(kind, "_subject") or is_constant(value)
+    return (kind, value) if is_lasting else Opaque
 
 
 def substitute(value: Any, arrays: Iterator[Any]) -> Any:
@@ -85,7 +89,7 @@ def substitute(value: Any, arrays: Iterator[Any]) -> Any:
         return substitute(value._content, arrays)
     if kind is Filter:
         values, laid_out = substitute((value.values, value.laid_out), arrays)
-        return None if values is None else TracedFilter(values, laid_out, value.groups)
+        return TracedFilter(values, laid_out, value.groups)
     if kind is Quantized:
         return value._with(substitute(value._parts, arrays))
     if kind is Planar:
@@ -100,7 +104,7 @@ def substitute(value: Any, arrays: Iterator[Any]) -> Any:
 def travellers(value: Any) -> list[Any]:
     """The arrays of the operands that live on the host, but go with those of any device."""
     found: list[Any] = []
-    if type(value) in (Packed, Panels, Filter, Quantized, Planar, Travelling):
+    if type(value) in (*_OPERANDS, Travelling):
         describe(value, found)
     elif _is_sequence(value) or type(value) in _DICTIONARIES:
         items = value.values() if isinstance(value, dict) else value
@@ -112,16 +116,19 @@ def _is_sequence(value: Any) -> bool:
     return type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make"))
 
 
-class _Itself:
-    """Equal only for the very same object, which it keeps alive so that none can take its place."""
+def values_in(value: Any) -> Iterator[Any]:
+    """All that is not an array, with the types of the containers and the keys of dictionaries."""
+    kind = type(value)
+    if _is_sequence(value) or kind in _DICTIONARIES:
+        yield kind
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from values_in(item)
+    elif not (kind in _OPERANDS or is_array_like(value) or is_on_gpu(value)):
+        yield value
 
-    __slots__ = ("value",)
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is _Itself and other.value is self.value
+def contents(value: Any) -> list[Any]:
+    """Every object inside its lists and dictionaries, in order."""
+    if type(value) in _DICTIONARIES:
+        value = [*value, *value.values()]
+    return [x for item in value for x in (item, *contents(item))] if _is_sequence(value) else []

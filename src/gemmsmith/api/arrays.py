@@ -57,7 +57,7 @@ def is_on_gpu(value: Any) -> bool:
         return False
     if hasattr(type(value), "__dlpack_device__"):
         return value.__dlpack_device__()[0] in _GPU_MEMORY
-    return hasattr(value, "__cuda_array_interface__")
+    return hasattr(value, "__cuda_array_interface__") and not isinstance(value, type)
 
 
 def footprint(array: Any) -> Array:

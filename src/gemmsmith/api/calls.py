@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +14,8 @@ from gemmsmith.api.outputs import Outputs, check_writable, collected, one_result
 from gemmsmith.api.programs import NativeProgram, ReferenceProgram
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import in_order
+from gemmsmith.graph.purity import Proof
 from gemmsmith.graph.trace import Graph, trace
-from gemmsmith.graph.watch import Watch
 
 if TYPE_CHECKING:
     from gemmsmith.api.device_programs import DeviceProgram
@@ -24,27 +23,40 @@ if TYPE_CHECKING:
     Program = NativeProgram | ReferenceProgram | DeviceProgram
 
 
+def traced(
+    function: Callable[..., Any],
+    name: str,
+    given: tuple[tuple[Any, ...], dict[str, Any]],
+    arrays: list[Any],
+    like: Graph | None = None,
+) -> Graph:
+    """`arrays` are those of the arguments."""
+
+    def on_arrays(*traced: Any) -> Any:
+        args, kwargs = arguments.substitute(given, iter(traced))
+        return function(*args, **kwargs)
+
+    for number, array in enumerate(() if like else arrays, 1):
+        dtypes.supported(array.dtype, f"array argument {number} of {name}")
+    return trace(on_arrays, arrays, name, like)
+
+
 class Call:
-    """Serves every call whose arguments have the same description, for as long as it `is_fresh`."""
+    """Serves every call whose arguments have the same description, and whose graph is the same.
+
+    While it `is_fresh`, that is known without a trace.
+    """
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        graph: Graph,
         name: str,
         given: tuple[tuple[Any, ...], dict[str, Any]],
         arrays: list[Any],
         outs: Outputs | None,
         settings: Settings,
     ) -> None:
-        def on_arrays(*traced: Any) -> Any:
-            args, kwargs = arguments.substitute(given, iter(traced))
-            return function(*args, **kwargs)
-
-        for number, array in enumerate(arrays, 1):
-            dtypes.supported(array.dtype, f"array argument {number} of {name}")
-        graph = trace(on_arrays, arrays, name)
-        self._watch = Watch([function, arguments.substitute(given, itertools.repeat(None))])
-        self._watch.refuse_arrays_among(graph.findings.scalar_arrays)
+        self.proof: Proof | None = None
         self.graph = one_result_for_each_array(graph, outs)
         self._name = name
         self._settings = settings
@@ -79,8 +91,9 @@ class Call:
         return NativeProgram(self._name, graph, arrays, written, self._settings, staged)
 
     def is_fresh(self, arrays: list[Any]) -> bool:
-        findings = self.graph.findings
-        return self._watch.unchanged() and (not findings.ends or findings.hold_for(arrays))
+        proof, findings = self.proof, self.graph.findings
+        is_pure = proof is not None and proof.hold()
+        return is_pure and (not findings.ends or findings.hold_for(arrays))
 
     def run(self, handle: Handle, arrays: list[Any]) -> Any:
         results = self.program.run(handle, arrays, None)

@@ -60,7 +60,7 @@ def _run(kind: Kind, a: Any, b: Any, shape: Shape, options: dict[str, Any]) -> A
 
 
 def _concrete(option: Any) -> Any:
-    option = option.tolist() if isinstance(option, np.ndarray) else option
+    option = option.tolist() if type(option) is np.ndarray else option
     return tuple(option) if isinstance(option, list | tuple | range) else option
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from gemmsmith.api.arguments import InsideTrace, describe
-from gemmsmith.api.calls import Call
+from gemmsmith.api.arguments import InsideTrace, contents, describe, values_in
+from gemmsmith.api.calls import Call, traced
 from gemmsmith.api.foreign import Foreign, adapter_among, adapter_of
 from gemmsmith.api.handle import Handle, Settings, active, current
 from gemmsmith.api.outputs import Outputs
@@ -20,25 +21,26 @@ from gemmsmith.api.tuner import tune
 from gemmsmith.cpu import targets
 from gemmsmith.cuda import targets as gpu_targets
 from gemmsmith.graph.errors import FusionError, refusal
+from gemmsmith.graph.purity import proved
 
-MOST_CALLS = 1024
-"""How many traces a function keeps. The oldest goes first; its kernels stay compiled."""
+MOST_CALLS = 2048
+"""A function keeps so many entries, two for each trace. The oldest goes first, but not its code."""
 
 
 class Fused:
     """A function compiled by `fuse`. Call it as the original, with `out=` if you wish."""
 
     __module__ = "gemmsmith"
+    _subject: Callable[..., Any] | None = None  # the user's function; our own operations have none
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not callable(fn):
             raise TypeError(f"fuse takes a function, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
-        self._function = fn
+        self._function = self._subject = fn
         self._name = getattr(fn, "__name__", type(fn).__name__)
         self._calls: dict[object, Call] = {}
-        self._is_ours = False  # one of the library's operations, and not a user's function
-        self._for_tensors: Fused | None = None
+        self._for_tensors: dict[object, Fused] = {}  # by PyTorch's modes
         self._shortcuts: dict[object, Any] = {}  # for tensors too
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -150,9 +152,41 @@ class Fused:
         )
         call = self._calls.get(key)
         if call is None or not call.is_fresh(arrays):
-            call = Call(self._function, self._name, (args, kwargs), arrays, outs, settings)
-            remember(self._calls, key, call)
+            call = self._trace(key, call, (args, kwargs), arrays, outs, settings)
         return call, arrays
+
+    def _trace(
+        self,
+        key: object,
+        latest: Call | None,
+        given: tuple[tuple[Any, ...], dict[str, Any]],
+        arrays: list[Any],
+        outs: Outputs | None,
+        settings: Settings,
+    ) -> Call:
+        """Only a graph that is new is planned. What had no proof before is not tried again."""
+        proof = None if latest and not latest.proof else proved([self._subject, *values_in(given)])
+        graph = traced(self._run, self._name, given, arrays, latest.graph if latest else None)
+        call = self._calls.get(known := (key, graph.inputs, graph.identity))
+        if call is None:
+            call = Call(graph, self._name, given, arrays, outs, settings)
+            remember(self._calls, known, call)
+        call.proof = proof
+        if call is not latest:
+            remember(self._calls, key, call)
+        return call
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A trace gets copies of lists and dictionaries, so a change to one would be lost."""
+        before = contents((args, kwargs))
+        returned = self._function(*args, **kwargs)
+        after = contents((args, kwargs))
+        if len(before) != len(after) or not all(map(operator.is_, before, after)):
+            raise FusionError(
+                f"cannot fuse {self._name}: it changes a list or a dictionary that it was given\n"
+                "Change a copy, or do that outside the fused function."
+            )
+        return returned
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -182,8 +216,8 @@ class _Method(functools.partial[Any]):
 def fuse(fn: Callable[..., Any]) -> Fused:
     """Compile a NumPy function of a matrix product, and the work around it, into one kernel.
 
-    The result takes `fn`'s arguments, plus `out=`. It is traced again when a shape, a dtype or a
-    Python value changes. What cannot be compiled raises `FusionError`.
+    The result takes `fn`'s arguments, plus `out=`. It gives what `fn` would give at that
+    moment, whatever state that reads. What cannot be compiled raises `FusionError`.
     """
     return Fused(fn)
 
@@ -191,7 +225,7 @@ def fuse(fn: Callable[..., Any]) -> Fused:
 def named(name: str, fn: Callable[..., Any]) -> Fused:
     """One of the library's own operations, under the name that plans and errors should show."""
     fused = Fused(fn)
-    fused._name, fused._is_ours = name, True
+    fused._name, fused._subject = name, None
     return fused
 
 

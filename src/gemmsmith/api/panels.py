@@ -38,6 +38,12 @@ class Panels:
             packed[...] = self._format.repack(whole.view(packed.dtype))
         self.memory.flags.writeable = False
 
+    @property
+    def stands_for(self) -> type:
+        from gemmsmith.api.packed import Packed
+
+        return Packed
+
     def unpack(self) -> Array:
         """The original values, in a new array."""
         values = np.empty(self.shape, self.dtype)

@@ -163,7 +163,7 @@ def _may_be_transposes(a: Array, b: Array) -> bool:
 
 def _factor(value: Any, what: str) -> _Factor:
     factor = as_operand(value, what)
-    if not isinstance(factor, np.ndarray) or factor.shape:
+    if type(factor) is not np.ndarray or factor.shape:
         is_whole = dtypes.supported(factor.dtype, what).kind in "biu"
         return _Factor(factor, False, is_whole, is_foreign(factor) or is_on_gpu(factor))
     number = complex(as_array(factor, what).item())

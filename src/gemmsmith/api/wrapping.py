@@ -66,7 +66,7 @@ def scales_of(scales: Any, scheme: Scheme) -> Any:
 
 def global_scale_of(scale: Any) -> Any:
     """None for 1, which needs no multiplying."""
-    array = real_array(float(scale) if isinstance(scale, Real) else scale, "`global_scale`")
+    array = real_array(float(scale) if issubclass(type(scale), Real) else scale, "`global_scale`")
     if array.size != 1:
         raise ValueError(f"`global_scale` must be one number, but has shape {array.shape}")
     if isinstance(array, Traced):

@@ -40,18 +40,35 @@ class _Memory:
 class Traced(NDArrayOperatorsMixin):
     """Stands in for an array while a function is traced, and records what is done to it."""
 
+    _kind: type | None = None
+
     def __init__(self, node: Node, memory: _Memory | None = None) -> None:
-        tracing.count_operation()
+        self._findings = tracing.count_operation()
         self._node = node
         self._memory = memory or _Memory(node, writable=True)
         self._writes_seen = self._memory.writes
 
     @classmethod
-    def argument(cls, node: Node) -> Traced:
-        return cls(node, _Memory(node, writable=False))
+    def argument(cls, node: Node, kind: type | None = None) -> Traced:
+        made = cls(node, _Memory(node, writable=False))
+        made._kind = kind
+        return made
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` believes this, so a function takes the branch that it would really take."""
+        kind = self._kind or self._findings.kind
+        is_scalar = kind is np.ndarray and not self.shape and self._node.op != "input"
+        return self.dtype.type if is_scalar else kind
+
+    @property
+    def device(self) -> Any:
+        return tracing.device_of(self.node)
 
     @property
     def node(self) -> Node:
+        if self._findings.is_finished:
+            raise kept_array()
         if self._writes_seen != self._memory.writes:
             raise refusal(
                 "an array that was changed in place through another view of it",
@@ -151,7 +168,9 @@ class Traced(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
             return lambda *args, **kwargs: _METHODS[name](self, *args, **kwargs)
-        if name.startswith("_") or not hasattr(np.ndarray, name):
+        if name == "unpack" and hasattr(self._kind, name):
+            return self.copy
+        if name.startswith("_") or not any(hasattr(x, name) for x in (np.ndarray, self.__class__)):
             raise AttributeError(f"an array has no attribute {name!r}")
         raise refusal(f"the array attribute .{name}")
 
@@ -227,8 +246,6 @@ def as_term(x: Any) -> Term:
     is_number = isinstance(x, int | float | complex | np.generic)
     if is_number or isinstance(x, list | tuple) or (type(x) is np.ndarray and not x.ndim):
         value = np.asarray(x)
-        if value is x:
-            tracing.use_scalar_array(x)
         return constant(value, dtypes.supported(value.dtype, f"the constant {x!r:.40}"))
     if hasattr(x, "shape"):
         raise unpassed_array(x.shape)
@@ -239,6 +256,12 @@ def unpassed_array(shape: Shape) -> Exception:
     return refusal(
         f"an array of shape {tuple(shape)} that was not passed as an argument",
         "Pass it to the fused function, so that a change to it cannot go unseen.",
+    )
+
+
+def kept_array() -> Exception:
+    return refusal(
+        "a traced array that was kept from another call", "Pass every array as an argument."
     )
 
 

@@ -24,14 +24,14 @@ class Findings:
     """`ends` holds the last value of each array of group ends, since shapes depend on it.
 
     Those that are `unread` live on a GPU, and their last value is taken to be their axis's length.
-    `scalar_arrays` are arrays with no axes that were taken as constants. They cannot just be
-    refused, because NumPy wraps its own scalars in them on the way to a ufunc.
+    Computed values pass for arrays of this `kind`.
     """
 
     ends: dict[Node, int] = field(default_factory=dict)
     unread: set[Node] = field(default_factory=set)
-    scalar_arrays: list[Any] = field(default_factory=list)
+    kind: type = np.ndarray
     operations: int = 0
+    is_finished: bool = False
 
     def hold_for(self, arrays: Sequence[Any]) -> bool:
         """Whether the trace serves these arrays too. Raises if their ends are not valid."""
@@ -43,28 +43,26 @@ _current: ContextVar[tuple[Findings, Sequence[Any]]] = ContextVar("tracing")
 
 
 @contextmanager
-def recording(arrays: Sequence[Any]) -> Iterator[Findings]:
-    findings = Findings()
+def recording(arrays: Sequence[Any], kind: type = np.ndarray) -> Iterator[Findings]:
+    findings = Findings(kind=kind)
     token = _current.set((findings, arrays))
     try:
         yield findings
     finally:
         _current.reset(token)
+        findings.is_finished = True
 
 
-def count_operation() -> None:
-    if found := _current.get(None):
-        found[0].operations += 1
-        if found[0].operations > MOST_OPERATIONS:
-            raise refusal(
-                f"a function of more than {MOST_OPERATIONS:,} operations",
-                "A Python loop is unrolled. Fuse its body, and call that in the loop.",
-            )
-
-
-def use_scalar_array(array: Any) -> None:
-    if found := _current.get(None):
-        found[0].scalar_arrays.append(array)
+def count_operation() -> Findings:
+    """Gives those of the trace that it belongs to."""
+    findings = found[0] if (found := _current.get(None)) else Findings()
+    findings.operations += 1
+    if findings.operations > MOST_OPERATIONS:
+        raise refusal(
+            f"a function of more than {MOST_OPERATIONS:,} operations",
+            "A Python loop is unrolled. Fuse its body, and call that in the loop.",
+        )
+    return findings
 
 
 def use_ends(ends: Node, groups: int | None, length: int | None) -> int:

@@ -31,6 +31,10 @@ class Library:
     keeps_strides = True
     """Whether its arrays can have any order in memory."""
 
+    def kind(self) -> type:
+        """The class of its arrays."""
+        return DeviceArray
+
     def stream(self, device: Device) -> int:
         """The current one."""
         return 0
@@ -106,6 +110,10 @@ class DeviceArray:
     owner: object
     library: Library = OURS
     is_writable: bool = True
+
+    @property
+    def stands_for(self) -> type:
+        return self.library.kind()
 
     @property
     def ndim(self) -> int:

@@ -19,6 +19,9 @@ from gemmsmith.kernel.layout import Layout
 
 
 class _CuPy(Library):
+    def kind(self) -> type:
+        return sys.modules["cupy"].ndarray  # type: ignore[no-any-return]
+
     def stream(self, device: Device) -> int:
         current = sys.modules["cupy"].cuda.get_current_stream(device.ordinal)
         return Stream(current.ptr, current)
@@ -46,6 +49,9 @@ class _Jax(Library):
     """It shows no stream. So work goes to the default one, and each side waits for the other."""
 
     keeps_strides = False
+
+    def kind(self) -> type:
+        return sys.modules["jax"].Array  # type: ignore[no-any-return]
 
     def empty(self, device: Device, layout: Layout, stream: int) -> DeviceArray:
         jax, size = sys.modules["jax"], math.prod(layout.shape) * layout.dtype.itemsize

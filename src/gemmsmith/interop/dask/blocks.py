@@ -11,11 +11,12 @@ import numpy as np
 
 from gemmsmith.api.fused import named
 from gemmsmith.api.handle import Handle
-from gemmsmith.graph import dtypes, states
+from gemmsmith.graph import dtypes, purity, states
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.nodes import Node, node
 from gemmsmith.graph.traced import Traced
+from gemmsmith.kernel.formats import FORMATS
 
 Labels = tuple[int | None, ...]
 """For each axis, the index that runs along it; None if it has length 1."""
@@ -117,4 +118,5 @@ def _wide(state: Sequence[Node]) -> list[Traced]:
     return [Traced(convert(field, dtypes.carried(field.dtype))) for field in state]
 
 
+purity.trust(FORMATS.values())  # a step's detail may name one
 _compute, _merge = named("block", _trace_compute), named("merge", _trace_merge)

@@ -10,9 +10,9 @@ import dask.array as da
 import numpy as np
 
 from gemmsmith.api import arguments
+from gemmsmith.api.calls import traced
 from gemmsmith.api.foreign import map_tree
 from gemmsmith.api.fused import Fused
-from gemmsmith.graph.trace import trace
 from gemmsmith.interop.dask.lazy import Lazy
 
 
@@ -37,12 +37,7 @@ def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
     given = map_tree((args, kwargs), hollow)
     arguments.describe(given, arrays)
     arrays = [originals.get(id(array), array) for array in arrays]
-
-    def on_arrays(*traced: Any) -> Any:
-        positional, named = arguments.substitute(given, iter(traced))
-        return fused._function(*positional, **named)
-
-    graph = trace(on_arrays, arrays, fused._name)
+    graph = traced(fused._run, fused._name, given, arrays)
     if graph.has_quantized or any(graph.is_planar):
         raise TypeError("a Quantized or Planar result cannot be a Dask array")
     lazy = Lazy(dict(zip(graph.inputs, arrays, strict=True)), graph.results)

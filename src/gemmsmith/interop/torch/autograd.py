@@ -14,7 +14,7 @@ from gemmsmith.api.arguments import Travelling
 from gemmsmith.api.calls import Call
 from gemmsmith.api.fused import named
 from gemmsmith.api.handle import Handle, current
-from gemmsmith.graph import tracing
+from gemmsmith.graph import purity, tracing
 from gemmsmith.graph.gradients import pulled_back, sources
 from gemmsmith.graph.nodes import Node, substituted
 from gemmsmith.graph.rounding import rounded
@@ -130,4 +130,5 @@ def _trace_backward(
     return list(map(Traced, substituted(found, values, lambda _: False)))
 
 
+purity.trust([], immutable=[Graph, Node])
 _backward = named("backward", _trace_backward)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gemmsmith.api.foreign import map_tree
@@ -15,8 +16,9 @@ from gemmsmith.api.plan import Plan
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.traced import Traced, unpassed_array
 from gemmsmith.interop.torch import shortcuts
+from gemmsmith.interop.torch.autocast import modes
 from gemmsmith.interop.torch.autograd import recorded
-from gemmsmith.interop.torch.symbols import Symbol, unwrapped, wrapped
+from gemmsmith.interop.torch.symbols import Symbol, argument, unwrapped, wrapped
 from gemmsmith.interop.torch.tensors import to_array, to_tensor
 
 
@@ -26,17 +28,29 @@ class _Conjugated(NamedTuple):
     stored: Any
 
 
+class _OfKind(NamedTuple):
+    """An argument that a user's function can tell from a plain tensor."""
+
+    array: Any
+    kind: type
+
+
 class _Arguments:
     """A call's arguments with arrays for tensors. `pairs` has each tensor with its array."""
 
-    def __init__(self, *given: Any) -> None:
+    def __init__(self, *given: Any, fused: Fused | None = None) -> None:
         self.pairs: list[tuple[torch.Tensor, Any]] = []
         self.is_traced = False
-        self.plain = map_tree(given, self._converted)
+        is_users = fused is not None and fused._subject is not None
+        self.plain = map_tree(given, self._marked if is_users else self._converted)
+
+    def _marked(self, value: Any) -> Any:
+        array, kind = self._converted(value), type(value)
+        return _OfKind(array, kind) if kind is torch.nn.Parameter or kind is np.ndarray else array
 
     def _converted(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            self.is_traced |= isinstance(value, Symbol | Traced)
+        self.is_traced |= (is_traced := type(value) in (Symbol, Traced))
+        if is_traced or not isinstance(value, torch.Tensor):
             return value
         if value.is_conj():
             return _Conjugated(self._converted(value.conj()))
@@ -61,22 +75,23 @@ def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
     is_plain = not kwargs and out is None and handle._stream is None
     if not is_plain or (layouts := shortcuts.describe(args, buffers)) is None:
         return _call_in_full(fused, args, kwargs, out)
-    shortcut = fused._shortcuts.get(key := (handle._settings, layouts))
+    shortcut = fused._shortcuts.get(key := (handle._settings, layouts, modes()))
     if shortcut is not None and shortcut.call.is_fresh(buffers):
         return shortcut.run(handle, buffers)
-    prepared, arrays = _twin(fused)._prepare(_Arguments(*args).plain, {}, None, handle._settings)
+    plain = _Arguments(*args, fused=fused).plain
+    prepared, arrays = _twin(fused)._prepare(plain, {}, None, handle._settings)
     results = map_tree(prepared.run(handle, arrays), to_tensor)
-    if shortcut := shortcuts.shortcut_for(prepared, arrays, buffers):
+    if prepared.proof and (shortcut := shortcuts.shortcut_for(prepared, arrays, buffers)):
         remember(fused._shortcuts, key, shortcut)
     return results
 
 
 def _call_in_full(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
-    given = _Arguments(args, kwargs)
+    given = _Arguments(args, kwargs, fused=fused)
     if given.is_traced:
         if given.pairs or out is not None:
             raise unpassed_array(given.pairs[0][0].shape) if given.pairs else refusal("`out=`")
-        if fused._is_ours:
+        if fused._subject is None:
             return wrapped(fused(*unwrapped(args), **unwrapped(kwargs)))
         return fused._function(*args, **kwargs)
     twin, (plain_args, plain_kwargs) = _twin(fused), given.plain
@@ -92,7 +107,7 @@ def _call_in_full(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
 
 
 def grouped(fused: Fused, lists: Sequence[Sequence[Any]], out: Any) -> list[Any]:
-    given = _Arguments(*(list(each) for each in lists))
+    given = _Arguments(*(list(each) for each in lists), fused=fused)
     if given.is_traced or (given.needs_gradient and out is None):
         return [fused(*args) for args in zip(*lists, strict=True)]
     written = None if out is None else _writable(out, given)
@@ -100,13 +115,15 @@ def grouped(fused: Fused, lists: Sequence[Sequence[Any]], out: Any) -> list[Any]
 
 
 def on_plain(fused: Fused, method: str, args: Any, kwargs: Any) -> Plan:
-    plain_args, plain_kwargs = _Arguments(args, kwargs).plain
-    fused._shortcuts.clear()  # tuning makes them stale
+    plain_args, plain_kwargs = _Arguments(args, kwargs, fused=fused).plain
+    if method == "tune":
+        fused._shortcuts.clear()
+        fused._for_tensors.clear()
     return getattr(_twin(fused), method)(*plain_args, **plain_kwargs)  # type: ignore[no-any-return]
 
 
 def as_array(value: Any, what: str) -> Any:
-    if not isinstance(value, torch.Tensor):
+    if type(value) is Symbol or not isinstance(value, torch.Tensor):
         raise TypeError(f"{what} is a {type(value).__name__}, not an array or a tensor")
     if value.requires_grad and torch.is_grad_enabled():
         raise TypeError(f"{what} requires a gradient, which would be lost here; use `.detach()`")
@@ -133,24 +150,23 @@ def _writable(out: Any, given: _Arguments) -> Any:
 
 def _twin(fused: Fused) -> Fused:
     """The same function for arrays that were tensors. A user's then follows PyTorch's rules."""
-    if fused._for_tensors is None:
-        traced = partial(_on_symbols, fused._function, fused._is_ours)
-        fused._for_tensors = named(fused._name, traced)
-    return fused._for_tensors
+    if (twin := fused._for_tensors.get(key := modes())) is None:
+        twin = fused._for_tensors[key] = named(fused._name, partial(_on_symbols, fused))
+        twin._subject = fused._subject
+    return twin
 
 
-def _on_symbols(function: Callable[..., Any], is_ours: bool, /, *args: Any, **kwargs: Any) -> Any:
+def _on_symbols(fused: Fused, /, *args: Any, **kwargs: Any) -> Any:
     def resolved(value: Any) -> Any:
+        if type(value) is _OfKind:
+            return argument(unwrapped(resolved(value.array)), value.kind)
         if type(value) is _Conjugated:
-            return value.stored.conj()
-        if isinstance(value, dict):
+            return resolved(value.stored.conj())
+        if type(value) is dict:
             return {key: resolved(item) for key, item in value.items()}
-        if type(value) in (tuple, list) or hasattr(value, "_make"):
+        if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
             return getattr(value, "_make", type(value))(map(resolved, value))
-        return value
+        return argument(value) if fused._subject is not None and type(value) is Traced else value
 
     args, kwargs = resolved((args, kwargs))
-    if is_ours:
-        return function(*args, **kwargs)
-    with torch.inference_mode(False), torch.enable_grad():  # the trace serves every mode
-        return unwrapped(function(*wrapped(args), **wrapped(kwargs)))
+    return unwrapped(fused._run(*args, **kwargs))

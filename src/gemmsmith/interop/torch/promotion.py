@@ -30,7 +30,7 @@ _ROUNDED_FIRST = frozenset(
 
 
 def is_number(x: Any) -> bool:
-    return isinstance(x, int | float | complex | np.generic)
+    return issubclass(type(x), int | float | complex | np.generic)
 
 
 def result_type(*operands: Any, to_float: bool = False) -> DType:
@@ -41,7 +41,7 @@ def result_type(*operands: Any, to_float: bool = False) -> DType:
 
 def _term(x: Any) -> Term:
     """NumPy's scalars count as Python's numbers."""
-    number = x.item() if isinstance(x, np.generic) else x
+    number = x.item() if issubclass(type(x), np.generic) else x
     return number if type(number) is bool else as_term(number)
 
 

@@ -105,7 +105,7 @@ def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:
                 address := arg.data_ptr()
             ):  # it has no memory
                 return None
-            key.append((arg.shape, arg.stride(), arg.dtype, arg.get_device(), address & 15))
+            key.append((kind, arg.shape, arg.stride(), arg.dtype, arg.get_device(), address & 15))
             buffers.append(address)
         elif arg is None:
             key.append(None)

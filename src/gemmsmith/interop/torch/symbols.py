@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from gemmsmith.api.foreign import map_tree
-from gemmsmith.graph import elementwise
+from gemmsmith.api.packed import Packed
+from gemmsmith.graph import elementwise, purity
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.traced import Traced
 from gemmsmith.graph.tracing import device_of, device_of_call
+from gemmsmith.interop.torch.autocast import cast_for
 from gemmsmith.interop.torch.functions import FUNCTIONS, IN_PLACE, layers, views
 from gemmsmith.interop.torch.functions.elementwise import DIVISIONS
 from gemmsmith.interop.torch.promotion import applied, converted
@@ -26,12 +28,14 @@ _MAY_DO_NOTHING = {
 }
 """Unless the dtype changes, PyTorch gives the tensor itself, which `no_grad` does not detach."""
 
+_NOWHERE = torch.device("meta")
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes NumPy's spellings too
 
 
-class Symbol:
+class Symbol(Tensor):
     """A traced array with a tensor's methods and promotion. NumPy's functions take it too.
 
+    It is a tensor only so as to pass for one: it has no memory, and every attribute is replaced.
     What is made under `torch.no_grad` is cut off from gradients where it is first used outside.
     """
 
@@ -39,6 +43,13 @@ class Symbol:
     device = property(lambda self: torch.device(device_of(self._traced.node)))
     is_cuda = property(lambda self: self.device.type == "cuda")
     is_cpu = property(lambda self: self.device.type == "cpu")
+
+    __class__ = property(lambda self: self._kind)  # for `isinstance`
+    _kind: Any = Tensor
+
+    @staticmethod
+    def __new__(cls, traced: Traced) -> Any:
+        return Tensor._make_wrapper_subclass(cls, (0, 0), device=_NOWHERE)
 
     def __init__(self, traced: Traced) -> None:
         self._traced, self._is_detached = traced, not torch.is_grad_enabled()
@@ -54,11 +65,11 @@ class Symbol:
             return Symbol(self._traced)
 
     @property
-    def shape(self) -> torch.Size:
+    def shape(self) -> torch.Size:  # type: ignore[override]
         return torch.Size(self._traced.shape)
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
         return torch_dtype(self._traced.dtype)
 
     def to(self, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
@@ -85,8 +96,14 @@ class Symbol:
             return torch.empty(0, dtype=self.dtype, device="cpu").type().replace("torch", home)
         return self.to(*_named_type(dtype))
 
-    def __getattr__(self, name: str) -> Any:
-        method = getattr(Tensor, name, None)
+    def astype(self, *args: Any, **kwargs: Any) -> Any:
+        return _apply(Traced.astype, self, *args, **kwargs)
+
+    def unpack(self) -> Any:
+        return wrapped(self._traced.unpack())
+
+    def _attribute(self, name: str) -> Any:
+        method = getattr(Tensor, name)
         if method in FUNCTIONS:
             return partial(_apply, FUNCTIONS[method], self)
         if method in IN_PLACE:
@@ -97,10 +114,6 @@ class Symbol:
             if name.endswith("H"):
                 return getattr(self.conj(), name.replace("H", "T"))
             return wrapped(getattr(self._as_operand(), name))
-        if name == "astype":
-            return partial(_apply, Traced.astype, self)
-        if name.startswith("_") or method is None:
-            raise AttributeError(f"a tensor has no attribute {name!r}")
         raise refusal(f"the tensor attribute .{name}")
 
     @classmethod
@@ -121,6 +134,10 @@ class Symbol:
         how = _update if options.pop("inplace", False) else _apply
         return how(FUNCTIONS[function], *args, **options)
 
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise refusal(_described(operator))
+
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """The values are NumPy's, and the dtypes PyTorch's."""
         if method == "__call__" and ufunc in elementwise.UFUNCS and not options:
@@ -130,8 +147,20 @@ class Symbol:
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(function(*unwrapped(args), **unwrapped(kwargs)))
 
-    def __repr__(self) -> str:
+    def __iter__(self) -> Iterator[Any]:
+        return map(wrapped, self._as_operand())
+
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<traced {self.dtype} tensor of shape {self._traced.shape}>"
+
+    __format__ = object.__format__
+
+
+def argument(traced: Traced, kind: type | None = None) -> Symbol:
+    """One that passes for a `kind` of tensor, or for the other operand that it is."""
+    made = Symbol(traced)
+    made._kind = kind or (Packed if traced._kind is Packed else Tensor)
+    return made
 
 
 def wrapped(tree: Any) -> Any:
@@ -166,23 +195,28 @@ def _named_type(kind: Any) -> tuple[str, torch.dtype]:
 
 
 def _apply(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    options = {_KEYWORDS.get(key, key): value for key, value in unwrapped(kwargs).items()}
-    if function in DIVISIONS:
-        options["is_checked"] = device_of_call() == "cpu"
-    try:
-        result = wrapped(function(*unwrapped(args), **options))
-    except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:
-            raise
-        reason = str(error).rpartition("() ")[2]
-        raise refusal(f"a PyTorch function with these arguments ({reason})") from None
+    result = _compute(function, *cast_for(function, unwrapped((args, kwargs))))
     if function in _MAY_DO_NOTHING and result.dtype == args[0].dtype and not kwargs.get("copy"):
         result._is_detached &= args[0]._is_detached
     return result
 
 
+def _compute(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    options = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+    if function in DIVISIONS:
+        options["is_checked"] = device_of_call() == "cpu"
+    try:
+        return wrapped(function(*args, **options))
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        reason = str(error).rpartition("() ")[2]
+        raise refusal(f"a PyTorch function with these arguments ({reason})") from None
+
+
 def _update(function: Callable[..., Any], symbol: Symbol, /, *args: Any, **kwargs: Any) -> Symbol:
-    result = _apply(function, symbol, *args, **kwargs)
+    with torch._C._DisableAutocast():
+        result = _apply(function, symbol, *args, **kwargs)
     if result._is_detached != symbol._is_detached:
         raise refusal("an update in place across `no_grad` or `detach`", "Make a new tensor.")
     if not torch.can_cast(result.dtype, symbol.dtype):
@@ -203,6 +237,15 @@ def _operator(method: Any, how: str) -> Callable[..., Any]:
     return operate
 
 
+def _divided_into(self: Symbol, other: Any) -> Any:
+    """PyTorch takes the reciprocal, which autocast may widen."""
+    divisor = wrapped(cast_for(FUNCTIONS[torch.reciprocal], self._as_operand()))
+    return _apply(FUNCTIONS[Tensor.div], other, divisor)
+
+
+for _name in dir(Tensor):
+    if not _name.startswith("_") and _name not in vars(Symbol):
+        setattr(Symbol, _name, property(partial(Symbol._attribute, name=_name)))
 for _name in ("getitem", "setitem", "len", "bool", "float", "int", "index", "array"):
     setattr(Symbol, f"__{_name}__", _forwarded(f"__{_name}__"))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
@@ -214,7 +257,7 @@ for _name, _method, _hows in (
     ("add", Tensor.add, "ri"),
     ("sub", Tensor.sub, "ri"),
     ("mul", Tensor.mul, "ri"),
-    ("truediv", Tensor.div, "ri"),
+    ("truediv", Tensor.div, "i"),
     ("floordiv", Tensor.floor_divide, "ri"),
     ("mod", Tensor.remainder, "ri"),
     ("pow", Tensor.pow, "ri"),
@@ -226,3 +269,8 @@ for _name, _method, _hows in (
 ):
     for _how in ("", *_hows):
         setattr(Symbol, f"__{_how}{_name}__", _operator(_method, _how))
+Symbol.__rtruediv__ = _divided_into  # type: ignore[assignment]
+
+purity.trust([*FUNCTIONS, *IN_PLACE, torch.detach, torch.is_tensor, torch.finfo, torch.iinfo])
+purity.trust([Tensor, torch.nn.Parameter, torch.no_grad, torch.autocast])
+purity.trust([], immutable=[torch.dtype, torch.device, torch.Size])

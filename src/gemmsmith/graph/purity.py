@@ -1,0 +1,233 @@
+"""Proves that a function reads only its arguments and constants, so that its trace may be reused.
+
+A function with no proof is traced at every call. So a gap in these rules costs time, and no more.
+"""
+
+from __future__ import annotations
+
+import collections
+import dis
+import inspect
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache, partial
+from itertools import pairwise
+from types import (
+    CodeType,
+    EllipsisType,
+    FunctionType,
+    MemberDescriptorType,
+    ModuleType,
+    NoneType,
+    WrapperDescriptorType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmsmith.graph.traced import FUNCTIONS
+
+_MOST_VALUES = 256
+"""A proof gives up after so many, and never walks a large container."""
+
+_MISSING = object()
+_IMMUTABLE: set[type] = {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range}
+_TRUSTED: dict[int, Any] = {}
+
+
+def trust(things: Iterable[Any], immutable: Iterable[type] = ()) -> None:
+    """Functions whose results depend only on their arguments, and types whose values are fixed."""
+    _TRUSTED.update({id(thing): thing for thing in things})
+    _IMMUTABLE.update(immutable)
+
+
+trust([abs, all, any, divmod, isinstance, issubclass, len, max, min, next, pow, round, sorted, sum])
+trust([*_IMMUTABLE, dict, enumerate, list, map, reversed, slice, tuple, zip, partial])
+trust([collections.OrderedDict, NotImplementedError, TypeError, ValueError])
+trust(value for name, value in vars(math).items() if not name.startswith("_"))
+trust([np.array, np.asarray, np.dtype, np.finfo, np.iinfo, np.isscalar, np.issubdtype, np.ndarray])
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it needs no proof: it cannot change, and reads nothing that can."""
+    kind = type(value)
+    if kind in _IMMUTABLE or id(value) in _TRUSTED or isinstance(value, np.dtype):
+        return True
+    if kind is np.ufunc:
+        return str(value.__name__).isidentifier()  # those of `np.frompyfunc` call Python
+    if kind is FunctionType:
+        return _is_ours(value.__globals__.get("__name__"))
+    if kind is type(np.where):
+        return value in FUNCTIONS
+    if isinstance(value, type):
+        return _is_ours(value.__module__) or _is_number_type(value) or _is_plain_record(value)
+    return _is_number_type(kind)
+
+
+def _is_ours(module: Any) -> bool:
+    return str(module).partition(".")[0] == "gemmsmith"
+
+
+def _is_number_type(kind: type) -> bool:
+    is_numpys = issubclass(kind, np.generic) and kind.__module__ in ("numpy", "ml_dtypes")
+    return is_numpys and kind is not np.void
+
+
+class _Record(NamedTuple):
+    field: int
+
+
+def _is_plain_record(kind: Any) -> bool:
+    """A named tuple with no methods or attributes of its own."""
+    is_named = kind.__base__ is tuple and hasattr(kind, "_fields")
+    return is_named and vars(kind).keys() - kind._fields <= vars(_Record).keys() - _Record._fields
+
+
+def _is_stored(owner: Any, name: str) -> bool:
+    """Whether reading this attribute runs no Python code."""
+    found = inspect.getattr_static(owner, name, _MISSING)
+    is_data = type(found) is MemberDescriptorType or not hasattr(type(found), "__get__")
+    is_plain = type(type(owner).__getattribute__) is WrapperDescriptorType
+    return found is not _MISSING and is_data and is_plain
+
+
+class Proof:
+    """It holds while each mapping's name, and each owner's attribute, has the same value."""
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[Mapping[str, Any], str, Any]] = []
+        self.attributes: list[tuple[Any, str, Any]] = []
+
+    def hold(self) -> bool:
+        for mapping, name, value in self.entries:
+            if mapping.get(name, _MISSING) is not value:
+                return False
+        try:
+            for owner, name, value in self.attributes:
+                if getattr(owner, name) is not value:
+                    return False
+        except (AttributeError, ValueError):  # it was deleted
+            return False
+        return True
+
+    def _entry(self, mapping: Mapping[str, Any], name: str) -> Any:
+        self.entries.append((mapping, name, value := mapping.get(name, _MISSING)))
+        return value
+
+    def _attribute(self, owner: Any, name: str) -> Any:
+        self.attributes.append((owner, name, value := getattr(owner, name)))
+        return value
+
+    def _reached_from(self, value: Any) -> Iterator[Any]:
+        """All that its use could read. That is `_MISSING` if it is of no known kind."""
+        kind = type(value)
+        if issubclass(kind, tuple) and len(value) <= _MOST_VALUES:
+            yield from (kind, *value)
+        elif kind is slice:
+            yield from (value.start, value.stop, value.step)
+        elif kind is partial and not vars(value):
+            yield from (value.func, value.args)
+            yield from (self._entry(value.keywords, name) for name in value.keywords)
+        elif kind is FunctionType and all(name.startswith("_") for name in vars(value)):
+            yield from self._read_by(value)
+        elif _is_ours(kind.__module__):  # a fused function stands for the user's
+            yield getattr(value, "__dict__", {}).get("_subject", _MISSING)
+        else:
+            yield _MISSING
+
+    def _read_by(self, function: Any) -> Iterator[Any]:
+        code = self._attribute(function, "__code__")
+        if (reads := _reads(code, frozenset(code.co_freevars))) is None:
+            yield _MISSING
+            return
+        yield self._attribute(function, "__defaults__")
+        if code.co_kwonlyargcount and (defaults := self._attribute(function, "__kwdefaults__")):
+            yield from (self._entry(defaults, name) for name in defaults)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for is_global, name, path in reads:
+            if not is_global:
+                value = self._attribute(cells[name], "cell_contents")
+            elif (value := self._entry(function.__globals__, name)) is _MISSING:
+                value = self._entry(function.__builtins__, name)
+            yield self._followed(value, path)
+
+    def _followed(self, value: Any, path: Iterable[str | tuple[Any]]) -> Any:
+        """As far as the path only looks things up. Nothing else of what it passes can be read."""
+        for step in path:
+            if isinstance(step, tuple) and type(value) is dict:
+                value = self._entry(value, step[0])
+            elif isinstance(step, tuple) or is_constant(value):
+                break
+            elif isinstance(value, ModuleType):
+                value = self._entry(vars(value), step)
+            elif _is_stored(value, step):
+                value = self._attribute(value, step)
+            else:
+                break
+        return value
+
+
+def proved(values: Iterable[Any]) -> Proof | None:
+    """For a function, and those of its arguments that are not arrays."""
+    proof, seen = Proof(), set[int]()
+    pending = [value for value in values if not is_constant(value)]
+    try:
+        while pending and len(seen) < _MOST_VALUES:
+            if (value := pending.pop()) is _MISSING:
+                return None
+            if id(value) not in seen:
+                seen.add(id(value))
+                pending += [x for x in proof._reached_from(value) if not is_constant(x)]
+    except (AttributeError, ValueError):  # a slot or a closure's variable has no value yet
+        return None
+    return None if pending else proof
+
+
+class _Read(NamedTuple):
+    """A variable from outside, and the attributes and items (as 1-tuples) taken of it at once."""
+
+    is_global: bool
+    name: str
+    path: tuple[str | tuple[Any], ...]
+
+    def then(self, step: str | tuple[Any]) -> _Read:
+        return self._replace(path=(*self.path, step))
+
+
+_TAKES_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+@lru_cache(maxsize=1024)
+def _reads(code: CodeType, outer: frozenset[str]) -> frozenset[_Read] | None:
+    """None if it does anything else with a name: imports, stores, or looks at private attributes.
+
+    The variables in `outer` are those of the closure of the function that is being proved.
+    """
+    reads: list[_Read] = []
+    is_open = False  # whether the last read is on top of the stack, by every route
+    is_under_key = False  # or just below a string
+    steps = list(dis.get_instructions(code))
+    for earlier, step in pairwise([steps[0], *steps]):
+        op, name = step.opname, step.argval
+        is_open &= not step.is_jump_target
+        is_outer = step.opcode in dis.hasfree and name in outer and op != "LOAD_CLOSURE"
+        if op == "LOAD_GLOBAL" or (is_outer and op == "LOAD_DEREF"):
+            reads.append(_Read(not is_outer, name, ()))
+            is_open = True
+        elif op in _TAKES_ATTRIBUTE and not name.startswith("_"):
+            reads += [reads.pop().then(name)] if is_open else []
+        elif is_outer or step.opcode in dis.hasname:
+            return None
+        elif op == "BINARY_SUBSCR" and is_under_key and not step.is_jump_target:
+            reads.append(reads.pop().then((earlier.argval,)))
+            is_open = True
+        elif op != "EXTENDED_ARG":
+            is_under_key, is_open = is_open and op == "LOAD_CONST" and type(name) is str, False
+            continue
+        is_under_key = False
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            if (own := _reads(inner, outer & frozenset(inner.co_freevars))) is None:
+                return None
+            reads += own
+    return frozenset(reads)

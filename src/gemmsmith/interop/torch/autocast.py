@@ -1,0 +1,60 @@
+"""What `torch.autocast` does to the operands of the functions that can be traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from gemmsmith.api.foreign import map_tree
+from gemmsmith.graph import dtypes
+from gemmsmith.graph.traced import Traced
+from gemmsmith.graph.tracing import device_of_call
+from gemmsmith.interop.torch.functions import FUNCTIONS
+from gemmsmith.interop.torch.tensors import numpy_dtype
+
+Function = Callable[..., Any]
+
+
+def _of(names: str, *others: Any) -> set[Function]:
+    return {FUNCTIONS[x] for x in (*(getattr(torch, name) for name in names.split()), *others)}
+
+
+_NARROWED = {"cpu": _of("matmul mm bmm addmm conv1d conv2d conv3d", F.linear)}
+_NARROWED["cuda"] = _NARROWED["cpu"] | _of("mv")
+_WIDENED = {
+    "cpu": _of("prod"),
+    "cuda": _of(
+        "acos asin cosh exp expm1 log log10 log1p log2 pow reciprocal rsqrt sinh square tan "
+        "cumsum layer_norm log_softmax logsumexp prod softmax sum",
+        F.softplus,
+    ),
+}
+
+
+def modes() -> tuple[Any, ...]:
+    """PyTorch's state that changes what a traced function means."""
+    casts = torch._C._is_any_autocast_enabled() and (_narrow("cpu"), _narrow("cuda"))
+    return torch.get_default_dtype(), torch.is_grad_enabled(), casts
+
+
+def _narrow(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def cast_for(function: Function, operands: Any) -> Any:
+    """The `operands`, as autocast would hand them to the `function`. It leaves float64 alone."""
+    if not torch._C._is_any_autocast_enabled():
+        return operands
+    device = device_of_call().partition(":")[0]
+    if not (narrow := _narrow(device)) or function not in _NARROWED[device] | _WIDENED[device]:
+        return operands
+    dtype = numpy_dtype(narrow) if function in _NARROWED[device] else dtypes.FLOAT32
+
+    def cast(x: Any) -> Any:
+        is_float = type(x) is Traced and dtypes.is_float(x.dtype) and x.dtype.itemsize <= 4
+        return x.astype(dtype) if is_float and x.dtype != dtype else x
+
+    return map_tree(operands, cast)

@@ -81,8 +81,7 @@ def decoder(rounds: int, with_inductor: bool) -> list[list[str]]:
 
 
 def weight_bytes(model: Any) -> int:
-    packed = (getattr(module, "_packed", None) for module in model.modules())
-    return sum(x.nbytes for x in (*model.parameters(), *(x for x in packed if x is not None)))
+    return sum(x.nbytes for x in model.parameters())
 
 
 def main() -> None:

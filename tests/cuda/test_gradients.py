@@ -33,6 +33,30 @@ def test_only_a_shallow_product_is_computed_again(handle, depth, multiplied):
         assert (one - wanted).norm() < 4e-3 * wanted.norm()
 
 
+@pytest.mark.parametrize(
+    ("function", "dtype", "mean"),
+    [
+        (lambda z: torch.softmax(z, -1), torch.bfloat16, 1),
+        (lambda z: torch.softmax(z / 264, -1), torch.float16, 17),  # the product would overflow
+        (lambda z: torch.sigmoid(z * 2 - 528), torch.bfloat16, 1),
+    ],
+    ids=["softmax", "overflow", "cancellation"],
+)
+def test_keeping_a_product_costs_no_accuracy(handle, function, dtype, mean):
+    torch.manual_seed(0)
+    x, w = ((mean + torch.randn(shape) / 20).to(dtype) for shape in [(4, 264), (264, 8)])
+    seed, fused = torch.randn(4, 8).to(dtype), gs.fuse(lambda x, w: function(x @ w))
+    (found,) = torch.autograd.grad(fused(x, w.requires_grad_()), w, seed)
+    assert products(handle) == 1
+    (wanted,) = torch.autograd.grad(function(x.double() @ w.double()), w, seed.double())
+    assert (found - wanted).norm() < 1e-2 * wanted.norm()
+
+
+def test_an_activations_input_is_kept_narrow(handle):
+    result = gs.fuse(layer)(*operands(264))
+    assert {x.dtype for x in result.grad_fn.saved_tensors} == {torch.bfloat16}
+
+
 def test_a_product_that_no_gradient_needs_is_not_kept(handle):
     gs.fuse(lambda x, w, bias: 2 * (x @ w.T) + bias)(*operands(264))
     assert str(handle.last_operation).count("store") == 1

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
 import gemmsmith as gs
 from gemmsmith.cuda.codegen.hopper.config import Tiling
@@ -194,6 +196,15 @@ def test_approximate_functions_round_as_the_precise_ones_do(handle, dtype):
             low, high, value = np.min(ends, 0) - floor, np.max(ends, 0) + floor, one.astype("f8")
             assert np.array_equal(np.isnan(value), np.isnan(exact))
             assert not ((value < low) | (value > high)).any()
+
+
+def test_pytorchs_gates_make_nan_of_minus_infinity_at_no_cost(handle):
+    def gates(x):
+        return F.silu(x), F.gelu(x, approximate="tanh")
+
+    x = torch.tensor([-np.inf, -3e38, -200, -1, 0, 2, np.nan]).bfloat16()
+    torch.testing.assert_close(gs.fuse(gates)(x), gates(x), equal_nan=True)
+    assert "where" not in shown(handle)
 
 
 def test_a_wide_result_keeps_the_precise_functions(handle):

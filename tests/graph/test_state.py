@@ -236,12 +236,22 @@ def test_an_array_with_no_axes():
     assert_follows(lambda x: x * scale, scale.fill)
 
 
-def test_an_attribute_of_a_function():
-    def holder():
-        pass
+@pytest.mark.parametrize("holder", [lambda: None, gs.fuse(lambda x: x)])
+def test_an_attribute_of_a_function(holder):
+    holder.scale, change = 2, functools.partial(setattr, holder, "scale")
+    assert_follows(lambda x: x * holder.scale, change)
+    assert_follows(lambda x, given=holder: x * given.scale, change)
 
-    holder.scale = 2
-    assert_follows(lambda x: x * holder.scale, functools.partial(setattr, holder, "scale"))
+
+def test_a_keyword_added_to_a_partial():
+    function = functools.partial(lambda x, scale=2: x * scale)
+    assert_follows(function, lambda value: function.keywords.update(scale=value))
+
+
+def test_closures_as_arguments_are_told_apart():
+    fused = gs.fuse(lambda x, step: step(x))
+    for scale in (2, 3):
+        assert_identical(fused(X, (lambda own: lambda x: x * own)(scale)), scale * X)
 
 
 def test_a_functions_own_parts():
@@ -319,6 +329,8 @@ class Layer:
 def test_a_method_does_not_keep_its_object_alive():
     layer = Layer()
     assert_identical(layer.scaled(X), 2 * X)
+    fused = gs.fuse(lambda x, step: step(x))
+    fused(X, (lambda own: lambda x: x * own.scale)(layer))
     reference = weakref.ref(layer)
     del layer
     gc.collect()

@@ -33,10 +33,17 @@ _MOST_VALUES = 256
 _MISSING = object()
 _IMMUTABLE: set[type] = {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range}
 _TRUSTED: dict[int, Any] = {}
+_CLASSES: dict[int, type] = {}
 
 
-def trust(things: Iterable[Any], immutable: Iterable[type] = ()) -> None:
-    """Functions whose results depend only on their arguments, and types whose values are fixed."""
+def trust(
+    things: Iterable[Any] = (), immutable: Iterable[type] = (), classes: Iterable[type] = ()
+) -> None:
+    """Functions whose results depend only on their arguments, and types whose values are fixed.
+
+    The `classes` may be tested for, but not called.
+    """
+    _CLASSES.update({id(kind): kind for kind in classes})
     _TRUSTED.update({id(thing): thing for thing in things})
     _IMMUTABLE.update(immutable)
 
@@ -45,7 +52,8 @@ trust([abs, all, any, divmod, isinstance, issubclass, len, max, min, next, pow, 
 trust([*_IMMUTABLE, dict, enumerate, list, map, reversed, slice, tuple, zip, partial])
 trust([collections.OrderedDict, NotImplementedError, TypeError, ValueError])
 trust(value for name, value in vars(math).items() if not name.startswith("_"))
-trust([np.array, np.asarray, np.dtype, np.finfo, np.iinfo, np.isscalar, np.issubdtype, np.ndarray])
+trust([np.array, np.asarray, np.dtype, np.finfo, np.iinfo, np.isscalar, np.issubdtype])
+trust(classes=[np.ndarray])
 
 
 def is_constant(value: Any) -> bool:
@@ -91,6 +99,16 @@ def _is_stored(owner: Any, name: str) -> bool:
     return found is not _MISSING and is_data and is_plain
 
 
+def _is_bare(function: Any) -> bool:
+    """Whether nobody has hung attributes on it."""
+    return all(name.startswith("_") for name in vars(function))
+
+
+class _Size(NamedTuple):
+    mapping: Mapping[str, Any]
+    value = property(lambda self: len(self.mapping))  # type: ignore[misc]
+
+
 class Proof:
     """It holds while each mapping's name, and each owner's attribute, has the same value."""
 
@@ -126,12 +144,12 @@ class Proof:
         elif kind is slice:
             yield from (value.start, value.stop, value.step)
         elif kind is partial and not vars(value):
-            yield from (value.func, value.args)
+            yield from (value.func, value.args, self._attribute(_Size(value.keywords), "value"))
             yield from (self._entry(value.keywords, name) for name in value.keywords)
-        elif kind is FunctionType and all(name.startswith("_") for name in vars(value)):
+        elif kind is FunctionType and _is_bare(value):
             yield from self._read_by(value)
-        elif _is_ours(kind.__module__):  # a fused function stands for the user's
-            yield getattr(value, "__dict__", {}).get("_subject", _MISSING)
+        elif _is_ours(kind.__module__) and hasattr(kind, "_subject") and _is_bare(value):
+            yield value._subject  # a fused function stands for the user's
         else:
             yield _MISSING
 
@@ -144,12 +162,13 @@ class Proof:
         if code.co_kwonlyargcount and (defaults := self._attribute(function, "__kwdefaults__")):
             yield from (self._entry(defaults, name) for name in defaults)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for is_global, name, path in reads:
+        for is_global, name, path, is_tested in reads:
             if not is_global:
                 value = self._attribute(cells[name], "cell_contents")
             elif (value := self._entry(function.__globals__, name)) is _MISSING:
                 value = self._entry(function.__builtins__, name)
-            yield self._followed(value, path)
+            value = self._followed(value, path)
+            yield None if is_tested and id(value) in _CLASSES else value
 
     def _followed(self, value: Any, path: Iterable[str | tuple[Any]]) -> Any:
         """As far as the path only looks things up. Nothing else of what it passes can be read."""
@@ -189,12 +208,14 @@ class _Read(NamedTuple):
     is_global: bool
     name: str
     path: tuple[str | tuple[Any], ...]
+    is_tested: bool = False  # it is only the class in a call of `isinstance`
 
     def then(self, step: str | tuple[Any]) -> _Read:
         return self._replace(path=(*self.path, step))
 
 
 _TAKES_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_TEST = _Read(True, "isinstance", ())
 
 
 @lru_cache(maxsize=1024)
@@ -221,6 +242,9 @@ def _reads(code: CodeType, outer: frozenset[str]) -> frozenset[_Read] | None:
         elif op == "BINARY_SUBSCR" and is_under_key and not step.is_jump_target:
             reads.append(reads.pop().then((earlier.argval,)))
             is_open = True
+        elif op in ("PRECALL", "CALL") and is_open and step.arg == 2 and reads[-2:-1] == [_TEST]:
+            reads.append(reads.pop()._replace(is_tested=True))
+            is_open = False
         elif op != "EXTENDED_ARG":
             is_under_key, is_open = is_open and op == "LOAD_CONST" and type(name) is str, False
             continue

@@ -5,14 +5,23 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from gemmsmith.graph import dtypes
-from gemmsmith.graph.nodes import Node, in_order
+from gemmsmith.graph.elementwise import COMPARISONS, convert
+from gemmsmith.graph.nodes import VIEWS, Node, in_order, value_of
+from gemmsmith.graph.rounding import rounded
 
 _SHALLOW = 256
 """Up to this K, a product is computed again as quickly as it is written and read back."""
 
 _MOST_TIMES_A_RESULT = 4
 """What is larger was fused so that it would never be stored."""
+
+_GENTLE = VIEWS | {
+    *("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "softplus", "tanh"),
+    *("multiply", "negative", "where", "cast", "round", "detach"),
+}
 
 
 def worth_saving(results: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:
@@ -40,3 +49,29 @@ def _sum_that_reads(value: Node, readers: Sequence[Node | None]) -> Node | None:
     if only is None or others or only.op not in ("add", "subtract"):
         return None
     return only if (only.shape, only.dtype) == (value.shape, value.dtype) else None
+
+
+def as_kept(value: Node, results: Sequence[Node], gradients: Sequence[Node]) -> Node:
+    """A narrow value stays wide, as the forward pass had it, unless rounding cannot matter.
+
+    It always can in float16, which may overflow.
+    """
+    needed, later = set(in_order(gradients)), {value}
+    for node in in_order(results):
+        if not later.isdisjoint(node.args):
+            later.add(node)
+    may_round = value.dtype.name == "bfloat16" and all(
+        _is_gentle(x) or (_is_linear(x) and x not in needed) for x in later - {value}
+    )
+    return rounded(value) if may_round else convert(value, dtypes.carried(value.dtype))
+
+
+def _is_gentle(x: Node) -> bool:
+    """A small relative error in its arguments makes only a small one in it, and in its slope."""
+    if x.op in (*COMPARISONS, "maximum", "minimum") and x.args[1].op == "constant":
+        return bool(np.isin(value_of(x.args[1]), (0, np.inf, -np.inf)).all())
+    return x.op in _GENTLE
+
+
+def _is_linear(x: Node) -> bool:
+    return x.op in ("add", "subtract", "matmul") or (x.op == "reduce" and x.detail.kind == "sum")

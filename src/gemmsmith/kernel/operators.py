@@ -22,6 +22,11 @@ APPROXIMATIONS: dict[str, Operator] = {
     name: getattr(approximate, name) for name in ("exp", "sigmoid", "silu", "gelu_tanh")
 }
 
+UNBOUNDED = "unbounded"
+"""The same, for one that is simply x times its entry in `GATES`: minus infinity then gives NaN."""
+
+GATES: dict[str, Operator] = {"silu": approximate.sigmoid, "gelu_tanh": approximate.gelu_gate}
+
 
 def generate(step: Instruction, *args: Value) -> Value:
     """Apply an element-wise step to values in their carried types."""
@@ -36,6 +41,8 @@ def generate(step: Instruction, *args: Value) -> Value:
         return select(*args)
     if step.detail == APPROXIMATE:
         return APPROXIMATIONS[op](*args)
+    if step.detail == UNBOUNDED:
+        return args[0] * GATES[op](*args)
     return apply(op, *args)
 
 

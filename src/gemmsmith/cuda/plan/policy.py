@@ -20,7 +20,7 @@ from gemmsmith.graph.rounding import is_rounded
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.clustering import Extents, Tactics
 from gemmsmith.kernel.layout import Layout
-from gemmsmith.kernel.operators import APPROXIMATE, APPROXIMATIONS
+from gemmsmith.kernel.operators import APPROXIMATE, APPROXIMATIONS, GATES, UNBOUNDED
 from gemmsmith.kernel.schedule import schedule
 from gemmsmith.kernel.splitting import for_threads
 from gemmsmith.kernel.steps import Schedule
@@ -131,6 +131,8 @@ def _quickened(graph: Graph) -> Graph:
         is_single = dtypes.carried(old.dtype) == dtypes.FLOAT32
         if old.op in APPROXIMATIONS and is_single and old not in precise:
             new = node(new.op, new.args, new.shape, new.dtype, APPROXIMATE)
+        elif _undoes_a_bound(new):
+            new = node(new.args[2].op, new.args[2].args, new.shape, new.dtype, UNBOUNDED)
         elif _is_mean_of_narrower_floats(new):  # float64 would wait for the tensor cores
             single = [
                 convert(new.args[0], dtypes.FLOAT32),
@@ -139,6 +141,15 @@ def _quickened(graph: Graph) -> Graph:
             new = convert(combine("divide", single, dtypes.FLOAT32), new.dtype)
         rebuilt[old] = new
     return replace(graph, results=tuple(rebuilt[result] for result in graph.results))
+
+
+def _undoes_a_bound(x: Node) -> bool:
+    """Whether it is `where(z == -inf, nan, f(z))`, as PyTorch's gated activations are traced."""
+    if x.op != "where" or x.args[2].op not in GATES or x.args[2].detail != APPROXIMATE:
+        return False
+    test, fill, (z,) = *x.args[:2], x.args[2].args
+    is_test = test.op == "equal" and test.args == (z, constant(-math.inf, z.dtype))
+    return is_test and fill is constant(math.nan, x.dtype)
 
 
 def _is_mean_of_narrower_floats(x: Node) -> bool:

@@ -35,10 +35,14 @@ def silu(x: Value) -> Value:
 
 
 def gelu_tanh(x: Value) -> Value:
-    """x sigmoid(2u). The hardware's own tanh would leave the negative tail no digits."""
+    return _bounded_below(x) * gelu_gate(x)
+
+
+def gelu_gate(x: Value) -> Value:
+    """sigmoid(2u). The hardware's own tanh would leave the negative tail no digits."""
     slope = -2 * math.sqrt(2 / math.pi) * _LOG2_E
     power = _each("ex2.approx.ftz.f32", x * multiply_add(x * x, 0.044715 * slope, slope))
-    return _bounded_below(x) * _each("rcp.approx.ftz.f32", power + 1)
+    return _each("rcp.approx.ftz.f32", power + 1)
 
 
 def _bounded_below(x: Value) -> Value:

@@ -41,6 +41,16 @@ def as_array(value: Any, what: str) -> Array:
     return array.astype(dtypes.supported(array.dtype, what), copy=False)
 
 
+def kept(array: Any) -> Any:
+    """For an array that outlives the call. A tensor whose memory it shares can no longer move."""
+    owner = array
+    while type(owner) is np.ndarray:
+        owner = owner.base
+    if hasattr(type(owner), "pin"):
+        owner.pin()
+    return array
+
+
 def as_resident(value: Any, what: str) -> Any:
     """`as_array`, but an array on a GPU stays there, and PyTorch's and Dask's stay theirs."""
     if is_foreign(value):

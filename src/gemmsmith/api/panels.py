@@ -22,27 +22,46 @@ class Panels:
     """A copy of some values. With a `format`, they are its codes, one to a byte."""
 
     def __init__(self, values: Array, format: Format | None = None) -> None:
-        self.shape: Shape = values.shape
-        self.dtype: dtypes.DType = values.dtype
-        self.size = values.size
-        *batch, depth, columns = values.shape
+        self._describe(values.shape, values.dtype, format)
+        *batch, depth, _ = values.shape
         part = dtypes.real_part(values.dtype)
-        self._format = format or format_of(part)
-        fold, width = self._format.fold, _width_for(part, targets.host())
-        words = -(-depth // fold), width, fold * self._format.bits // (8 * part.itemsize)
-        planes = len(_planes(values))
-        self.memory = _aligned_zeros((planes, *batch, -(-columns // width), *words), part)
+        fold, width = self.format.fold, _width_for(part, targets.host())
+        self.memory = _aligned_zeros(self._stored_shape(width), part)
         for plain, packed in self._pieces(values):
             padding = (0, -depth % fold), (0, width - plain.shape[-1])
             whole = np.pad(plain, [*[(0, 0)] * len(batch), *padding]) if np.any(padding) else plain
-            packed[...] = self._format.repack(whole.view(packed.dtype))
+            packed[...] = self.format.repack(whole.view(packed.dtype))
         self.memory.flags.writeable = False
+
+    def _describe(self, shape: Shape, dtype: dtypes.DType, format: Format | None) -> None:
+        self.shape, self.dtype, self.size = shape, dtype, math.prod(shape)
+        self.format = format or format_of(dtypes.real_part(dtype))
+
+    def _stored_shape(self, width: int) -> Shape:
+        (*batch, depth, columns), fold = self.shape, self.format.fold
+        word = fold * self.format.bits // (8 * dtypes.real_part(self.dtype).itemsize)
+        planes = 1 + (self.dtype.kind == "c")
+        return planes, *batch, -(-columns // width), -(-depth // fold), width, word
+
+    @classmethod
+    def around(cls, memory: Array, shape: Shape, dtype: dtypes.DType, format: Format) -> Panels:
+        """From the `memory` of other panels. Those of another machine's width are packed anew."""
+        self, part = object.__new__(cls), dtypes.real_part(dtype)
+        self._describe(shape, dtype, format)
+        width = memory.shape[-2] if memory.ndim > 1 else 0
+        if not width or (memory.shape, memory.dtype) != (self._stored_shape(width), part):
+            raise ValueError(
+                f"{memory.dtype} values of shape {memory.shape} are not the panels of {self}"
+            )
+        self.memory = memory
+        is_usable = width == _width_for(part, targets.host()) and memory.flags.c_contiguous
+        return self if is_usable else cls(self.unpack(), format)
 
     def unpack(self) -> Array:
         """The original values, in a new array."""
         values = np.empty(self.shape, self.dtype)
         for plain, packed in self._pieces(values):
-            plain[...] = self._format.unpack(packed)[..., : plain.shape[-2], : plain.shape[-1]]
+            plain[...] = self.format.unpack(packed)[..., : plain.shape[-2], : plain.shape[-1]]
         return values
 
     def _pieces(self, values: Array) -> Iterator[tuple[Array, Array]]:
@@ -54,9 +73,9 @@ class Panels:
 
     def layout(self, buffer: int, target: targets.Target) -> Layout:
         """How kernels see the panels. For another target than the host's, how they would."""
-        width, bits = _width_for(self.memory.dtype, target), self._format.bits
+        width, bits = _width_for(self.memory.dtype, target), self.format.bits
         plane_stride, *batch, panel_stride, _, _, _ = self.memory.strides
-        strides = (*batch, width * bits // 8, self._format.fold * bits // 8)
+        strides = (*batch, width * bits // 8, self.format.fold * bits // 8)
         return Layout(buffer, self.dtype, self.shape, strides, 0, width, panel_stride, plane_stride)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

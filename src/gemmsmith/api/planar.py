@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gemmsmith.api.arrays import Array, as_array, read_only
+from gemmsmith.api.arrays import Array, as_array, kept, read_only
 from gemmsmith.graph import dtypes, elementwise
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.traced import Traced, as_node
@@ -119,7 +119,7 @@ def planar_if_complex(value: Any) -> Any:
 
 def _plane(value: Any, what: str) -> Any:
     """A byte-swapped array is kept as it is, since a result may be written to it."""
-    return value if type(value) in (Traced, np.ndarray) else as_array(value, what)
+    return value if type(value) in (Traced, np.ndarray) else kept(as_array(value, what))
 
 
 def _joined(value: Any) -> Any:

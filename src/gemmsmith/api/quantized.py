@@ -11,7 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from gemmsmith.api import pickles, wrapping
-from gemmsmith.api.arrays import Array, read_only
+from gemmsmith.api.arrays import Array, kept, read_only
 from gemmsmith.api.schemes import E8M0, UINT8, Block, Blocks, Parts, decoded, scheme_named
 from gemmsmith.graph import coding, dtypes, elementwise, states
 from gemmsmith.graph.coding import Coding
@@ -56,7 +56,7 @@ class Quantized(NDArrayOperatorsMixin):
         if scheme.element.bits == 4 and not isinstance(codes, Traced):
             self._paired = -2 if abs(codes.strides[-2]) < abs(codes.strides[-1]) else -1
             codes = wrapping.paired(codes.swapaxes(self._paired, -1)).swapaxes(self._paired, -1)
-        self._parts = Parts(codes, scales, zeros, wrapping.global_scale_of(global_scale))
+        self._parts = Parts(*map(kept, (codes, scales, zeros)), wrapping.global_scale_of(global_scale))
 
     @classmethod
     def _of(cls, format: str, blocks: Blocks, paired: int | None, parts: Parts) -> Quantized:

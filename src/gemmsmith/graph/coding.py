@@ -63,17 +63,17 @@ def unpaired(codes: Array, axis: int | None, shape: Shape) -> Array:
     return both[..., : shape[-2], : shape[-1]]
 
 
-_GLOBAL = "global scale"
+GLOBAL = "global scale"
 
 
 def rescaled(x: Node, scale: Node) -> Node:
     """A "dequantize" node times one number, which a product can apply to its sums instead."""
-    return node("multiply", [x, scale], x.shape, x.dtype, _GLOBAL)
+    return node("multiply", [x, scale], x.shape, x.dtype, GLOBAL)
 
 
 def unscaled(x: Node) -> tuple[Node, list[Node]]:
     """An operand without its global scale, and that scale if it had one."""
-    return (x.args[0], [x.args[1]]) if x.detail is _GLOBAL else (x, [])
+    return (x.args[0], [x.args[1]]) if x.detail is GLOBAL else (x, [])
 
 
 def is_quantized(x: Node) -> bool:

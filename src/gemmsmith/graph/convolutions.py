@@ -11,7 +11,7 @@ from gemmsmith.graph import products, views
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.errors import at_least
-from gemmsmith.graph.nodes import Node, Shape, in_order, node
+from gemmsmith.graph.nodes import Node, Shape, in_order, is_symbolic, node
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.rounding import rounded
 
@@ -77,7 +77,7 @@ def convolve(
         )
     slides = _slides(sizes, filter[2:], options)
     output = (batch, filter[0], *(slide.outputs for slide in slides))
-    if math.prod(output) >= 2**56:
+    if math.prod(size for size in output if not is_symbolic(size)) >= 2**56:
         raise ValueError(f"the output's shape {output} is too large")
     dy = {"input": args[0], "weight": args[1]}.get(kind)
     if dy and dy.shape != output[is_single:]:

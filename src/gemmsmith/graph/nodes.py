@@ -23,6 +23,7 @@ class Node:
     |---------------|----------------------------------------------------------------------|
     | "input"       | its position among the arrays of the call                            |
     | "constant"    | the bytes of its values, in C order and the carried dtype            |
+    | "size"        | a symbolic size, as a number; it is a constant once that is known    |
     | "axes"        | for each axis, the source's axis, or None for a new one; broadcasts  |
     | "slice"       | for each axis, a start and a step                                    |
     | "reshape"     |                                                                      |
@@ -65,7 +66,7 @@ class Node:
 
 VIEWS = frozenset({"axes", "slice", "reshape"})
 _STRUCTURAL = VIEWS | {
-    *("input", "constant", "matmul", "reduce", "checked"),
+    *("input", "constant", "size", "matmul", "reduce", "checked"),
     *("repeat", "total", "spread", "dequantize", "scan"),
     *("conv", "patches", "mosaic", "tied"),
 }
@@ -74,7 +75,10 @@ _interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 
 def node(op: str, args: Iterable[Node], shape: Shape, dtype: DType, detail: Any = None) -> Node:
     fields = (op, tuple(args), shape, dtype, detail)
-    return _interned.setdefault(fields, Node(*fields))
+    try:
+        return _interned.setdefault(fields, Node(*fields))
+    except TypeError:  # PyTorch's symbolic sizes have no hash; such a graph is only written down
+        return Node(*fields)
 
 
 def with_args(old: Node, args: Iterable[Node]) -> Node:
@@ -86,6 +90,11 @@ def constant(value: Any, dtype: DType) -> Node:
     with np.errstate(over="ignore"):
         array = np.asarray(value, carried(dtype))
     return node("constant", (), array.shape, dtype, array.tobytes())
+
+
+def is_symbolic(size: Any) -> bool:
+    """Whether it is a size that PyTorch leaves open. To take its value would fix it."""
+    return type(size).__name__ == "SymInt"
 
 
 def value_of(constant: Node) -> np.ndarray[Any, Any]:

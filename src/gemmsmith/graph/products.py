@@ -45,7 +45,7 @@ _PLAIN = Product()
 
 def matmul(a: Node, b: Node, dtype: DType | None = None, how: Product = _PLAIN) -> Node:
     """`a @ b`, summed in `dtype` if that is given."""
-    shape = _matrix_shape(a.shape, b.shape)
+    shape = matrix_shape(a.shape, b.shape)
     left = views.expand_dims(a, 0) if a.ndim == 1 else a
     right = views.expand_dims(b, 1) if b.ndim == 1 else b
     product = _product([left, right], shape, dtype, how)
@@ -59,7 +59,7 @@ def ragged_matmul(a: Node, b: Node, ends: Node, dtype: DType | None, how: Produc
             f"with `ends`, shapes {a.shape} and {b.shape} must be (M, K) by (G, K, N), "
             "(G, M, K) by (K, N), or (M, K) by (K, N)"
         )
-    *groups, m, n = _matrix_shape(a.shape, b.shape)
+    *groups, m, n = matrix_shape(a.shape, b.shape)
     cut_length = m if b.ndim == 3 else n if a.ndim == 3 else a.shape[1]
     tracing.use_ends(ends, groups[0] if groups else None, cut_length)
     if not groups:
@@ -113,7 +113,7 @@ def _product(args: list[Node], shape: Shape, dtype: DType | None, how: Product) 
     return product
 
 
-def _matrix_shape(a: Shape, b: Shape) -> Shape:
+def matrix_shape(a: Shape, b: Shape) -> Shape:
     """The product's shape, with a vector counted as one row or one column."""
     problem = f"cannot multiply shapes {a} and {b}"
     if not a or not b:

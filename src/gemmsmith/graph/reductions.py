@@ -14,7 +14,7 @@ from gemmsmith.graph import convolutions, dtypes, states, views
 from gemmsmith.graph.checks import InBounds
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
 from gemmsmith.graph.elementwise import apply, astype, convert, imag, real, where
-from gemmsmith.graph.nodes import VIEWS, Node, node
+from gemmsmith.graph.nodes import VIEWS, Node, is_symbolic, node
 
 Axis: TypeAlias = int | Sequence[int] | None
 
@@ -41,7 +41,9 @@ def total(kind: str, x: Node, axis: Axis, keepdims: bool, dtype: DType | None = 
 def mean(x: Node, axis: Axis, keepdims: bool, dtype: DType | None = None) -> Node:
     term = _as_float(x, dtype)
     (summed,) = _reduce("sum", term, axis, keepdims)
-    return convert(apply(np.divide, summed, float(_count(x, axis))), term.dtype)
+    count = _count(x, axis)
+    divisor = node("size", [], (), INT64, count) if is_symbolic(count) else float(count)
+    return convert(apply(np.divide, summed, divisor), term.dtype)
 
 
 def variance(x: Node, axis: Axis, keepdims: bool, ddof: float, dtype: DType | None = None) -> Node:

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from gemmsmith.graph.dtypes import DType, rank
 from gemmsmith.graph.elementwise import broadcast
 from gemmsmith.graph.errors import refusal
-from gemmsmith.graph.nodes import Node, Shape, constant, node
+from gemmsmith.graph.nodes import Node, Shape, constant, is_symbolic, node
 
 
 def rearrange(x: Node, sources: Iterable[int | None], shape: Shape | None = None) -> Node:
@@ -20,7 +20,7 @@ def rearrange(x: Node, sources: Iterable[int | None], shape: Shape | None = None
     sources = tuple(sources)
     if shape is None:
         shape = tuple(1 if axis is None else x.shape[axis] for axis in sources)
-    if shape == x.shape and sources == tuple(range(x.ndim)):
+    if sources == tuple(range(x.ndim)) and shape == x.shape:
         return x
     return node("axes", [x], shape, x.dtype, sources)
 
@@ -81,33 +81,37 @@ def reshape(x: Node, shape: int | Sequence[int]) -> Node:
     long_axes = [axis for axis, size in enumerate(x.shape) if size != 1]
     if [x.shape[axis] for axis in long_axes] != [size for size in sizes if size != 1]:
         return node("reshape", [x], sizes, x.dtype)
-    if sizes == x.shape:
+    if len(sizes) == x.ndim and sizes == x.shape:
         return x
     return rearrange(x, [None if size == 1 else long_axes.pop(0) for size in sizes])
 
 
 def as_shape(shape: Any) -> Shape:
-    return tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    sizes = shape if isinstance(shape, Sequence) else [shape]
+    return tuple([size if is_symbolic(size) else operator.index(size) for size in sizes])
 
 
 def index(x: Node, key: Any) -> Node:
     """`x[key]`, for integers, slices, None and an ellipsis."""
-    ranges: list[range] = []
+    parts: dict[int, range] = {}  # for the axes that are not taken whole
     sources: list[int | None] = []
+    axes = iter(range(x.ndim))
     for item in _one_for_each_axis(key if isinstance(key, tuple) else (key,), x.ndim):
-        axis = len(ranges)
-        if item is None:
-            sources.append(None)
-        elif isinstance(item, slice):
-            ranges.append(range(x.shape[axis])[item])
+        axis = None if item is None else next(axes)
+        if axis is None or isinstance(item, slice):
             sources.append(axis)
-        elif -x.shape[axis] <= item < x.shape[axis]:
-            ranges.append(range(x.shape[axis])[item:][:1])
-        else:
+        if axis is None or item == slice(None):
+            continue
+        whole = range(x.shape[axis])
+        if not isinstance(item, slice) and not -len(whole) <= item < len(whole):
             raise IndexError(f"index {item} is out of bounds for axis {axis} of shape {x.shape}")
-    if ranges != [range(size) for size in x.shape]:
-        steps = tuple((picked.start if picked else 0, picked.step) for picked in ranges)
-        x = node("slice", [x], tuple(map(len, ranges)), x.dtype, steps)
+        if (part := whole[item] if isinstance(item, slice) else whole[item:][:1]) != whole:
+            parts[axis] = part
+    if parts:
+        shape, steps = list(x.shape), [(0, 1)] * x.ndim
+        for axis, part in parts.items():
+            shape[axis], steps[axis] = len(part), (part.start if part else 0, part.step)
+        x = node("slice", [x], tuple(shape), x.dtype, tuple(steps))
     return rearrange(x, sources)
 
 

@@ -7,15 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._C import _functorch
 
 from gemmsmith.graph import dtypes
 
-_BY_THEIR_BITS = {
-    torch.bfloat16: torch.int16,
-    torch.float8_e4m3fn: torch.int8,
-    torch.float8_e5m2: torch.int8,
-}
+_BY_THEIR_BITS = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 """NumPy has these only from ml_dtypes, which PyTorch does not know."""
 
 
@@ -32,25 +27,47 @@ def numpy_dtype(dtype: torch.dtype) -> dtypes.DType:
         raise TypeError(f"a tensor has dtype {dtype}, which is not supported") from None
 
 
-def is_transformed(value: Any) -> bool:
-    """Whether it is one of `vmap`'s or `grad`'s tensors, which have no memory of their own."""
-    return isinstance(value, torch.Tensor) and _functorch.is_functorch_wrapped_tensor(value)
+def check_dense(tensor: torch.Tensor) -> None:
+    is_near = tensor.is_cpu or tensor.is_cuda or tensor.is_meta
+    if tensor.layout != torch.strided or tensor.is_nested or not is_near:
+        raise TypeError(f"only dense tensors are supported, not {tensor.layout} on {tensor.device}")
+
+
+class _Memory:
+    """Shows NumPy some memory, and keeps its owner alive."""
+
+    def __init__(self, owner: Any, address: int, shape: Any, strides: Any, itemsize: int) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": f"V{itemsize}",
+        }
+
+
+class _Storage(_Memory):
+    def pin(self) -> None:
+        """PyTorch never again resizes a storage that has given NumPy an array."""
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.owner).numpy()
 
 
 def to_array(tensor: torch.Tensor) -> Any:
-    """It must not be lazily conjugated or negated."""
-    if tensor.layout != torch.strided or tensor.is_nested or not (tensor.is_cpu or tensor.is_cuda):
-        raise TypeError(f"only dense tensors are supported, not {tensor.layout} on {tensor.device}")
-    if is_transformed(tensor):
-        raise TypeError("gemmsmith does not run under torch.func; use a batch or torch.autograd")
+    """It must not be lazily conjugated or negated. The array is void once the tensor is resized."""
+    check_dense(tensor)
     if tensor.is_cuda:
         from gemmsmith.interop.torch.gpu import TORCH
 
         return TORCH.borrowed(tensor)
-    dtype, tensor = numpy_dtype(tensor.dtype), tensor.detach()
-    if bits := _BY_THEIR_BITS.get(tensor.dtype):
-        return tensor.view(bits).numpy().view(dtype)
-    return tensor.numpy()
+    dtype, shape, storage = numpy_dtype(tensor.dtype), tuple(tensor.shape), tensor.untyped_storage()
+    if 0 in shape or tensor._is_zerotensor():
+        return np.zeros(shape, dtype)
+    if not storage.data_ptr():
+        raise TypeError(f"a {type(tensor).__name__} on {tensor.device} has no memory to read")
+    strides = tuple([step * dtype.itemsize for step in tensor.stride()])
+    memory = _Storage(storage, tensor.data_ptr(), shape, strides, dtype.itemsize)
+    return np.asarray(memory).view(dtype)
 
 
 def to_tensor(value: Any) -> Any:
@@ -58,6 +75,9 @@ def to_tensor(value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         return value
     array = np.asarray(value)
+    if not array.flags.writeable:  # PyTorch has no such tensors, and would warn
+        memory = _Memory(array, array.ctypes.data, array.shape, array.strides, array.itemsize)
+        array = np.asarray(memory).view(array.dtype)
     if (dtype := torch_dtype(array.dtype)) in _BY_THEIR_BITS:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
     return torch.from_numpy(array)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
+from gemmsmith.graph.elementwise import broadcast
 from gemmsmith.interop.torch.functions.elementwise import scaled
 from gemmsmith.interop.torch.functions.table import stands_for
 from gemmsmith.interop.torch.promotion import applied, converted
@@ -63,7 +64,7 @@ def with_bias(y: Any, bias: Any) -> Any:
     """A bias changes neither the shape nor the dtype."""
     if bias is None:
         return y
-    if np.broadcast_shapes(y.shape, bias.shape) != y.shape:
+    if broadcast(y.shape, bias.shape) != y.shape:
         raise ValueError(f"shape {bias.shape} cannot be broadcast to the result's, {y.shape}")
     return converted(applied(np.add, y, bias), y.dtype)
 

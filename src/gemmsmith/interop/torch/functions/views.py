@@ -32,7 +32,7 @@ def axes_of(x: Any, dims: Any) -> tuple[int, ...]:
 def _listed(spread: Sequence[Any], named: Any) -> list[int]:
     """Sizes and axes come one by one, as a sequence, or by keyword."""
     given = spread[0] if len(spread) == 1 and isinstance(spread[0], Sequence) else spread
-    return [*map(operator.index, given if named is None else named)]
+    return [*views.as_shape(tuple(given if named is None else named))]
 
 
 @stands_for(torch.reshape, Tensor.reshape, Tensor.view)

@@ -1,0 +1,1 @@
+"""A call as one PyTorch operator, for whatever records, fakes or transforms operators."""

@@ -1,0 +1,205 @@
+"""Makes a call through the operator, having traced it on the outlines of its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from gemmsmith.api import arguments
+from gemmsmith.api.calls import traced
+from gemmsmith.api.foreign import map_tree
+from gemmsmith.api.fused import Fused
+from gemmsmith.api.outputs import Outputs, collected, one_result_for_each_array
+from gemmsmith.api.panels import Panels
+from gemmsmith.graph.nodes import in_order, is_symbolic
+from gemmsmith.graph.trace import Graph
+from gemmsmith.interop.torch import calls, twins
+from gemmsmith.interop.torch.recording import library, modes, text
+from gemmsmith.interop.torch.recording.programs import (
+    HOST,
+    TENSOR,
+    Order,
+    Outline,
+    Program,
+    Unrecordable,
+    hint,
+    order_of,
+)
+from gemmsmith.interop.torch.symbols import fixed
+from gemmsmith.interop.torch.tensors import check_dense, numpy_dtype, to_array, to_tensor
+from gemmsmith.kernel.layout import Layout
+from gemmsmith.kernel.orders import new_results
+
+
+class Known(NamedTuple):
+    """What Dynamo knows of a call, by `id`: the tensors for its arrays, and its parameters."""
+
+    tensors: dict[int, Tensor]
+    parameters: set[int]
+
+
+_known: ContextVar[Known] = ContextVar("known")
+_constants: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
+
+
+@contextmanager
+def knowing(known: Known) -> Iterator[None]:
+    token = _known.set(known)
+    try:
+        yield
+    finally:
+        _known.reset(token)
+
+
+def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
+    given = _Arguments(fused, (args, kwargs))
+    try:
+        graph = given.trace()
+    except Exception:
+        if not given.is_symbolic:
+            raise
+        given = _Arguments(fused, (args, kwargs), is_fixed=True)  # it may want real integers
+        graph = given.trace()
+    written = [] if out is None else _written(out, given)
+    outs = Outputs([_outline(x) for x in written], (False,) * len(written)) if written else None
+    graph = one_result_for_each_array(graph, outs)
+    plain = tuple(tuple(range(x.ndim)) for x in graph.results)
+    program = Program(fused._name, graph.inputs, tuple(given.storage), graph.results, plain)
+    if any(x.op == "conv" for x in in_order(graph.results)):
+        program = replace(program, orders=_orders(program, graph, given.arrays))
+    results = library.dispatch(program, given.tensors())
+    if written:
+        for tensor, result in zip(written, results, strict=True):
+            tensor.copy_(result)
+        return out
+    if graph.has_quantized or any(graph.is_planar):
+        return collected(graph, [calls.as_array(x, "a Quantized or Planar result") for x in results])
+    return graph.collect(results)
+
+
+class _Arguments:
+    """`arrays` has an outline for each tensor, and any other arrays as they are."""
+
+    def __init__(self, fused: Fused, given: Any, *, is_fixed: bool = False) -> None:
+        self._fused, self._is_fixed = fused, is_fixed
+        self._known = _known.get(Known({}, set()))
+        self.arrays: list[Any] = []
+        self.given_tensors: dict[int, Tensor] = {}
+        self._plain = map_tree(given, self._converted)
+
+    def _converted(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            arguments.describe(value := fixed(value), self.arrays)
+            return twins.marked(self._fused, value, type(value))
+        self.given_tensors[len(self.arrays)] = value
+        self.arrays.append(outline := _outline(value, self._is_fixed))
+        return twins.marked(self._fused, outline, self._kind(value))
+
+    def _kind(self, tensor: Tensor) -> type:
+        if type(tensor) not in (Tensor, FakeTensor, FunctionalTensor):
+            return type(tensor)
+        is_parameter = isinstance(tensor, torch.nn.Parameter) or id(tensor) in self._known.parameters
+        return torch.nn.Parameter if is_parameter else Tensor
+
+    @property
+    def is_symbolic(self) -> bool:
+        return any(is_symbolic(size) for x in self.arrays for size in x.shape)
+
+    @property
+    def storage(self) -> Iterator[str]:
+        for x in self.arrays:
+            yield TENSOR if type(x) is Outline else x.format.name if type(x) is Panels else HOST
+
+    def trace(self) -> Graph:
+        twin = twins.twin(self._fused)
+        return traced(twin._run, twin._name, self._plain, self.arrays)
+
+    def tensors(self) -> list[Tensor]:
+        own = {i: x.resolve_conj().resolve_neg() for i, x in self.given_tensors.items()}
+        return [own[i] if i in own else self._lifted(x) for i, x in enumerate(self.arrays)]
+
+    def _lifted(self, array: Any) -> Tensor:
+        if (known := self._known.tensors.get(id(array))) is not None:
+            return known
+        tensor, faker = constant_tensor(array), detect_fake_mode(list(self.given_tensors.values()))
+        if faker is None or faker.allow_non_fake_inputs:
+            return tensor
+        with faker:
+            return torch.ops.aten.lift_fresh.default(tensor)  # type: ignore[no-any-return]
+
+
+def constant_tensor(array: Any) -> Tensor:
+    """It shares the array's memory if it can, and is the same tensor each time."""
+    values = array.memory if type(array) is Panels else array
+    if type(values) is not np.ndarray:
+        raise Unrecordable("another library's GPU array cannot be recorded; pass a tensor")
+    if any(step < 0 or step % values.itemsize for step in values.strides):
+        values = values.copy()
+    key = values.ctypes.data, values.shape, values.strides, values.dtype
+    with _disable_current_modes(), _untraced(), torch.inference_mode(False):
+        with torch._C._DisableFuncTorch():
+            return _constants.setdefault(key, to_tensor(values))
+
+
+@contextmanager
+def _untraced() -> Iterator[None]:
+    """Under `jit.trace`, even sizes are tensors."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
+def _outline(tensor: Tensor, is_fixed: bool = False) -> Outline:
+    check_dense(tensor)
+    with _untraced():
+        shape, strides = tuple(tensor.shape), tensor.stride()
+    dtype = numpy_dtype(tensor.dtype)
+    shape = tuple(map(int, shape)) if is_fixed else shape
+    values = partial(_values, tensor) if modes.has_values(tensor) else None
+    return Outline(shape, dtype, tensor.device, tuple(x * dtype.itemsize for x in strides), values)
+
+
+def _values(ends: Tensor) -> Any:
+    """The operator checks that later values give the same shapes."""
+    with _disable_current_modes(), _untraced(), torch._C._DisableFuncTorch():
+        return to_array(ends.cpu())
+
+
+def _written(out: Any, given: _Arguments) -> list[Tensor]:
+    written = list(out) if isinstance(out, tuple) else [out]
+    if not written or not all(isinstance(x, Tensor) for x in written):
+        raise Unrecordable("`out` must be a tensor, or a tuple of them, in a call that is recorded")
+    tensors = (*written, *given.given_tensors.values())
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        raise RuntimeError(calls.OUT_WITH_GRADIENT)
+    return written
+
+
+def _orders(program: Program, graph: Graph, arrays: list[Any]) -> tuple[Order, ...]:
+    """Those of an eager call's results, at the present sizes."""
+    written, sizes = text.write(program)
+    example = text.read(written, [hint(size) for size in sizes])
+    layouts = [
+        Layout.contiguous(i, x.dtype, x.shape)
+        if type(array) is Panels
+        else Layout(i, x.dtype, x.shape, tuple(map(hint, array.strides)))
+        for i, (x, array) in enumerate(zip(example.inputs, arrays, strict=True))
+    ]
+    found = new_results(replace(graph, inputs=example.inputs, results=example.results), layouts)
+    return tuple(order_of(x.shape, x.strides) for x in found)

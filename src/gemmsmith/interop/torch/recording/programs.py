@@ -1,0 +1,82 @@
+"""A traced call that stands alone, with no Python function behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from gemmsmith.api.arrays import Array
+from gemmsmith.graph import tracing
+from gemmsmith.graph.dtypes import DType
+from gemmsmith.graph.nodes import Node, Shape, in_order
+
+TENSOR, HOST = "tensor", "host"
+Order = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`orders` has each result's axes, from the outermost in memory. Sizes may be symbolic.
+
+    An input's `storage` is `TENSOR`; `HOST` for an array that goes with tensors of any device;
+    or the name of the format whose panels its tensor holds.
+    """
+
+    name: str
+    inputs: tuple[Node, ...]
+    storage: tuple[str, ...]
+    results: tuple[Node, ...]
+    orders: tuple[Order, ...]
+
+    def ends(self) -> Iterator[tuple[Node, int]]:
+        """Each array of group ends, with the length of the axis that it cuts."""
+        for x in in_order(self.results):
+            if x.op == "matmul" and x.detail.cut:
+                yield x.args[2], x.args[0].shape[x.detail.cut == "depth"]
+            elif x.op == "repeat":
+                yield x.args[1], x.shape[x.detail]
+            elif x.op == "scan" and len(x.args) == 2:
+                yield x.args[1], x.args[0].shape[x.detail.axis]
+
+
+class Unrecordable(NotImplementedError):
+    """A call that only eager PyTorch can make. `torch.compile` breaks its graph there."""
+
+
+@dataclass(frozen=True, eq=False)
+class Outline(tracing.Unread):
+    """What a trace may know of a tensor. Its `values` are there only if it has any."""
+
+    shape: Shape
+    dtype: DType
+    device: torch.device
+    strides: tuple[int, ...] = ()
+    values: Any = None
+
+    @property
+    def size(self) -> int:
+        return Node("input", (), self.shape, self.dtype).size
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return _refuse_values() if self.values is None else self.values()  # type: ignore[no-any-return]
+
+
+def _refuse_values() -> NoReturn:
+    raise Unrecordable(
+        "a shape depends on the values of `ends`, which this tensor does not have; "
+        "give `ends` as a list, or use it in a product or a scan before `per_group`"
+    )
+
+
+def hint(size: Any) -> int:
+    """A size's present value. Asking a symbolic one directly would fix it."""
+    return size if type(size) is int else size.node.hint or 1
+
+
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> Order:
+    """An axis of length 1 goes inside the one whose stride it shares."""
+    steps = [(-hint(step), hint(size) == 1) for size, step in zip(shape, strides, strict=True)]
+    return tuple(sorted(range(len(shape)), key=steps.__getitem__))

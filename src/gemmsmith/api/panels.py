@@ -57,6 +57,12 @@ class Panels:
         is_usable = width == _width_for(part, targets.host()) and memory.flags.c_contiguous
         return self if is_usable else cls(self.unpack(), format)
 
+    @property
+    def stands_for(self) -> type:
+        from gemmsmith.api.packed import Packed
+
+        return Packed
+
     def unpack(self) -> Array:
         """The original values, in a new array."""
         values = np.empty(self.shape, self.dtype)

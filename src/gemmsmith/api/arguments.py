@@ -24,7 +24,7 @@ _BY_EQUALITY = (type(None), bool, int, str, bytes, range, type, np.dtype)
 _BY_SPELLING = (float, complex, np.generic, slice)  # 0.0 equals -0.0, and NaN equals nothing
 _BY_IDENTITY = (FunctionType, partial)
 _DICTIONARIES = (dict, OrderedDict)
-_OPERANDS = (Packed, Panels, Filter, Quantized, Planar)
+OPERANDS = (Packed, Panels, Filter, Quantized, Planar)
 
 
 class InsideTrace(Exception):
@@ -104,7 +104,7 @@ def substitute(value: Any, arrays: Iterator[Any]) -> Any:
 def travellers(value: Any) -> list[Any]:
     """The arrays of the operands that live on the host, but go with those of any device."""
     found: list[Any] = []
-    if type(value) in (*_OPERANDS, Travelling):
+    if type(value) in (*OPERANDS, Travelling):
         describe(value, found)
     elif _is_sequence(value) or type(value) in _DICTIONARIES:
         items = value.values() if isinstance(value, dict) else value
@@ -123,7 +123,7 @@ def values_in(value: Any) -> Iterator[Any]:
         yield kind
         for item in (*value, *value.values()) if isinstance(value, dict) else value:
             yield from values_in(item)
-    elif not (kind in _OPERANDS or is_array_like(value) or is_on_gpu(value)):
+    elif not (kind in OPERANDS or is_array_like(value) or is_on_gpu(value)):
         yield value
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
+from gemmsmith.api import dynamo
 from gemmsmith.api.filters import TracedFilter
 from gemmsmith.api.fused import named
 from gemmsmith.api.products import ProductOptions, as_operand, finish, read_options, summed_dtype
@@ -28,6 +29,7 @@ class ConvOptions(ProductOptions, total=False):
     groups: int
 
 
+@dynamo.operation
 def conv(x: Any, w: Any, **options: Unpack[ConvOptions]) -> Any:
     """PyTorch's convolution of `x`, (N, C, ...), with `w`, (O, C / groups, ...), in 1-D to 3-D.
 
@@ -37,6 +39,7 @@ def conv(x: Any, w: Any, **options: Unpack[ConvOptions]) -> Any:
     return _run("forward", as_operand(x, "`x`"), as_operand(w, "`w`"), (), dict(options))
 
 
+@dynamo.operation
 def conv_grad_input(
     dy: Any, w: Any, input_shape: Sequence[int], **options: Unpack[ConvOptions]
 ) -> Any:
@@ -45,6 +48,7 @@ def conv_grad_input(
     return _run("input", *operands, _as_shape(input_shape, "`input_shape`"), dict(options))
 
 
+@dynamo.operation
 def conv_grad_weight(
     x: Any, dy: Any, weight_shape: Sequence[int], **options: Unpack[ConvOptions]
 ) -> Any:

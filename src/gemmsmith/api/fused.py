@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from gemmsmith.api import dynamo
 from gemmsmith.api.arguments import InsideTrace, contents, describe, values_in
 from gemmsmith.api.calls import Call, traced
 from gemmsmith.api.foreign import Foreign, adapter_among, adapter_of
@@ -33,6 +34,7 @@ class Fused:
     __module__ = "gemmsmith"
     _subject: Callable[..., Any] | None = None  # the user's function; our own operations have none
 
+    @dynamo.eager
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not callable(fn):
             raise TypeError(f"fuse takes a function, not {type(fn).__name__}")
@@ -44,6 +46,8 @@ class Fused:
         self._shortcuts: dict[object, Any] = {}  # for tensors too
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if dynamo.is_tracing():
+            return dynamo.in_graph(self, args, kwargs if out is None else {**kwargs, "out": out})
         if adapter := args and adapter_of(args[0]):  # sooner than `describe` would say so
             return adapter.call(self, args, kwargs, out)
         handle = active.handle or current()
@@ -71,6 +75,8 @@ class Fused:
                 raise TypeError(f"argument {position} must be a list, with an entry for each group")
             if len(given) != len(lists[0]):
                 raise ValueError(f"the lists' lengths {len(lists[0])} and {len(given)} differ")
+        if dynamo.is_tracing():
+            return [self(*args) for args in zip(*lists, strict=True)]
         return self._grouped(lists, None)
 
     def _grouped(self, lists: Sequence[Sequence[Any]], out: Sequence[Any] | None) -> list[Any]:
@@ -92,6 +98,7 @@ class Fused:
             raise
         return run_together(self._name, handle, calls)
 
+    @dynamo.eager
     def tune(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Time the plans that give the same bits, and remember the best, on disk too."""
         handle = current()
@@ -108,11 +115,13 @@ class Fused:
         self._calls.clear()
         return self.plan(*args, **kwargs)
 
+    @dynamo.eager
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the call should give: its traced graph, evaluated by NumPy."""
         with Handle(provider="reference"):
             return self(*args, **kwargs)
 
+    @dynamo.eager
     def plan(
         self, /, *args: Any, target: str | None = None, out: Any = None, **kwargs: Any
     ) -> Plan:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
+from gemmsmith.api import dynamo
 from gemmsmith.api.fused import named
 from gemmsmith.api.products import (
     ProductOptions,
@@ -20,6 +21,7 @@ from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced, as_node
 
 
+@dynamo.operation
 def grouped_matmul(a: Any, b: Any, *, ends: Any = None, **options: Unpack[ProductOptions]) -> Any:
     """Many products in one launch. It takes `matmul`'s options.
 
@@ -39,6 +41,7 @@ def grouped_matmul(a: Any, b: Any, *, ends: Any = None, **options: Unpack[Produc
     return _ragged(*operands, as_ends(ends, operands), result, how, out=out)
 
 
+@dynamo.operation
 def per_group(values: Any, ends: Any, axis: int = 0) -> Any:
     """`values[g]` for each row of group g, as `np.repeat` would give. `fuse` never stores it."""
     operand = as_operand(values, "`values`")

@@ -11,6 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 from weakref import WeakSet
 
+from gemmsmith.api import dynamo
 from gemmsmith.api.arrays import Array
 from gemmsmith.cpu import hardware, targets
 from gemmsmith.cpu.threads import pool
@@ -46,6 +47,7 @@ class Handle:
 
     __module__ = "gemmsmith"
 
+    @dynamo.eager
     def __init__(
         self,
         *,
@@ -75,6 +77,7 @@ class Handle:
             )
             _handles.add(self)
 
+    @dynamo.eager
     def __enter__(self) -> Self:
         active.outer.append(active.handle)
         active.handle = self

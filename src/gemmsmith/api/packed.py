@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gemmsmith.api import pickles
+from gemmsmith.api import dynamo, pickles
 from gemmsmith.api.arrays import Array, as_array, read_only
 from gemmsmith.api.filters import Filter
 from gemmsmith.api.panels import Panels
@@ -127,12 +127,14 @@ class Packed(NDArrayOperatorsMixin):
         return f"Packed({content})" if isinstance(content, Quantized) else repr(content)
 
 
+@dynamo.eager
 def pack(b: Any) -> Packed:
     """Lay out a right operand of shape (K, N) or (G, K, N) once, for many products."""
     is_traced = isinstance(b, Traced) or getattr(b, "_is_traced", False)
     return b if isinstance(b, Packed) or is_traced else Packed(b)
 
 
+@dynamo.eager
 def pack_filter(w: Any, *, groups: int = 1) -> Packed:
     """Lay out a filter once, for many convolutions in this many groups."""
     if isinstance(w, Traced) or getattr(w, "_is_traced", False):

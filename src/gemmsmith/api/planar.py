@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from gemmsmith.api import dynamo
 from gemmsmith.api.arrays import Array, as_array, kept, read_only
 from gemmsmith.graph import dtypes, elementwise
 from gemmsmith.graph.nodes import Shape
@@ -18,6 +19,7 @@ class Planar(NDArrayOperatorsMixin):
 
     __module__ = "gemmsmith"
 
+    @dynamo.eager
     def __init__(self, real: Any, imag: Any) -> None:
         self._real, self._imag = _plane(real, "`real`"), _plane(imag, "`imag`")
         self._is_conjugated = False

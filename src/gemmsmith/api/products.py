@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 import numpy as np
-from numpy import empty
+from numpy import empty, ndarray
 from numpy.typing import DTypeLike
 
+from gemmsmith.api import dynamo
 from gemmsmith.api.arrays import Array, as_array, as_output, as_resident, is_on_gpu
 from gemmsmith.api.filters import TracedFilter
 from gemmsmith.api.foreign import is_foreign
@@ -45,7 +46,7 @@ def matmul(a: Any, b: Any, **options: Unpack[ProductOptions]) -> Any:
     | `split_k_mode` | "parallel" (the default), or "serial" to add them up in one buffer  |
     | `algorithm`    | "3m" if complex; "bf16x3", "bf16x9", "tf32" or "tf32x3" if float32  |
     """
-    if not options:
+    if not options and type(a) is ndarray:
         # A tiny product takes a quarter of a microsecond, so every line here counts.
         handle = active.handle
         if handle is not None and (shortcut := handle._shortcuts.get(handle._layouts(a, b))):
@@ -53,12 +54,15 @@ def matmul(a: Any, b: Any, **options: Unpack[ProductOptions]) -> Any:
             result = empty(shape, dtype)
             if launch(record, handle._workspace, a, b, result):
                 return result
-        if type(a) is type(b) is np.ndarray and not _may_be_transposes(a, b):
+        if type(b) is ndarray and not _may_be_transposes(a, b):
             return _first_matmul(a, b)
+    if dynamo.is_tracing():
+        return dynamo.in_graph(matmul, (a, b), options)
     out, out_dtype, how = read_options("matmul", **options)
     return _matmul(*_operands(a, b), out_dtype, how, out=out)
 
 
+@dynamo.eager
 def _first_matmul(a: Array, b: Array) -> Any:
     """Multiply two plain arrays, and leave a shortcut for the next two that are laid out alike."""
     handle = current()
@@ -71,6 +75,7 @@ def _first_matmul(a: Array, b: Array) -> Any:
     return result
 
 
+@dynamo.operation
 def gemm(
     a: Any,
     b: Any,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from gemmsmith.api import pickles, wrapping
+from gemmsmith.api import dynamo, pickles, wrapping
 from gemmsmith.api.arrays import Array, kept, read_only
 from gemmsmith.api.schemes import E8M0, UINT8, Block, Blocks, Parts, decoded, scheme_named
 from gemmsmith.graph import coding, dtypes, elementwise, states
@@ -30,6 +30,7 @@ class Quantized(NDArrayOperatorsMixin):
 
     __module__ = "gemmsmith"
 
+    @dynamo.eager
     def __init__(
         self,
         values: Any,
@@ -56,7 +57,9 @@ class Quantized(NDArrayOperatorsMixin):
         if scheme.element.bits == 4 and not isinstance(codes, Traced):
             self._paired = -2 if abs(codes.strides[-2]) < abs(codes.strides[-1]) else -1
             codes = wrapping.paired(codes.swapaxes(self._paired, -1)).swapaxes(self._paired, -1)
-        self._parts = Parts(*map(kept, (codes, scales, zeros)), wrapping.global_scale_of(global_scale))
+        self._parts = Parts(
+            *map(kept, (codes, scales, zeros)), wrapping.global_scale_of(global_scale)
+        )
 
     @classmethod
     def _of(cls, format: str, blocks: Blocks, paired: int | None, parts: Parts) -> Quantized:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.api import wrapping
+from gemmsmith.api import dynamo, wrapping
 from gemmsmith.api.fused import named
 from gemmsmith.api.quantized import Quantized
 from gemmsmith.api.schemes import Block, Blocks, scheme_named
@@ -15,6 +15,7 @@ from gemmsmith.graph.dtypes import FLOAT32, FLOAT64, DType
 from gemmsmith.graph.traced import Traced, is_composite
 
 
+@dynamo.eager
 def quantize(x: Any, format: str, *, block: Block) -> Quantized:
     """`x` as codes of a format, with a scale for each block of its last two axes.
 

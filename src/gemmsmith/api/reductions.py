@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+from gemmsmith.api import dynamo
 from gemmsmith.api.activations import as_argument
 from gemmsmith.api.fused import named
 from gemmsmith.graph import reductions
 from gemmsmith.graph.traced import Traced, as_node
 
 
+@dynamo.operation
 def logsumexp(x: Any, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Any:
     """`log(sum(exp(x)))`, without overflow."""
     return _logsumexp(as_argument(x), axis, keepdims)
 
 
+@dynamo.operation
 def topk(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Any, Any]:
     """The `k` largest or smallest values along an axis, and their indices.
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from numpy.typing import DTypeLike
 
+from gemmsmith.api import dynamo
 from gemmsmith.api.fused import Fused, named
 from gemmsmith.api.grouped import as_ends
 from gemmsmith.api.products import as_operand, finish, result_dtype
@@ -24,6 +25,7 @@ class ScanOptions(TypedDict, total=False):
     out_dtype: DTypeLike | None
 
 
+@dynamo.operation
 def cumsum(
     x: Any,
     axis: int | None = None,
@@ -47,6 +49,7 @@ def cumsum(
     return _run(_cumsum, x, axis, (False, exclusive, reverse), **options)
 
 
+@dynamo.operation
 def segment_sum(x: Any, axis: int | None = None, **options: Unpack[ScanOptions]) -> Any:
     """One total for each segment along an axis. It takes `cumsum`'s options."""
     return _run(_segment_sum, x, axis, (True, False, False), **options)

@@ -23,8 +23,8 @@ MOST_OPERATIONS = 20_000
 class Findings:
     """`ends` holds the last value of each array of group ends, since shapes depend on it.
 
-    Those that are `unread` live on a GPU, and their last value is taken to be their axis's length.
-    Computed values pass for arrays of this `kind`.
+    Those that are `unread` live on a GPU or have no values yet, and their last value is taken to be
+    their axis's length. Computed values pass for arrays of this `kind`.
     """
 
     ends: dict[Node, int] = field(default_factory=dict)
@@ -75,7 +75,7 @@ def use_ends(ends: Node, groups: int | None, length: int | None) -> int:
     if any(node.op == "matmul" for node in in_order([ends])):
         raise refusal("`ends` that depend on a product", "Compute them in an earlier call.")
     findings, arrays = _current.get()
-    if ends.size and device_of(ends) != "cpu" and (length is not None or ends in findings.unread):
+    if ends.size and _is_out_of_reach(ends) and (length is not None or ends in findings.unread):
         last = findings.ends.setdefault(ends, length or 0)
         if length not in (None, last):
             raise ValueError(f"the same `ends` cannot end at both {last} and {length}")
@@ -83,6 +83,12 @@ def use_ends(ends: Node, groups: int | None, length: int | None) -> int:
         return last
     findings.ends[ends] = last = _last_end(ends, arrays, length)
     return last
+
+
+def _is_out_of_reach(x: Node) -> bool:
+    _, arrays = _current.get()
+    sources = (arrays[node.detail] for node in in_order([x]) if node.op == "input")
+    return device_of(x) != "cpu" or any(hasattr(array, "is_outline") for array in sources)
 
 
 def device_of(x: Node) -> str:

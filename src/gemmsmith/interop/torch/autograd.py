@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.autograd import forward_ad
 
 from gemmsmith.api.arguments import Travelling
 from gemmsmith.api.calls import Call
@@ -21,7 +22,7 @@ from gemmsmith.graph.rounding import rounded
 from gemmsmith.graph.saving import worth_saving
 from gemmsmith.graph.trace import Graph
 from gemmsmith.graph.traced import Traced
-from gemmsmith.interop.torch.tensors import to_tensor
+from gemmsmith.interop.torch.tensors import new_tensors
 
 
 class _Forward(NamedTuple):
@@ -41,6 +42,12 @@ def recorded(call: Call, arrays: list[Any], inputs: Sequence[Any]) -> Any:
     return call.graph.collect(list(_Recorded.apply(call, arrays, *inputs)))  # type: ignore[no-untyped-call]
 
 
+def refuse_tangents(tensors: Iterable[torch.Tensor]) -> None:
+    is_dual = (forward_ad.unpack_dual(x).tangent is not None for x in tensors)  # type: ignore[no-untyped-call]
+    if forward_ad._current_level >= 0 and any(is_dual):
+        raise NotImplementedError("gemmsmith has no forward-mode gradients")
+
+
 class _Recorded(torch.autograd.Function):
     """The inputs are saved, and on a GPU deep products too. All else is computed again."""
 
@@ -48,8 +55,7 @@ class _Recorded(torch.autograd.Function):
     def forward(context: Any, call: Call, arrays: list[Any], *inputs: Any) -> tuple[Any, ...]:
         context.handle, context.graph = handle, graph = current(), call.graph
         program, context.saved = _forward(call, arrays, context.needs_input_grad[2:])
-        values = list(map(to_tensor, program.run(handle, arrays, None)))
-        handle.last_operation = program.plan
+        values = new_tensors(program, handle, arrays)
         results, kept = values[: len(graph.results)], values[len(graph.results) :]
         wanted = set(compress(graph.inputs, context.needs_input_grad[2:]))
         context.sources = [own & wanted for own in sources(tuple(graph.results))]
@@ -72,7 +78,7 @@ class _Recorded(torch.autograd.Function):
         saved, kept = ((), ()) if torch.is_grad_enabled() else (context.saved, tensors[count:])
         with context.handle:  # autograd has threads of its own
             found = _backward(context.graph, wanted, saved, inputs, kept, gradients)
-        _rejoin(context.handle, found)
+        rejoin(context.handle, found)
         remaining = iter(found)
         return None, None, *(next(remaining) if is_wanted else None for is_wanted in wanted)
 
@@ -91,7 +97,7 @@ def _forward(call: Call, arrays: list[Any], wanted: tuple[bool, ...]) -> _Forwar
     return known[wanted]
 
 
-def _rejoin(handle: Handle, gradients: Sequence[torch.Tensor]) -> None:
+def rejoin(handle: Handle, gradients: Sequence[torch.Tensor]) -> None:
     """Autograd expects them on the current stream, even if the handle names another."""
     on_gpu = [x for x in gradients if x.is_cuda]
     if handle._stream is not None and on_gpu:

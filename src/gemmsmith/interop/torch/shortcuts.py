@@ -19,13 +19,11 @@ from gemmsmith.api.calls import Call
 from gemmsmith.api.foreign import Foreign
 from gemmsmith.api.handle import Handle
 from gemmsmith.api.programs import NativeProgram
-from gemmsmith.interop.torch.tensors import torch_dtype
+from gemmsmith.interop.torch.tensors import CPU, maker
 from gemmsmith.kernel.layout import Layout
 
 if TYPE_CHECKING:
     from gemmsmith.api.device_programs import DeviceProgram
-
-_CPU = torch.device("cpu")
 
 
 class Shortcut:
@@ -33,11 +31,7 @@ class Shortcut:
 
     def __init__(self, call: Call, layouts: Sequence[Layout], device: torch.device) -> None:
         self.call = call
-        self._makers = [
-            partial(torch.empty_strided, x.shape, steps, dtype=torch_dtype(x.dtype), device=device)
-            for x in layouts
-            for steps in [tuple(step // x.dtype.itemsize for step in x.strides)]
-        ]
+        self._makers = [maker(layout, device) for layout in layouts]
 
     def run(self, handle: Handle, buffers: list[Any]) -> Any:
         program, results = self.call.program, [make() for make in self._makers]
@@ -78,7 +72,7 @@ def shortcut_for(call: Call, arrays: list[Any], buffers: list[Any]) -> Shortcut 
     if graph.findings.ends.keys() - graph.findings.unread or not call.gives_plain_arrays:
         return None
     if isinstance(program, NativeProgram):
-        return Shortcut(call, program.layouts, _CPU) if program.takes_addresses else None
+        return Shortcut(call, program.layouts, CPU) if program.takes_addresses else None
     by_value = getattr(program, "by_value", None)
     is_direct = by_value is not None and all(
         type(buffer) is np.ndarray if position in by_value else is_on_gpu(array)
@@ -90,7 +84,7 @@ def shortcut_for(call: Call, arrays: list[Any], buffers: list[Any]) -> Shortcut 
 
 def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:
     """A key for these arguments, or None unless all are simple and need no gradient."""
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if forward_ad._current_level >= 0:
         return None
     key: list[Any] = []
     for arg in args:
@@ -101,9 +95,11 @@ def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:
             )
             if is_odd or (arg.requires_grad and torch.is_grad_enabled()):
                 return None
-            if not (arg.is_cuda or arg.is_cpu) or not (
-                address := arg.data_ptr()
-            ):  # it has no memory
+            try:
+                address = arg.data_ptr()
+            except RuntimeError:  # a transform has wrapped it
+                return None
+            if not (address and (arg.is_cuda or arg.is_cpu)):
                 return None
             key.append((kind, arg.shape, arg.stride(), arg.dtype, arg.get_device(), address & 15))
             buffers.append(address)

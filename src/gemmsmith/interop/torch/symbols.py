@@ -29,6 +29,9 @@ _MAY_DO_NOTHING = {
 """Unless the dtype changes, PyTorch gives the tensor itself, which `no_grad` does not detach."""
 
 _NOWHERE = torch.device("meta")
+_SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_TAKE_SIZES = (views.reshape, views.expand)
+
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes NumPy's spellings too
 
 
@@ -171,6 +174,14 @@ def unwrapped(tree: Any) -> Any:
     return map_tree(tree, lambda x: x._as_operand() if isinstance(x, Symbol) else x)
 
 
+def fixed(value: Any) -> Any:
+    """A symbolic number's value, which PyTorch then guards."""
+    if type(value) is torch.Size:
+        return torch.Size(map(int, value))
+    kind = _SYMBOLIC.get(type(value))
+    return kind(value) if kind else value
+
+
 def _described(function: Any) -> str:
     """Another library's function goes by its full name, which may end like one of PyTorch's."""
     if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
@@ -202,6 +213,8 @@ def _apply(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _compute(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if function not in _TAKE_SIZES:
+        args, kwargs = map_tree((args, kwargs), fixed)
     options = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
     if function in DIVISIONS:
         options["is_checked"] = device_of_call() == "cpu"

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from gemmsmith.api.handle import Handle
+from gemmsmith.api.programs import NativeProgram
 from gemmsmith.graph import dtypes
+from gemmsmith.kernel.layout import Layout
 
+CPU = torch.device("cpu")
 _BY_THEIR_BITS = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 """NumPy has these only from ml_dtypes, which PyTorch does not know."""
 
@@ -81,3 +86,23 @@ def to_tensor(value: Any) -> Any:
     if (dtype := torch_dtype(array.dtype)) in _BY_THEIR_BITS:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
     return torch.from_numpy(array)
+
+
+def maker(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:
+    """What allocates a tensor with this layout."""
+    dtype, steps = layout.dtype, tuple(step // layout.dtype.itemsize for step in layout.strides)
+    return partial(
+        torch.empty_strided, layout.shape, steps, dtype=torch_dtype(dtype), device=device
+    )
+
+
+def new_tensors(program: Any, handle: Handle, arrays: list[Any]) -> list[Any]:
+    """Run a program. Its results are in PyTorch's own memory, since NumPy's cannot be resized."""
+    if isinstance(program, NativeProgram):
+        results = [maker(layout, CPU)() for layout in program.layouts]
+        outs: Any = map(torch.Tensor.data_ptr if program.takes_addresses else to_array, results)
+        program.run(handle, arrays, list(outs))
+    else:
+        results = list(map(to_tensor, program.run(handle, arrays, None)))
+    handle.last_operation = program.plan
+    return results

@@ -60,7 +60,9 @@ def _batched(y: Node, made: dict[Node, Node], size: int) -> Node:
             images = views.reshape(args[0], (size * y.shape[0], *args[0].shape[2:]))
             folded = (images.shape[0], *y.shape[1:])
             return views.reshape(node(y.op, [images, *y.args[1:]], folded, y.dtype, detail), shape)
-        case op if (op == "matmul" and not detail.cut) or (y.is_elementwise and detail is not coding.GLOBAL):
+        case op if (op == "matmul" and not detail.cut) or (
+            y.is_elementwise and detail is not coding.GLOBAL
+        ):
             args = [
                 views.expand_dims(made[x], range(1, 1 + y.ndim - x.ndim)) if x in made else x
                 for x in y.args

@@ -27,7 +27,7 @@ from gemmsmith.api.panels import Panels
 from gemmsmith.graph.nodes import in_order, is_symbolic
 from gemmsmith.graph.trace import Graph
 from gemmsmith.interop.torch import calls, twins
-from gemmsmith.interop.torch.recording import library, modes, text
+from gemmsmith.interop.torch.recording import library, text
 from gemmsmith.interop.torch.recording.programs import (
     HOST,
     TENSOR,
@@ -40,6 +40,7 @@ from gemmsmith.interop.torch.recording.programs import (
 )
 from gemmsmith.interop.torch.symbols import fixed
 from gemmsmith.interop.torch.tensors import check_dense, numpy_dtype, to_array, to_tensor
+from gemmsmith.interop.torch.watchers import has_values
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.orders import new_results
 
@@ -86,7 +87,9 @@ def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
             tensor.copy_(result)
         return out
     if graph.has_quantized or any(graph.is_planar):
-        return collected(graph, [calls.as_array(x, "a Quantized or Planar result") for x in results])
+        return collected(
+            graph, [calls.as_array(x, "a Quantized or Planar result") for x in results]
+        )
     return graph.collect(results)
 
 
@@ -111,7 +114,9 @@ class _Arguments:
     def _kind(self, tensor: Tensor) -> type:
         if type(tensor) not in (Tensor, FakeTensor, FunctionalTensor):
             return type(tensor)
-        is_parameter = isinstance(tensor, torch.nn.Parameter) or id(tensor) in self._known.parameters
+        is_parameter = (
+            isinstance(tensor, torch.nn.Parameter) or id(tensor) in self._known.parameters
+        )
         return torch.nn.Parameter if is_parameter else Tensor
 
     @property
@@ -171,7 +176,7 @@ def _outline(tensor: Tensor, is_fixed: bool = False) -> Outline:
         shape, strides = tuple(tensor.shape), tensor.stride()
     dtype = numpy_dtype(tensor.dtype)
     shape = tuple(map(int, shape)) if is_fixed else shape
-    values = partial(_values, tensor) if modes.has_values(tensor) else None
+    values = partial(_values, tensor) if has_values(tensor) else None
     return Outline(shape, dtype, tensor.device, tuple(x * dtype.itemsize for x in strides), values)
 
 

@@ -77,9 +77,12 @@ def _enrol(context: Any) -> None:
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     variable = tracer.symbolic_locals["value"].realize()
     if variable.source is not None:
-        value = tracer.output.resolve_source_value(variable.source)
+        scope = {"G": tracer.output.global_scope, "L": tracer.output.local_scope}
+        value = variable.source.get_value(scope, {}, weakref.WeakKeyDictionary())
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
-    elif not (variable.is_python_constant() and is_constant(value := variable.as_python_constant())):
+    elif not (
+        variable.is_python_constant() and is_constant(value := variable.as_python_constant())
+    ):
         context.graph_break("gemmsmith is given a function or an object that is made in the graph")
     arrays: list[Any] = []
     if type(value) in arguments.OPERANDS:
@@ -164,4 +167,6 @@ def _unmarked(value: Any, known: capture.Known) -> Any:
 _SKIP = eval_frame._FrameAction.SKIP
 for _function in (Fused.__call__, dynamo.in_graph, in_graph, outside_graph):
     # Where the graph breaks, these run as plain Python, and so does all that they call.
-    eval_frame.set_code_exec_strategy(_function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
+    eval_frame.set_code_exec_strategy(
+        _function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-
 from itertools import compress
 from typing import Any
 
@@ -16,7 +15,7 @@ from gemmsmith.api.handle import current
 from gemmsmith.graph import tracing
 from gemmsmith.graph.gradients import pulled_back, sources
 from gemmsmith.graph.nodes import Node
-from gemmsmith.interop.torch.autograd import rejoin
+from gemmsmith.interop.torch.autograd import refuse_tangents, rejoin
 from gemmsmith.interop.torch.recording import running, text
 from gemmsmith.interop.torch.recording.batching import batched
 from gemmsmith.interop.torch.recording.programs import TENSOR, Outline, Program, order_of
@@ -49,16 +48,11 @@ def _fake(written: str, operands: Sequence[Tensor], sizes: Sequence[Any]) -> lis
 
 
 def _with_autograd(written: str, operands: Sequence[Tensor], sizes: Sequence[Any]) -> list[Tensor]:
-    if forward_ad._current_level >= 0 and any(map(_has_tangent, operands)):
-        raise NotImplementedError("gemmsmith has no forward-mode gradients")
+    refuse_tangents(operands)
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
         return _below_autograd(written, operands, sizes)
     with enable_single_level_autograd_function():
         return list(_Recorded.apply((written, sizes, forward_ad._is_fwd_grad_enabled()), *operands))
-
-
-def _has_tangent(tensor: Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _below_autograd(written: str, operands: Sequence[Tensor], sizes: Sequence[Any]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -9,7 +10,6 @@ from typing import Any, NoReturn
 import torch
 
 from gemmsmith.api.arrays import Array
-from gemmsmith.graph import tracing
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Node, Shape, in_order
 
@@ -47,7 +47,7 @@ class Unrecordable(NotImplementedError):
 
 
 @dataclass(frozen=True, eq=False)
-class Outline(tracing.Unread):
+class Outline:
     """What a trace may know of a tensor. Its `values` are there only if it has any."""
 
     shape: Shape
@@ -55,10 +55,11 @@ class Outline(tracing.Unread):
     device: torch.device
     strides: tuple[int, ...] = ()
     values: Any = None
+    is_outline = True
 
     @property
     def size(self) -> int:
-        return Node("input", (), self.shape, self.dtype).size
+        return math.prod(self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return _refuse_values() if self.values is None else self.values()  # type: ignore[no-any-return]

@@ -33,15 +33,20 @@ def run(written: str, operands: Sequence[Tensor], sizes: Sequence[int]) -> list[
     check_operands(program, operands)
     args = map(_argument, operands, program.inputs, program.storage)
     with torch.no_grad():
-        results = calls.call_directly(fused, tuple(args), {}, None)
+        results = calls.call(fused, tuple(args), {}, None, is_operator=True)
     return list(map(_with_strides, results, strides))
 
 
 def check_operands(program: Program, operands: Sequence[Tensor]) -> None:
     if len(operands) != len(program.inputs):
         raise ValueError(f"{program.name} takes {len(program.inputs)} tensors, not {len(operands)}")
-    for number, (x, wanted, storage) in enumerate(zip(operands, program.inputs, program.storage, strict=True), 1):
-        if storage in (TENSOR, HOST) and (x.shape, x.dtype) != (wanted.shape, torch_dtype(wanted.dtype)):
+    for number, (x, wanted, storage) in enumerate(
+        zip(operands, program.inputs, program.storage, strict=True), 1
+    ):
+        if storage in (TENSOR, HOST) and (x.shape, x.dtype) != (
+            wanted.shape,
+            torch_dtype(wanted.dtype),
+        ):
             raise ValueError(
                 f"{program.name} was recorded for a {wanted.dtype} tensor of shape {wanted.shape} "
                 f"as operand {number}, but is given {x.dtype} and {tuple(x.shape)}; "

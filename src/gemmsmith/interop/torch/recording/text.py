@@ -91,7 +91,14 @@ def read(text: str, sizes: Sequence[Any]) -> Program:
         raise ValueError(f"{damaged}: its checksum is wrong")
     try:
         return _program(sizes, **json.loads(body))
-    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+    except (
+        TypeError,
+        ValueError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         raise ValueError(f"{damaged}: {error}") from error
 
 

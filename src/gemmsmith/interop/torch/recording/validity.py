@@ -27,7 +27,9 @@ _ARITY = {
     **{ufunc.__name__: ufunc.nin for ufunc in elementwise.UFUNCS},
     **dict.fromkeys(("erf", "gelu", "gelu_tanh", "sigmoid", "silu", "softplus", "hardswish"), 1),
     **dict.fromkeys(("relu", "cast", "round", "detach", "real", "imag", "encode", "decode"), 1),
-    **{"leaky_relu": 2, "complex": 2, "where": 3},
+    "leaky_relu": 2,
+    "complex": 2,
+    "where": 3,
 }
 _PREDICATES = (*elementwise.COMPARISONS, "isnan", "isinf", "isfinite", "signbit")
 _SINGLE = ("sum", "prod", "max", "min", "argmax", "argmin", "logsumexp", "moments")
@@ -87,7 +89,9 @@ def _is_elementwise(x: Node) -> bool:
     *conditions, given = dict.fromkeys(arg.dtype for arg in x.args)
     if x.op in ("encode", "decode"):
         wanted = (FLOAT32, np.uint8) if x.op == "encode" else (np.uint8, FLOAT32)
-        return isinstance(x.detail, Format) and x.detail.itemsize == 1 and (given, x.dtype) == wanted
+        return (
+            isinstance(x.detail, Format) and x.detail.itemsize == 1 and (given, x.dtype) == wanted
+        )
     if x.detail is not None and (x.detail, x.op) != (GLOBAL, "multiply"):
         return False
     match x.op:
@@ -197,7 +201,9 @@ def _is_convolution(result: Node, a: Node, b: Node, laid_out: Node | None = None
         and all(each.size for each in (x, w, y))
         and convolutions.checked_groups(w.shape, groups) == groups
         and (x.shape[:2], y.shape[1]) == ((y.shape[0], w.shape[1] * groups), w.shape[0])
-        and all(_is_slide(*axis) for axis in zip(slides, *(n.shape[2:] for n in (x, w, y)), strict=True))
+        and all(
+            _is_slide(*axis) for axis in zip(slides, *(n.shape[2:] for n in (x, w, y)), strict=True)
+        )
         and (not laid_out or laid_out.shape == for_channels_last(blank, groups).shape)
     )
 
@@ -207,7 +213,9 @@ def _is_slide(slide: Any, size: int, taps: int, outputs: int) -> bool:
         return False
     room = size + 2 * slide.before - (taps - 1) * slide.dilation - 1
     fitting = [(room + odd) // slide.stride + 1 for odd in (0, 1)]
-    return _are_counts(*slide[2:], below=2**31) and slide[:2] == (taps, outputs) and outputs in fitting
+    return (
+        _are_counts(*slide[2:], below=2**31) and slide[:2] == (taps, outputs) and outputs in fitting
+    )
 
 
 def _is_reduction(y: Node, x: Node, indices: Node | None = None) -> bool:
@@ -257,7 +265,10 @@ def _is_decoding(y: Node, codes: Node, *others: Node) -> bool:
         _are_counts(*block, least=1)
         and (codes.shape, codes.dtype.itemsize) == (tuple(shape), 1)
         and (format is None or (isinstance(format, Format) and format.bits == 4))
-        and (scale_format is None or (scale_format.name, others[0].dtype) == ("float8_e8m0fnu", np.uint8))
+        and (
+            scale_format is None
+            or (scale_format.name, others[0].dtype) == ("float8_e8m0fnu", np.uint8)
+        )
         and len(others) <= 2
         and all(x.ndim == y.ndim and broadcast(x.shape, counts) == counts for x in others)
         and all(x.dtype.kind != "c" for x in (y, *others))

@@ -27,7 +27,9 @@ def is_watched() -> bool:
 
 def is_recorded() -> bool:
     """Whether they are written down or faked. A value that we read would be frozen, or false."""
-    return _is_tracing() or _is_before_dispatch() or any(map(torch._C._get_dispatch_mode, _RECORDERS))
+    return (
+        _is_tracing() or _is_before_dispatch() or any(map(torch._C._get_dispatch_mode, _RECORDERS))
+    )
 
 
 def _is_before_dispatch() -> bool:

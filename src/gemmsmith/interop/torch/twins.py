@@ -1,0 +1,57 @@
+"""A fused function's twin, which takes arrays for tensors and gives the function symbols."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gemmsmith.api.fused import Fused, named
+from gemmsmith.graph.traced import Traced
+from gemmsmith.interop.torch.autocast import modes
+from gemmsmith.interop.torch.symbols import argument, unwrapped
+
+
+class Conjugated(NamedTuple):
+    """A lazily conjugated tensor's memory. The trace conjugates it."""
+
+    stored: Any
+
+
+class _OfKind(NamedTuple):
+    """An argument that a user's function can tell from a plain tensor."""
+
+    array: Any
+    kind: type
+
+
+def marked(fused: Fused | None, array: Any, kind: type) -> Any:
+    """`array` stands for an argument of this `kind`."""
+    is_special = kind is np.ndarray or (issubclass(kind, torch.Tensor) and kind is not torch.Tensor)
+    return _OfKind(array, kind) if is_special and fused and fused._subject is not None else array
+
+
+def twin(fused: Fused) -> Fused:
+    """The same function for arrays that were tensors. A user's then follows PyTorch's rules."""
+    if (found := fused._for_tensors.get(key := modes())) is None:
+        found = fused._for_tensors[key] = named(fused._name, partial(_on_symbols, fused))
+        found._subject = fused._subject
+    return found
+
+
+def _on_symbols(fused: Fused, /, *args: Any, **kwargs: Any) -> Any:
+    def resolved(value: Any) -> Any:
+        if type(value) is _OfKind:
+            return argument(unwrapped(resolved(value.array)), value.kind)
+        if type(value) is Conjugated:
+            return resolved(value.stored.conj())
+        if type(value) is dict:
+            return {key: resolved(item) for key, item in value.items()}
+        if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+            return getattr(value, "_make", type(value))(map(resolved, value))
+        return argument(value) if fused._subject is not None and type(value) is Traced else value
+
+    args, kwargs = resolved((args, kwargs))
+    return unwrapped(fused._run(*args, **kwargs))

@@ -157,6 +157,6 @@ def _gather(input: Any, dim: int, index: Any) -> Any:
     sizes = [None if i == axis else size for i, size in enumerate(indices.shape)]
     if indices.ndim != x.ndim or any((a or 0) > b for a, b in zip(sizes, x.shape, strict=True)):
         raise ValueError(f"an index of shape {index.shape} does not fit in shape {input.shape}")
-    part = x[tuple(map(slice, sizes))]
+    part = x[tuple(slice(None if a == b else a) for a, b in zip(sizes, x.shape, strict=True))]
     taken = reductions.take_along_axis(part.node, indices.node, axis, wraps=False)
     return Traced(taken).reshape(index.shape)

@@ -39,6 +39,12 @@ def _whole(x: Node, made: dict[Node, Node], size: int) -> Node:
     return made.get(x) or views.broadcast_to(x, (size, *x.shape))
 
 
+def _broadcasts(y: Node) -> bool:
+    if y.op == "matmul":
+        return not y.detail.cut
+    return y.is_elementwise and y.detail is not coding.GLOBAL
+
+
 def _batched(y: Node, made: dict[Node, Node], size: int) -> Node:
     shape, detail = (size, *y.shape), y.detail
     args = [_whole(x, made, size) for x in y.args]
@@ -60,9 +66,7 @@ def _batched(y: Node, made: dict[Node, Node], size: int) -> Node:
             images = views.reshape(args[0], (size * y.shape[0], *args[0].shape[2:]))
             folded = (images.shape[0], *y.shape[1:])
             return views.reshape(node(y.op, [images, *y.args[1:]], folded, y.dtype, detail), shape)
-        case op if (op == "matmul" and not detail.cut) or (
-            y.is_elementwise and detail is not coding.GLOBAL
-        ):
+        case _ if _broadcasts(y):
             args = [
                 views.expand_dims(made[x], range(1, 1 + y.ndim - x.ndim)) if x in made else x
                 for x in y.args

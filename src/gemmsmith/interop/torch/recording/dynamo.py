@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables import ConstantVariable
 
@@ -77,7 +77,7 @@ def _enrol(context: Any) -> None:
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     variable = tracer.symbolic_locals["value"].realize()
     if variable.source is not None:
-        scope = {"G": tracer.output.global_scope, "L": tracer.output.local_scope}
+        scope = {**_get_closure_vars(), "G": tracer.output.global_scope, "L": tracer.output.local_scope}
         value = variable.source.get_value(scope, {}, weakref.WeakKeyDictionary())
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
     elif not (

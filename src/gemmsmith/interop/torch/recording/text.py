@@ -99,7 +99,8 @@ def read(text: str, sizes: Sequence[Any]) -> Program:
         ArithmeticError,
         RecursionError,
     ) as error:
-        raise ValueError(f"{damaged}: {error}") from error
+        doubt = f", or does not serve sizes {list(sizes)}" if sizes else ""
+        raise ValueError(f"{damaged}{doubt}: {error}") from error
 
 
 def _program(sizes: Sequence[Any], /, *, name: Any, nodes: Any, results: Any) -> Program:

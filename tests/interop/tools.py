@@ -200,7 +200,8 @@ def grad(function, shapes, device):
 
 def vmap(*batched):
     def check(function, shapes, device):
-        axes = tuple(0 if i in batched or i - len(shapes) in batched else None for i in range(len(shapes)))
+        chosen = {i % len(shapes) for i in batched}
+        axes = tuple(0 if i in chosen else None for i in range(len(shapes)))
         stacks = arguments(shapes, 5, device, stack=(3,))
         args = [x[0] if axis is None else x for x, axis in zip(stacks, axes, strict=True)]
 

@@ -1,15 +1,18 @@
 """Keeps Dynamo, the front end of `torch.compile`, from tracing our own Python.
 
-It would turn the compiler's NumPy into PyTorch. Nothing here imports either of them.
+It would turn the compiler's NumPy into PyTorch. The adapter is imported once Dynamo is at work.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_adapter: Any = None
 
 
 def is_tracing() -> bool:
@@ -19,10 +22,18 @@ def is_tracing() -> bool:
 is_tracing._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
 
 
-def in_graph(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    from gemmsmith.interop.torch.recording import dynamo
+def _load() -> None:
+    """Dynamo runs this itself, as it traces."""
+    global _adapter
+    _adapter = importlib.import_module("gemmsmith.interop.torch.recording.dynamo")
 
-    return dynamo.in_graph(function, args, kwargs)
+
+_load._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def in_graph(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    _load()
+    return _adapter.in_graph(function, args, kwargs)
 
 
 def operation(function: Function) -> Function:
@@ -39,9 +50,8 @@ def eager(function: Function) -> Function:
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         if is_tracing():
-            from gemmsmith.interop.torch.recording import dynamo
-
-            return dynamo.outside_graph(function, args, kwargs)
+            _load()
+            return _adapter.outside_graph(function, args, kwargs)
         return function(*args, **kwargs)
 
     return _in_place_of(function, entry)

@@ -57,9 +57,8 @@ class Quantized(NDArrayOperatorsMixin):
         if scheme.element.bits == 4 and not isinstance(codes, Traced):
             self._paired = -2 if abs(codes.strides[-2]) < abs(codes.strides[-1]) else -1
             codes = wrapping.paired(codes.swapaxes(self._paired, -1)).swapaxes(self._paired, -1)
-        self._parts = Parts(
-            *map(kept, (codes, scales, zeros)), wrapping.global_scale_of(global_scale)
-        )
+        overall = wrapping.global_scale_of(global_scale)
+        self._parts = Parts(kept(codes), kept(scales), kept(zeros), overall)
 
     @classmethod
     def _of(cls, format: str, blocks: Blocks, paired: int | None, parts: Parts) -> Quantized:

@@ -43,9 +43,9 @@ def recorded(call: Call, arrays: list[Any], inputs: Sequence[Any]) -> Any:
 
 
 def refuse_tangents(tensors: Iterable[torch.Tensor]) -> None:
-    is_dual = (forward_ad.unpack_dual(x).tangent is not None for x in tensors)  # type: ignore[no-untyped-call]
-    if forward_ad._current_level >= 0 and any(is_dual):
-        raise NotImplementedError("gemmsmith has no forward-mode gradients")
+    for tensor in tensors if forward_ad._current_level >= 0 else ():
+        if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+            raise NotImplementedError("gemmsmith has no forward-mode gradients")
 
 
 class _Recorded(torch.autograd.Function):

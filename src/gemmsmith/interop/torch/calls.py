@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
+from torch.fx import Proxy
 
 from gemmsmith.api.arrays import read_only
 from gemmsmith.api.calls import Call
@@ -28,46 +30,48 @@ OUT_WITH_GRADIENT = "`out=` cannot record a gradient, but a tensor of this call 
 
 
 class _Arguments:
-    """A call's arguments with arrays for tensors. `pairs` has each tensor with its array."""
+    """A call's arguments with arrays for tensors. `pairs` has each tensor with its array.
 
-    def __init__(self, *given: Any, fused: Fused | None = None) -> None:
+    If it is not to `read_all`, and `needs_operator`, some tensors have no array.
+    """
+
+    def __init__(self, *given: Any, fused: Fused | None = None, read_all: bool = True) -> None:
         self.pairs: list[tuple[torch.Tensor, Any]] = []
-        self.plain = map_tree(given, lambda x: marked(fused, self._converted(x), type(x)))
+        self.is_traced, self._read_all = False, read_all
+        self.needs_operator = not read_all and is_watched()
+        is_users = fused is not None and fused._subject is not None
+        self.plain = map_tree(given, self._marked if is_users else self._converted)
+
+    def _marked(self, value: Any) -> Any:
+        array, kind = self._converted(value), type(value)
+        return array if kind is torch.Tensor else marked(array, kind)
 
     def _converted(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
+        kind = type(value)
+        if kind is Symbol or kind is Traced:
+            self.is_traced = True
+            return value
+        if kind is Proxy:
+            raise TypeError("`symbolic_trace` gives no shapes; use `make_fx` or `torch.export`")
+        if not issubclass(kind, torch.Tensor):
+            return value
+        if self.needs_operator or not (is_plain(value) or (self._read_all and has_values(value))):
+            if self._read_all:
+                raise TypeError(f"a {kind.__name__} on {value.device} has no memory to read")
+            self.needs_operator = True
+            self.pairs.append((value, None))
             return value
         if value.is_conj():
             return Conjugated(self._converted(value.conj()))
-        tensor = value.resolve_neg()
-        self.pairs.append((tensor, to_array(tensor)))
-        return self.pairs[-1][1]
+        tensor = value.resolve_neg() if value.is_neg() else value
+        self.pairs.append((tensor, array := to_array(tensor)))
+        return array
 
     @property
     def needs_gradient(self) -> bool:
-        refuse_tangents(tensor for tensor, _ in self.pairs)
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor, _ in self.pairs)
-
-
-class _Survey:
-    """The tensors among some arguments, and whether any is traced instead."""
-
-    def __init__(self, *given: Any) -> None:
-        self.tensors: list[torch.Tensor] = []
-        self.is_traced = False
-        map_tree(given, self._add)
-
-    def _add(self, value: Any) -> None:
-        if type(value) in (Symbol, Traced):
-            self.is_traced = True
-        elif isinstance(value, torch.Tensor):
-            self.tensors.append(value)
-        elif isinstance(value, torch.fx.Proxy):
-            raise TypeError("`symbolic_trace` gives no shapes; use `make_fx` or `torch.export`")
-
-    @property
-    def needs_operator(self) -> bool:
-        return is_watched() or not all(map(is_plain, self.tensors))
+        tensors = [tensor for tensor, _ in self.pairs]
+        refuse_tangents(tensors)
+        return torch.is_grad_enabled() and torch._C._any_requires_grad(tensors)
 
 
 def call(fused: Fused, args: Any, kwargs: Any, out: Any, is_operator: bool = False) -> Any:
@@ -89,19 +93,18 @@ def call(fused: Fused, args: Any, kwargs: Any, out: Any, is_operator: bool = Fal
 
 
 def _call_in_full(fused: Fused, args: Any, kwargs: Any, out: Any, is_operator: bool) -> Any:
-    found = _Survey(args, kwargs, out)
-    if found.is_traced:
-        if found.tensors or out is not None:
-            raise unpassed_array(found.tensors[0].shape) if out is None else refusal("`out=`")
+    given = _Arguments(args, kwargs, fused=fused, read_all=is_operator)
+    if given.is_traced:
+        if given.pairs or out is not None:
+            raise unpassed_array(given.pairs[0][0].shape) if given.pairs else refusal("`out=`")
         if fused._subject is None:
             return wrapped(fused(*unwrapped(args), **unwrapped(kwargs)))
         return fused._function(*args, **kwargs)
-    if found.needs_operator and not is_operator:
+    if given.needs_operator or _needs_operator(out):
         from gemmsmith.interop.torch.recording import capture
 
         return capture.call(fused, args, kwargs, out)
-    given, handle = _Arguments(args, kwargs, fused=fused), current()
-    plain_args, plain_kwargs = given.plain
+    handle, (plain_args, plain_kwargs) = current(), given.plain
     if out is not None:
         twin(fused)(*plain_args, out=_writable(out, given), **plain_kwargs)
         return out
@@ -120,20 +123,20 @@ def _run(prepared: Call, handle: Handle, arrays: list[Any]) -> Any:
 
 
 def grouped(fused: Fused, lists: Sequence[Sequence[Any]], out: Any) -> list[Any]:
-    lists = [list(each) for each in lists]
-    found = _Survey(lists, out)
-    if not (found.is_traced or found.needs_operator):
-        given = _Arguments(*lists, fused=fused)
-        if out is not None or not given.needs_gradient:
-            written = None if out is None else _writable(out, given)
-            return map_tree(twin(fused)._grouped(given.plain, written), to_tensor)  # type: ignore[no-any-return]
-    outs = out or [None] * len(lists[0])
-    return [fused(*args, out=own) for *args, own in zip(*lists, outs, strict=True)]
+    given = _Arguments(*(list(each) for each in lists), fused=fused, read_all=False)
+    is_special = given.is_traced or given.needs_operator or _needs_operator(out)
+    if is_special or (given.needs_gradient and out is None):
+        outs = out or [None] * len(lists[0])
+        return [fused(*args, out=own) for *args, own in zip(*lists, outs, strict=True)]
+    written = None if out is None else _writable(out, given)
+    return map_tree(twin(fused)._grouped(given.plain, written), to_tensor)  # type: ignore[no-any-return]
+
+
+def _needs_operator(out: Any) -> bool:
+    return out is not None and _Arguments(out, read_all=False).needs_operator
 
 
 def on_plain(fused: Fused, method: str, args: Any, kwargs: Any) -> Plan:
-    if not all(map(has_values, _Survey(args, kwargs).tensors)):
-        raise TypeError(f"`{method}` takes tensors with memory of their own")
     plain_args, plain_kwargs = _Arguments(args, kwargs, fused=fused).plain
     if method == "tune":
         fused._shortcuts.clear()
@@ -148,13 +151,12 @@ def as_array(value: Any, what: str) -> Any:
         raise TypeError(f"{what} requires a gradient, which would be lost here; use `.detach()`")
     check_dense(value)
     refuse_tangents([value])
-    if not is_recorded():
-        if has_values(value):
-            return to_array(value.resolve_conj().resolve_neg())
-        if value.is_cpu and not isinstance(value, torch._subclasses.FakeTensor):
-            copy = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-            if type(value) is not torch.Tensor and has_values(copy):  # by its own dispatch
-                return read_only(to_array(copy.copy_(value)))
+    if not is_recorded() and has_values(value):
+        return to_array(value.resolve_conj().resolve_neg())
+    is_wrapper = type(value) is not torch.Tensor and not isinstance(value, FakeTensor)
+    if is_wrapper and value.is_cpu and not is_watched():  # its own dispatch gives its values
+        copy = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value)
+        return read_only(to_array(copy))
     raise Unrecordable(
         f"{what} must have real values, which no fake, meta, recorded or transformed tensor has; "
         "make this operand beforehand, or inside a fused function"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -38,24 +39,22 @@ def check_dense(tensor: torch.Tensor) -> None:
         raise TypeError(f"only dense tensors are supported, not {tensor.layout} on {tensor.device}")
 
 
-class _Memory:
-    """Shows NumPy some memory, and keeps its owner alive."""
+class _Memory(ctypes.Array[ctypes.c_char]):
+    """Shows NumPy the memory from some address on, and keeps its `owner` alive."""
 
-    def __init__(self, owner: Any, address: int, shape: Any, strides: Any, itemsize: int) -> None:
-        self.owner = owner
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, False),
-            "shape": shape,
-            "strides": strides,
-            "typestr": f"V{itemsize}",
-        }
+    _type_, _length_ = ctypes.c_char, 2**60
+    owner: Any
 
-
-class _Storage(_Memory):
     def pin(self) -> None:
         """PyTorch never again resizes a storage that has given NumPy an array."""
-        torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.owner).numpy()
+        if isinstance(self.owner, torch.UntypedStorage):
+            torch.empty(0, dtype=torch.uint8, device=CPU).set_(self.owner).numpy()
+
+
+def _array_at(address: int, owner: Any, shape: Any, strides: Any, dtype: dtypes.DType) -> Any:
+    memory: Any = _Memory.from_address(address)
+    memory.owner = owner
+    return np.ndarray(shape, dtype, memory, 0, strides)
 
 
 def to_array(tensor: torch.Tensor) -> Any:
@@ -65,14 +64,13 @@ def to_array(tensor: torch.Tensor) -> Any:
         from gemmsmith.interop.torch.gpu import TORCH
 
         return TORCH.borrowed(tensor)
-    dtype, shape, storage = numpy_dtype(tensor.dtype), tuple(tensor.shape), tensor.untyped_storage()
-    if 0 in shape or tensor._is_zerotensor():
-        return np.zeros(shape, dtype)
+    dtype, storage = numpy_dtype(tensor.dtype), tensor.untyped_storage()
     if not storage.data_ptr():
+        if not tensor.numel() or tensor._is_zerotensor():
+            return np.zeros(tensor.shape, dtype)
         raise TypeError(f"a {type(tensor).__name__} on {tensor.device} has no memory to read")
-    strides = tuple([step * dtype.itemsize for step in tensor.stride()])
-    memory = _Storage(storage, tensor.data_ptr(), shape, strides, dtype.itemsize)
-    return np.asarray(memory).view(dtype)
+    strides = [step * dtype.itemsize for step in tensor.stride()]
+    return _array_at(tensor.data_ptr() or storage.data_ptr(), storage, tensor.shape, strides, dtype)
 
 
 def to_tensor(value: Any) -> Any:
@@ -81,13 +79,13 @@ def to_tensor(value: Any) -> Any:
         return value
     array = np.asarray(value)
     if not array.flags.writeable:  # PyTorch has no such tensors, and would warn
-        memory = _Memory(array, array.ctypes.data, array.shape, array.strides, array.itemsize)
-        array = np.asarray(memory).view(array.dtype)
+        array = _array_at(array.ctypes.data, array, array.shape, array.strides, array.dtype)
     if (dtype := torch_dtype(array.dtype)) in _BY_THEIR_BITS:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
     return torch.from_numpy(array)
 
 
+@lru_cache(maxsize=1024)
 def maker(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:
     """What allocates a tensor with this layout."""
     dtype, steps = layout.dtype, tuple(step // layout.dtype.itemsize for step in layout.strides)

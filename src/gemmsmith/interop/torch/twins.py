@@ -27,10 +27,9 @@ class _OfKind(NamedTuple):
     kind: type
 
 
-def marked(fused: Fused | None, array: Any, kind: type) -> Any:
-    """`array` stands for an argument of this `kind`."""
-    is_special = kind is np.ndarray or (issubclass(kind, torch.Tensor) and kind is not torch.Tensor)
-    return _OfKind(array, kind) if is_special and fused and fused._subject is not None else array
+def marked(array: Any, kind: type) -> Any:
+    """`array` stands for an argument of this `kind`, in a call of a user's function."""
+    return _OfKind(array, kind) if kind is np.ndarray or issubclass(kind, torch.Tensor) else array
 
 
 def twin(fused: Fused) -> Fused:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
+    _has_storage,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -37,7 +38,7 @@ def _is_before_dispatch() -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN and has_values(tensor)
+    return type(tensor) in PLAIN and _has_storage(tensor) and not tensor.is_meta
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -45,4 +46,4 @@ def has_values(tensor: Tensor) -> bool:
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if is_wrapper or tensor.is_meta or torch._is_functional_tensor(tensor):
         return False
-    return tensor.layout is not torch.strided or torch._C._has_storage(tensor)
+    return tensor.layout is not torch.strided or _has_storage(tensor)

@@ -75,7 +75,8 @@ def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
         given = _Arguments(fused, (args, kwargs), is_fixed=True)  # it may want real integers
         graph = given.trace()
     written = [] if out is None else _written(out, given)
-    outs = Outputs([_outline(x) for x in written], (False,) * len(written)) if written else None
+    outlines: list[Any] = list(map(_outline, written))
+    outs = Outputs(outlines, (False,) * len(written)) if written else None
     graph = one_result_for_each_array(graph, outs)
     plain = tuple(tuple(range(x.ndim)) for x in graph.results)
     program = Program(fused._name, graph.inputs, tuple(given.storage), graph.results, plain)
@@ -104,12 +105,14 @@ class _Arguments:
         self._plain = map_tree(given, self._converted)
 
     def _converted(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            arguments.describe(value := fixed(value), self.arrays)
-            return twins.marked(self._fused, value, type(value))
-        self.given_tensors[len(self.arrays)] = value
-        self.arrays.append(outline := _outline(value, self._is_fixed))
-        return twins.marked(self._fused, outline, self._kind(value))
+        if isinstance(value, Tensor):
+            self.given_tensors[len(self.arrays)] = value
+            kind, value = self._kind(value), _outline(value, self._is_fixed)
+            self.arrays.append(value)
+        else:
+            kind, value = type(value), fixed(value)
+            arguments.describe(value, self.arrays)
+        return value if self._fused._subject is None else twins.marked(value, kind)
 
     def _kind(self, tensor: Tensor) -> type:
         if type(tensor) not in (Tensor, FakeTensor, FunctionalTensor):
@@ -163,11 +166,11 @@ def constant_tensor(array: Any) -> Tensor:
 def _untraced() -> Iterator[None]:
     """Under `jit.trace`, even sizes are tensors."""
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def _outline(tensor: Tensor, is_fixed: bool = False) -> Outline:

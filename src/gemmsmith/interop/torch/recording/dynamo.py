@@ -19,6 +19,7 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables.base import AttributeMutationNew
 
 from gemmsmith.api import arguments, dynamo
 from gemmsmith.api.fused import Fused
@@ -77,7 +78,8 @@ def _enrol(context: Any) -> None:
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     variable = tracer.symbolic_locals["value"].realize()
     if variable.source is not None:
-        scope = {**_get_closure_vars(), "G": tracer.output.global_scope, "L": tracer.output.local_scope}
+        frame = {"G": tracer.output.global_scope, "L": tracer.output.local_scope}
+        scope = {**_get_closure_vars(), **frame}
         value = variable.source.get_value(scope, {}, weakref.WeakKeyDictionary())
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
     elif not (
@@ -102,10 +104,13 @@ def _is_changed(proof: Proof, effects: Any) -> bool:
     """Dynamo puts off assignments until its graph has run, so our trace would not see them."""
     names = {name for _, name, _ in (*proof.entries, *proof.attributes)}
     for variable, stores in effects.store_attr_mutations.items():
-        if variable.source is not None and not names.isdisjoint(stores):
+        is_new = isinstance(variable.mutation_type, AttributeMutationNew)
+        if not is_new and not names.isdisjoint(stores):
             return True
-    mappings = (effects.id_to_variable.get(id(mapping)) for mapping, *_ in proof.entries)
-    return any(x is not None and effects.is_modified(x) for x in mappings)
+    mappings = [mapping for mapping, *_ in proof.entries]
+    mappings += [vars(owner) for owner, *_ in proof.attributes if hasattr(owner, "__dict__")]
+    variables = (effects.id_to_variable.get(id(mapping)) for mapping in mappings)
+    return any(x is not None and effects.is_modified(x) for x in variables)
 
 
 def _guard(proof: Proof, meaning: str) -> None:
@@ -129,7 +134,7 @@ def _forget(token: str) -> None:
     delattr(_tensors, token)
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
     known = capture.Known({}, set())
     function, args, kwargs = _unmarked((function, args, kwargs), known)

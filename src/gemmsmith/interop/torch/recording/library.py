@@ -21,7 +21,7 @@ from gemmsmith.interop.torch.recording.batching import batched
 from gemmsmith.interop.torch.recording.programs import TENSOR, Outline, Program, order_of
 from gemmsmith.interop.torch.tensors import torch_dtype
 
-_LIBRARY = torch.library.Library("gemmsmith", "FRAGMENT")
+_LIBRARY: Any = torch.library.Library("gemmsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
 _LIBRARY.define(
     "fused(str program, Tensor[] operands, SymInt[] sizes) -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
@@ -51,13 +51,14 @@ def _with_autograd(written: str, operands: Sequence[Tensor], sizes: Sequence[Any
     refuse_tangents(operands)
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
         return _below_autograd(written, operands, sizes)
+    given = written, sizes, forward_ad._is_fwd_grad_enabled()
     with enable_single_level_autograd_function():
-        return list(_Recorded.apply((written, sizes, forward_ad._is_fwd_grad_enabled()), *operands))
+        return list(_Recorded.apply(given, *operands))  # type: ignore[attr-defined]
 
 
 def _below_autograd(written: str, operands: Sequence[Tensor], sizes: Sequence[Any]) -> list[Tensor]:
     with torch._C._AutoDispatchBelowAutograd():
-        return FUSED(written, operands, sizes)
+        return list(FUSED(written, operands, sizes))
 
 
 class _Recorded(torch.autograd.function._SingleLevelFunction):

@@ -24,7 +24,7 @@ from gemmsmith.interop.torch.tensors import to_array, torch_dtype
 from gemmsmith.kernel.formats import FORMATS
 from gemmsmith.kernel.layout import Layout
 
-_repacked = WeakTensorKeyDictionary()
+_repacked: Any = WeakTensorKeyDictionary()
 """For the panels of another kind of machine: their tensor's version, and this machine's."""
 
 

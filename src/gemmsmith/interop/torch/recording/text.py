@@ -67,7 +67,7 @@ def _plain(value: Any, sizes: dict[Any, Any]) -> Any:
         sizes.setdefault(formula, value)
         return {"size": list(sizes).index(formula)}
     if tag := _TAGS.get(type(value)):
-        fields = value._asdict() if isinstance(value, tuple) else asdict(value)
+        fields = value._asdict() if hasattr(value, "_asdict") else asdict(value)
         return {tag: {name: _plain(field, sizes) for name, field in fields.items()}}
     if isinstance(value, tuple | list):
         return [_plain(item, sizes) for item in value]

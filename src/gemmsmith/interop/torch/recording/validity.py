@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmsmith.api.schemes import E8M0, UINT8
 from gemmsmith.graph import convolutions, dtypes, elementwise, products, scans, states
 from gemmsmith.graph.checks import InBounds, NonZero
 from gemmsmith.graph.coding import GLOBAL, Coding
@@ -88,7 +89,7 @@ def _is_elementwise(x: Node) -> bool:
     elementwise.combine(x.op, x.args, x.dtype)  # it refuses what complex numbers lack
     *conditions, given = dict.fromkeys(arg.dtype for arg in x.args)
     if x.op in ("encode", "decode"):
-        wanted = (FLOAT32, np.uint8) if x.op == "encode" else (np.uint8, FLOAT32)
+        wanted = (FLOAT32, UINT8) if x.op == "encode" else (UINT8, FLOAT32)
         return (
             isinstance(x.detail, Format) and x.detail.itemsize == 1 and (given, x.dtype) == wanted
         )
@@ -228,7 +229,7 @@ def _is_reduction(y: Node, x: Node, indices: Node | None = None) -> bool:
     if x.dtype.kind == "c" and kind not in ("sum", "take", "scatter"):
         return False
     if block:
-        is_known = kind in ("max", "min") or (kind, block, x.dtype) == ("pairs", 2, np.uint8)
+        is_known = kind in ("max", "min") or (kind, block, x.dtype) == ("pairs", 2, UINT8)
         return is_known and not indices and size == -(-length // block)
     if indices is None:
         return size <= length if kind in ("largest", "smallest") else kind in _SINGLE and size == 1
@@ -257,7 +258,7 @@ def _is_decoding(y: Node, codes: Node, *others: Node) -> bool:
     format, block, paired, scale_format = y.detail
     shape = list(y.shape)
     if paired is not None:
-        if not (format and codes.dtype == np.uint8 and _are_counts(paired, least=-2, below=0)):
+        if not (format and codes.dtype == UINT8 and _are_counts(paired, least=-2, below=0)):
             return False
         shape[paired] = -(-shape[paired] // 2)
     counts = (*y.shape[:-2], *(-(-n // side) for n, side in zip(y.shape[-2:], block, strict=True)))
@@ -265,10 +266,8 @@ def _is_decoding(y: Node, codes: Node, *others: Node) -> bool:
         _are_counts(*block, least=1)
         and (codes.shape, codes.dtype.itemsize) == (tuple(shape), 1)
         and (format is None or (isinstance(format, Format) and format.bits == 4))
-        and (
-            scale_format is None
-            or (scale_format.name, others[0].dtype) == ("float8_e8m0fnu", np.uint8)
-        )
+        and (scale_format is None or scale_format is E8M0)
+        and (scale_format is None or all(x.dtype == UINT8 for x in others[:1]))
         and len(others) <= 2
         and all(x.ndim == y.ndim and broadcast(x.shape, counts) == counts for x in others)
         and all(x.dtype.kind != "c" for x in (y, *others))

@@ -83,6 +83,19 @@ def test_a_mode_sees_one_operator_for_each_pass_even_when_warm():
     close(found, wanted)
 
 
+def test_a_mode_that_only_looks_on_refuses_nothing():
+    with Seen():
+        gs.matmul(X, gs.pack(W), out=(out := np.empty((5, 6), "f4")))
+    close(torch.from_numpy(out), X @ W)
+
+
+def test_an_optimised_models_weights_are_operands():
+    model = gs.torch.optimize(torch.nn.Sequential(torch.nn.Linear(8, 6, False)), weights="int8")
+    for weight in (model[0].weight, model.state_dict()["0.weight"]):
+        close(gs.matmul(weight, X.T), model(X).T)
+        close(gs.matmul(X[:, :6], gs.pack(weight)), X[:, :6] @ weight)
+
+
 def test_a_plain_call_does_not_go_through_the_dispatcher():
     def count(x):
         with torch.profiler.profile() as profile, torch.device("cpu"):
@@ -255,6 +268,7 @@ def test_what_cannot_be_in_a_graph_runs_eagerly():
         with gs.Handle(provider="reference") as handle:
             results.append(gs.fuse(lambda x, w: x @ w)(x, w))
         results.append(gs.per_group(x, (w[0, :5] > 0).cumsum(0)))
+        results.append(x + float(gs.matmul(array.T, array).sum()))
         return results, x @ packed, "reference" in str(handle.last_operation)
 
     compiled = torch.compile(function, backend="aot_eager")
@@ -309,8 +323,8 @@ def test_a_recorded_graph_refuses_other_operands():
             graph(x, W)
     with pytest.raises(TypeError, match="make_fx"):
         torch.fx.symbolic_trace(lambda x: gs.matmul(x, x))
-    with pytest.raises(ValueError, match="one device, not cpu and meta"):
-        gs.matmul(X, W.to("meta"))
+    with FakeTensorMode(), pytest.raises(ValueError, match="one device, not cpu and cuda:0"):
+        gs.matmul(torch.ones(5, 8), torch.ones(8, 6, device="cuda:0"))
 
 
 def test_recorded_ends_are_checked_at_each_call():

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 import numpy as np
-from numpy import empty, ndarray
+from numpy import empty
 from numpy.typing import DTypeLike
 
 from gemmsmith.api import dynamo
 from gemmsmith.api.arrays import Array, as_array, as_output, as_resident, is_on_gpu
+from gemmsmith.api.dynamo import is_tracing
 from gemmsmith.api.filters import TracedFilter
 from gemmsmith.api.foreign import is_foreign
 from gemmsmith.api.fused import named, remember
@@ -46,7 +47,9 @@ def matmul(a: Any, b: Any, **options: Unpack[ProductOptions]) -> Any:
     | `split_k_mode` | "parallel" (the default), or "serial" to add them up in one buffer  |
     | `algorithm`    | "3m" if complex; "bf16x3", "bf16x9", "tf32" or "tf32x3" if float32  |
     """
-    if not options and type(a) is ndarray:
+    if is_tracing():
+        return dynamo.in_graph(matmul, (a, b), options)
+    if not options:
         # A tiny product takes a quarter of a microsecond, so every line here counts.
         handle = active.handle
         if handle is not None and (shortcut := handle._shortcuts.get(handle._layouts(a, b))):
@@ -54,15 +57,12 @@ def matmul(a: Any, b: Any, **options: Unpack[ProductOptions]) -> Any:
             result = empty(shape, dtype)
             if launch(record, handle._workspace, a, b, result):
                 return result
-        if type(b) is ndarray and not _may_be_transposes(a, b):
+        if type(a) is type(b) is np.ndarray and not _may_be_transposes(a, b):
             return _first_matmul(a, b)
-    if dynamo.is_tracing():
-        return dynamo.in_graph(matmul, (a, b), options)
     out, out_dtype, how = read_options("matmul", **options)
     return _matmul(*_operands(a, b), out_dtype, how, out=out)
 
 
-@dynamo.eager
 def _first_matmul(a: Array, b: Array) -> Any:
     """Multiply two plain arrays, and leave a shortcut for the next two that are laid out alike."""
     handle = current()

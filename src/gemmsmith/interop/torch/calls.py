@@ -32,7 +32,7 @@ OUT_WITH_GRADIENT = "`out=` cannot record a gradient, but a tensor of this call 
 class _Arguments:
     """A call's arguments with arrays for tensors. `pairs` has each tensor with its array.
 
-    If it is not to `read_all`, and `needs_operator`, some tensors have no array.
+    Unless told to `read_all`, it stops reading tensors once it finds that it `needs_operator`.
     """
 
     def __init__(self, *given: Any, fused: Fused | None = None, read_all: bool = True) -> None:
@@ -55,9 +55,7 @@ class _Arguments:
             raise TypeError("`symbolic_trace` gives no shapes; use `make_fx` or `torch.export`")
         if not issubclass(kind, torch.Tensor):
             return value
-        if self.needs_operator or not (is_plain(value) or (self._read_all and has_values(value))):
-            if self._read_all:
-                raise TypeError(f"a {kind.__name__} on {value.device} has no memory to read")
+        if self.needs_operator or not (self._read_all or is_plain(value)):
             self.needs_operator = True
             self.pairs.append((value, None))
             return value
@@ -103,7 +101,11 @@ def _call_in_full(fused: Fused, args: Any, kwargs: Any, out: Any, is_operator: b
     if given.needs_operator or _needs_operator(out):
         from gemmsmith.interop.torch.recording import capture
 
-        return capture.call(fused, args, kwargs, out)
+        if out is None or all(isinstance(x, torch.Tensor) for x in capture.entries(out)):
+            return capture.call(fused, args, kwargs, out)
+        if is_recorded() or not all(has_values(tensor) for tensor, _ in given.pairs):
+            raise Unrecordable("`out` must be a tensor when the call is recorded or transformed")
+        given = _Arguments(args, kwargs, fused=fused)
     handle, (plain_args, plain_kwargs) = current(), given.plain
     if out is not None:
         twin(fused)(*plain_args, out=_writable(out, given), **plain_kwargs)
@@ -137,6 +139,9 @@ def _needs_operator(out: Any) -> bool:
 
 
 def on_plain(fused: Fused, method: str, args: Any, kwargs: Any) -> Plan:
+    given = _Arguments(args, kwargs, read_all=False)
+    if not all(has_values(tensor) for tensor, _ in given.pairs):
+        raise TypeError(f"`{method}` takes tensors with memory of their own")
     plain_args, plain_kwargs = _Arguments(args, kwargs, fused=fused).plain
     if method == "tune":
         fused._shortcuts.clear()

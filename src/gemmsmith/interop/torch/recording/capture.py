@@ -189,10 +189,12 @@ def _values(ends: Tensor) -> Any:
         return to_array(ends.cpu())
 
 
+def entries(out: Any) -> list[Any]:
+    return list(out) if isinstance(out, tuple) and out else [out]
+
+
 def _written(out: Any, given: _Arguments) -> list[Tensor]:
-    written = list(out) if isinstance(out, tuple) else [out]
-    if not written or not all(isinstance(x, Tensor) for x in written):
-        raise Unrecordable("`out` must be a tensor, or a tuple of them, in a call that is recorded")
+    written = entries(out)
     tensors = (*written, *given.given_tensors.values())
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         raise RuntimeError(calls.OUT_WITH_GRADIENT)

@@ -27,6 +27,7 @@ from gemmsmith.graph.purity import Proof, is_constant, proved
 from gemmsmith.interop.torch.recording import capture
 from gemmsmith.interop.torch.recording.programs import Unrecordable
 from gemmsmith.interop.torch.symbols import fixed
+from gemmsmith.interop.torch.watchers import is_recorded
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 _OBJECT, _PARAMETER = "gemmsmith object", "gemmsmith parameter"
@@ -142,7 +143,7 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
         with capture.knowing(known):
             results = function(*args, **kwargs)
     except (TypeError, ValueError, IndexError) as error:
-        if not torch.compiler.is_compiling():
+        if not is_recorded():
             raise
         raise Unrecordable(str(error)) from error  # the eager call then raises it as it is
     return results if kwargs.get("out") is None else ()

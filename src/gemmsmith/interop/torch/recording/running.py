@@ -64,6 +64,8 @@ def device_of(program: Program, operands: Sequence[Tensor]) -> torch.device:
     }
     if len(devices) > 1:
         names = " and ".join(sorted(map(str, devices)))
+        if "meta" in names:
+            raise TypeError(f"a meta tensor is supported only among its like, not on {names}")
         raise ValueError(f"the arrays of {program.name} must have one device, not {names}")
     return next(iter(devices), torch.device("cpu"))
 

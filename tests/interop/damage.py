@@ -88,10 +88,12 @@ def pytest_configure():
 
 def main(first, last):
     faulthandler.enable()
+    examples()
     runs = 0
     for seed in range(first, last):
         written, operands = random.Random(seed).choice(examples())
         print(f"\rseed {seed}", end="", flush=True)
+        faulthandler.dump_traceback_later(30, exit=True)
         try:
             FUSED(damaged(written, seed), operands, [])
             runs += 1

@@ -45,6 +45,7 @@ def test_a_stored_program_runs():
         (changed(STORED, "[2,3]", "[2,4]"), "damaged"),
         (changed(STORED, "[2,3]", "[2,-1]"), "damaged"),
         (changed(STORED, "[3,2]", "[3,1]"), "node 2 is not a valid 'matmul'"),
+        (changed(STORED, '"split_k":null', '"split_k":4'), "node 2 is not a valid 'matmul'"),
         (changed(STORED, "AAAAQA==", "AAA="), "node 3 is not a valid 'constant'"),
         (changed(STORED, '"tensor"', '"int4"'), "cannot be packed as int4"),
         (changed(STORED, '"tensor"', '"float32"'), "not the panels"),

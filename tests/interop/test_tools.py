@@ -172,6 +172,8 @@ class Weights(NamedTuple):
 
 
 def test_arguments_of_every_form_compile():
+    rows = slice(1, 3)
+    close(whole(gs.fuse(lambda x, rows: x[rows]))(X, rows), X[rows])
     fused = gs.fuse(lambda x, p, more: (x @ p.w * p.scale + more["b"][0]).astype(more["dtype"]))
 
     def function(x, w):
@@ -203,7 +205,8 @@ def scaled(x, w):
 
 
 def test_a_changed_global_compiles_again(monkeypatch):
-    counter = CompileCounterWithBackend("aot_eager")
+    """Inductor has caches, which the same graph from Dynamo must not hit."""
+    counter = CompileCounterWithBackend("inductor")
     compiled = whole(lambda x, w: scaled(x, w), counter)
     for scale, frames in ((SCALE, 1), (SCALE, 1), (3.0, 2)):
         monkeypatch.setitem(globals(), "SCALE", scale)

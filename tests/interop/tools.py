@@ -70,6 +70,10 @@ def _labels(h):
     return torch.arange(h.shape[0], device=h.device) % 7
 
 
+def _complex(x):
+    return torch.complex(x, x.cos())
+
+
 def _channels_last(x):
     return x.permute(0, 3, 1, 2)
 
@@ -92,7 +96,7 @@ CALLS = {
     "experts": (lambda x, w, b: experts(x, w, b, _ends(x)), (ROWS, 8), (3, 8, 6), (3, 6)),
     "lists": (lambda a, b: gs.grouped_matmul([a, b.T], [b, b]), (ROWS, 8), (8, 6)),
     "grouped": (lambda x, w, b: layer.grouped([x, -x], [w, w], [b, b]), (ROWS, 8), (6, 8), (6,)),
-    "complex": (lambda a, b: gs.matmul((a * (1 + 2j)).conj(), b * 1j).abs(), (ROWS, 8), (8, 6)),
+    "complex": (lambda a, b: gs.matmul(_complex(a).conj(), _complex(b)).abs(), (ROWS, 8), (8, 6)),
     "bfloat16": (lambda a, b: gs.matmul(a.bfloat16(), b.bfloat16()), (ROWS, 8), (8, 6)),
     "packed": (lambda x: (gs.matmul(x, PACKED), gs.matmul(x, HALF)), (ROWS, 32)),
     "quantized": (lambda x: [gs.matmul(x, w) for w in (INT8, INT4, NVFP4, MXFP8)], (ROWS, 32)),
@@ -127,7 +131,7 @@ def agree(made, function, args):
 class Model(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.function = function
+        self.function = lambda *args: function(*args)  # 2.11's Dynamo fails on a fused attribute
 
     def forward(self, *args):
         return self.function(*args)

@@ -105,7 +105,7 @@ def take_along_axis(x: Node, indices: Node, axis: int, wraps: bool = True) -> No
         raise IndexError(f"indices must be integers, not {indices.dtype}")
     if indices.ndim != x.ndim:
         raise ValueError(f"indices of shape {indices.shape} do not have the axes of {x.shape}")
-    length = x.shape[axis]
+    length = operator.index(x.shape[axis])
     shape = states.shape_for_take(x, indices, axis, indices.shape[axis])
     if not math.prod(shape):
         return views.filled(0, shape, x.dtype, x)

@@ -124,9 +124,11 @@ def _guard(proof: Proof, meaning: str) -> None:
 def _remember(value: Any, arrays: list[Any]) -> str:
     if (token := f"object_{id(value)}") not in _objects:
         setattr(_tensors, token, tuple(map(capture.constant_tensor, arrays)))
-        _objects[token] = (lambda: value) if is_constant(value) else weakref.ref(value)
-        if not is_constant(value):
+        try:
+            _objects[token] = weakref.ref(value)
             weakref.finalize(value, _forget, token).atexit = False
+        except TypeError:  # a dtype or a slice
+            _objects[token] = lambda: value
     return token
 
 

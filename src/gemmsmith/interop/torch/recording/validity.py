@@ -179,6 +179,8 @@ def _is_product(y: Node, a: Node, b: Node, ends: Node | None = None) -> bool:
     *groups, m, n = shape = products.matrix_shape(a.shape, b.shape)
     if not _is_summed(y) or y.detail.is_depthwise is not False or min(a.ndim, b.ndim) < 2:
         return False
+    if (y.detail.split_k or 1) > max(a.shape[-1], 1):
+        return False
     match y.detail.cut, a.ndim, b.ndim, ends:
         case None, _, _, None:
             return y.shape == shape

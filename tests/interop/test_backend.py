@@ -247,5 +247,5 @@ def test_transforms(transform):
     x, w = torch.randn(3, 4), torch.randn(4, 4)
     function = transform(lambda x: (x @ w).tanh().sum())
     torch.testing.assert_close(compiled(function)(x), function(x))
-    with pytest.raises(TypeError, match=r"under torch\.func"):
-        transform(lambda x: gs.matmul(x, w).sum())(x)
+    ours = transform(lambda x: gs.matmul(x, w).tanh().sum())
+    torch.testing.assert_close(compiled(ours)(x), function(x))

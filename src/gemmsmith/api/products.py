@@ -8,7 +8,9 @@ import numpy as np
 from numpy import empty
 from numpy.typing import DTypeLike
 
+from gemmsmith.api import dynamo
 from gemmsmith.api.arrays import Array, as_array, as_output, as_resident, is_on_gpu
+from gemmsmith.api.dynamo import is_tracing
 from gemmsmith.api.filters import TracedFilter
 from gemmsmith.api.foreign import is_foreign
 from gemmsmith.api.fused import named, remember
@@ -45,6 +47,8 @@ def matmul(a: Any, b: Any, **options: Unpack[ProductOptions]) -> Any:
     | `split_k_mode` | "parallel" (the default), or "serial" to add them up in one buffer  |
     | `algorithm`    | "3m" if complex; "bf16x3", "bf16x9", "tf32" or "tf32x3" if float32  |
     """
+    if is_tracing():
+        return dynamo.in_graph(matmul, (a, b), options)
     if not options:
         # A tiny product takes a quarter of a microsecond, so every line here counts.
         handle = active.handle
@@ -71,6 +75,7 @@ def _first_matmul(a: Array, b: Array) -> Any:
     return result
 
 
+@dynamo.operation
 def gemm(
     a: Any,
     b: Any,

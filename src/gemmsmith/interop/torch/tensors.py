@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from functools import cache
+import ctypes
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch._C import _functorch
 
+from gemmsmith.api.handle import Handle
+from gemmsmith.api.programs import NativeProgram
 from gemmsmith.graph import dtypes
+from gemmsmith.kernel.layout import Layout
 
-_BY_THEIR_BITS = {
-    torch.bfloat16: torch.int16,
-    torch.float8_e4m3fn: torch.int8,
-    torch.float8_e5m2: torch.int8,
-}
+CPU = torch.device("cpu")
+_BY_THEIR_BITS = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 """NumPy has these only from ml_dtypes, which PyTorch does not know."""
 
 
@@ -32,25 +33,44 @@ def numpy_dtype(dtype: torch.dtype) -> dtypes.DType:
         raise TypeError(f"a tensor has dtype {dtype}, which is not supported") from None
 
 
-def is_transformed(value: Any) -> bool:
-    """Whether it is one of `vmap`'s or `grad`'s tensors, which have no memory of their own."""
-    return isinstance(value, torch.Tensor) and _functorch.is_functorch_wrapped_tensor(value)
+def check_dense(tensor: torch.Tensor) -> None:
+    is_near = tensor.is_cpu or tensor.is_cuda or tensor.is_meta
+    if tensor.layout != torch.strided or tensor.is_nested or not is_near:
+        raise TypeError(f"only dense tensors are supported, not {tensor.layout} on {tensor.device}")
+
+
+class _Memory(ctypes.Array[ctypes.c_char]):
+    """Shows NumPy the memory from some address on, and keeps its `owner` alive."""
+
+    _type_, _length_ = ctypes.c_char, 2**60
+    owner: Any
+
+    def pin(self) -> None:
+        """PyTorch never again resizes a storage that has given NumPy an array."""
+        if isinstance(self.owner, torch.UntypedStorage):
+            torch.empty(0, dtype=torch.uint8, device=CPU).set_(self.owner).numpy()
+
+
+def _array_at(address: int, owner: Any, shape: Any, strides: Any, dtype: dtypes.DType) -> Any:
+    memory: Any = _Memory.from_address(address)
+    memory.owner = owner
+    return np.ndarray(shape, dtype, memory, 0, strides)
 
 
 def to_array(tensor: torch.Tensor) -> Any:
-    """It must not be lazily conjugated or negated."""
-    if tensor.layout != torch.strided or tensor.is_nested or not (tensor.is_cpu or tensor.is_cuda):
-        raise TypeError(f"only dense tensors are supported, not {tensor.layout} on {tensor.device}")
-    if is_transformed(tensor):
-        raise TypeError("gemmsmith does not run under torch.func; use a batch or torch.autograd")
+    """It must not be lazily conjugated or negated. The array is void once the tensor is resized."""
+    check_dense(tensor)
     if tensor.is_cuda:
         from gemmsmith.interop.torch.gpu import TORCH
 
         return TORCH.borrowed(tensor)
-    dtype, tensor = numpy_dtype(tensor.dtype), tensor.detach()
-    if bits := _BY_THEIR_BITS.get(tensor.dtype):
-        return tensor.view(bits).numpy().view(dtype)
-    return tensor.numpy()
+    dtype, storage = numpy_dtype(tensor.dtype), tensor.untyped_storage()
+    if not storage.data_ptr():
+        if not tensor.numel() or tensor._is_zerotensor():
+            return np.zeros(tensor.shape, dtype)
+        raise TypeError(f"a {type(tensor).__name__} on {tensor.device} has no memory to read")
+    strides = [step * dtype.itemsize for step in tensor.stride()]
+    return _array_at(tensor.data_ptr() or storage.data_ptr(), storage, tensor.shape, strides, dtype)
 
 
 def to_tensor(value: Any) -> Any:
@@ -58,6 +78,29 @@ def to_tensor(value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         return value
     array = np.asarray(value)
+    if not array.flags.writeable:  # PyTorch has no such tensors, and would warn
+        array = _array_at(array.ctypes.data, array, array.shape, array.strides, array.dtype)
     if (dtype := torch_dtype(array.dtype)) in _BY_THEIR_BITS:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
     return torch.from_numpy(array)
+
+
+@lru_cache(maxsize=1024)
+def maker(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:
+    """What allocates a tensor with this layout."""
+    dtype, steps = layout.dtype, tuple(step // layout.dtype.itemsize for step in layout.strides)
+    return partial(
+        torch.empty_strided, layout.shape, steps, dtype=torch_dtype(dtype), device=device
+    )
+
+
+def new_tensors(program: Any, handle: Handle, arrays: list[Any]) -> list[Any]:
+    """Run a program. Its results are in PyTorch's own memory, since NumPy's cannot be resized."""
+    if isinstance(program, NativeProgram):
+        results = [maker(layout, CPU)() for layout in program.layouts]
+        outs: Any = map(torch.Tensor.data_ptr if program.takes_addresses else to_array, results)
+        program.run(handle, arrays, list(outs))
+    else:
+        results = list(map(to_tensor, program.run(handle, arrays, None)))
+    handle.last_operation = program.plan
+    return results

@@ -12,6 +12,8 @@ test: .venv/dev.stamp
 
 test-slow: .venv/dev.stamp
 	$(BIN)/python -m tests.interop.samples
+	$(BIN)/python -m tests.interop.tools
+	$(BIN)/python -m tests.interop.damage 0 30000
 	$(BIN)/python -m tests.fuzz.cases 0 3000
 	$(BIN)/python -m tests.fuzz.programs 0 200
 	$(BIN)/python -m tests.fuzz.states 0 1000

@@ -146,3 +146,23 @@ def test_every_function_gives_the_dtypes_of_autocast(device, dtype, monkeypatch,
         assert [x.dtype for x in tree_leaves(found)] == [x.dtype for x in tree_leaves(wanted)], (
             op.name
         )
+
+
+def test_a_numpy_operand_may_change_before_the_backward_pass():
+    x, scale, w = (
+        X.clone().requires_grad_(),
+        np.array(2, np.float32),
+        np.ones((2, 9000), np.float32),
+    )
+    y = gs.fuse(lambda x, scale, w: x @ w * scale)(x, scale, w)
+    scale[...], w[...] = 100, 0
+    assert (torch.autograd.grad(y.sum(), x)[0] == 18000).all()
+
+
+def test_the_tensor_class_may_be_tested_for_but_not_called(traces):
+    testing = gs.fuse(lambda x: x * isinstance(x, torch.Tensor))
+    for _ in range(2):
+        assert_same(testing, nn.Parameter(X, requires_grad=False))
+    assert len(traces) == 1
+    drawing = gs.fuse(lambda x: x * torch.Tensor(1).uniform_().item())
+    assert not torch.equal(drawing(X), drawing(X))

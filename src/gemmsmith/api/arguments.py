@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -22,7 +21,6 @@ from gemmsmith.graph.traced import Traced
 
 _BY_EQUALITY = (type(None), bool, int, str, bytes, range, type, np.dtype)
 _BY_SPELLING = (float, complex, np.generic, slice)  # 0.0 equals -0.0, and NaN equals nothing
-_BY_IDENTITY = (FunctionType, partial)
 _DICTIONARIES = (dict, OrderedDict)
 OPERANDS = (Packed, Panels, Filter, Quantized, Planar)
 
@@ -32,7 +30,7 @@ class InsideTrace(Exception):
 
 
 class Opaque:
-    """The key of any object that could change. It has no proof, so its call is always traced."""
+    """The key of any other object. An instance has no proof, so its call is always traced."""
 
 
 class Travelling(NamedTuple):
@@ -78,8 +76,17 @@ def describe(value: Any, arrays: list[Any]) -> object:
         return array.device, array.library, array.shape, array.strides, array.dtype
     if is_array_like(value):
         return describe(as_array(value, f"array argument {len(arrays) + 1}"), arrays)
-    is_lasting = kind in _BY_IDENTITY or hasattr(kind, "_subject") or is_constant(value)
-    return (kind, value) if is_lasting else Opaque
+    return (kind, value) if _may_be_kept(value) else Opaque
+
+
+def _may_be_kept(value: Any) -> bool:
+    """Whether a key can hold it without keeping the caller's objects alive."""
+    function = value._subject if hasattr(type(value), "_subject") else value
+    if is_constant(function):
+        return True
+    return type(function) is FunctionType and not (
+        function.__closure__ or function.__defaults__ or function.__kwdefaults__
+    )
 
 
 def substitute(value: Any, arrays: Iterator[Any]) -> Any:
@@ -124,7 +131,7 @@ def values_in(value: Any) -> Iterator[Any]:
         for item in (*value, *value.values()) if isinstance(value, dict) else value:
             yield from values_in(item)
     elif not (kind in OPERANDS or is_array_like(value) or is_on_gpu(value)):
-        yield value
+        yield Opaque() if describe(value, []) is Opaque else value
 
 
 def contents(value: Any) -> list[Any]:

@@ -106,7 +106,10 @@ def _is_bare(function: Any) -> bool:
 
 class _Size(NamedTuple):
     mapping: Mapping[str, Any]
-    value = property(lambda self: len(self.mapping))  # type: ignore[misc]
+
+    @property
+    def value(self) -> int:
+        return len(self.mapping)
 
 
 class Proof:

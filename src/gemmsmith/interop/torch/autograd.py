@@ -8,6 +8,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
@@ -16,10 +17,10 @@ from gemmsmith.api.calls import Call
 from gemmsmith.api.fused import named
 from gemmsmith.api.handle import Handle, current
 from gemmsmith.graph import purity, tracing
+from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.gradients import pulled_back, sources
 from gemmsmith.graph.nodes import Node, substituted
-from gemmsmith.graph.rounding import rounded
-from gemmsmith.graph.saving import worth_saving
+from gemmsmith.graph.saving import as_kept, worth_saving
 from gemmsmith.graph.trace import Graph
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.tensors import new_tensors
@@ -60,7 +61,7 @@ class _Recorded(torch.autograd.Function):
         wanted = set(compress(graph.inputs, context.needs_input_grad[2:]))
         context.sources = [own & wanted for own in sources(tuple(graph.results))]
         context.mark_non_differentiable(*compress(results, (not own for own in context.sources)))
-        context.others = [None if isinstance(x, torch.Tensor) else Travelling(x) for x in inputs]
+        context.others = [None if isinstance(x, torch.Tensor) else _as_it_is(x) for x in inputs]
         tensors = (x if isinstance(x, torch.Tensor) else None for x in inputs)
         context.save_for_backward(*tensors, *kept)
         context.set_materialize_grads(False)
@@ -83,6 +84,12 @@ class _Recorded(torch.autograd.Function):
         return None, None, *(next(remaining) if is_wanted else None for is_wanted in wanted)
 
 
+def _as_it_is(array: Any) -> Travelling:
+    """Autograd cannot see a later write to a NumPy array, so the backward pass gets a copy."""
+    may_change = type(array) is np.ndarray and (array.flags.writeable or array.nbytes < 1 << 16)
+    return Travelling(array.copy(order="K") if may_change else array)
+
+
 def _forward(call: Call, arrays: list[Any], wanted: tuple[bool, ...]) -> _Forward:
     if not hasattr(call.program, "device"):
         return _Forward(call.program, ())
@@ -90,8 +97,10 @@ def _forward(call: Call, arrays: list[Any], wanted: tuple[bool, ...]) -> _Forwar
     if wanted not in known:
         with tracing.recording(arrays):
             seeds = [Node("input", (), x.shape, x.dtype) for x in graph.results]
-            saved = worth_saving(graph.results, _gradients(graph, wanted, graph.inputs, seeds)[0])
-        more = replace(graph, results=(*graph.results, *map(rounded, saved)))
+            gradients, _ = _gradients(graph, wanted, graph.inputs, seeds)
+        saved = worth_saving(graph.results, gradients)
+        kept = (as_kept(value, graph.results, gradients) for value in saved)
+        more = replace(graph, results=(*graph.results, *kept))
         program = call.program_for(more, arrays) if saved else call.program
         known[wanted] = _Forward(program, tuple(saved))
     return known[wanted]
@@ -132,9 +141,9 @@ def _trace_backward(
     nodes = [(x.array if type(x) is Travelling else x).node for x in inputs]
     seeds = [None if gradient is None else gradient.node for gradient in gradients]
     found, replaced = _gradients(graph, wanted, nodes, seeds, saved)
-    values = dict(zip(replaced, (x.node for x in kept), strict=True))
+    values = {old: convert(x.node, old.dtype) for old, x in zip(replaced, kept, strict=True)}
     return list(map(Traced, substituted(found, values, lambda _: False)))
 
 
-purity.trust([], immutable=[Graph, Node])
+purity.trust(immutable=[Graph, Node])
 _backward = named("backward", _trace_backward)

@@ -102,8 +102,11 @@ class Symbol(Tensor):
     def astype(self, *args: Any, **kwargs: Any) -> Any:
         return _apply(Traced.astype, self, *args, **kwargs)
 
+    @property
     def unpack(self) -> Any:
-        return wrapped(self._traced.unpack())
+        """Only one that stands for a `Packed` has it."""
+        unpack = self._traced.unpack
+        return lambda: wrapped(unpack())
 
     def _attribute(self, name: str) -> Any:
         method = getattr(Tensor, name)
@@ -285,5 +288,5 @@ for _name, _method, _hows in (
 Symbol.__rtruediv__ = _divided_into  # type: ignore[assignment]
 
 purity.trust([*FUNCTIONS, *IN_PLACE, torch.detach, torch.is_tensor, torch.finfo, torch.iinfo])
-purity.trust([Tensor, torch.nn.Parameter, torch.no_grad, torch.autocast])
-purity.trust([], immutable=[torch.dtype, torch.device, torch.Size])
+purity.trust([torch.no_grad, torch.autocast], classes=[Tensor, torch.nn.Parameter])
+purity.trust(immutable=[torch.dtype, torch.device, torch.Size])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from gemmsmith.api.fused import Fused, named
+from gemmsmith.graph import purity
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.autocast import modes
 from gemmsmith.interop.torch.symbols import argument, unwrapped
@@ -20,16 +22,27 @@ class Conjugated(NamedTuple):
     stored: Any
 
 
+@dataclass(frozen=True)
+class _Kind:
+    """The function never gets this class, so it needs no proof."""
+
+    type: type
+
+
+purity.trust(immutable=[_Kind])
+
+
 class _OfKind(NamedTuple):
     """An argument that a user's function can tell from a plain tensor."""
 
     array: Any
-    kind: type
+    kind: _Kind
 
 
 def marked(array: Any, kind: type) -> Any:
     """`array` stands for an argument of this `kind`, in a call of a user's function."""
-    return _OfKind(array, kind) if kind is np.ndarray or issubclass(kind, torch.Tensor) else array
+    is_array = kind is np.ndarray or issubclass(kind, torch.Tensor)
+    return _OfKind(array, _Kind(kind)) if is_array else array
 
 
 def twin(fused: Fused) -> Fused:
@@ -43,7 +56,7 @@ def twin(fused: Fused) -> Fused:
 def _on_symbols(fused: Fused, /, *args: Any, **kwargs: Any) -> Any:
     def resolved(value: Any) -> Any:
         if type(value) is _OfKind:
-            return argument(unwrapped(resolved(value.array)), value.kind)
+            return argument(unwrapped(resolved(value.array)), value.kind.type)
         if type(value) is Conjugated:
             return resolved(value.stored.conj())
         if type(value) is dict:

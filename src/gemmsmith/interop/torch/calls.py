@@ -90,6 +90,11 @@ def call(fused: Fused, args: Any, kwargs: Any, out: Any, is_operator: bool = Fal
     return results
 
 
+def shortcut_of(fused: Fused, args: Any) -> shortcuts.Shortcut | None:
+    """The one that a call with these arguments has left."""
+    return fused._shortcuts.get((current()._settings, shortcuts.describe(args, []), modes()))
+
+
 def _call_in_full(fused: Fused, args: Any, kwargs: Any, out: Any, is_operator: bool) -> Any:
     given = _Arguments(args, kwargs, fused=fused, read_all=is_operator)
     if given.is_traced:

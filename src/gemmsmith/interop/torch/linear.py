@@ -12,9 +12,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
-from gemmsmith.api.fused import named
+from gemmsmith.api.fused import named, remember
+from gemmsmith.api.handle import active, current
 from gemmsmith.interop.torch import calls
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -29,11 +31,16 @@ def trace_linear(x: Any, weight: Any, bias: Any) -> Any:
 
 kernel = named("linear", trace_linear)
 _transposed_kernel = named("linear", lambda x, weight, bias: trace_linear(x, weight.T, bias))
+_recent: dict[object, Any] = {}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
     """`x @ weight + bias`, or with `weight.T`. What the kernels cannot take goes to `F.linear`."""
-    if not (is_eager() and is_dense(weight) and weight.ndim == 2 and weight.dtype in FLOATS):
+    if not is_eager() or type(x) not in PLAIN or x.is_nested:
+        return _in_pytorch(x, weight, bias, is_transposed)
+    if (result := _repeated(x, weight, bias, is_transposed)) is not None:
+        return result
+    if not (is_dense(weight) and weight.ndim == 2 and weight.dtype in FLOATS):
         return _in_pytorch(x, weight, bias, is_transposed)
     shape = weight.shape
     if not fits(x, bias, weight.dtype, shape[is_transposed], shape[not is_transposed]):
@@ -90,7 +97,27 @@ def _in_pytorch(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: b
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
     chosen = _transposed_kernel if is_transposed else kernel
-    return calls.call(chosen, (x, weight, bias), {}, None)  # type: ignore[no-any-return]
+    result: Tensor = calls.call(chosen, (x, weight, bias), {}, None)
+    if shortcut := calls.shortcut_of(chosen, (x, weight, bias)):
+        tensors = (x, weight) if bias is None else (x, weight, bias)
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        remember(_recent, _key(x, weight, bias, is_transposed), (guards.check, shortcut))
+    return result
+
+
+def _key(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> object:
+    settings = (active.handle or current())._settings
+    return x.shape, weight.shape, bias is None, is_transposed, torch.is_grad_enabled(), settings
+
+
+def _repeated(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor | None:
+    """The result, if `_run` has had such tensors. Checks in Python would outlast a small product."""
+    if (known := _recent.get(_key(x, weight, bias, is_transposed))) is None:
+        return None
+    (check, shortcut), tensors = known, (x, weight) if bias is None else (x, weight, bias)
+    if check(*tensors) and all(addresses := list(map(Tensor.data_ptr, tensors))):
+        return shortcut.run(active.handle, addresses)  # type: ignore[no-any-return]
+    return None
 
 
 class _Linear(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from functools import cache
 from importlib.metadata import files
 
 import numpy as np
@@ -14,13 +15,16 @@ from gemmsmith.cuda.plan.hopper import Choice, Planner
 from gemmsmith.cuda.targets import TARGETS
 from tests.cuda.families import BF16, FAMILIES
 
-(PTXAS,) = (path.locate() for path in files("nvidia-cuda-nvcc") if path.name == "ptxas")
+
+@cache
+def ptxas():
+    return next(path.locate() for path in files("nvidia-cuda-nvcc") if path.name == "ptxas")
 
 
 def assert_assembles(ptx, target, folder):
     (source := folder / "kernel.ptx").write_text(ptx)
     name = TARGETS[target].architecture.machine.cpu
-    command = [PTXAS, "--verbose", "--gpu-name", name, source, "--output-file", folder / "cubin"]
+    command = [ptxas(), "--verbose", "--gpu-name", name, source, "--output-file", folder / "cubin"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert set(re.findall(r"(\d+) bytes (?:spill|stack)", done.stderr)) == {"0"}, done.stderr

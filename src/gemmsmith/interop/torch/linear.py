@@ -111,7 +111,7 @@ def _key(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) ->
 
 
 def _repeated(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor | None:
-    """The result, if `_run` has had such tensors. Checks in Python would outlast a small product."""
+    """The result, if `_run` has had such tensors. Python's checks would outlast a small product."""
     if (known := _recent.get(_key(x, weight, bias, is_transposed))) is None:
         return None
     (check, shortcut), tensors = known, (x, weight) if bias is None else (x, weight, bias)

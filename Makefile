@@ -8,9 +8,10 @@ demo: .venv/$(if $(HAS_GPU),gpu,examples).stamp
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.stamp
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
 test-slow: .venv/dev.stamp
+	$(BIN)/pytest --numprocesses 2 -m slow
 	$(BIN)/python -m tests.interop.samples
 	$(BIN)/python -m tests.interop.tools
 	$(BIN)/python -m tests.interop.damage 0 30000

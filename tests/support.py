@@ -5,6 +5,7 @@ import sys
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 
 
 def whole_numbers(*shape, dtype=np.float32, seed=0):
@@ -34,3 +35,8 @@ def assert_identical(actual, expected):
     if expected.dtype.type.__module__ == "ml_dtypes":  # NumPy does not know that these have NaN
         actual, expected = actual.astype(np.float32), expected.astype(np.float32)
     np.testing.assert_array_equal(actual, expected)
+
+
+def slow(*values):
+    """Parameters that `make test` leaves to `make test-slow`."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]

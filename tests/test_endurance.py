@@ -63,6 +63,7 @@ def test_a_failed_allocation_raises_memory_error():
     """)
 
 
+@pytest.mark.slow
 def test_ten_thousand_shapes_leave_memory_flat():
     processes.run("""
         import resource

@@ -14,6 +14,7 @@ from gemmsmith.cuda.plan import costs
 from gemmsmith.cuda.plan.hopper import Choice, Planner
 from gemmsmith.cuda.targets import TARGETS
 from tests.cuda.families import BF16, FAMILIES
+from tests.support import slow
 
 
 @cache
@@ -42,7 +43,7 @@ def normalised(x, w, bias, residual):
     return z / np.sqrt((z * z).mean(1, keepdims=True) + 1e-5) * bias
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", *slow("sm_89", "sm_100", "sm_120")])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(family, target, tmp_path):
     for kernel in planned(family, target).call.kernels:

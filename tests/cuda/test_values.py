@@ -11,7 +11,7 @@ from gemmsmith.graph.elementwise import UFUNCS
 from tests.conv.oracles import Geometry
 from tests.cuda.families import BF16, E4M3, F16, FAMILIES, HALF_PRODUCTS, check
 from tests.scans.oracles import expected, ragged_ends
-from tests.support import assert_identical, normal, whole_numbers
+from tests.support import assert_identical, normal, slow, whole_numbers
 
 LACKING = ("sin", "cos", "tan", "fmod", "remainder", "floor_divide")
 GELU_ERROR = {np.float32: 1e-6, np.float64: 1e-15}
@@ -168,7 +168,7 @@ def test_what_it_lacks_raises_an_error_that_says_so(handle, function, named):
         gs.fuse(lambda a: function(a @ a))(whole_numbers(8, 8))
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8", "f2", "i1", "u2", "i4", "i8", "?"])
+@pytest.mark.parametrize("dtype", ["f4", "f2", "i4", *slow("f8", "i1", "u2", "i8", "?")])
 def test_every_element_wise_operation_agrees_with_the_cpu(handle, dtype):
     x, y = ((10 * normal(3, 6, seed=seed)).astype(np.int8).astype(dtype) for seed in range(2))
     if x.dtype.kind == "f":

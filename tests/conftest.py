@@ -35,7 +35,7 @@ def pytest_configure(config):
 @pytest.fixture
 def traces(monkeypatch):
     """The graph of each trace that a call makes."""
-    from gemmsmith.api import calls
+    from gemmsmith.dispatch import calls
 
     made, trace = [], calls.trace
     monkeypatch.setattr(calls, "trace", lambda *args: made.append(trace(*args)) or made[-1])

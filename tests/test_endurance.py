@@ -26,7 +26,7 @@ def test_ctrl_c_stops_every_kind_of_call(kind):
             row = np.ones(shape[-1] if shape[-1] <= 1 << 20 else 1, np.float32)
             return np.broadcast_to(row, shape)
 
-        from gemmsmith.api.handle import Handle
+        from gemmsmith.dispatch.handle import Handle
         launch = Handle._launch
 
         def interrupted(self, *arguments):

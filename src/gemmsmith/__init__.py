@@ -1,6 +1,5 @@
 """Write a matrix product and the work around it as NumPy; run it as one fast kernel."""
 
-from gemmsmith.api import thread_limits as _thread_limits  # noqa: F401  (registers itself)
 from gemmsmith.api.activations import (
     erf,
     gelu,
@@ -14,16 +13,17 @@ from gemmsmith.api.activations import (
 from gemmsmith.api.convolutions import conv, conv_grad_input, conv_grad_weight
 from gemmsmith.api.fused import Fused, fuse
 from gemmsmith.api.grouped import grouped_matmul, per_group
-from gemmsmith.api.handle import Handle
-from gemmsmith.api.packed import Packed, pack, pack_filter
-from gemmsmith.api.plan import Plan
-from gemmsmith.api.planar import Planar
 from gemmsmith.api.products import gemm, matmul
-from gemmsmith.api.quantized import Quantized
 from gemmsmith.api.quantizing import quantize
 from gemmsmith.api.reductions import logsumexp, topk
 from gemmsmith.api.scans import cumsum, segment_sum
+from gemmsmith.dispatch import thread_limits as _thread_limits  # noqa: F401  (registers itself)
+from gemmsmith.dispatch.handle import Handle
+from gemmsmith.dispatch.plan import Plan
 from gemmsmith.graph.errors import FusionError, WorkspaceError
+from gemmsmith.operands.packed import Packed, pack, pack_filter
+from gemmsmith.operands.planar import Planar
+from gemmsmith.operands.quantized import Quantized
 
 __all__ = [
     "Fused",

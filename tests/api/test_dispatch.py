@@ -7,7 +7,7 @@ import pytest
 import threadpoolctl
 
 import gemmsmith as gs
-from gemmsmith.api import tuner
+from gemmsmith.dispatch import tuner
 from tests import processes
 from tests.support import assert_identical, normal, whole_numbers
 
@@ -76,7 +76,7 @@ def test_another_process_remembers_the_tuning(tmp_path):
         args = np.ones((200, 64), "f4"), np.ones((2, 64, 96), "f4"), np.array([20, 200])
     """
     last_wins = """
-        from gemmsmith.api import tuner
+        from gemmsmith.dispatch import tuner
         tuner._race = lambda programs, *_: [1 / n for n, _ in enumerate(programs, 1)]
         assert "(tuned)" not in str(f.plan(*args))
         print(f.tune(*args))

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cpu import candidates, forms, planner, targets, tile_sizes
+from gemmsmith.cpu import targets
+from gemmsmith.cpu.plan import candidates, forms, planner, tile_sizes
 from tests.cpu.memory import fenced
 from tests.support import assert_identical, normal, whole_numbers
 
@@ -219,7 +220,7 @@ def test_an_operand_that_is_streamed(each_target, small_caches, force, form, sha
     width_of(form, np.float32)
     arrays, product = operands(form, *shape), force(form)
     (kernel,) = product.plan(*arrays)._steps
-    assert kernel.blueprint.streamed == side
+    assert kernel.config.streamed == side
     check(product, *arrays, threads=3)
 
 

@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.api import device_programs
 from gemmsmith.cuda.runtime import bindings, driver
 from gemmsmith.cuda.targets import TARGETS
+from gemmsmith.dispatch import device_programs
 
 
 def pytest_runtest_setup(item):

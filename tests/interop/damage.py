@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gemmsmith as gs
 import gemmsmith.torch
-from gemmsmith.api.calls import Call
+from gemmsmith.dispatch.calls import Call
 from gemmsmith.graph.nodes import in_order, substituted
 from gemmsmith.interop.torch.recording import text
 from gemmsmith.interop.torch.recording.programs import TENSOR, Program

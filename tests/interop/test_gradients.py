@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 
 import gemmsmith as gs
-from gemmsmith.graph.slopes import SLOPES
+from gemmsmith.graph.derivatives import DERIVATIVES
 
 ENDS = torch.tensor([2, 2, 5])
 
@@ -59,7 +59,7 @@ def test_every_slope():
     def everything(x, y):
         x, y, z = np.abs(x) / 9 + 0.1, np.abs(y) + 0.6, x
         ufuncs = [
-            getattr(np, name) for name in SLOPES if isinstance(getattr(np, name, 0), np.ufunc)
+            getattr(np, name) for name in DERIVATIVES if isinstance(getattr(np, name, 0), np.ufunc)
         ]
         total = sum(
             f(x + (f is np.arccosh), y) if f.nin == 2 else f(x + (f is np.arccosh)) for f in ufuncs

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from gemmsmith.api import dynamo
-from gemmsmith.api.arrays import as_resident
 from gemmsmith.api.fused import named
-from gemmsmith.api.planar import Planar
-from gemmsmith.api.quantized import Quantized
 from gemmsmith.graph import elementwise
 from gemmsmith.graph.traced import Traced, as_node, as_term
+from gemmsmith.operands import dynamo
+from gemmsmith.operands.arrays import as_resident
+from gemmsmith.operands.planar import Planar
+from gemmsmith.operands.quantized import Quantized
 
 
 def _trace(name: str, x: Any, *parameters: Any) -> Traced:

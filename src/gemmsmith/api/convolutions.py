@@ -8,8 +8,6 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from gemmsmith.api import dynamo
-from gemmsmith.api.filters import TracedFilter
 from gemmsmith.api.fused import named
 from gemmsmith.api.products import ProductOptions, as_operand, finish, read_options, summed_dtype
 from gemmsmith.graph import convolutions, views
@@ -18,6 +16,8 @@ from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import as_node
+from gemmsmith.operands import dynamo
+from gemmsmith.operands.filters import TracedFilter
 
 Ints = int | Sequence[int]
 

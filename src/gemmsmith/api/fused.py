@@ -9,20 +9,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from gemmsmith.api import dynamo
-from gemmsmith.api.arguments import InsideTrace, contents, describe, values_in
-from gemmsmith.api.calls import Call, traced
-from gemmsmith.api.foreign import Foreign, adapter_among, adapter_of
-from gemmsmith.api.handle import Handle, Settings, active, current
-from gemmsmith.api.outputs import Outputs
-from gemmsmith.api.plan import Plan
-from gemmsmith.api.programs import NativeProgram
-from gemmsmith.api.together import Prepared, run_together
-from gemmsmith.api.tuner import tune
 from gemmsmith.cpu import targets
 from gemmsmith.cuda import targets as gpu_targets
+from gemmsmith.dispatch.calls import Call, traced
+from gemmsmith.dispatch.handle import Handle, Settings, active, current
+from gemmsmith.dispatch.outputs import Outputs
+from gemmsmith.dispatch.plan import Plan
+from gemmsmith.dispatch.programs import NativeProgram
+from gemmsmith.dispatch.together import Prepared, run_together
+from gemmsmith.dispatch.tuner import tune
 from gemmsmith.graph.errors import FusionError, refusal
 from gemmsmith.graph.purity import proved
+from gemmsmith.operands import dynamo
+from gemmsmith.operands.arguments import InsideTrace, contents, describe, values_in
+from gemmsmith.operands.foreign import Foreign, adapter_among, adapter_of
 
 MOST_CALLS = 2048
 """A function keeps so many entries, two for each trace. The oldest goes first, but not its code."""
@@ -109,7 +109,7 @@ class Fused:
         if isinstance(call.program, NativeProgram):
             tune(call.program, handle, arrays)
         elif hasattr(call.program, "device"):
-            from gemmsmith.api import device_tuner
+            from gemmsmith.dispatch import device_tuner
 
             device_tuner.tune(call.program, handle, arrays)  # type: ignore[arg-type]
         self._calls.clear()

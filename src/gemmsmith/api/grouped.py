@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
-from gemmsmith.api import dynamo
 from gemmsmith.api.fused import named
 from gemmsmith.api.products import (
     ProductOptions,
@@ -19,6 +18,7 @@ from gemmsmith.graph import products
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced, as_node
+from gemmsmith.operands import dynamo
 
 
 @dynamo.operation

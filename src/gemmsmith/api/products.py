@@ -8,24 +8,24 @@ import numpy as np
 from numpy import empty
 from numpy.typing import DTypeLike
 
-from gemmsmith.api import dynamo
-from gemmsmith.api.arrays import Array, as_array, as_output, as_resident, is_on_gpu
-from gemmsmith.api.dynamo import is_tracing
-from gemmsmith.api.filters import TracedFilter
-from gemmsmith.api.foreign import is_foreign
 from gemmsmith.api.fused import named, remember
-from gemmsmith.api.handle import active, current
-from gemmsmith.api.packed import Packed
-from gemmsmith.api.planar import Planar, planar_if_complex
-from gemmsmith.api.programs import NativeProgram
-from gemmsmith.api.quantized import Quantized
-from gemmsmith.cpu.forms import SMALLEST_TRIANGLE
+from gemmsmith.cpu.plan.forms import SMALLEST_TRIANGLE
 from gemmsmith.cpu.threads.pool import the_pool
+from gemmsmith.dispatch.handle import active, current
+from gemmsmith.dispatch.programs import NativeProgram
 from gemmsmith.graph import dtypes, elementwise, products, views
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Node, constant
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced, as_node, as_term
+from gemmsmith.operands import dynamo
+from gemmsmith.operands.arrays import Array, as_array, as_output, as_resident, is_on_gpu
+from gemmsmith.operands.dynamo import is_tracing
+from gemmsmith.operands.filters import TracedFilter
+from gemmsmith.operands.foreign import is_foreign
+from gemmsmith.operands.packed import Packed
+from gemmsmith.operands.planar import Planar, planar_if_complex
+from gemmsmith.operands.quantized import Quantized
 
 
 class ProductOptions(TypedDict, total=False):
@@ -162,8 +162,8 @@ def _operands(a: Any, b: Any) -> tuple[Any, Any]:
 def _may_be_transposes(a: Array, b: Array) -> bool:
     if a.ndim < 2 or a.shape[-2] < SMALLEST_TRIANGLE:
         return False
-    turned = a.mT
-    return (turned.shape, turned.strides, turned.dtype) == (b.shape, b.strides, b.dtype)
+    transposed = a.mT
+    return (transposed.shape, transposed.strides, transposed.dtype) == (b.shape, b.strides, b.dtype)
 
 
 def _factor(value: Any, what: str) -> _Factor:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.api import dynamo, wrapping
 from gemmsmith.api.fused import named
-from gemmsmith.api.quantized import Quantized
-from gemmsmith.api.schemes import Block, Blocks, scheme_named
 from gemmsmith.graph import elementwise
 from gemmsmith.graph.dtypes import FLOAT32, FLOAT64, DType
 from gemmsmith.graph.traced import Traced, is_composite
+from gemmsmith.operands import dynamo, wrapping
+from gemmsmith.operands.quantized import Quantized
+from gemmsmith.operands.schemes import Block, Blocks, scheme_named
 
 
 @dynamo.eager

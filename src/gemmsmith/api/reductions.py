@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from gemmsmith.api import dynamo
 from gemmsmith.api.activations import as_argument
 from gemmsmith.api.fused import named
 from gemmsmith.graph import reductions
 from gemmsmith.graph.traced import Traced, as_node
+from gemmsmith.operands import dynamo
 
 
 @dynamo.operation

@@ -7,7 +7,6 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from numpy.typing import DTypeLike
 
-from gemmsmith.api import dynamo
 from gemmsmith.api.fused import Fused, named
 from gemmsmith.api.grouped import as_ends
 from gemmsmith.api.products import as_operand, finish, result_dtype
@@ -15,6 +14,7 @@ from gemmsmith.graph import scans
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.scans import Scan
 from gemmsmith.graph.traced import as_node
+from gemmsmith.operands import dynamo
 
 
 class ScanOptions(TypedDict, total=False):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from gemmsmith.api.arrays import Array
 from gemmsmith.ir import CACHE_LINE
+from gemmsmith.operands.arrays import Array
 
 
 def aligned(x: Array) -> Array:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith.api.arrays import Array
 from gemmsmith.cli.alignment import aligned
 from gemmsmith.cli.errors import CommandError
 from gemmsmith.cli.flags import Flag, counts, one_of
 from gemmsmith.cli.operation import Operation, Trial, epsilon
 from gemmsmith.graph import dtypes
+from gemmsmith.operands.arrays import Array
 
 DTYPES = ("float16", "bfloat16", "float32", "float64", "int8")
 DIRECTIONS = ("forward", "grad-input", "grad-weight")

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import gemmsmith as gs
-from gemmsmith.api.arrays import Array
 from gemmsmith.cli.alignment import aligned
 from gemmsmith.cli.epilogues import EPILOGUES
 from gemmsmith.cli.errors import CommandError
 from gemmsmith.cli.flags import Flag, counts, counts_or_auto, one_of
 from gemmsmith.cli.operation import Operation, Trial, epsilon
+from gemmsmith.operands.arrays import Array
 
 
 class Numbers(NamedTuple):

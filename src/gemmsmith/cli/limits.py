@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith import ir
-from gemmsmith.api.arrays import Array
 from gemmsmith.cli.alignment import aligned
 from gemmsmith.cli.timing import Entry, best_times
 from gemmsmith.graph.dtypes import FLOAT32, FLOAT64, DType
 from gemmsmith.jit import compiler, loader
+from gemmsmith.operands.arrays import Array
 
 FEATURES = compiler.host_features()
 VECTOR_BYTES = 64 if "avx512f" in FEATURES else 32 if "avx" in FEATURES else 16

@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 import ml_dtypes
 from numpy.typing import DTypeLike
 
-from gemmsmith.api.arrays import Array
 from gemmsmith.cli.flags import Flag
 from gemmsmith.graph.dtypes import DType
+from gemmsmith.operands.arrays import Array
 
 
 class Trial(NamedTuple):

@@ -8,11 +8,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import gemmsmith as gs
-from gemmsmith.api.arrays import Array
 from gemmsmith.cli.flags import Settings
 from gemmsmith.cli.limits import Limits, Work
 from gemmsmith.cli.operation import Trial
 from gemmsmith.cli.timing import Entry, best_times
+from gemmsmith.operands.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import gemmsmith as gs
-from gemmsmith.api.arrays import Array
 from gemmsmith.cli.alignment import aligned
 from gemmsmith.cli.flags import Flag, counts, counts_or_auto, one_of
 from gemmsmith.cli.operation import Operation, Trial, epsilon
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.reductions import dtype_of_total
 from gemmsmith.graph.scans import METHODS
+from gemmsmith.operands.arrays import Array
 
 DTYPES = ("bfloat16", "float16", "float32", "float64", "int8", "int32", "int64")
 

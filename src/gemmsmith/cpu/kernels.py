@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 from gemmsmith import ir
-from gemmsmith.cpu import planner
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.launches import LaunchPlan
+from gemmsmith.cpu.plan import planner
+from gemmsmith.cpu.plan.tuning import Tweak
 from gemmsmith.cpu.scans import planner as scan_planner
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.protocol import Worker
-from gemmsmith.cpu.tuning import Tweak
 from gemmsmith.jit import cache
 from gemmsmith.kernel import parameters
 from gemmsmith.kernel.problem import Problem
@@ -38,9 +38,9 @@ def plan(
 def generate(template: Any) -> ir.Module:
     """A module with `kernel(worker, first, stop)`, which computes that range of cells."""
     module = ir.Module(template.target.machine)
-    blueprint = parameters.bind(template, _word)
+    config = parameters.bind(template, _word)
     with ir.function(module, "kernel", [ir.PTR, ir.I64, ir.I64]) as (context, first, stop):
-        _loop_for(template)(blueprint, Worker(ir.Pointer(context)), first, stop)
+        _loop_for(template)(config, Worker(ir.Pointer(context)), first, stop)
     return module
 
 
@@ -53,17 +53,17 @@ def _word(slot: parameters.Slot) -> ir.Value:
 
 def _loop_for(template: object) -> Callable[..., None]:
     """With a warm cache, no generator is ever imported."""
-    if isinstance(template, scan_planner.ScanBlueprint):
+    if isinstance(template, scan_planner.ScanConfig):
         from gemmsmith.cpu.scans.loop import scan_loop
 
         return scan_loop
-    from gemmsmith.cpu.main_loop import main_loop
+    from gemmsmith.cpu.codegen.main_loop import main_loop
 
     return main_loop
 
 
 def launch_record(plan: LaunchPlan) -> pool.Array:
-    template, words = parameters.lift(plan.blueprint)
+    template, words = parameters.lift(plan.config)
     address = cache.addresses(template, partial(generate, template), ["kernel"])["kernel"]
     sizes = plan.cells, plan.threads, plan.scratch_bytes
     return pool.record(address, *sizes, words, plan.largest_claim, plan.is_in_order)

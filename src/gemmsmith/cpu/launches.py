@@ -13,7 +13,7 @@ _CYCLES_FOR_A_THREAD = 10_000
 class LaunchPlan:
     """`scratch_bytes` is for each thread. `zeroed_bytes` is one more buffer, which they share."""
 
-    blueprint: Any
+    config: Any
     cycles: float
     cells: int
     largest_claim: int

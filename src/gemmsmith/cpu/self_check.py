@@ -9,10 +9,10 @@ from functools import cache, partial
 import numpy as np
 
 from gemmsmith import ir
-from gemmsmith.cpu.atoms import WordAtom
+from gemmsmith.cpu.codegen.atoms import WordAtom
 from gemmsmith.cpu.instructions import DotProduct
 from gemmsmith.cpu.launches import LaunchPlan
-from gemmsmith.cpu.planner import KernelPlan
+from gemmsmith.cpu.plan.planner import KernelPlan
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.protocol import Worker
@@ -23,7 +23,7 @@ _TRIALS = 64
 
 def faulty(kernels: Sequence[LaunchPlan], target: Target) -> list[DotProduct]:
     """The instructions of these kernels that this CPU gets wrong."""
-    atoms = (kernel.blueprint.tiling.atom for kernel in kernels if isinstance(kernel, KernelPlan))
+    atoms = (kernel.config.tiling.atom for kernel in kernels if isinstance(kernel, KernelPlan))
     used = dict.fromkeys(atom.instruction for atom in atoms if isinstance(atom, WordAtom))
     return [x for x in used if target.runs_here and not is_sound(x, target)]
 

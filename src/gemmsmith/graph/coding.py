@@ -86,11 +86,11 @@ def with_dtype(x: Node, dtype: DType) -> Node:
     return node(x.op, x.args, x.shape, dtype, x.detail)
 
 
-def turned(x: Node) -> Node:
+def transposed(x: Node) -> Node:
     """With its last two axes exchanged. Codes stay codes."""
     if not is_quantized(x):
         return views.swapaxes(x, -2, -1)
     x, scales = unscaled(x)
     shape = (*x.shape[:-2], x.shape[-1], x.shape[-2])
-    x = node(x.op, map(turned, x.args), shape, x.dtype, x.detail.T)
+    x = node(x.op, map(transposed, x.args), shape, x.dtype, x.detail.T)
     return rescaled(x, *scales) if scales else x

@@ -37,7 +37,7 @@ def _compute(node: Node, *args: Array) -> Any:
             return np.broadcast_to(args[0].transpose(kept + dropped).reshape(shape), node.shape)
         case "slice":
             return _part(args[0], node.detail, node.shape)
-        case "mosaic":
+        case "assemble":
             whole = np.zeros(node.shape, args[0].dtype)
             for piece, steps in zip(args, node.detail, strict=True):
                 _part(whole, steps, piece.shape)[...] = piece

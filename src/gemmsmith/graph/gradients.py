@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.graph import dtypes, products, scans, states, views
+from gemmsmith.graph.derivatives import DERIVATIVES, FLAT
 from gemmsmith.graph.dtypes import BOOL, INT64
 from gemmsmith.graph.elementwise import convert, real
 from gemmsmith.graph.errors import FusionError
 from gemmsmith.graph.nodes import Node, constant, in_order, node
 from gemmsmith.graph.products import Product
-from gemmsmith.graph.slopes import FLAT, SLOPES
 from gemmsmith.graph.traced import Traced
 
 _MOST_COMPARED = 32
@@ -101,10 +101,10 @@ def _rule(y: Node, position: int, g: Any) -> Any:
             places = (y.detail.index(i) if i in y.detail else None for i in range(args[0].ndim))
             return Traced(views.rearrange(summed.node, places))
         case "slice":
-            return Traced(node("mosaic", [g.node], args[0].shape, g.dtype, (y.detail,)))
+            return Traced(node("assemble", [g.node], args[0].shape, g.dtype, (y.detail,)))
         case "tied":
             return Traced(views.filled(0, args[position].shape, g.dtype, g.node))
-        case "mosaic":
+        case "assemble":
             return Traced(
                 node("slice", [g.node], args[position].shape, g.dtype, y.detail[position])
             )
@@ -120,8 +120,8 @@ def _rule(y: Node, position: int, g: Any) -> Any:
             return Traced(_of_scan(y, g.node))
         case "reduce" if not y.detail.block:
             return _of_reduction(y, g, *args)
-        case op if op in SLOPES:
-            slope = SLOPES[op][position](Traced(y), *args)
+        case op if op in DERIVATIVES:
+            slope = DERIVATIVES[op][position](Traced(y), *args)
             if getattr(slope, "dtype", None) == BOOL:
                 return np.where(slope, g, 0)
             return g if type(slope) is int and slope == 1 else g * _conjugated(slope)
@@ -131,12 +131,12 @@ def _rule(y: Node, position: int, g: Any) -> Any:
 
 
 def _of_product(y: Node, position: int, g: Node, other: Node) -> Node:
-    how, turned = Product(algorithm=y.detail.algorithm), views.swapaxes(other, -2, -1)
+    how, transposed = Product(algorithm=y.detail.algorithm), views.swapaxes(other, -2, -1)
     if position and not y.detail.cut and y.args[1].ndim == 2 < g.ndim:  # the batch becomes K
         rows = math.prod(g.shape[:-1])
-        turned = views.transpose(views.reshape(other, (rows, other.shape[-1])))
+        transposed = views.transpose(views.reshape(other, (rows, other.shape[-1])))
         g = views.reshape(g, (rows, g.shape[-1]))
-    left, right = (turned, g) if position else (g, turned)
+    left, right = (transposed, g) if position else (g, transposed)
     if y.detail.cut:
         return products.ragged_matmul(left, right, y.args[2], y.dtype, how)
     return products.matmul(left, right, y.dtype, how)

@@ -30,7 +30,7 @@ class Node:
     | "matmul"      | a `products.Product`; the operands keep their own dtypes             |
     | "conv"        | a `convolutions.Convolution`                                         |
     | "patches"     | (an image, as the operand that a convolution multiplies)             |
-    | "mosaic"      | for each argument, the starts and steps of the slice that it fills;  |
+    | "assemble"      | for each argument, the starts and steps of the slice that it fills;  |
     |               | the rest is zero                                                     |
     | "tied"        | (its first argument; the others get gradients of zero through it)    |
     | "repeat"      | the axis along which its values repeat, up to its second argument    |
@@ -68,7 +68,7 @@ VIEWS = frozenset({"axes", "slice", "reshape"})
 _STRUCTURAL = VIEWS | {
     *("input", "constant", "size", "matmul", "reduce", "checked"),
     *("repeat", "total", "spread", "dequantize", "scan"),
-    *("conv", "patches", "mosaic", "tied"),
+    *("conv", "patches", "assemble", "tied"),
 }
 _interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 

@@ -51,7 +51,7 @@ def _rewrite(old: Node, args: list[Node | Planes]) -> Node | Planes:
         "repeat",
         "reduce",
         "scan",
-        "mosaic",
+        "assemble",
         "where",
     ):  # these treat both planes alike
         planes = ([arg if isinstance(arg, Node) else arg[i] for arg in args] for i in (0, 1))

@@ -66,8 +66,8 @@ def ragged_matmul(a: Node, b: Node, ends: Node, dtype: DType | None, how: Produc
         return _product([a, b, ends], (ends.size, m, n), dtype, how._replace(cut="depth"))
     if b.ndim == 3:
         return _product([a, b, ends], (m, n), dtype, how._replace(cut="rows"))
-    turned = [coding.turned(b), coding.turned(a), ends]
-    return views.transpose(_product(turned, (n, m), dtype, how._replace(cut="rows")))
+    transposed = [coding.transposed(b), coding.transposed(a), ends]
+    return views.transpose(_product(transposed, (n, m), dtype, how._replace(cut="rows")))
 
 
 def per_group(values: Node, ends: Node, axis: int) -> Node:

@@ -14,7 +14,7 @@
 
 With a `block`, a "max" or a "min" has a value for each block of that length.
 
-States of neighbouring stretches merge into the state of the whole. That one rule serves
+States of neighbouring splits merge into the state of the whole. That one rule serves
 reductions over several axes, and reductions that threads share.
 """
 
@@ -151,8 +151,8 @@ def merge(kind: str, parts: Sequence[Node], axis: int, size: int = 1, spacing: i
     return reduce(kind, parts[0], axis)
 
 
-def merge_stretches(field: Node, parts: Sequence[Node], stretch: int) -> State:
-    """`fields_of(field)`, from the states of the stretches of its axis, which lie end to end."""
+def merge_splits(field: Node, parts: Sequence[Node], stretch: int) -> State:
+    """`fields_of(field)`, from the states of the splits of its axis, which lie end to end."""
     kind, axis, size, *_ = field.detail
     last = field.ndim - 1
     rows = [views.moveaxis(part, axis, last) for part in parts]
@@ -161,8 +161,8 @@ def merge_stretches(field: Node, parts: Sequence[Node], stretch: int) -> State:
         position = apply(np.add, apply(np.multiply, holder, size), constant(range(size), INT64))
         state = [take(rows[0], position, last)]
     elif kind == "scatter":
-        stretches = views.reshape(rows[0], (*rows[0].shape[:-1], -1, size))
-        state = [views.squeeze(reduce("sum", stretches, last)[0], last)]
+        splits = views.reshape(rows[0], (*rows[0].shape[:-1], -1, size))
+        state = [views.squeeze(reduce("sum", splits, last)[0], last)]
     else:
         state = merge(kind, rows, last, size)
     return [views.moveaxis(merged, last, axis) for merged in state]

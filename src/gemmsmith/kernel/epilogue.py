@@ -83,7 +83,7 @@ class Epilogue:
             if position in values:
                 continue
             args = [values[i] for i in step.inputs]
-            if step.op == "sum":
+            if step.op == "accumulator":
                 values[position] = fragment.sums(step.detail)
             elif step.op == "load":
                 type = _type(step).vector(lanes)

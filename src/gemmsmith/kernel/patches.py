@@ -25,7 +25,7 @@ class Unfolding(NamedTuple):
     groups: int
     is_channels_last: bool
     batch: tuple[str, ...]
-    is_turned: bool = False
+    is_transposed: bool = False
 
 
 class Axis(NamedTuple):
@@ -46,23 +46,23 @@ class Windows(NamedTuple):
     """Where the patches of an image lie. Pixels are numbered on from one image to the next.
 
     With `channels_last`, a row is a pixel's patch, tap by tap. Otherwise a column is, channel by
-    channel. Either way the image is read in the order of its memory. `is_turned` transposes that.
+    channel. Either way the image is read in the order of its memory. `is_transposed` swaps them.
     """
 
     channels_last: bool
-    is_turned: bool
+    is_transposed: bool
     channels: int
     channel_step: int
     image_step: int
     axes: tuple[Axis, ...]
-    lane_step: int  # between the neighbours in a row that is not turned
+    lane_step: int  # between the neighbours in a row that is not transposed
     is_dense: bool  # the channels of the last axis's taps follow on from each other
     is_direct: bool  # the patches are read where they lie, and never unfolded
     extent: int  # every byte from the buffer's first image up to this one may be read
 
     @classmethod
     def over(cls, image: Layout, how: Unfolding) -> Windows:
-        slides, groups, last, batch, is_turned = how
+        slides, groups, last, batch, is_transposed = how
         channels, is_direct = image.shape[1] // groups, "group" not in batch
         image_step, channel_step, *steps = image.strides
         axes = tuple(map(Axis, image.shape[2:], steps, slides))
@@ -74,11 +74,11 @@ class Windows(NamedTuple):
         reach = size + sum((n - 1) * s for n, s in zip(image.shape, image.strides, strict=True))
         extent = reach if min(image.strides) >= 0 else 0
         strides = channel_step, image_step, axes, lane_step
-        return cls(last, is_turned, channels, *strides, is_dense, is_direct, extent)
+        return cls(last, is_transposed, channels, *strides, is_dense, is_direct, extent)
 
     @property
     def has_pixels_for_rows(self) -> bool:
-        return self.channels_last != self.is_turned
+        return self.channels_last != self.is_transposed
 
     def generalised(self, itemsize: int) -> Windows:
         general = ir.map_leaves(self, lambda x: x if isinstance(x, bool) else Runtime(x))
@@ -118,7 +118,7 @@ class Patches(Matrix):
 
     @property
     def T(self) -> Self:
-        windows = self.windows._replace(is_turned=not self.windows.is_turned)
+        windows = self.windows._replace(is_transposed=not self.windows.is_transposed)
         return replace(self, windows=windows, corner=self.corner[::-1])
 
     def _moved(self, row: Int, column: Int) -> Self:

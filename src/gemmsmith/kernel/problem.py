@@ -33,10 +33,10 @@ class Cut(NamedTuple):
     unit: int = 1  # every group is known to start at a multiple of this
 
 
-class Stretches(NamedTuple):
+class ReductionSplits(NamedTuple):
     """How many rows or columns each partial state of a reduction covers.
 
-    Threads can work on stretches apart. They depend on the shape alone, and so do the result's
+    Threads can work on splits apart. They depend on the shape alone, and so do the result's
     bits. `rows` is None with no reduction down the columns, and `columns` if rows are not cut.
     """
 
@@ -57,7 +57,7 @@ class Problem:
     views: tuple[View, ...]
     epilogue: Program
     column_states: tuple[View, ...]  # each has a row for each stretch of rows
-    stretches: Stretches
+    splits: ReductionSplits
     cut: Cut | None = None
     slices: int = 1  # K is added up in at least this many parts, one after another
     is_repeated: bool = False  # another kernel computes one of these products, to the same bits
@@ -157,7 +157,7 @@ class Problem:
             self,
             shape=tuple(map(Runtime, self.shape)),
             terms=tuple(term._replace(depth=Runtime(term.depth)) for term in self.terms),
-            stretches=Stretches(*(length and Runtime(length) for length in self.stretches)),
+            splits=ReductionSplits(*(length and Runtime(length) for length in self.splits)),
             cut=self.cut and self.cut._replace(groups=Runtime(self.cut.groups), unit=1),
             slices=1,
             is_repeated=False,

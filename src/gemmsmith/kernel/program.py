@@ -15,7 +15,7 @@ class Instruction(NamedTuple):
 
     | `op`          | `detail`                                                                |
     |---------------|-------------------------------------------------------------------------|
-    | "sum"         | the plane of sums to read                                               |
+    | "accumulator" | which of them to read                                                   |
     | "load"        | a position among the problem's `views`, followed by the `windows`       |
     | "store"       | likewise; with two inputs, the second goes just after the first         |
     | "total"       | a position as for "load", how many slices to add, and their stride      |
@@ -105,7 +105,7 @@ class Program(NamedTuple):
         filled = [b for b in read if b == 0 or self.buffers[b - 1].width is None]
         if len(filled) != 1 or filled == [0] or self.buffers[filled[0] - 1].dtype != dtype:
             return None
-        if any(step.op == "sum" for step in later.instructions):
+        if any(step.op == "accumulator" for step in later.instructions):
             return None
 
         def moved(buffer: int) -> int:

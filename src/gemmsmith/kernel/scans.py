@@ -23,7 +23,7 @@ LONGEST_SHORT = 16
 class ScanProblem:
     """A batch of lines, each scanned forwards along the last axis of `shape` and of the views.
 
-    A reversed scan has its views turned round, so only its segments have to be mirrored.
+    A reversed scan has its views reversed, so only its segments have to be mirrored.
     """
 
     shape: tuple[int, ...]

@@ -72,12 +72,14 @@ class View:
 
     @property
     def T(self) -> View:
-        def turned(part: View) -> View:
+        def transposed(part: View) -> View:
             strides = (*part.strides[:-2], part.column_stride, part.row_stride)
-            windows = part.windows and part.windows._replace(is_turned=not part.windows.is_turned)
+            windows = part.windows and part.windows._replace(
+                is_transposed=not part.windows.is_transposed
+            )
             return replace(part, strides=strides, block=part.block[::-1], windows=windows)
 
-        return self.with_parts(turned)
+        return self.with_parts(transposed)
 
     def generalised(self, keep_strides: bool = False) -> View:
         """Leave to the launch every number but the strides that change how to load."""

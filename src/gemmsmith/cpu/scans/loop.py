@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from gemmsmith import ir
-from gemmsmith.cpu.atoms import Atom
-from gemmsmith.cpu.scans.planner import ScanBlueprint
+from gemmsmith.cpu.codegen.atoms import Atom
+from gemmsmith.cpu.scans.planner import ScanConfig
 from gemmsmith.cpu.scans.stripes import scan_stripes
 from gemmsmith.cpu.scans.triangles import Tiles, Triangles
 from gemmsmith.cpu.scans.walks import Shifts, SideBySide, Walk
@@ -28,7 +28,7 @@ _SPINS = 2000
 """After so many, the thread that is waited for has probably lost its core."""
 
 
-def scan_loop(plan: ScanBlueprint, worker: Worker, first: Value, stop: Value) -> None:
+def scan_loop(plan: ScanConfig, worker: Worker, first: Value, stop: Value) -> None:
     """Compute the cells from `first` to `stop`."""
     cells = _Cells(plan, worker)
     *batch, lines, _ = plan.problem.shape
@@ -42,7 +42,7 @@ def scan_loop(plan: ScanBlueprint, worker: Worker, first: Value, stop: Value) ->
 class _Cells:
     """Generates the work on a cell."""
 
-    def __init__(self, plan: ScanBlueprint, worker: Worker) -> None:
+    def __init__(self, plan: ScanConfig, worker: Worker) -> None:
         problem, how = plan.problem, plan.problem.how
         self.plan, self.worker = plan, worker
         ends = problem.ends.matrix(worker.buffer, ()) if problem.ends else None

@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from gemmsmith.cpu.blocking import round_up
 from gemmsmith.cpu.launches import LaunchPlan, threads_for
+from gemmsmith.cpu.plan.blocking import round_up
 from gemmsmith.cpu.targets import Target
 from gemmsmith.ir import CACHE_LINE, F32, F64, I32, I64, WORD, Type
 from gemmsmith.kernel.parameters import Runtime
@@ -28,7 +28,7 @@ _STREAMED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
-class ScanBlueprint:
+class ScanConfig:
     """A cell is a `chunk` of each of `width` neighbouring lines.
 
     With a `relay`, segments may run on from one chunk to the next, and that buffer passes their
@@ -50,7 +50,7 @@ class ScanBlueprint:
 
 @dataclass(frozen=True, kw_only=True)
 class ScanPlan(LaunchPlan):
-    blueprint: ScanBlueprint
+    config: ScanConfig
 
 
 def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
@@ -73,7 +73,7 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
     # Chunks that wait for each other go to the threads in turn, so this is a thread's next one.
     ahead = threads * chunk if has_relay else max(_VALUES_AHEAD // width, 8)
     slot_bytes = CACHE_LINE + round_up(WORD * width, CACHE_LINE)
-    blueprint = ScanBlueprint(
+    config = ScanConfig(
         target=target,
         problem=problem.for_any_size(),
         walk=walk,
@@ -87,7 +87,7 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
         streams=_streams(problem, walk),
     )
     return ScanPlan(
-        blueprint=blueprint,
+        config=config,
         cycles=cycles,
         cells=groups * chunks,
         largest_claim=1 if has_relay else groups * chunks,

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gemmsmith import ir
-from gemmsmith.cpu.atoms import Atom
+from gemmsmith.cpu.codegen.atoms import Atom
+from gemmsmith.cpu.codegen.tiles import OuterTiling
 from gemmsmith.cpu.scans.walks import Shifts
-from gemmsmith.cpu.tiles import OuterTiling
 from gemmsmith.ir import Int, Span, Value, Variable, blocks, branch, loop
 from gemmsmith.kernel import prefixes
 from gemmsmith.kernel.formats import format_of

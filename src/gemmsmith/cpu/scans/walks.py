@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gemmsmith import ir
-from gemmsmith.cpu.tiles import lane_totals
+from gemmsmith.cpu.codegen.tiles import lane_totals
 from gemmsmith.ir import Int, Span, Type, Value, Variable, blocks, loop
 from gemmsmith.kernel import prefixes
 from gemmsmith.kernel.matrices import Matrix

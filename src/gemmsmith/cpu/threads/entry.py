@@ -12,11 +12,11 @@ takes longer than a 16 x 16 x 16 product.
 from __future__ import annotations
 
 from gemmsmith import ir
-from gemmsmith.cpu.threads import crew, jobs
+from gemmsmith.cpu.threads import jobs, workers
 from gemmsmith.cpu.threads.protocol import Job, Launch, Pool
 from gemmsmith.ir import I64, PTR, Field, Pointer, Struct, Value, loop, when
 
-EXPORTS = ("launch", "layouts", "run_bundle", "serve")
+EXPORTS = ("launch", "layouts", "run_group", "serve")
 PYTHON_API = (
     "PyBool_FromLong",
     "PyBytes_FromStringAndSize",
@@ -53,7 +53,7 @@ class _DType(Struct):
 def generate(machine: ir.Machine) -> ir.Module:
     module = ir.Module(machine)
     jobs.define(module)
-    crew.define(module)
+    workers.define(module)
     with ir.function(module, "launch", [PTR, PTR, I64], PTR) as (pool, arguments, count):
         _launch(Pool(_data(Pointer(pool))), Pointer(arguments), count)
     with ir.function(module, "layouts", [PTR, PTR, I64], PTR) as (ndarray, arguments, _):
@@ -86,7 +86,7 @@ def _launch(pool: Pool, arguments: Pointer, count: Value) -> None:
         main_thread=pool.main_thread.get(),
         python_state=Pointer(ir.call("PyEval_SaveThread", PTR)),
     )
-    crew.share(pool, job)
+    workers.share(pool, job)
     ir.call("PyEval_RestoreThread", None, job.python_state.pointer().address)
     in_use.set(0)
     with when(job.cancelled.get() != 0):

@@ -36,8 +36,8 @@ def define(module: ir.Module) -> None:
     with ir.function(module, "take_part", [PTR, I64]) as (address, place):
         _take_part(Job(Pointer(address)), place)
 
-    with ir.function(module, "run_bundle", [PTR, I64, I64]) as (address, first, stop):
-        _run_bundle(Worker(Pointer(address)), first, stop)
+    with ir.function(module, "run_group", [PTR, I64, I64]) as (address, first, stop):
+        _run_group(Worker(Pointer(address)), first, stop)
 
 
 def clock() -> Value:
@@ -116,8 +116,8 @@ def _claims(job: Job, launch: Launch, home: Value) -> Iterator[tuple[Value, Valu
             yield start + taken, start + taken + claim
 
 
-def _run_bundle(worker: Worker, first: Value, stop: Value) -> None:
-    """The kernel of a bundle: passes a range of shares on to the members that they belong to."""
+def _run_group(worker: Worker, first: Value, stop: Value) -> None:
+    """A grouped launch's kernel: passes a range of shares on to the members that own them."""
     table, buffers, job = (
         worker.words.pointer(),
         worker.buffers.pointer(),

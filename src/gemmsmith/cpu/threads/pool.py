@@ -39,7 +39,7 @@ class ThreadPool:
         generate = partial(entry.generate, machine)
         exports = code.addresses(key, generate, entry.EXPORTS, entry.PYTHON_API)
         self._serve = exports["serve"]
-        self.run_bundle = exports["run_bundle"]
+        self.run_group = exports["run_group"]
         self._words = immortal(np.zeros((MOST_THREADS, SEAT_BYTES // ir.WORD), np.int64))
         self.launch: Callable[..., bool] = _python_function(exports["launch"], self._words)
         self.layouts: Callable[[Any, Any], bytes] = _python_function(exports["layouts"], np.ndarray)

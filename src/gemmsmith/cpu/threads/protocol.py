@@ -24,7 +24,7 @@ class Launch(Struct):
 
 
 class Entry(Struct):
-    """One member of a bundle of launches: its shares of the work, and where its record is."""
+    """One member of a grouped launch: its shares of the work, and where its record is."""
 
     stop = Field()
     shares = Field()

@@ -35,7 +35,7 @@ REDUCTIONS = tuple(_MERGES)
 class Output:
     """One matrix of a problem's result, and how its epilogue reaches each view.
 
-    `words` has each buffer's address. Rows are reduced in stretches of `stretch` columns, or whole.
+    `words` has each buffer's address. Rows are reduced in splits of `stretch` columns, or whole.
     """
 
     problem: Problem

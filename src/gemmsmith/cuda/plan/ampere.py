@@ -15,12 +15,12 @@ from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan, stored_views
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.ir import map_leaves
-from gemmsmith.kernel.clustering import Extents
 from gemmsmith.kernel.formats import Format
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
 from gemmsmith.kernel.work import Grid
+from gemmsmith.schedule.grouping import Extents
 
 STAGES = 3
 """Of the large tile, they fill the 48 KiB that a block can have without asking."""
@@ -57,9 +57,9 @@ def plan(
         layout = StageLayout(size, format.itemsize, is_along_k)
         if view.format is format and not view.scales and alignment >= max(view.itemsize, 4):
             return Loading(layout, format, alignment // view.itemsize, "cyclic", "asynchronous")
-        is_turned = abs(lines.row_stride) < abs(lines.column_stride)
+        is_transposed = abs(lines.row_stride) < abs(lines.column_stride)
         vector = max(4 // format.itemsize, 1)
-        return Loading(layout, format, vector, "strided" if is_turned else "cyclic", "plain")
+        return Loading(layout, format, vector, "strided" if is_transposed else "cyclic", "plain")
 
     terms = tuple(
         Multiplying(

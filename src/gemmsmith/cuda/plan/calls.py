@@ -14,7 +14,7 @@ from gemmsmith.cuda.plan.support import check_problem, lacks
 from gemmsmith.cuda.targets import Target
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.scans import ScanProblem
-from gemmsmith.kernel.steps import Schedule, Step
+from gemmsmith.schedule.steps import Schedule, Step
 
 _MOST_BLOCKS = 2**31 - 1
 ALIGNMENT = 256

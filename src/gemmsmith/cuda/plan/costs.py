@@ -14,7 +14,7 @@ from gemmsmith.cuda.targets import Target
 from gemmsmith.graph.elementwise import TRANSCENDENTAL
 from gemmsmith.kernel.problem import Problem
 
-STRETCH = 64
+SPLIT_COLUMNS = 64
 """The columns of a row that one partial state of a reduction covers."""
 
 WIDEST = 256
@@ -69,14 +69,16 @@ class Workload(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, passes: tuple[tuple[int, int], ...]) -> Workload:
         ops = [step.op for step in problem.epilogue.instructions]
-        work = sum(10 if op in TRANSCENDENTAL else op not in ("sum", "constant") for op in ops)
+        work = sum(
+            10 if op in TRANSCENDENTAL else op not in ("accumulator", "constant") for op in ops
+        )
         matrices = [x for x in problem.views if x.row_stride and x.column_stride]
         return cls(
             *(problem.matrices, problem.rows, problem.columns, passes),
             instructions=work + 3 * len(problem.epilogue.reductions),
             epilogue_bytes=sum(view.itemsize for view in matrices),
             scattered=sum(view.column_stride != view.itemsize for view in matrices),
-            holds_whole_rows=problem.stretches.columns is None,
+            holds_whole_rows=problem.splits.columns is None,
             reduces_columns=bool(problem.column_states),
         )
 

@@ -58,7 +58,7 @@ class Choice(NamedTuple):
 
 def takes(problem: Problem) -> bool:
     """Whether the policy scheduled it for this pipeline, whose warps alone have so few rows."""
-    return bool(problem.terms) and problem.stretches.rows == WARP_ROWS
+    return bool(problem.terms) and problem.splits.rows == WARP_ROWS
 
 
 class Planner:
@@ -86,11 +86,11 @@ class Planner:
     def _loadable(self, lines: Lines) -> View:
         if lines.fit_tma(self._buffers) or lines.T.fit_tma(self._buffers):
             return lines.view
-        is_turned = 0 < abs(lines.view.row_stride) < abs(lines.view.column_stride)
-        is_turned &= lines.shape[-2] >= STAGE_DEPTH  # shorter lines would be mostly padding
-        copy, problem = (lines.T if is_turned else lines).copied(self._buffers)
+        is_transposed = 0 < abs(lines.view.row_stride) < abs(lines.view.column_stride)
+        is_transposed &= lines.shape[-2] >= STAGE_DEPTH  # shorter lines would be mostly padding
+        copy, problem = (lines.T if is_transposed else lines).copied(self._buffers)
         self.copies.append(ampere.plan(problem, self._target.architecture, self._buffers, False))
-        return copy.view.T if is_turned else copy.view
+        return copy.view.T if is_transposed else copy.view
 
     def ranked(self) -> list[tuple[float, Choice]]:
         """The choices that give the same bits, with their estimated seconds. The best is first."""
@@ -138,7 +138,7 @@ class Planner:
             *(self._target.architecture, problem.for_any_size(), tiling, passes, walk, shared),
             accesses=accesses,
             mapped=tuple(mapped),
-            stretch=problem.stretches.columns if problem.reduces else None,
+            stretch=problem.splits.columns if problem.reduces else None,
             # Otherwise the next kernel's blocks would all crowd onto the idle multiprocessors.
             overlaps_next=Runtime(
                 4 * blocks > 3 * self._target.room_for(1) and not self._slice_depth
@@ -151,7 +151,7 @@ class Planner:
 
     @property
     def _holds_whole_rows(self) -> bool:
-        return self._problem.stretches.columns is None
+        return self._problem.splits.columns is None
 
     def _oriented(self, is_transposed: bool) -> Problem:
         return self._problem.transposed() if is_transposed else self._problem
@@ -174,7 +174,7 @@ class Planner:
         groups, terms = self._sharing_a(problem), problem.terms
         passes = tuple((len(planes), self._steps(terms[planes[0]].depth)) for planes in groups)
         is_along_k = all(self._is_along_k(problem, b.T, problem.columns, k) for _, b, k in terms)
-        unit = costs.STRETCH if problem.reduces else 8 if is_along_k else 32
+        unit = costs.SPLIT_COLUMNS if problem.reduces else 8 if is_along_k else 32
         strides = (max(x.strides[-2:]) for term in terms for x in term[:2])
         return Workload.of(problem, passes)._replace(
             unit=unit,

@@ -18,12 +18,12 @@ from gemmsmith.graph.elementwise import combine, convert
 from gemmsmith.graph.nodes import Node, constant, in_order, node, value_of, with_args
 from gemmsmith.graph.rounding import is_rounded
 from gemmsmith.graph.trace import Graph
-from gemmsmith.kernel.clustering import Extents, Tactics
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.operators import APPROXIMATE, APPROXIMATIONS, GATES, UNBOUNDED
-from gemmsmith.kernel.schedule import schedule
-from gemmsmith.kernel.splitting import for_threads
-from gemmsmith.kernel.steps import Schedule
+from gemmsmith.schedule.grouping import Extents, FusionPolicy
+from gemmsmith.schedule.scheduler import schedule
+from gemmsmith.schedule.splitting import for_threads
+from gemmsmith.schedule.steps import Schedule
 
 _SMALL_WEIGHT = 1 << 20
 """A few blocks read so many values of B sooner than a second kernel would finish the rows."""
@@ -55,8 +55,8 @@ def scheduled(
     # A thread's accumulators then take at most 128 of its registers.
     limits = {"most_products": 4, "most_sum_bytes": 16}
     extents = partial(_extents, target=target, is_uniform=is_uniform)
-    tactics = Tactics(is_uniform, **limits, extents=extents, slices=slices)
-    return schedule(_quickened(graph), inputs, results, tactics)
+    policy = FusionPolicy(is_uniform, **limits, extents=extents, slices=slices)
+    return schedule(_quickened(graph), inputs, results, policy)
 
 
 def _suits_wgmma(product: Node, target: Target) -> bool:
@@ -91,7 +91,7 @@ def _extents(seeds: Sequence[Node], target: Target, is_uniform: bool) -> Extents
     keeps_all_busy = first.size >= SLAB_ROWS * widest * target.room_for(1) // 4
     is_small = max(first.shape[-2:]) * first.args[0].shape[-1] <= _SMALL_WEIGHT
     longest = widest * largest if keeps_all_busy or is_small else 0
-    return Extents(WARP_ROWS, costs.STRETCH, whole_row=longest, reduced_row=widest)
+    return Extents(WARP_ROWS, costs.SPLIT_COLUMNS, whole_row=longest, reduced_row=widest)
 
 
 @lru_cache(maxsize=1024)

@@ -14,7 +14,7 @@ from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, Scratch
 from gemmsmith.graph.dtypes import FLOAT32
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.parameters import Runtime
-from gemmsmith.kernel.problem import Problem, Stretches
+from gemmsmith.kernel.problem import Problem, ReductionSplits
 from gemmsmith.kernel.program import Instruction, Program, Sweep
 from gemmsmith.kernel.views import View
 
@@ -66,7 +66,7 @@ class Lines(NamedTuple):
         copy = View(buffers.add(Scratch(math.prod(sizes))), view.format, (*steps, ITEMSIZE))
         views = tuple(replace(x, format=format_of(_BITS)) for x in (view, copy))
         sweep = Sweep(None, (Instruction("load", _BITS), Instruction("store", _BITS, (0,), 1)))
-        work = (*batch, lines, length), FLOAT32, (), views, Program((sweep,)), (), Stretches()
+        work = (*batch, lines, length), FLOAT32, (), views, Program((sweep,)), (), ReductionSplits()
         return Lines(copy, self.shape), Problem(*work).simplified()
 
     @property

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith.api.fused import named
-from gemmsmith.api.handle import Handle
+from gemmsmith.dispatch.handle import Handle
 from gemmsmith.graph import dtypes, purity, states
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.elementwise import convert

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import dask.array as da
 import numpy as np
 
-from gemmsmith.api import arguments
-from gemmsmith.api.calls import traced
-from gemmsmith.api.foreign import map_tree
 from gemmsmith.api.fused import Fused
+from gemmsmith.dispatch.calls import traced
 from gemmsmith.interop.dask.lazy import Lazy
+from gemmsmith.operands import arguments
+from gemmsmith.operands.foreign import map_tree
 
 
 def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:

@@ -10,9 +10,9 @@ import dask.array as da
 import numpy as np
 from dask.layers import ArrayChunkShapeDep
 
-from gemmsmith.api.arrays import Array, as_array
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Shape
+from gemmsmith.operands.arrays import Array, as_array
 
 _CHUNK = "a Dask array's chunk"
 

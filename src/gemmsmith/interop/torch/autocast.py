@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from gemmsmith.api.foreign import map_tree
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.traced import Traced
 from gemmsmith.graph.tracing import device_of_call
 from gemmsmith.interop.torch.functions import FUNCTIONS
 from gemmsmith.interop.torch.tensors import numpy_dtype
+from gemmsmith.operands.foreign import map_tree
 
 Function = Callable[..., Any]
 

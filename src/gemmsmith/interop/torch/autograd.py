@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from gemmsmith.api.arguments import Travelling
-from gemmsmith.api.calls import Call
 from gemmsmith.api.fused import named
-from gemmsmith.api.handle import Handle, current
+from gemmsmith.dispatch.calls import Call
+from gemmsmith.dispatch.handle import Handle, current
 from gemmsmith.graph import purity, tracing
 from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.gradients import pulled_back, sources
@@ -24,6 +23,7 @@ from gemmsmith.graph.saving import as_kept, worth_saving
 from gemmsmith.graph.trace import Graph
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.tensors import new_tensors
+from gemmsmith.operands.arguments import Travelling
 
 
 class _Forward(NamedTuple):

@@ -9,12 +9,10 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.fx import Proxy
 
-from gemmsmith.api.arrays import read_only
-from gemmsmith.api.calls import Call
-from gemmsmith.api.foreign import map_tree
 from gemmsmith.api.fused import Fused, remember
-from gemmsmith.api.handle import Handle, active, current
-from gemmsmith.api.plan import Plan
+from gemmsmith.dispatch.calls import Call
+from gemmsmith.dispatch.handle import Handle, active, current
+from gemmsmith.dispatch.plan import Plan
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.traced import Traced, unpassed_array
 from gemmsmith.interop.torch import shortcuts
@@ -25,6 +23,8 @@ from gemmsmith.interop.torch.symbols import Symbol, unwrapped, wrapped
 from gemmsmith.interop.torch.tensors import check_dense, new_tensors, to_array, to_tensor
 from gemmsmith.interop.torch.twins import Conjugated, marked, twin
 from gemmsmith.interop.torch.watchers import has_values, is_plain, is_recorded, is_watched
+from gemmsmith.operands.arrays import read_only
+from gemmsmith.operands.foreign import map_tree
 
 OUT_WITH_GRADIENT = "`out=` cannot record a gradient, but a tensor of this call requires one"
 

@@ -16,7 +16,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from gemmsmith.api.fused import named, remember
-from gemmsmith.api.handle import active, current
+from gemmsmith.dispatch.handle import active, current
 from gemmsmith.interop.torch import calls
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

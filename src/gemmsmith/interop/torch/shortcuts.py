@@ -13,17 +13,17 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from gemmsmith.api import arguments
-from gemmsmith.api.arrays import is_on_gpu
-from gemmsmith.api.calls import Call
-from gemmsmith.api.foreign import Foreign
-from gemmsmith.api.handle import Handle
-from gemmsmith.api.programs import NativeProgram
+from gemmsmith.dispatch.calls import Call
+from gemmsmith.dispatch.handle import Handle
+from gemmsmith.dispatch.programs import NativeProgram
 from gemmsmith.interop.torch.tensors import CPU, maker
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.operands import arguments
+from gemmsmith.operands.arrays import is_on_gpu
+from gemmsmith.operands.foreign import Foreign
 
 if TYPE_CHECKING:
-    from gemmsmith.api.device_programs import DeviceProgram
+    from gemmsmith.dispatch.device_programs import DeviceProgram
 
 
 class Shortcut:

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.api.foreign import map_tree
-from gemmsmith.api.packed import Packed
 from gemmsmith.graph import elementwise, purity
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.gradients import detached
@@ -21,6 +19,8 @@ from gemmsmith.interop.torch.functions import FUNCTIONS, IN_PLACE, layers, views
 from gemmsmith.interop.torch.functions.elementwise import DIVISIONS
 from gemmsmith.interop.torch.promotion import applied, converted
 from gemmsmith.interop.torch.tensors import torch_dtype
+from gemmsmith.operands.foreign import map_tree
+from gemmsmith.operands.packed import Packed
 
 _MAY_DO_NOTHING = {
     *(FUNCTIONS[method] for method in views.CASTS),

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gemmsmith.api.handle import Handle
-from gemmsmith.api.programs import NativeProgram
+from gemmsmith.dispatch.handle import Handle
+from gemmsmith.dispatch.programs import NativeProgram
 from gemmsmith.graph import dtypes
 from gemmsmith.kernel.layout import Layout
 

@@ -138,10 +138,10 @@ class TensorAtom(Atom):
         lane = thread_number() & (WARP - 1)
         row, step = first + (lane & 8), k + (lane >> 4) * (self.depth // 2)
         if staged.layout.is_along_k:
-            address, turned = staged.address(row + (lane & 7), step), ""
+            address, transposed = staged.address(row + (lane & 7), step), ""
         else:
-            address, turned = staged.address(row, step + (lane & 7)), ".trans"
-        opcode = f"ldmatrix.sync.aligned.m8n8.x4{turned}.shared.b16"
+            address, transposed = staged.address(row, step + (lane & 7)), ".trans"
+        opcode = f"ldmatrix.sync.aligned.m8n8.x4{transposed}.shared.b16"
         return gpu.instruction(opcode, f"{gpu.registers(4)}, [$]", [U32] * 4, address)
 
 

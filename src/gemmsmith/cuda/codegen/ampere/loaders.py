@@ -46,7 +46,7 @@ def _cyclic(number: Value, lines: int, vectors: int) -> tuple[Value, Value]:
 
 
 def _strided(number: Value, lines: int, vectors: int) -> tuple[Value, Value]:
-    """Neighbouring threads take neighbouring lines, which suits a source that is being turned."""
+    """Neighbouring threads take neighbouring lines, which suits transposing a source."""
     return number & (lines - 1), number >> (lines.bit_length() - 1)
 
 

@@ -53,7 +53,7 @@ def _batched(y: Node, made: dict[Node, Node], size: int) -> Node:
             detail = (0, *(None if axis is None else axis + 1 for axis in detail))
         case "slice":
             detail = ((0, 1), *detail)
-        case "mosaic":
+        case "assemble":
             detail = tuple(((0, 1), *steps) for steps in detail)
         case "reshape" | "tied" | "checked":
             pass

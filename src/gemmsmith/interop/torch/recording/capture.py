@@ -18,12 +18,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gemmsmith.api import arguments
-from gemmsmith.api.calls import traced
-from gemmsmith.api.foreign import map_tree
 from gemmsmith.api.fused import Fused
-from gemmsmith.api.outputs import Outputs, collected, one_result_for_each_array
-from gemmsmith.api.panels import Panels
+from gemmsmith.dispatch.calls import traced
+from gemmsmith.dispatch.outputs import Outputs, collected, one_result_for_each_array
 from gemmsmith.graph.nodes import in_order, is_symbolic
 from gemmsmith.graph.trace import Graph
 from gemmsmith.interop.torch import calls, twins
@@ -42,7 +39,10 @@ from gemmsmith.interop.torch.symbols import fixed
 from gemmsmith.interop.torch.tensors import check_dense, numpy_dtype, to_array, to_tensor
 from gemmsmith.interop.torch.watchers import has_values
 from gemmsmith.kernel.layout import Layout
-from gemmsmith.kernel.orders import new_results
+from gemmsmith.operands import arguments
+from gemmsmith.operands.foreign import map_tree
+from gemmsmith.operands.panels import Panels
+from gemmsmith.schedule.orders import new_results
 
 
 class Known(NamedTuple):

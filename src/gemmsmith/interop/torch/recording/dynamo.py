@@ -21,13 +21,13 @@ from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.base import AttributeMutationNew
 
-from gemmsmith.api import arguments, dynamo
 from gemmsmith.api.fused import Fused
 from gemmsmith.graph.purity import Proof, is_constant, proved
 from gemmsmith.interop.torch.recording import capture
 from gemmsmith.interop.torch.recording.programs import Unrecordable
 from gemmsmith.interop.torch.symbols import fixed
 from gemmsmith.interop.torch.watchers import is_recorded
+from gemmsmith.operands import arguments, dynamo
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 _OBJECT, _PARAMETER = "gemmsmith object", "gemmsmith parameter"

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from gemmsmith.api.handle import current
+from gemmsmith.dispatch.handle import current
 from gemmsmith.graph import tracing
 from gemmsmith.graph.gradients import pulled_back, sources
 from gemmsmith.graph.nodes import Node

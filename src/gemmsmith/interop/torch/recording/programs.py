@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from gemmsmith.api.arrays import Array
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Node, Shape, in_order
+from gemmsmith.operands.arrays import Array
 
 TENSOR, HOST = "tensor", "host"
 Order = tuple[int, ...]

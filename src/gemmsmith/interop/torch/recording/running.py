@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from gemmsmith.api.arguments import Travelling
 from gemmsmith.api.fused import Fused, named
-from gemmsmith.api.panels import Panels
 from gemmsmith.graph import elementwise, tracing
 from gemmsmith.graph.nodes import Node, in_order, rewritten, substituted, with_args
 from gemmsmith.graph.traced import Traced
@@ -23,6 +21,8 @@ from gemmsmith.interop.torch.recording.programs import HOST, TENSOR, Order, Prog
 from gemmsmith.interop.torch.tensors import to_array, torch_dtype
 from gemmsmith.kernel.formats import FORMATS
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.operands.arguments import Travelling
+from gemmsmith.operands.panels import Panels
 
 _repacked: Any = WeakTensorKeyDictionary()
 """For the panels of another kind of machine: their tensor's version, and this machine's."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.api.schemes import E8M0, UINT8
 from gemmsmith.graph import convolutions, dtypes, elementwise, products, scans, states
 from gemmsmith.graph.checks import InBounds, NonZero
 from gemmsmith.graph.coding import GLOBAL, Coding
@@ -19,8 +18,9 @@ from gemmsmith.graph.products import Product
 from gemmsmith.graph.scans import Scan
 from gemmsmith.graph.states import Reduce
 from gemmsmith.interop.torch.recording.programs import HOST, TENSOR, Program
-from gemmsmith.kernel.convolutions import for_channels_last
 from gemmsmith.kernel.formats import FORMATS, Format
+from gemmsmith.operands.schemes import E8M0, UINT8
+from gemmsmith.schedule.convolutions import for_channels_last
 
 _LARGEST = 2**56
 _MOST_AXES = 64
@@ -119,7 +119,7 @@ def _is_structural(y: Node) -> bool:
             return x.dtype == y.dtype and _is_rearranged(x.shape, sources, y.shape)
         case "slice", (x,), tuple(steps):
             return x.dtype == y.dtype and _is_part(y.shape, steps, x.shape)
-        case "mosaic", (x,), (tuple(steps),):
+        case "assemble", (x,), (tuple(steps),):
             return x.dtype == y.dtype and _is_part(x.shape, steps, y.shape)
         case "reshape", (x,), None:
             return (x.size, x.dtype) == (y.size, y.dtype)

@@ -1,0 +1,147 @@
+"""Scales and zero points, applied to a tile's sums and not to every element of its operands.
+
+K goes by in periods, within which no scale changes. Tiles multiply a period's bare codes, and
+the sums are then scaled and added up. An integer atom's offset and B's zero points add a multiple
+of each row of A to the sums, so those rows' totals are all that it takes to remove them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from gemmsmith import ir
+from gemmsmith.cpu.codegen.atoms import Atom, Sums, WordAtom
+from gemmsmith.ir import I32, Int, Span, Type, Value, Variable, loop
+from gemmsmith.kernel.formats import FORMATS
+from gemmsmith.kernel.matrices import Matrix, is_fixed
+from gemmsmith.kernel.problem import Problem, Term
+
+UNIT = 16
+"""Periods and long segments are multiples of this many steps, so none starts inside a word."""
+
+_ENDLESS = 1 << 40
+_COLUMNS_AHEAD = 128
+
+
+def period_of(*terms: Term) -> int:
+    """The steps of K over which no scale changes, or 0 if none ever does."""
+    varying = (part for a, b, _ in terms for view in (a.T, b) for part in view.parts[1:])
+    return math.gcd(*(part.block[0] for part in varying if not is_fixed(part.row_stride, 0)))
+
+
+def scales_sums(problem: Problem) -> bool:
+    """If not, as when blocks are tiny or groups start anywhere, packing applies the scales."""
+    if problem.scales_operands:
+        return False
+    is_cut = problem.cut is not None and problem.cut.axis == "depth"
+    periods = map(period_of, problem.terms)
+    return all(period == 0 or (period % UNIT == 0 and not is_cut) for period in periods)
+
+
+class Scaling(NamedTuple):
+    """What a strip's sums have yet to be given. `start` is how far along K the strip begins."""
+
+    period: int
+    start: Int
+    a: Matrix | None
+    b: Matrix | None
+    zeros: Matrix | None
+    offset: int
+
+    def at(self, row: Int, k: Int, column: Int) -> Scaling:
+        b, zeros = (part and part.at(k, column) for part in (self.b, self.zeros))
+        return self._replace(start=self.start + k, a=self.a and self.a.at(row, k), b=b, zeros=zeros)
+
+    @property
+    def needs_row_totals(self) -> bool:
+        return bool(self.offset or self.zeros)
+
+
+def taken_apart(
+    atom: Atom, period: int, a: Matrix, b: Matrix
+) -> tuple[Matrix, Matrix, Scaling | None]:
+    """The operands without what can wait for the sums, and that."""
+    offset = atom.offset if isinstance(atom, WordAtom) else 0
+    zeros = b.zeros if isinstance(atom, WordAtom) and not atom.type.is_float else None
+    if a.scales is None and b.scales is None and not offset:
+        return a, b, None
+    scaling = Scaling(period, 0, a.scales, b.scales, zeros, offset)
+    return (
+        replace(a, scales=None),
+        replace(b, scales=None, zeros=None if zeros else b.zeros),
+        scaling,
+    )
+
+
+class Scaler:
+    """Generates the scaling of one strip's tiles. `rows` has the number of each of their rows."""
+
+    def __init__(
+        self, scaling: Scaling, atom: Atom, a: Sequence[Matrix], rows: Sequence[Int], depth: Int
+    ) -> None:
+        self.scaling, self.rows, self.depth = scaling, rows, depth
+        if scaling.needs_row_totals:
+            assert isinstance(atom, WordAtom)
+            periods = depth // scaling.period + 2 if scaling.period else 1
+            size = I32.itemsize * len(a)
+            self._totals = Matrix(ir.stack(periods * size), FORMATS["int32"], size, I32.itemsize)
+            with self._periods() as (number, span):
+                for i, row in enumerate(a):
+                    self._totals.store(number, i, atom.row_total(row.at(0, span.start), span.size))
+
+    @contextmanager
+    def _periods(self) -> Iterator[tuple[Value, Span]]:
+        period = self.scaling.period or _ENDLESS
+        behind = self.scaling.start % period if self.scaling.period else 0
+        number = Variable(0)
+        with loop(ir.select(self.depth > 0, -behind, 0), self.depth, step=period) as k:
+            start = ir.greater(k, 0)
+            yield number.value, Span(start, ir.lesser(k + period, self.depth) - start)
+            number.value += 1
+
+    def sums(
+        self, multiply: Callable[[Span], Sums], zero: Sums, column: Int, count: Int | None
+    ) -> Sums:
+        """The scaled sums of a tile, given its bare ones over any span. `zero` has their form."""
+        totals = [[Variable(vector) for vector in row] for row in zero]
+        with self._periods() as (number, span):
+            bare, here = multiply(span), self.scaling.at(0, span.start, column)
+            type = zero[0][0].type
+            if here.needs_row_totals:
+                bare = self._corrected(bare, here, number, count)
+            down = [here.a.read(type.scalar, row, 0) if here.a else None for row in self.rows]
+            across = [_of_columns(here.b, type, j, count) for j in range(len(zero[0]))]
+            for row, vectors, of_row in zip(totals, bare, down, strict=True):
+                for total, vector, of_columns in zip(row, vectors, across, strict=True):
+                    total.value = _plus_scaled(total.value, vector.to(type), of_row, of_columns)
+        return [[total.value for total in row] for row in totals]
+
+    def _corrected(self, sums: Sums, here: Scaling, number: Int, count: Int | None) -> Sums:
+        type, vectors = sums[0][0].type, len(sums[0])
+        zeros = (_of_columns(here.zeros, type, j, count) for j in range(vectors))
+        excess = [here.offset if zero is None else zero + here.offset for zero in zeros]
+        totals = (self._totals.load(number, i) for i in range(len(sums)))
+        return [
+            [vector - total * each for vector, each in zip(row, excess, strict=True)]
+            for row, total in zip(sums, totals, strict=True)
+        ]
+
+
+def _of_columns(matrix: Matrix | None, type: Type, j: int, count: Int | None) -> Value | None:
+    """The first row's values for a tile's `j`th vector. The next tile's are asked for too."""
+    if matrix is None:
+        return None
+    matrix.address(0, j * type.lanes + _COLUMNS_AHEAD).prefetch(level=2)
+    return matrix.read(type, 0, j * type.lanes, count)
+
+
+def _plus_scaled(total: Value, sums: Value, a: Value | None, b: Value | None) -> Value:
+    """Two small scales are not multiplied together, which could underflow."""
+    if a is not None and b is not None:
+        return ir.multiply_add(sums * a, b, total)
+    scale = b if a is None else a
+    return total + sums if scale is None else ir.multiply_add(sums, scale, total)

@@ -1,0 +1,249 @@
+"""Hands finished sums to the epilogue, from registers or from scratch memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from gemmsmith import ir
+from gemmsmith.cpu.codegen import sweeps
+from gemmsmith.cpu.codegen.sweeps import EachRow, Finish
+from gemmsmith.ir import Int, Span, Value, blocks, loop, when
+from gemmsmith.kernel.blockwise import by_blocks
+from gemmsmith.kernel.epilogue import Epilogue, Fragment
+from gemmsmith.kernel.matrices import Matrix, is_fixed
+from gemmsmith.kernel.prefixes import scan_row
+from gemmsmith.kernel.program import SCANS, Program, Reduction, Sweep
+from gemmsmith.kernel.reducers import REDUCERS, Piece
+from gemmsmith.kernel.selections import Top, scatter, take
+
+_LONGEST_PIECE = 2048
+"""Reducers add up a piece in its own precision, so this bounds their rounding error."""
+
+
+@dataclass(frozen=True)
+class Sink:
+    """An epilogue and the matrices that it reads and writes.
+
+    With `from_registers`, tiles of the full width are finished as they come. Everything else
+    waits in scratch for `drain`.
+    """
+
+    program: Program
+    matrices: tuple[Matrix, ...]
+    lanes: int
+    vector_bytes: int
+    from_registers: bool
+
+    def at(self, row: Int, column: Int) -> Sink:
+        return replace(self, matrices=tuple(matrix.at(row, column) for matrix in self.matrices))
+
+    def prefetch(self, rows: int, column: Int, width: int) -> None:
+        """Ask for what a tile's epilogue will touch, to arrive while the tile is multiplied."""
+        first = [
+            part for part in self.program.along if isinstance(part, Sweep) and part.width is None
+        ]
+        steps = (step for sweep in first for step in sweep.instructions)
+        used = {step.detail for step in steps if step.op in ("load", "store")}
+        for position, matrix in enumerate(self.matrices):
+            if (
+                position in used
+                and matrix.has_contiguous_rows
+                and not is_fixed(matrix.row_stride, 0)
+            ):
+                tile = matrix.at(0, column)
+                for i in range(rows):
+                    for j in range(width - 1, -1, -ir.CACHE_LINE // matrix.itemsize):
+                        tile.address(i, j).prefetch()
+
+    def take(self, vectors: Sequence[Value], row: int, column: Int, plane: Matrix) -> None:
+        """Run the first sweep on a row of a tile's registers. Its only buffer is `plane`."""
+        sweep = self.program.along[0]
+        assert isinstance(sweep, Sweep)
+        windows = [plane.at(row, column)] * len(self.program.windows)
+        epilogue = Epilogue(sweep.instructions, [*self.at(0, column).at(row, 0).matrices, *windows])
+        together = len(vectors) & -len(vectors)  # only a power of two can be joined
+        for j in range(0, len(vectors), together):
+            sums = ir.join(vectors[j : j + together])
+            epilogue.finish(Fragment(j * self.lanes, sums.type.lanes, None, [sums].__getitem__))
+
+
+class Split(NamedTuple):
+    """The rows or columns that one state covers, and which of the axis's splits this is."""
+
+    span: Span
+    number: Int
+
+
+class Place(NamedTuple):
+    """Where a strip's sums lie in the product. Only reductions need the splits."""
+
+    rows: Span
+    columns: Span
+    down: Split | None
+    across: Split | None
+    is_triangular: bool = False  # a sum below the diagonal stands for its mirror image too
+
+
+@ir.subroutine
+def drain(
+    sink: Sink, buffers: Sequence[Matrix], states: Sequence[Matrix], place: Place, done: Int
+) -> None:
+    """Run the epilogue on a strip whose first `done` columns have had their first sweep.
+
+    `sink` starts at the product's corner, and `buffers` at the strip's.
+    """
+
+    def row(i: Int) -> _Row:
+        index = place.rows.start + i
+        downwards = place.down and _Downwards(
+            [state.at(place.down.number, place.columns.start) for state in states],
+            index,
+            ir.as_value(index == place.down.span.start),
+        )
+        return _Row(sink.at(index, 0), [buffer.at(i, 0) for buffer in buffers], place, downwards)
+
+    if not (sink.program.reductions or place.is_triangular):
+        for sweep in sink.program.along:
+            assert isinstance(sweep, Sweep)
+            assert sweep.width is None
+            each_row = partial(_each_row, row, place, sweep)
+            _sweep_together(sink, each_row, done, place.columns.size)
+        return
+    with loop(place.rows.size) as i:
+        if not place.is_triangular:
+            row(i).run(done)
+        else:
+            index, (start, size) = place.rows.start + i, place.columns
+            mirrored = replace(sink, matrices=tuple(matrix.T for matrix in sink.matrices))
+            for half, stop in ((sink, index + 1), (mirrored, index)):
+                columns = Span(start, ir.greater(ir.lesser(stop - start, size), 0))
+                part = place._replace(columns=columns)
+                replace(row(i), sink=half.at(index, 0), place=part).run(done)
+
+
+@contextmanager
+def _each_row(row: Callable[[Int], _Row], place: Place, sweep: Sweep) -> Iterator[Finish]:
+    with loop(place.rows.size) as i:
+        yield row(i).finisher(sweep, place.columns.start)
+
+
+def _sweep_together(sink: Sink, each_row: EachRow, first: Int, stop: Int) -> None:
+    """With no reduction along them, a strip's rows can share the work of finding each fragment."""
+    is_transposed = any(
+        x.T.has_contiguous_rows and not (x.has_dense_rows or x.has_uniform_rows)
+        for x in sink.matrices
+    )
+    edge = (sweeps.by_columns if is_transposed else sweeps.by_rows)(
+        each_row, sink.lanes, first, stop
+    )
+    # Only a cheap epilogue is worth a copy for each size of vector.
+    halves = sink.from_registers and sink.lanes <= 8 and not ir.machine_has("masked stores")
+    (sweeps.by_halves if halves else sweeps.masked)(each_row, sink.lanes, edge)
+
+
+class _Downwards(NamedTuple):
+    """For reductions down the columns: their states, this row's index, and if it is their first."""
+
+    states: Sequence[Matrix]
+    row: Int
+    is_first: Value
+
+    def absorb(self, kind: str, fields: Sequence[int], value: Value, fragment: Fragment) -> None:
+        reducer, kept = REDUCERS[kind], [self.states[field] for field in fields]
+        state = reducer.of_value(value, self.row)
+        reducer.absorb(state, kept, self.is_first, fragment.column, fragment.count)
+
+
+@dataclass(frozen=True)
+class _Row:
+    """Generates the epilogue of one row of a strip."""
+
+    sink: Sink
+    buffers: Sequence[Matrix]
+    place: Place
+    downwards: _Downwards | None
+
+    def run(self, done: Int) -> None:
+        program, columns, across = self.sink.program, self.place.columns, self.place.across
+        begins = ir.as_value(across is None or columns.start == across.span.start)
+        ends = ir.as_value(across is None or columns.stop == across.span.stop)
+        for part in program.along:
+            if isinstance(part, Reduction):
+                self._reduce(part, begins, ends)
+            elif part.width is None:
+                self._sweep(part, columns.start, done)
+            else:
+                self._sweep(part, 0)
+        if across is None:
+            return
+        with when(ends):
+            for part in program.after:
+                if isinstance(part, Sweep):
+                    self._sweep(part, 0 if part.width is None else across.number * part.width)
+                else:
+                    self._reduce(part, ir.as_value(True), ir.as_value(True))
+
+    def finisher(self, sweep: Sweep, origin: Int) -> Finish:
+        windows = [
+            replace(self.buffers[buffer].at(0, start), column_stride=step * self._size(buffer))
+            for buffer, start, step in self.sink.program.windows
+        ]
+        matrices = [*self.sink.at(0, origin).matrices, *windows]
+        epilogue = Epilogue(sweep.instructions, matrices, self.downwards)
+
+        def finish(column: Int, lanes: int, count: Int | None) -> None:
+            def sums(plane: int) -> Value:
+                return self.buffers[plane].load(0, column, lanes)
+
+            epilogue.finish(Fragment(column, lanes, count, sums))
+
+        return finish
+
+    def _sweep(self, sweep: Sweep, origin: Int, first: Int = 0) -> None:
+        finish, lanes = self.finisher(sweep, origin), self.sink.lanes
+
+        def this_row() -> nullcontext[Finish]:
+            return nullcontext(finish)
+
+        if sweep.width is None:
+            edge = sweeps.by_rows(this_row, lanes, first, self.place.columns.size)
+            sweeps.masked(this_row, lanes, edge)
+        elif is_fixed(sweep.width, 1):
+            finish(0, 1, None)
+        else:
+            sweeps.masked(this_row, lanes, Span(0, sweep.width))
+
+    def _size(self, buffer: int) -> int:
+        return self.buffers[buffer].itemsize
+
+    def _reduce(self, reduction: Reduction, begins: Value, ends: Value) -> None:
+        kind, width, size, inputs, fields, block = reduction
+        values, *indices = (self.buffers[buffer] for buffer in inputs)
+        state = [self.buffers[buffer] for buffer in fields]
+        columns = self.place.columns if width is None else Span(0, width)
+        # Lanes set the order of a sum, so they follow from its dtype and not from the tile's.
+        piece = Piece(values, columns, self.sink.vector_bytes // max(values.itemsize, 4))
+        if block:
+            by_blocks(kind, block, piece, state[0], size)
+        elif kind in SCANS:
+            scan_row(values, state[0], size, "exclusive" in kind, "reverse" in kind)
+        elif kind == "take":
+            take(piece, indices[0], state[0], size)
+        elif kind == "scatter":
+            scatter(piece, indices[0], state[0], size, begins)
+        elif kind in REDUCERS:
+            with blocks(columns, _LONGEST_PIECE) as part:
+                piece = Piece(values.at(0, part.start - columns.start), part, piece.lanes)
+                is_first = begins & (part.start == columns.start)
+                REDUCERS[kind].absorb(REDUCERS[kind].of_piece(piece), state, is_first, 0, None)
+        else:
+            top = Top(kind == "largest", state[0], state[1], size)
+            with when(begins):
+                top.begin()
+            top.absorb(piece)
+            with when(ends):
+                top.end()

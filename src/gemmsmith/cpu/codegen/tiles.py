@@ -1,0 +1,241 @@
+"""The micro-kernels: tiles of sums that stay in registers while a segment of K goes by.
+
+The contract of a form's `multiply`:
+- `a` has one `Matrix` for each row of the tile, and `b` starts at the tile's first column.
+- It reads `depth` steps of K. With a `count`, it reads only that many columns of `b`; in an outer
+  tile, those reach into its last vector.
+- It may prefetch its share of what is `ahead`, and of the `stream`.
+- It returns each row's sums as vectors, left to right. Lanes beyond `count` are arbitrary.
+- An element's order of summation depends on `depth` alone, not on the size of its tile.
+"""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import cycle
+
+from gemmsmith import ir
+from gemmsmith.cpu.codegen.atoms import Atom, Sums, WordAtom
+from gemmsmith.cpu.codegen.prefetching import UNROLL, Ahead, Stream, prefetch_along
+from gemmsmith.ir import Int, Value, Variable, loop
+from gemmsmith.kernel.matrices import Matrix
+
+
+@dataclass(frozen=True)
+class Tiling(ABC):
+    """A form of tile, and the sizes in which it is compiled, largest first."""
+
+    atom: Atom
+    heights: tuple[int, ...]
+    widths: tuple[int, ...]
+
+    @property
+    def height(self) -> int:
+        return self.heights[0]
+
+    @property
+    def width(self) -> int:
+        return self.widths[0]
+
+    @property
+    def most_shared(self) -> int:
+        """Up to so many rows left over join the strip before, and the two go as short strips."""
+        return 2 * self.heights[1] - self.height if len(self.heights) > 1 else 0
+
+    @abstractmethod
+    def multiply(
+        self,
+        a: Sequence[Matrix],
+        b: Matrix,
+        ahead: Ahead | None,
+        stream: Stream | None,
+        width: int,
+        depth: Int,
+        count: Int | None,
+    ) -> Sums: ...
+
+    @abstractmethod
+    def vectors(self, width: int) -> list[int]:
+        """The lanes of each vector in a row of the sums."""
+
+
+@dataclass(frozen=True)
+class OuterTiling(Tiling):
+    """Each step of K adds a column of A times a row of B. B's rows must be contiguous.
+
+    With several `chains`, steps take turns among that many sets of sums, which are added at the
+    end. A small tile would otherwise wait for each multiply-add in turn.
+    """
+
+    chains: int = 1
+
+    def multiply(
+        self,
+        a: Sequence[Matrix],
+        b: Matrix,
+        ahead: Ahead | None,
+        stream: Stream | None,
+        width: int,
+        depth: Int,
+        count: Int | None,
+    ) -> Sums:
+        tile = _OuterTile(self, a, b, ahead, stream, width, count)
+        done: Int = 0
+        if self.chains > 1 or ((len(a), width) == (self.height, self.width) and count is None):
+            turns = depth & -tile.turn
+            if ahead is not None:
+                done = ir.select(ahead.is_due, turns, 0)
+                tile.take_turns(0, done, ahead)
+            tile.take_turns(done, turns)
+            done = turns
+        whole = depth & -self.atom.depth
+        tile.take_steps(done, whole)
+        if self.atom.depth > 1:
+            with ir.when(whole < depth):
+                tile.step(whole, live=depth - whole)
+        return tile.totals()
+
+    def vectors(self, width: int) -> list[int]:
+        return [width] if self.atom.splits_lanes else [self.atom.lanes] * (width // self.atom.lanes)
+
+
+class _OuterTile:
+    """Generates the steps of one outer tile, whose sums stay in registers."""
+
+    def __init__(
+        self,
+        tiling: OuterTiling,
+        a: Sequence[Matrix],
+        b: Matrix,
+        ahead: Ahead | None,
+        stream: Stream | None,
+        width: int,
+        count: Int | None,
+    ) -> None:
+        self.atom = atom = tiling.atom
+        self.a = [a[i : i + atom.rows] for i in range(0, len(a), atom.rows)]
+        self.b, self.stream, self.width = b, stream, width
+        self.counts: dict[int, Int | None] = dict.fromkeys(range(0, width, atom.columns))
+        if count is not None and not (b.panel_width and b.is_plain):  # panels are padded
+            self.counts[width - atom.columns] = count - (width - atom.columns)
+        self.chains = [
+            [[Variable(atom.zero()) for _ in self.counts] for _ in self.a]
+            for _ in range(tiling.chains)
+        ]
+        self.word = max(atom.depth, b.format.fold if b.is_folded else 1)
+        self.turn = max(UNROLL * atom.depth, self.word)
+        is_mere_reading = len(a) <= 2 and b.itemsize >= 4  # which the hardware does best alone
+        self.prefetches_along = not (b.panel_width or is_mere_reading or ahead) and count is None
+
+    def advance(self, k: Int, steps: Sequence[Int], live: Int | None = None) -> None:
+        """`k` is the start of a word of B, and `steps` count from there."""
+        atom, a, b = self.atom, [[row.at(0, k) for row in x] for x in self.a], self.b.at(k, 0)
+        if self.stream:
+            self.stream.prefetch(len(steps) * atom.depth)
+        for step, sums in zip(steps, cycle(self.chains)):
+            if self.prefetches_along:
+                prefetch_along(b.at(step, 0), atom.depth, self.width)
+            vectors = [atom.of_b(b, step, j, count, live) for j, count in self.counts.items()]
+            for rows, totals in zip(a, sums, strict=True):
+                element = atom.of_a(rows, step, live)
+                for vector, total in zip(vectors, totals, strict=True):
+                    total.value = atom.multiply_add(element, vector, total.value)
+
+    def step(self, k: Int, live: Int | None = None) -> None:
+        if self.word == self.atom.depth:
+            self.advance(k, [0], live)
+        else:
+            self.advance(k & -self.word, [k & (self.word - 1)], live)
+
+    def take_steps(self, first: Int, stop: Int) -> None:
+        with loop(first, stop, step=self.atom.depth) as k:
+            self.step(k)
+
+    def take_turns(self, first: Int, stop: Int, ahead: Ahead | None = None) -> None:
+        """Several steps in each turn of the loop, with a share of the prefetching."""
+        atom = self.atom
+        # Sums that are not updated in place wander between registers when unrolled, and spill.
+        wanders = isinstance(atom, WordAtom) and not atom.instruction.is_fused
+        with loop(first, stop, step=self.turn) as k:
+            if ahead is not None:
+                ahead.prefetch(k, self.turn, self.width)
+            if len(self.chains) > 1 or (_unrolls() and (self.word > atom.depth or not wanders)):
+                self.advance(k, range(0, self.turn, atom.depth))
+            else:
+                self.take_steps(k, k + self.turn)
+
+    def totals(self) -> Sums:
+        tile = [
+            [reduce(operator.add, (x.value for x in same)) for same in zip(*rows, strict=True)]
+            for rows in zip(*self.chains, strict=True)
+        ]
+        return [row for sums in tile for row in self.atom.totals(sums)]
+
+
+def _unrolls() -> bool:
+    """On AArch64, LLVM interleaves unrolled steps until a tile no longer fits its registers."""
+    return not ir.machine_is("aarch64")
+
+
+@dataclass(frozen=True)
+class DotTiling(Tiling):
+    """Each sum is a dot product, a vector of K at a time. K must be contiguous in A and B.
+
+    It reads a transposed B where it lies, and pays for that by adding up lanes at the end.
+    """
+
+    def multiply(
+        self,
+        a: Sequence[Matrix],
+        b: Matrix,
+        ahead: Ahead | None,
+        stream: Stream | None,
+        width: int,
+        depth: Int,
+        count: Int | None,
+    ) -> Sums:
+        atom = self.atom
+        columns = [b.T.at(j if count is None else ir.lesser(count - 1, j), 0) for j in range(width)]
+        sums = [[Variable(atom.zero()) for _ in columns] for _ in a]
+
+        def advance(k: Int, live: Int | None) -> None:
+            rows = [atom.along_a(row, k, live) for row in a]
+            for j, column in enumerate(columns):
+                vector = atom.along_b(column, k, live)
+                for i, row in enumerate(rows):
+                    sums[i][j].value = atom.multiply_add(row, vector, sums[i][j].value)
+
+        steps = max(ir.CACHE_LINE // atom.formats[1].itemsize, atom.length)
+        steps = steps if _unrolls() else atom.length
+        with loop(depth & -steps, step=steps) as k:
+            if stream:
+                stream.prefetch(steps)
+            for step in range(0, steps, atom.length):
+                advance(k + step, None)
+        with loop(depth & -steps, depth, step=atom.length) as k:
+            if stream:
+                stream.prefetch(atom.length)
+            advance(k, ir.lesser(depth - k, atom.length))
+        return [[lane_totals([total.value for total in row])] for row in sums]
+
+    def vectors(self, width: int) -> list[int]:
+        return [width]
+
+
+def lane_totals(vectors: Sequence[Value]) -> Value:
+    """A vector with the sum of each vector's lanes. Neighbouring lanes are added first."""
+    wanted = len(vectors)
+    side = min(wanted, 128 // vectors[0].type.bits)
+    if wanted > side:
+        return ir.join([lane_totals(vectors[j : j + side]) for j in range(0, wanted, side)])
+    rows = ir.transpose_squares(vectors)
+    while len(rows) > 1:
+        rows = list(map(operator.add, rows[::2], rows[1::2]))
+    total = rows[0]
+    while (half := total.type.lanes // 2) >= wanted:
+        total = ir.part(total, 0, half) + ir.part(total, half, half)
+    return total

@@ -1,0 +1,1 @@
+"""Decides how each kernel runs on a CPU. Planning is pure."""

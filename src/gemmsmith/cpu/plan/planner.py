@@ -1,0 +1,184 @@
+"""Plans a kernel: picks a candidate, then sizes its blocks, its scratch and its cells."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from gemmsmith.cpu.codegen.config import Blocks, KernelConfig, Side
+from gemmsmith.cpu.codegen.tiles import DotTiling, OuterTiling
+from gemmsmith.cpu.hardware import Caches
+from gemmsmith.cpu.launches import LaunchPlan, threads_for
+from gemmsmith.cpu.plan import blocking, cells, costs
+from gemmsmith.cpu.plan.candidates import Candidate, Rejection
+from gemmsmith.cpu.plan.forms import candidates
+from gemmsmith.cpu.plan.scratch import lay_out
+from gemmsmith.cpu.plan.tile_sizes import is_batch_of_tiny, panel_width
+from gemmsmith.cpu.plan.tuning import UNTUNED, Tweak
+from gemmsmith.cpu.targets import Target
+from gemmsmith.ir import CACHE_LINE, map_leaves
+from gemmsmith.kernel.parameters import Runtime
+from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.program import Program
+from gemmsmith.kernel.views import View
+
+_CHEAP_EPILOGUE = 8
+"""Up to this many instructions a vector, an epilogue is unrolled over a tile's registers."""
+
+_LONG_ROW, _LONG_COLUMN = 4096, 3072
+"""From so many bytes on, the hardware follows the rows of A, or the columns of B, as well alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelPlan(LaunchPlan):
+    """One launch of the main loop."""
+
+    config: KernelConfig
+    choice: Candidate
+    rivals: tuple[Candidate | Rejection, ...]
+    is_tuned: bool
+
+
+def plan(
+    problem: Problem,
+    target: Target,
+    caches: Caches,
+    threads: int,
+    room: int | None = None,
+    tweak: Tweak = UNTUNED,
+    is_uniform: bool = False,
+) -> KernelPlan:
+    """A pure function of its arguments. `threads`, `room` and `tweak` never change any bits.
+
+    The plan's workspace fits in `room` bytes, or else is the smallest there is.
+    """
+    options = list(candidates(problem.with_unit_strides(), target, caches, is_uniform))
+    best = min((c for c in options if isinstance(c, Candidate)), key=lambda c: c.cycles)
+    threads = max(
+        threads_for(max(best.cycles, costs.streaming(best.problem)), threads) >> -tweak.threads, 1
+    )
+
+    rivals = tuple(option for option in options if option is not best)
+    for choice, blocks, panel in _ever_smaller(best, target, caches, tweak):
+        scratch, scratch_bytes = lay_out(choice, blocks, panel)
+        if room is None or threads * scratch_bytes <= room:
+            break
+        tiling = choice.method.tiling
+        if room >= scratch_bytes and (blocks.rows, blocks.b_columns) == (
+            tiling.height,
+            tiling.width,
+        ):
+            break  # fewer threads lose less than narrower tiles
+    if room is not None and scratch_bytes:
+        threads = max(min(threads, room // scratch_bytes), 1)
+    grid = cells.grid_for(choice, blocks, caches, threads)
+
+    direct = _from_registers(choice)
+    is_fixed = is_batch_of_tiny(problem) and grid.down == grid.across == 1
+    fitted = replace(choice.problem, epilogue=direct or choice.problem.epilogue)
+    general = _for_any_batch(fitted) if is_fixed else fitted.for_any_size()
+    config = KernelConfig(
+        target=target,
+        problem=general,
+        grid=replace(grid, shape=general.shape) if is_fixed else map_leaves(grid, Runtime),
+        tiling=choice.method.tiling,
+        blocks=blocks if is_fixed else map_leaves(blocks, Runtime),
+        scratch=scratch,
+        from_registers=direct is not None,
+        is_triangular=choice.method.is_triangular,
+        looks_ahead=_looks_ahead(choice),
+        streamed=None if is_uniform else _streamed(choice, caches),
+    )
+    threads = min(threads, grid.cells)
+    return KernelPlan(
+        config=config,
+        cycles=choice.cycles,
+        cells=grid.cells,
+        largest_claim=cells.largest_claim(choice, grid, threads),
+        threads=threads,
+        scratch_bytes=scratch_bytes,
+        choice=choice,
+        rivals=rivals,
+        is_tuned=tweak != UNTUNED,
+    )
+
+
+def _ever_smaller(
+    choice: Candidate, target: Target, caches: Caches, tweak: Tweak
+) -> Iterator[tuple[Candidate, Blocks, int]]:
+    """Blocks and widths of panels that give the same bits. At last the tiles narrow too."""
+    preferred = blocking.tweaked(blocking.blocks_for(choice, caches), choice, tweak)
+    tiling = choice.method.tiling
+    for blocks in blocking.shrinking(preferred, choice):
+        yield choice, blocks, panel_width(target, tiling.atom.dtype)
+    is_prepacked = any(term.b.panel_width for term in choice.problem.terms)
+    if isinstance(tiling, OuterTiling) and not tiling.atom.splits_lanes and not is_prepacked:
+        narrow = replace(tiling, widths=tiling.widths[-1:] * 2)
+        choice = replace(choice, method=choice.method._replace(tiling=narrow))
+        for smaller in blocking.shrinking(blocks, choice):
+            yield choice, smaller, narrow.width
+
+
+def _from_registers(choice: Candidate) -> Program | None:
+    """The epilogue in a form whose first sweep can run on a tile's registers, if that pays."""
+    problem, tiling, program = choice.problem, choice.method.tiling, choice.problem.epilogue
+    if not isinstance(tiling, OuterTiling) or tiling.atom.splits_lanes or len(problem.terms) != 1:
+        return None
+    windows = problem.terms[0].a.windows
+    is_across_channels = windows is not None and not windows.is_transposed
+    if (
+        choice.method.is_triangular
+        or (problem.is_depthwise and not is_across_channels)
+        or problem.column_states
+        or not all(view.is_unit_or_broadcast for view in problem.views)
+    ):
+        return None
+    if costs.instructions(Program(program.along[:1])) > _CHEAP_EPILOGUE:
+        return None
+    return program.in_place(problem.dtype, problem.planes) if program.reductions else program
+
+
+def _looks_ahead(choice: Candidate) -> bool:
+    """It pays when B is used in blocks, and a tile does enough with each line to hide its fetch."""
+    problem, (tiling, _, packs_b, *_) = choice.problem, choice.method
+    if not isinstance(tiling, OuterTiling) or tiling.atom.splits_lanes or tiling.height < 4:
+        return False
+    if problem.is_depthwise or any(term.b.windows for term in problem.terms):
+        return False
+    if choice.streams_b or (is_batch_of_tiny(problem) and problem.depth <= 16):
+        return False
+    return all(
+        b.has_contiguous_rows or (packs and b.T.has_contiguous_rows)
+        for (_, b, _), packs in zip(problem.terms, packs_b, strict=True)
+    )
+
+
+def _streamed(choice: Candidate, caches: Caches) -> Side | None:
+    """The operand, if any, that is read in place from far away, in short and adjacent runs of K."""
+    problem, (tiling, packs_a, packs_b, *_) = choice.problem, choice.method
+    if not problem.terms or problem.is_depthwise or problem.depth > choice.segment:
+        return None
+
+    def is_stream(x: View, rows: int, depth: int, longest: int) -> bool:
+        padded = depth * x.format.bits // 8 + CACHE_LINE
+        is_adjacent = 2 * CACHE_LINE <= x.row_stride < min(longest, padded)
+        size = problem.matrices * rows * x.row_stride
+        return x.has_contiguous_rows and is_adjacent and size > 8 * caches.l2
+
+    takes_b = isinstance(tiling, DotTiling) and not any(packs_b)
+    if takes_b and all(
+        is_stream(b.T, problem.columns, k, _LONG_COLUMN) for _, b, k in problem.terms
+    ):
+        return "b"
+    # Beside a wider B, the wait for each strip of A is nothing.
+    takes_a = problem.columns <= 32 * tiling.width and not any(packs_a)
+    if takes_a and all(is_stream(a, problem.rows, k, _LONG_ROW) for a, _, k in problem.terms):
+        return "a"
+    return None
+
+
+def _for_any_batch(problem: Problem) -> Problem:
+    """The problem with its matrices' sizes and strides compiled in, so that its loops vanish."""
+    shape = (*map(Runtime, problem.shape[:-2]), *problem.shape[-2:])
+    return replace(problem, shape=shape).with_views(partial(View.generalised, keep_strides=True))

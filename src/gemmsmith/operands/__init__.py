@@ -1,0 +1,1 @@
+"""What users hand over: each library's arrays, and `Packed`, `Quantized` and `Planar`."""

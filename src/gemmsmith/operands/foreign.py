@@ -1,0 +1,72 @@
+"""Recognises the arrays of PyTorch and Dask, whose adapters are imported when one is first met."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from gemmsmith.api.fused import Fused
+    from gemmsmith.dispatch.plan import Plan
+
+
+class Adapter(Protocol):
+    """A module of `interop`. It takes over any call that has one of its library's arrays."""
+
+    def call(self, fused: Fused, args: Any, kwargs: Any, out: Any) -> Any: ...
+
+    def grouped(self, fused: Fused, lists: Sequence[Sequence[Any]], out: Any) -> list[Any]: ...
+
+    def on_plain(self, fused: Fused, method: str, args: Any, kwargs: Any) -> Plan:
+        """Run `plan` or `tune`."""
+
+    def as_array(self, value: Any, what: str) -> Any:
+        """For what keeps the values, as `pack` does."""
+
+
+class Foreign(Exception):
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+
+
+@cache
+def adapter_for(kind: type) -> Adapter | None:
+    for mark, name in (("__torch_function__", "torch.calls"), ("__dask_graph__", "dask.calls")):
+        if hasattr(kind, mark):
+            return importlib.import_module(f"gemmsmith.interop.{name}")
+    return None
+
+
+def adapter_of(value: Any) -> Adapter | None:
+    return adapter_for(type(value))  # type: ignore[arg-type]
+
+
+def is_foreign(value: Any) -> bool:
+    return adapter_of(value) is not None
+
+
+def refuse_foreign(value: Any) -> None:
+    if adapter := adapter_of(value):
+        raise Foreign(adapter)
+
+
+def adapter_among(tree: Any) -> Adapter | None:
+    try:
+        map_tree(tree, refuse_foreign)
+    except Foreign as found:
+        return found.adapter
+    return None
+
+
+def map_tree(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """With `change` applied to all that is not a tuple, a list or a dictionary."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind([map_tree(item, change) for item in tree])
+    if isinstance(tree, tuple) and hasattr(kind, "_make"):
+        return kind._make([map_tree(item, change) for item in tree])
+    if isinstance(tree, dict) and kind.__module__ in ("builtins", "collections"):
+        return {key: map_tree(item, change) for key, item in tree.items()}
+    return change(tree)

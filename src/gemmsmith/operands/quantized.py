@@ -1,0 +1,271 @@
+"""An array of small codes, with a scale for each block of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from gemmsmith.graph import coding, dtypes, elementwise, states
+from gemmsmith.graph.coding import Coding
+from gemmsmith.graph.dtypes import FLOAT32, DType
+from gemmsmith.graph.nodes import Node, Shape, constant, node
+from gemmsmith.graph.traced import Traced, as_node
+from gemmsmith.operands import dynamo, pickles, wrapping
+from gemmsmith.operands.arrays import Array, kept, read_only
+from gemmsmith.operands.schemes import E8M0, UINT8, Block, Blocks, Parts, decoded, scheme_named
+
+
+class Quantized(NDArrayOperatorsMixin):
+    """`(values - zero_points) * scales * global_scale`. The arguments are also its attributes.
+
+    `values` has the logical shape, one value to an element; 4-bit ones are kept two to a byte
+    inside. `block` is the shape, over the last two axes, that shares a scale and a zero point,
+    with None for a whole axis. Anywhere but in a product, it stands for its float32 values.
+    """
+
+    __module__ = "gemmsmith"
+
+    @dynamo.eager
+    def __init__(
+        self,
+        values: Any,
+        scales: Any,
+        zero_points: Any = None,
+        *,
+        format: str,
+        block: Block,
+        global_scale: Any = 1.0,
+    ) -> None:
+        scheme = self._scheme = scheme_named(format)
+        codes = wrapping.codes_of(values, scheme, "`values`")
+        if codes.ndim < 2:
+            raise ValueError(f"`values` has shape {codes.shape}, but needs at least two axes")
+        self._blocks = Blocks(codes.shape, scheme.checked(block))
+        scales, zeros = wrapping.scales_of(scales, scheme), None
+        wrapping.full_shape(scales.shape, self._blocks, "`scales`")
+        if zero_points is not None:
+            if not scheme.element.whole:
+                raise ValueError(f"format {format!r} takes no zero points")
+            zeros = wrapping.codes_of(zero_points, scheme, "`zero_points`")
+            wrapping.full_shape(zeros.shape, self._blocks, "`zero_points`")
+        self._paired: int | None = None
+        if scheme.element.bits == 4 and not isinstance(codes, Traced):
+            self._paired = -2 if abs(codes.strides[-2]) < abs(codes.strides[-1]) else -1
+            codes = wrapping.paired(codes.swapaxes(self._paired, -1)).swapaxes(self._paired, -1)
+        overall = wrapping.global_scale_of(global_scale)
+        self._parts = Parts(kept(codes), kept(scales), kept(zeros), overall)
+
+    @classmethod
+    def _of(cls, format: str, blocks: Blocks, paired: int | None, parts: Parts) -> Quantized:
+        self = object.__new__(cls)
+        self._scheme, self._blocks, self._paired = scheme_named(format), blocks, paired
+        self._parts = parts
+        return self
+
+    def _with(self, parts: Parts) -> Quantized:
+        return self._of(*self._form, parts)
+
+    @property
+    def _form(self) -> tuple[str, Blocks, int | None]:
+        """All but its arrays."""
+        return self._scheme.name, self._blocks, self._paired
+
+    @property
+    def format(self) -> str:
+        return self._scheme.name
+
+    @property
+    def block(self) -> Block:
+        return self._blocks.block
+
+    @property
+    def shape(self) -> Shape:
+        return self._blocks.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return FLOAT32
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.size * part.dtype.itemsize for part in self._parts[:3] if part is not None)
+
+    @property
+    def values(self) -> Any:
+        element, codes = self._scheme.element, self._parts.codes
+        if element.bits != 4:
+            return codes
+        if not isinstance(codes, Traced):
+            return read_only(element.reference(self._codes_in_bytes().view(UINT8)))
+        dtype = np.dtype(f"{element.carried.kind}{element.carried.itemsize}")
+        return Traced(node("dequantize", [codes.node], self.shape, dtype, self._coding))
+
+    @property
+    def scales(self) -> Any:
+        scales = self._parts.scales
+        if scales.dtype != UINT8:
+            return scales
+        return decoded(scales.node, E8M0) if isinstance(scales, Traced) else E8M0.reference(scales)
+
+    @property
+    def zero_points(self) -> Any:
+        return self._parts.zeros
+
+    @property
+    def global_scale(self) -> Any:
+        scale = self._parts.global_scale
+        return 1.0 if scale is None else scale if isinstance(scale, Traced) else float(scale)
+
+    @property
+    def mT(self) -> Quantized:
+        """With its last two axes exchanged. It shares this one's memory."""
+        *batch, rows, columns = self.shape
+        blocks = Blocks((*batch, columns, rows), self.block[::-1])
+        parts = self._each_matrix(lambda part: part.mT)
+        return self._of(self.format, blocks, self._coding.T.paired, parts)
+
+    @property
+    def T(self) -> Quantized:
+        if self.ndim > 2:
+            raise ValueError(
+                f"blocks must stay on the last two axes of shape {self.shape}; use .mT"
+            )
+        return self.mT
+
+    def dequantize(self, dtype: DTypeLike = "float32") -> Any:
+        """The values that it stands for."""
+        from gemmsmith.api.quantizing import dequantize
+
+        wanted = dtypes.supported(dtype, "`dtype`")
+        if not dtypes.is_float(wanted):
+            raise TypeError(f"a quantised array stands for floats, so `dtype` cannot be {wanted}")
+        return dequantize(self, wanted)
+
+    def _each_matrix(self, change: Callable[[Any], Any]) -> Parts:
+        codes, scales, zeros, overall = self._parts
+        scales, zeros = (None if x is None else change(self._in_full(x)) for x in (scales, zeros))
+        return Parts(change(codes), scales, zeros, overall)
+
+    def _in_full(self, part: Any) -> Any:
+        if not part.shape and self._is_traced:  # a Python number that was given while tracing
+            part = Traced(constant(part, part.dtype)) if type(part) is np.ndarray else part
+        return part.reshape(wrapping.full_shape(part.shape, self._blocks, "a part"))
+
+    def _codes_in_bytes(self) -> Array:
+        return coding.unpaired(np.asarray(self._parts.codes), self._paired, self.shape)
+
+    @property
+    def _is_traced(self) -> bool:
+        return any(isinstance(part, Traced) for part in self._parts)
+
+    @property
+    def _coding(self) -> Coding:
+        element = self._scheme.element
+        exponents = E8M0 if self._parts.scales.dtype == UINT8 else None
+        own = element if element.bits == 4 else None
+        return Coding(own, self._blocks.sizes, self._paired, exponents)
+
+    def _node(self, dtype: DType = FLOAT32) -> Node:
+        *arrays, overall = self._each_matrix(as_node)
+        args = [array for array in arrays if array is not None]
+        values = node("dequantize", args, self.shape, dtype, self._coding)
+        if overall is None:
+            return values
+        scale = overall.node if isinstance(overall, Traced) else float(overall)
+        return coding.rescaled(values, elementwise.convert(scale, dtype))
+
+    def _joined(self) -> Any:
+        return Traced(self._node()) if self._is_traced else self.dequantize()
+
+    def _as_results(self) -> tuple[list[Any], Callable[[Iterator[Any]], Quantized]]:
+        """The arrays that a fused function must return, and what puts them together again."""
+        (format, blocks, paired), parts = self._form, self._each_matrix(lambda part: part)
+        if self._scheme.element.bits == 4 and not paired and self.size:
+            codes = elementwise.convert(as_node(parts.codes), UINT8)
+            pairs = states.reduce_blocks("pairs", codes, self.ndim - 1, 2)
+            paired, parts = -1, parts._replace(codes=Traced(pairs))
+        present = [part is not None for part in parts]
+
+        def assemble(results: Iterator[Any]) -> Quantized:
+            arrays = (np.asarray(next(results)) if there else None for there in present)
+            return Quantized._of(format, blocks, paired, Parts(*arrays))
+
+        return [part for part in parts if part is not None], assemble
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return bool(self._joined())
+
+    def __getitem__(self, key: Any) -> Any:
+        """Matrices picked from a stack stay quantised. Any other part is dequantised."""
+        if self.ndim == 2 or not isinstance(key, int | np.integer | slice):
+            return self._joined()[key]
+
+        def picked(part: Any) -> Any:
+            return np.broadcast_to(part, (len(self), *part.shape[1:]))[key]
+
+        parts = self._each_matrix(picked)
+        blocks = Blocks((*parts.codes.shape[:-2], *self.shape[-2:]), self.block)
+        return self._of(self.format, blocks, self._paired, parts)
+
+    def __getattr__(self, name: str) -> Any:
+        """An array's other attributes. They see a read-only copy, so that no write is lost."""
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a quantised array has no attribute {name!r}")
+        return getattr(read_only(self._joined()), name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a quantised array cannot be read as floats without a copy")
+        return np.asarray(self._joined(), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        from gemmsmith.api.products import matmul
+
+        if any(isinstance(out, Quantized) for out in options.get("out", ())):
+            raise TypeError("a quantised array cannot be updated in place")
+        if ufunc is np.matmul and options.keys() <= {"out"}:
+            return matmul(*inputs, out=options.get("out", (None,))[0])
+        return getattr(ufunc, method)(*map(_joined, inputs), **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        def joined(arg: Any) -> Any:
+            return type(arg)(map(joined, arg)) if type(arg) in (list, tuple) else _joined(arg)
+
+        return function(*joined(args), **{name: joined(arg) for name, arg in kwargs.items()})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Four-bit codes stay two to a byte, the earlier along `paired_axis` in the low half."""
+        form = {"format": self.format, "shape": self.shape, "block": self.block}
+        arrays = self._parts._asdict()
+        return {"version": pickles.VERSION, **form, "paired_axis": self._paired, **arrays}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        keys = {"format", "shape", "block", "paired_axis", *Parts._fields}
+        with pickles.reading("quantised", state, keys):
+            scheme = scheme_named(state["format"])
+            blocks = pickles.blocks(state, scheme)
+            self._parts = pickles.parts(state, scheme, blocks)
+        self._scheme, self._blocks, self._paired = scheme, blocks, state["paired_axis"]
+
+    def __repr__(self) -> str:
+        return f"Quantized(shape={self.shape}, format={self.format!r}, block={self.block})"
+
+
+def _joined(value: Any) -> Any:
+    return value._joined() if isinstance(value, Quantized) else value

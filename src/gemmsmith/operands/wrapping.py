@@ -1,0 +1,102 @@
+"""Checks the arrays that `Quantized` is given, and puts them in the form that kernels read."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from gemmsmith.graph import dtypes
+from gemmsmith.graph.nodes import Shape
+from gemmsmith.graph.traced import Traced, is_composite
+from gemmsmith.operands.arrays import Array, as_array
+from gemmsmith.operands.foreign import is_foreign
+from gemmsmith.operands.schemes import E8M0, UINT8, Blocks, Scheme
+
+_SUB_BYTE = {"int4": np.int8, "uint4": np.uint8, "float4_e2m1fn": np.float32}
+
+
+def real_array(value: Any, what: str) -> Any:
+    value = value._joined() if is_foreign(value) and is_composite(value) else value
+    name = str(getattr(value, "dtype", ""))
+    if name in _SUB_BYTE:
+        value = value.astype(_SUB_BYTE[name])
+    array = value if isinstance(value, Traced) else as_array(value, what)
+    if array.dtype.kind == "c":
+        raise TypeError(f"{what} has dtype {array.dtype}, but only real numbers are quantised")
+    return array
+
+
+def codes_of(values: Any, scheme: Scheme, what: str) -> Any:
+    """A code for each value, in a byte. Traced values cannot be checked, so they are rounded."""
+    element, values = scheme.element, real_array(values, what)
+    is_own = values.dtype.name == element.name or (
+        scheme.name == "mxfp8" and dtypes.is_float8(values.dtype)
+    )
+    if is_own:
+        return values
+    if isinstance(values, Traced):
+        is_byte = element.bits == 4 and element.whole and values.dtype.kind in "iu"
+        return (
+            values if is_byte and values.itemsize == 1 else scheme.codes(values.astype("float32"))
+        )
+    with np.errstate(all="ignore"):
+        if element.whole:
+            codes = held = values.astype(np.int8 if element.whole[0] else np.uint8, copy=False)
+            wrong = (held != values) | (held < element.whole[0]) | (held > element.whole[-1])
+        else:
+            codes = values.astype(dtypes.named(element.name))
+            held = codes.astype(np.float32)
+            wrong = (held != values) & ~(np.isnan(held) & (values != values))
+    if wrong.any():
+        raise ValueError(f"{what} has {values[wrong][0]}, which format {scheme.name!r} cannot hold")
+    return codes.view(UINT8) if element.bits == 4 and not element.whole else codes
+
+
+def scales_of(scales: Any, scheme: Scheme) -> Any:
+    """In a float dtype, or as uint8 for the exponents of the MX formats."""
+    if str(getattr(scales, "dtype", "")) == E8M0.name:
+        return np.asarray(scales).view(UINT8)
+    array = real_array(scales, "`scales`")
+    if array.dtype == UINT8 and scheme.name.startswith("mx"):
+        raise TypeError(f"`scales` has dtype uint8; if those are exponents, view it as {E8M0.name}")
+    return array if dtypes.is_float(array.dtype) else array.astype(np.float64)
+
+
+def global_scale_of(scale: Any) -> Any:
+    """None for 1, which needs no multiplying."""
+    array = real_array(float(scale) if issubclass(type(scale), Real) else scale, "`global_scale`")
+    if array.size != 1:
+        raise ValueError(f"`global_scale` must be one number, but has shape {array.shape}")
+    if isinstance(array, Traced):
+        return array.reshape(())
+    return None if array.item() == 1 else np.array(array.item(), np.float64)
+
+
+def full_shape(given: Shape, blocks: Blocks, what: str) -> Shape:
+    """The shape of scales or zero points with all their axes. They may lack those of one block."""
+    batch, counts = blocks.shape[:-2], blocks.counts
+    short = tuple(count for count in counts if count != 1)
+    for last in (counts, short):
+        front = given[: max(len(given) - len(last), 0)]
+        front = (1,) * (len(batch) - len(front)) + front
+        fits = len(front) == len(batch) and all(
+            n in (1, m) for n, m in zip(front, batch, strict=False)
+        )
+        if fits and given[len(given) - len(last) :] == last:
+            return (*front, *counts)
+    if counts == (1, 1) and given == (1,):
+        return (1,) * len(blocks.shape)
+    raise ValueError(
+        f"{what} has shape {given}, but blocks of {blocks.block} "
+        f"in an array of shape {blocks.shape} need {(*batch, *counts)}"
+    )
+
+
+def paired(codes: Array) -> Array:
+    """Four-bit codes, two to a byte along the last axis."""
+    codes = codes.view(UINT8)
+    pairs = np.bitwise_and(codes[..., ::2], 15, order="C")
+    pairs[..., : codes.shape[-1] // 2] |= codes[..., 1::2] << 4
+    return pairs

@@ -1,0 +1,1 @@
+"""Passes from a graph to a list of kernels, under a back end's fusion policy."""

@@ -1,0 +1,59 @@
+"""Views that decode as they are read: of "dequantize" nodes, and of scales that are "spread"."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from gemmsmith.graph.nodes import Node
+from gemmsmith.kernel.layout import Axes
+from gemmsmith.kernel.views import View
+from gemmsmith.schedule.fusion import axes_of
+
+CODED = ("dequantize", "spread")
+
+Locate = Callable[[Node, Axes], View]
+
+
+def sources(node: Node) -> tuple[Node, ...]:
+    """The arrays that a coded node's view reads."""
+    return node.args if node.op == "dequantize" else (_spreads(node)[0],)
+
+
+def can_view(axes: Axes, ndim: int) -> bool:
+    """Whether a coded node's blocks lie along the rows and columns of a domain of this rank."""
+    return all(axis is None or axis >= ndim - 2 for axis in axes[-2:])
+
+
+def view_of(node: Node, axes: Axes, locate: Locate) -> View:
+    """`locate` gives the plain view of an array that lies along some axes of the domain."""
+
+    def in_blocks(array: Node, along: Axes, block: tuple[int, int]) -> View:
+        view, sizes = locate(array, along), dict(zip(along[-2:], block, strict=True))
+        last = len(view.strides) - 1
+        return replace(view, block=(sizes.get(last - 1, 1), sizes.get(last, 1)))
+
+    if node.op == "spread":
+        source, block = _spreads(node)
+        return in_blocks(source, axes_of(source.shape, axes), block)
+
+    (format, block, paired, scale_format), (codes, *others) = node.detail, node.args
+    view = in_blocks(codes, axes, (1 + (paired == -2), 1 + (paired == -1)))
+    if view.block != (1, 1) and codes.shape[paired] == 1:  # then its stride may be anything
+        strides = zip(view.strides[-2:], view.block, strict=True)
+        view = replace(
+            view, strides=(*view.strides[:-2], *(s if n == 1 else 1 for s, n in strides))
+        )
+    parts = [in_blocks(array, axes_of(array.shape, axes), block) for array in others]
+    scales = replace(parts[0], format=scale_format or parts[0].format) if parts else None
+    zeros = parts[1] if len(parts) == 2 else None
+    return replace(view, format=format or view.format, scales=scales, zeros=zeros)
+
+
+def _spreads(node: Node) -> tuple[Node, tuple[int, int]]:
+    """What is spread along one or both of the last two axes, and over how large a block."""
+    block = [1, 1]
+    while node.op == "spread":
+        block[node.detail.axis - node.ndim] *= node.detail.block
+        (node,) = node.args
+    return node, (block[0], block[1])

@@ -1,0 +1,93 @@
+"""Gives the work around a convolution the shape of its product, with all pixels on one axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gemmsmith.graph import states, views
+from gemmsmith.graph.nodes import Node, Shape, in_order, node, with_args
+from gemmsmith.kernel.layout import Axes, Layout
+from gemmsmith.schedule import convolutions
+from gemmsmith.schedule.convolutions import Form
+from gemmsmith.schedule.orders import Orders
+
+
+class _Flat(NamedTuple):
+    """A node in its convolution's form, and which of the convolution's axes each of its own is."""
+
+    node: Node
+    form: Form
+    axes: Axes
+
+
+def with_products_for_convolutions(
+    roots: Sequence[Node], inputs: Mapping[Node, Layout]
+) -> list[Node]:
+    order = in_order(roots)
+    if all(old.op != "conv" for old in order):
+        return list(roots)
+    orders = Orders(order, inputs)
+    new: dict[Node, Node] = {}
+    flats: dict[Node, _Flat] = {}
+    for old in order:
+        if old.op == "conv":
+            a, b = (_image(arg, new[arg], orders, flats) for arg in old.args[:2])
+            form, value = convolutions.lowered(old, a, b, *(new[arg] for arg in old.args[2:]))
+            flat = form and _Flat(value, form, tuple(range(old.ndim)))
+        else:
+            flat = _followed(old, new, flats)
+            value = _over_pixels(old, flats) or with_args(old, [new[arg] for arg in old.args])
+        if flat:
+            flats[old] = flat
+            value = views.rearrange(flat.form.restored(flat.node), flat.axes)
+        new[old] = value
+    return [new[root] for root in roots]
+
+
+def _image(old: Node, new: Node, orders: Orders, flats: Mapping[Node, _Flat]) -> convolutions.Image:
+    """What has yet to be computed is stored in the layout that it is taken to have."""
+    is_last = orders.is_channels_last(old)
+    if is_last and old.is_elementwise and old not in flats:
+        new = convolutions.copy_with_channels_last(new)
+    elif old in orders.packed:  # a slice of it has to be unpacked
+        new = node("slice", [new], new.shape, new.dtype, ((0, 1),) * new.ndim)
+    return convolutions.Image(new, is_last)
+
+
+def _followed(old: Node, new: Mapping[Node, Node], flats: Mapping[Node, _Flat]) -> _Flat | None:
+    """The flat form of element-wise work on a flat node, or of its transpose."""
+    lead = next((flats[arg] for arg in old.args if arg in flats and arg.size == old.size), None)
+    if lead and old.op == "axes":
+        return lead._replace(axes=tuple(None if i is None else lead.axes[i] for i in old.detail))
+    if not lead or not old.is_elementwise or len(lead.axes) != old.ndim:
+        return None
+
+    def flattened(arg: Node) -> Node:
+        if arg in flats and flats[arg][1:] == lead[1:]:
+            return flats[arg].node
+        own = {axis: i for i, axis in enumerate(lead.axes[old.ndim - arg.ndim :])}
+        aligned = views.rearrange(new[arg], map(own.get, range(len(lead.form.shape))))
+        return lead.form.flattened(aligned) if arg.ndim else new[arg]
+
+    value = node(old.op, map(flattened, old.args), lead.node.shape, old.dtype, old.detail)
+    return lead._replace(node=value)
+
+
+def _over_pixels(old: Node, flats: Mapping[Node, _Flat]) -> Node | None:
+    """A reduction over all the pixels of a flat node."""
+    if old.op != "reduce" or old.detail.kind in states.SELECTIONS or old.detail.block:
+        return None
+    (x,) = old.args
+    for source in (x, *x.args[:1]):
+        if source in flats and flats[source].axes == tuple(range(source.ndim)):
+            flat, form, _ = flats[source]
+            if old.detail.axis == 2 and x is views.reshape(source, _pixels_last(form.shape)):
+                field = states.reduce(old.detail.kind, flat, form.pixel_axis)[old.detail.field]
+                return views.reshape(field, old.shape)
+    return None
+
+
+def _pixels_last(shape: Shape) -> Shape:
+    return (*shape[:2], math.prod(shape[2:]))

@@ -1,0 +1,222 @@
+"""Decides which nodes of a graph can share a kernel.
+
+A kernel runs over a domain: batch axes, then rows and columns. It grows from its seeds, which are
+products, or failing that reductions, through everything that has a value for each element of the
+domain or for each of its rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+
+from gemmsmith.graph.nodes import Node, Shape
+from gemmsmith.graph.states import SELECTIONS
+from gemmsmith.kernel.layout import Axes
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What may join a cluster."""
+
+    excluded: Container[Node]
+    reduces: bool = True
+    scans: bool = True
+    follows_reductions: bool = True  # otherwise, row reductions are left for a later kernel to end
+    returns_to_columns: bool = True  # work on every column may follow a row reduction
+
+
+@dataclass
+class FusionGroup:
+    """Nodes that one kernel computes.
+
+    `order` lists the axes of the seeds' frame in the order that the domain has them.
+    """
+
+    domain: Shape
+    order: tuple[int, ...]
+    rules: Rules
+    members: dict[Node, Axes] = field(default_factory=dict)
+    partial: dict[Node, Axes] = field(default_factory=dict)  # reductions that it only begins
+    reduced: set[Node] = field(default_factory=set)  # members that wait for the end of their row
+    downstream: set[Node] = field(default_factory=set)  # all that depends on the seeds
+
+    @classmethod
+    def grown(
+        cls,
+        seeds: Sequence[Node],
+        last_two: tuple[int, int],
+        nodes: Sequence[Node],
+        rules: Rules,
+    ) -> FusionGroup:
+        """`last_two` picks the axes for rows and columns from the seeds' `frame`."""
+        shape = frame(seeds[0])
+        order = (*(axis for axis in range(len(shape)) if axis not in last_two), *last_two)
+        cluster = cls(tuple(shape[axis] for axis in order), order, rules, downstream=set(seeds))
+        for seed in seeds:
+            along = cluster.domain_axes(seed.ndim)
+            if seed.op == "reduce":
+                cluster._add_reduction(seed, axes_of(seed.args[0].shape, along))
+            else:
+                cluster.members[seed] = axes_of(seed.shape, along)
+        for node in nodes:
+            if not cluster.downstream.isdisjoint(node.args):
+                cluster.downstream.add(node)
+                if node not in rules.excluded:
+                    cluster._try_to_add(node)
+        return cluster
+
+    @property
+    def column_axis(self) -> int:
+        return len(self.domain) - 1
+
+    @property
+    def down_columns(self) -> list[Node]:
+        """The reductions whose states have a value for each column."""
+        partial = self.partial.items()
+        return [node for node, axes in partial if axes[node.detail.axis] != self.column_axis]
+
+    def domain_axes(self, ndim: int) -> list[int]:
+        """Where the domain has each of the last `ndim` axes of the frame."""
+        return [self.order.index(axis) for axis in range(len(self.order) - ndim, len(self.order))]
+
+    def width(self, node: Node) -> int:
+        """How many values a member has in each row."""
+        return self._width_along(node.shape, self.members[node])
+
+    def _width_along(self, shape: Shape, axes: Axes) -> int:
+        return dict(zip(axes, shape, strict=True)).get(self.column_axis, 1)
+
+    def is_wide(self, node: Node) -> bool:
+        return self.width(node) == self.domain[-1]
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        """Whether a row must be at hand again after it has been reduced."""
+        return any(
+            self.is_wide(node)
+            or (node.op == "reduce" and node.args[0] not in self.reduced and self._waits(node))
+            for node in self.reduced
+        )
+
+    def _waits(self, node: Node) -> bool:
+        return not self.reduced.isdisjoint(node.args)
+
+    def _try_to_add(self, node: Node) -> None:
+        inside = [arg for arg in node.args if arg in self.downstream]
+        if any(arg not in self.members for arg in inside):
+            return
+        if node.op == "reduce":
+            axes = self._merged(node.args[0].shape, inside, spanning=node.detail.axis)
+            if axes is not None and self.rules.reduces:
+                self._add_reduction(node, axes)
+            return
+        if node.op == "scan":
+            self._try_scan(node)
+            return
+        axes = self._view_axes(node) if node.op in ("axes", "slice") else None
+        if node.op == "spread" and self._waits(node):
+            along = self.members[node.args[0]]
+            axes = along if along[node.detail.axis] == self.column_axis else None
+        if node.is_elementwise:
+            axes = self._merged(node.shape, inside)
+        if axes is None:
+            return
+        is_wide = self._width_along(node.shape, axes) == self.domain[-1]
+        if self._waits(node):
+            if is_wide and not self.rules.returns_to_columns:
+                return
+            self.reduced.add(node)
+        self.members[node] = axes
+
+    def _try_scan(self, node: Node) -> None:
+        """An epilogue can scan its rows, if it has them whole."""
+        how, rules, (x, *_) = node.detail, self.rules, node.args
+        is_plain = how.size == self.domain[-1] and not how.totals and how.method != "matmul"
+        is_allowed = rules.reduces and rules.follows_reductions and rules.returns_to_columns
+        is_along_rows = is_plain and self.members[x][how.axis] == self.column_axis
+        if is_along_rows and is_allowed and rules.scans:
+            self.members[node] = self.members[x]
+            self.reduced.add(node)
+
+    def _add_reduction(self, node: Node, source: Axes) -> None:
+        """`source` is how the reduced array lies over the domain."""
+        kind, axis, *_ = node.detail
+        is_wide = self._width_along(node.args[0].shape, source) == self.domain[-1]
+        if source[axis] == self.column_axis:
+            if not self.rules.follows_reductions:
+                self.partial[node] = source
+            elif self.rules.returns_to_columns or not (is_wide and self._waits(node)):
+                self.members[node] = axes_of(node.shape, source)
+                self.reduced.add(node)
+        elif source[axis] == self.column_axis - 1 and is_wide and kind not in SELECTIONS:
+            blocks = {other.detail.block for other in self.down_columns}  # each sets the splits
+            if blocks <= {node.detail.block}:
+                self.partial[node] = source
+
+    def _view_axes(self, view: Node) -> Axes | None:
+        (source,) = view.args
+        along = self.members[source]
+        if view.op == "axes":
+            return self._completed(
+                view.shape, [None if i is None else along[i] for i in view.detail]
+            )
+        # A slice can pick among the values that a reduction keeps for each row.
+        cut = {along[axis] for axis in _cut_axes(view)}
+        fits = source.op == "reduce" and cut == {self.column_axis} and view.size
+        return axes_of(view.shape, along) if fits else None
+
+    def _merged(
+        self, shape: Shape, inside: Sequence[Node], spanning: int | None = None
+    ) -> Axes | None:
+        """How an array lies over the domain, given the members that are broadcast to its shape."""
+        axes: list[int | None] = [None] * len(shape)
+        for arg in inside:
+            for position, axis in enumerate(self.members[arg], len(shape) - arg.ndim):
+                if axis is not None and axes[position] not in (None, axis):
+                    return None
+                axes[position] = axes[position] if axis is None else axis
+        if spanning is not None and len(inside) == 1 and self.width(inside[0]) != shape[spanning]:
+            is_columns = axes[spanning] == self.column_axis  # as `take`'s indices had them
+            axes[spanning] = None if is_columns else axes[spanning]
+        return self._completed(shape, axes)
+
+    def _completed(self, shape: Shape, axes: list[int | None]) -> Axes | None:
+        """An axis that no member has can only be the columns, which a reduction took away."""
+        free = [i for i, size in enumerate(shape) if size != 1 and axes[i] is None]
+        if len(free) == 1 and shape[free[0]] == self.domain[-1]:
+            axes[free.pop()] = self.column_axis
+        used = [axis for axis in axes if axis is not None]
+        return None if free or len(used) != len(set(used)) else tuple(axes)
+
+
+def frame(seed: Node) -> Shape:
+    """The shape that a seed is computed over, with at least two axes."""
+    shape = seed.args[0].shape if seed.op == "reduce" else seed.shape
+    return (1,) * (2 - len(shape)) + shape
+
+
+def is_inlined(node: Node) -> bool:
+    """Whether a kernel that needs this node computes it on the spot, from its arguments."""
+    return node.is_elementwise or node.op == "axes"
+
+
+def axes_of(shape: Shape, along: Sequence[int | None]) -> Axes:
+    return tuple(None if size == 1 else axis for size, axis in zip(shape, along, strict=True))
+
+
+def argument_axes(node: Node, axes: Axes, arg: Node, column_axis: int) -> Axes:
+    """How an argument of a member lies over the domain, given how the member does."""
+    if node.op == "axes":
+        along = dict(zip(node.detail, axes, strict=True))
+        return axes_of(arg.shape, [along.get(axis) for axis in range(arg.ndim)])
+    if node.op in ("reduce", "slice"):
+        cut = node.detail.axis if node.op == "reduce" else _cut_axes(node)[0]
+        axes = (*axes[:cut], column_axis, *axes[cut + 1 :])
+    return axes_of(arg.shape, axes[node.ndim - arg.ndim :])
+
+
+def _cut_axes(view: Node) -> list[int]:
+    """The axes that a slice does not take whole and in order."""
+    picks = enumerate(zip(view.detail, view.shape, view.args[0].shape, strict=True))
+    return [axis for axis, (steps, size, length) in picks if (steps, size) != ((0, 1), length)]

@@ -1,0 +1,295 @@
+"""Writes a cluster of nodes out as a kernel's problem."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from gemmsmith.graph.dtypes import FLOAT32, DType, carried
+from gemmsmith.graph.nodes import Node, in_order, value_of
+from gemmsmith.graph.states import fields_of
+from gemmsmith.kernel.layout import Axes, Layout
+from gemmsmith.kernel.parameters import Runtime
+from gemmsmith.kernel.patches import Windows
+from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term
+from gemmsmith.kernel.program import SCANS, Instruction
+from gemmsmith.kernel.views import View
+from gemmsmith.schedule import coded
+from gemmsmith.schedule.fusion import FusionGroup, argument_axes, axes_of, is_inlined
+from gemmsmith.schedule.staging import Width, staged
+
+_FAR = 1 << 12
+"""Stands for the stride between rows that have none."""
+
+
+class Partial(NamedTuple):
+    """A reduction that a kernel only begins, and where each field of its parts' states goes."""
+
+    reduction: Node
+    fields: Sequence[Layout]
+
+
+class Lowering:
+    """Collects the terms, views and instructions of one kernel.
+
+    `place(node)` gives the layout of a node in memory, and schedules whatever must compute it.
+    """
+
+    def __init__(
+        self, cluster: FusionGroup, stored: Container[Node], place: Callable[[Node], Layout]
+    ) -> None:
+        self.products: list[Node] = []
+        self._cluster = cluster
+        self._stored = stored
+        self._place = place
+        self._terms: list[Term] = []
+        self._views: list[View] = []
+        self._column_states: list[View] = []
+        self._flat: list[Instruction] = []
+        self._widths: dict[int, Width] = {}
+        self._positions: dict[tuple[Node, Axes], int] = {}
+        self._reductions: dict[Any, int] = {}
+        self._cut: Cut | None = None
+
+    def problem(
+        self,
+        outputs: Sequence[tuple[Node, Layout]],
+        partials: Sequence[Partial],
+        splits: ReductionSplits,
+    ) -> Problem:
+        cluster = self._cluster
+        roots = [(node, cluster.members[node]) for node, _ in outputs]
+        roots += [use for reduction, _ in partials for use in self._sources(reduction)]
+        self.products = [node for node in self._order(roots) if self._is_own(node, "matmul")]
+        for product in self.products:
+            self._add_product(product)
+        for node, axes in self._needed(roots):
+            self._positions[node, axes] = self._compute(node, axes)
+        for partial in partials:
+            self._add_partial(partial)
+        self._store_all(outputs)  # last, so that a result may overwrite an argument
+
+        program = staged(self._flat, self._widths, len(self._terms), len(self._views))
+        dtype = carried(self.products[0].dtype) if self.products else FLOAT32
+        views, states = tuple(self._views), tuple(self._column_states)
+        slices = max([1, *(product.detail.split_k or 1 for product in self.products)])
+        work = tuple(self._terms), views, program, states, splits, self._cut, slices
+        is_depthwise = any(product.detail.is_depthwise for product in self.products)
+        return Problem(cluster.domain, dtype, *work, is_depthwise=is_depthwise)
+
+    def _is_own(self, node: Node, *ops: str) -> bool:
+        return node.op in ops and node in self._cluster.members
+
+    def _is_leaf(self, node: Node) -> bool:
+        is_own = self._is_own(node, "reduce", "slice") or node in self._cluster.reduced
+        return node in self._stored or not (is_inlined(node) or is_own)
+
+    def _is_coded(self, node: Node) -> bool:
+        return node.op in coded.CODED and node not in self._stored and self._is_leaf(node)
+
+    def _order(self, roots: Sequence[tuple[Node, Axes]]) -> list[Node]:
+        return in_order([node for node, _ in roots], stop=self._is_leaf)
+
+    def _arguments(self, node: Node, axes: Axes) -> list[tuple[Node, Axes]]:
+        column_axis = self._cluster.column_axis
+        return [(arg, argument_axes(node, axes, arg, column_axis)) for arg in node.args]
+
+    def _sources(self, reduction: Node) -> list[tuple[Node, Axes]]:
+        along = self._cluster.partial[reduction]
+        return [(arg, axes_of(arg.shape, along)) for arg in reduction.args]
+
+    def _needed(self, roots: Sequence[tuple[Node, Axes]]) -> list[tuple[Node, Axes]]:
+        """Each node that the roots need, once for each way that it lies over the domain."""
+        for node in self._order(roots):
+            if node.op in ("total", "repeat") and node not in self._stored:
+                self._place(node.args[0])
+            elif self._is_coded(node):
+                for source in coded.sources(node):
+                    self._place(source)
+            elif self._is_leaf(node) and node not in self._cluster.members and not _is_number(node):
+                self._place(node)  # its kernel may store more of what is needed here
+        order = self._order(roots)
+        uses: dict[Node, dict[Axes, None]] = defaultdict(dict)
+        for node, axes in roots:
+            uses[node][axes] = None
+        for node in reversed(order):
+            for axes in () if self._is_leaf(node) else uses[node]:
+                for arg, along in self._arguments(node, axes):
+                    uses[arg][along] = None
+        return [
+            (node, axes)
+            for node in order
+            for axes in uses[node]
+            if not _is_number(node) and (node, axes) not in self._positions
+        ]
+
+    def _compute(self, node: Node, axes: Axes) -> int:
+        if self._is_leaf(node):
+            return self._load(node, axes)
+        arguments = self._arguments(node, axes)
+        if node.op in ("reduce", "spread"):
+            return self._field(node, arguments)
+        if node.op == "scan":
+            return self._scan(node, self._position(*arguments[0]))
+        if node.op == "slice":
+            ((source, along),) = arguments
+            start, step = node.detail[along.index(self._cluster.column_axis)]
+            step *= self._cluster.width(node) > 1
+            reduction = self._flat[self._positions[source, along]].inputs
+            detail = source.detail.field, start, step
+            return self._emit("field", node.dtype, *reduction, detail=detail)
+        inputs = [self._position(*argument) for argument in arguments]
+        if node.op == "axes" or (node.op == "cast" and node.dtype == node.args[0].dtype):
+            return inputs[0]
+        return self._emit(node.op, node.dtype, *inputs, detail=node.detail)
+
+    def _load(self, node: Node, axes: Axes) -> int:
+        """From memory, where a split product is in slices and a group's value is there once."""
+        if node.op == "total" and node not in self._stored:
+            slices = self._place(node.args[0])
+            self._views.append(self._over_domain(slices, (None, *axes)))
+            detail = len(self._views) - 1, Runtime(slices.shape[0]), Runtime(slices.strides[0])
+            return self._emit("total", node.dtype, detail=detail)
+        if node.op == "repeat" and node not in self._stored and self._follows_groups(node, axes):
+            values, axis = self._place(node.args[0]), node.detail
+            self._views.append(self._by_group(values, axis, axes))
+        elif self._is_coded(node) and coded.can_view(axes, len(self._cluster.domain)):
+            self._views.append(coded.view_of(node, axes, self._locate))
+        else:
+            self._views.append(self._locate(node, axes))
+        return self._emit("load", node.dtype, detail=len(self._views) - 1)
+
+    def _follows_groups(self, repeat: Node, axes: Axes) -> bool:
+        """Whether this kernel's rows are, or can now be, cut into the same groups."""
+        domain, axis = self._cluster.domain, repeat.detail
+        if repeat.shape[axis] != domain[-2] or axes[axis] not in (None, len(domain) - 2):
+            return False
+        cut = self._cut_by("rows", repeat.args[1])
+        self._cut = self._cut or cut
+        return self._cut == cut
+
+    def _cut_by(self, axis: Literal["rows", "depth"], ends: Node) -> Cut:
+        layout = self._place(ends)
+        unit = math.gcd(*value_of(ends)[:-1].tolist()) if ends.op == "constant" else 1
+        return Cut(axis, replace(View.of(layout), strides=(0, *layout.strides)), ends.size, unit)
+
+    def _by_group(self, layout: Layout, axis: int, axes: Axes) -> View:
+        """A view whose `axis` is chosen by the group."""
+        view = self._over_domain(layout, (*axes[:axis], None, *axes[axis + 1 :]))
+        return replace(view, group_stride=layout.strides[axis] * (layout.shape[axis] > 1))
+
+    def _field(self, node: Node, arguments: Sequence[tuple[Node, Axes]]) -> int:
+        """One field of a row reduction, which is begun for the first field that is asked for."""
+        kind, axis, size, field, block = node.detail
+        key = kind, size, block, *arguments
+        if key not in self._reductions:
+            inputs = [self._position(*argument) for argument in arguments]
+            widths = tuple(self._width(arg.shape[axis]) for arg in node.args)
+            detail = kind, widths, _size(size), block
+            self._reductions[key] = self._emit("reduce", node.args[0].dtype, *inputs, detail=detail)
+        return self._emit(
+            "field", node.dtype, self._reductions[key], detail=(field, 0, int(size > 1))
+        )
+
+    def _scan(self, node: Node, values: int) -> int:
+        """A reduction whose one field is as long as the row."""
+        kind = SCANS[node.detail.exclusive + 2 * node.detail.reverse]
+        detail = kind, (None,), Runtime(node.detail.size), 0
+        reduction = self._emit("reduce", node.dtype, values, detail=detail)
+        return self._emit("field", node.dtype, reduction, detail=(0, 0, 1))
+
+    def _add_partial(self, partial: Partial) -> None:
+        node, fields = partial
+        along, sources = self._cluster.partial[node], self._sources(node)
+        if along[node.detail.axis] == self._cluster.column_axis:
+            for field, layout in zip(fields_of(node), fields, strict=True):
+                self._store([self._field(field, sources)], layout, along, node.detail.size)
+            return
+        first = len(self._column_states)
+        self._column_states += [self._over_domain(layout, along) for layout in fields]
+        detail = node.detail.kind, tuple(range(first, len(self._column_states)))
+        value = self._position(*sources[0])
+        self._widths[self._emit("accumulate", node.args[0].dtype, value, detail=detail)] = None
+
+    def _store_all(self, outputs: Sequence[tuple[Node, Layout]]) -> None:
+        """The two planes of an interleaved complex result go in one store."""
+        members = self._cluster.members
+        waiting = {(layout, members[node]): node for node, layout in outputs}
+        for layout, axes in sorted(waiting, key=lambda place: place[0].offset):
+            if (node := waiting.pop((layout, axes), None)) is not None:
+                beside = replace(layout, offset=layout.offset + layout.dtype.itemsize)
+                planes = [node, waiting.pop((beside, axes), None)]
+                values = [self._position(plane, axes) for plane in planes if plane]
+                self._store(values, layout, axes, self._cluster.width(node))
+
+    def _store(self, values: Sequence[int], layout: Layout, axes: Axes, width: int) -> None:
+        self._views.append(self._over_domain(layout, axes))
+        position = self._emit("store", layout.dtype, *values, detail=len(self._views) - 1)
+        self._widths[position] = self._width(width)
+
+    def _width(self, width: int) -> Width:
+        return None if width == self._cluster.domain[-1] else _size(width)
+
+    def _position(self, node: Node, axes: Axes) -> int:
+        """Each use of a number is its own parameter: two that are equal now may differ later."""
+        if _is_number(node):
+            bits = int.from_bytes(node.detail, "little", signed=True)
+            return self._emit("constant", node.dtype, detail=Runtime(bits))
+        return self._positions[node, axes]
+
+    def _emit(self, op: str, dtype: DType, *inputs: int, detail: Any = 0) -> int:
+        self._flat.append(Instruction(op, dtype, inputs, detail))
+        return len(self._flat) - 1
+
+    def _add_product(self, product: Node) -> None:
+        """Multiply as the domain lies: B'A' if its rows are the product's columns."""
+        left, right, *ends = product.args
+        if ends:
+            self._cut = self._cut_by(product.detail.cut, ends[0])
+        a, b = self._operand(left), self._operand(right, by_group=product.detail.cut == "rows")
+        if self._cluster.order[-1] != self._cluster.column_axis:
+            a, b = b.T, a.T
+        plane = len(self._terms)
+        self._terms.append(Term(a, b, left.shape[-1]))
+        position = self._emit("accumulator", product.dtype, detail=plane)
+        self._positions[product, self._cluster.members[product]] = position
+
+    def _operand(self, node: Node, *, by_group: bool = False) -> View:
+        def locate(array: Node, axes: Axes) -> View:
+            layout = self._place(array)
+            return self._by_group(layout, 0, axes) if by_group else self._over_domain(layout, axes)
+
+        ndim = len(self._cluster.domain)
+        axes = (*axes_of(node.shape, range(ndim - node.ndim, ndim))[:-2], ndim - 2, ndim - 1)
+        if node.op == "patches":
+            return self._patches(node, axes)
+        return coded.view_of(node, axes, locate) if node.op == "dequantize" else locate(node, axes)
+
+    def _patches(self, node: Node, axes: Axes) -> View:
+        (_, groups, _, batch, is_transposed), image = node.detail, self._place(node.args[0])
+        channels, size = image.shape[1] // groups, image.dtype.itemsize
+        steps = {"image": image.strides[0], "group": channels * image.strides[1], "": 0}
+        matrix = (size, _FAR) if is_transposed else (_FAR, size)
+        view = self._over_domain(
+            replace(image, strides=(*map(steps.__getitem__, batch), *matrix)), axes
+        )
+        return replace(view, windows=Windows.over(image, node.detail))
+
+    def _locate(self, node: Node, axes: Axes) -> View:
+        return self._over_domain(self._place(node), axes)
+
+    def _over_domain(self, layout: Layout, axes: Axes) -> View:
+        strides = layout.strides_over(axes, len(self._cluster.domain))
+        return replace(View.of(layout), strides=strides)
+
+
+def _is_number(node: Node) -> bool:
+    return node.op == "constant" and not node.shape
+
+
+def _size(count: int) -> int:
+    """One value is a scalar in the generated code. Any other count is left to the launch."""
+    return 1 if count == 1 else Runtime(count)

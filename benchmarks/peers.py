@@ -17,7 +17,7 @@ from benchmarks.row import Contender, Function, Inputs
 from gemmsmith.cli.alignment import aligned
 from gemmsmith.cli.limits import FEATURES
 from gemmsmith.cli.timing import Entry
-from gemmsmith.cpu.hardware import usable_cores
+from gemmsmith.platforms import usable_cores
 
 CORES = usable_cores()
 DISTRIBUTIONS = {

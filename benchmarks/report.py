@@ -14,7 +14,8 @@ from benchmarks.race import Outcome
 from benchmarks.startup import Wait
 from gemmsmith.cli.interference import QUIET_CORES
 from gemmsmith.cli.limits import Limits
-from gemmsmith.cli.machine import cpu_model, version
+from gemmsmith.cli.machine import version
+from gemmsmith.platforms import cpu_model
 
 MIB = 2**20
 WORKSPACE_LIMIT = 64 * MIB

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -52,6 +53,13 @@ def test_a_mistake_gets_one_line_before_anything_runs(command, line, complaint):
     (message,) = errors.splitlines()
     assert message.startswith("gemmsmith: ")
     assert complaint in message
+
+
+def test_version(command, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        command("--version")
+    assert stopped.value.code == 0
+    assert capsys.readouterr().out == f"gemmsmith {metadata.version('gemmsmith')}\n"
 
 
 @pytest.mark.parametrize("line", ["info", "profile"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import platform
 
+from gemmsmith import platforms
 from gemmsmith.cli import machine
 from gemmsmith.cpu import hardware, targets
 from gemmsmith.jit import store
@@ -17,10 +18,10 @@ def run(options: argparse.Namespace) -> int:
     l1, l2 = hardware.caches()
     facts = {
         "Versions": ", ".join([*packages, f"Python {platform.python_version()}"]),
-        "CPU": machine.cpu_model(),
+        "CPU": platforms.cpu_model(),
         "Data caches": f"L1 {l1 >> 10} KiB, L2 {l2 >> 10} KiB",
         "Instruction sets": f"{', '.join(usable)} (using {targets.host().name})",
-        "Threads": f"{hardware.default_threads()} (usable cores: {hardware.usable_cores()})",
+        "Threads": f"{hardware.default_threads()} (usable cores: {platforms.usable_cores()})",
         "Cache folder": store.folder() or "none, because GEMMSMITH_CACHE_DIR is empty",
     }
     width = max(map(len, facts))

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from gemmsmith.cli import info, profile
+from gemmsmith import platforms
+from gemmsmith.cli import info, machine, profile
 from gemmsmith.cli.errors import CommandError, complain
 from gemmsmith.jit import store
 
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _SIGNALLED + signal.SIGINT
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
-        return _SIGNALLED + signal.SIGPIPE
+        return _SIGNALLED + platforms.SIGPIPE
     except (CommandError, MemoryError, OSError) as error:
         complain(str(error) or "out of memory")
         return _CANNOT_RUN
@@ -48,6 +49,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     operation = preview.parse_known_args(arguments)[0].operation
 
     parser = _Parser(prog="gemmsmith", description="Profile and inspect gemmsmith's kernels.")
+    version = f"gemmsmith {machine.version('gemmsmith')}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(required=True)
 
     profiling = commands.add_parser("profile", help="verify and time a sweep of problems")

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from gemmsmith import platforms
 from gemmsmith.cli import flags, limits, machine, results, roofline
 from gemmsmith.cli.conv import CONV
 from gemmsmith.cli.errors import CommandError, complain
@@ -91,7 +92,7 @@ def _sweep(operation: Operation, options: argparse.Namespace) -> list[Settings]:
 
 
 def _check_memory(sweep: Sequence[Settings], cases: Sequence[Case]) -> None:
-    available = machine.available_bytes()
+    available = platforms.available_bytes()
     for settings, case in zip(sweep, cases, strict=True):
         if case.peak_bytes > available:
             sizes = flags.describe({name: x for name, x in settings.items() if type(x) is int})
@@ -120,9 +121,9 @@ def _check_outputs(csv: Path | None, plot: Path | None) -> None:
 def _measure(
     sweep: Sequence[Settings], cases: Sequence[Case], rounds: int, csv: Csv | None
 ) -> list[Result]:
-    cores = {x["threads"]: min(x["threads"], hardware.usable_cores()) for x in sweep}
+    cores = {x["threads"]: min(x["threads"], platforms.usable_cores()) for x in sweep}
     table, found, measured = Table(sweep), [], {}
-    print(f"{machine.cpu_model()}, using {targets.host().name}", flush=True)
+    print(f"{platforms.cpu_model()}, using {targets.host().name}", flush=True)
 
     with progress_bar() as bar:
         for count in bar.track(sorted(set(cores.values())), description="Measuring limits"):

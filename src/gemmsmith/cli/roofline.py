@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gemmsmith.cli import machine
+from gemmsmith import platforms
 from gemmsmith.cli.errors import CommandError
 from gemmsmith.cli.flags import describe, varying
 from gemmsmith.cli.limits import peak_dtype
@@ -46,7 +46,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
 
     sweep = [result.settings for result in results]
     shared = {name: x for name, x in sweep[0].items() if name not in varying(sweep)}
-    figure.suptitle(f"Roofline on {machine.cpu_model()}")
+    figure.suptitle(f"Roofline on {platforms.cpu_model()}")
     axes.set_title(describe(shared), fontsize="small", color="0.35", wrap=True)
     axes.set(xlabel="Arithmetic intensity, FLOP per byte", ylabel="GFLOP/s")
     for axis in (axes.xaxis, axes.yaxis):

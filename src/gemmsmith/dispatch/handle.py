@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 import re
 import threading
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 from weakref import WeakSet
 
+from gemmsmith import platforms
 from gemmsmith.cpu import hardware, targets
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.protocol import MOST_THREADS
@@ -150,7 +150,7 @@ _default_threads = cache(hardware.default_threads)
 _handles: WeakSet[Handle] = WeakSet()
 _cap = MOST_THREADS
 _lock = threading.RLock()
-os.register_at_fork(
+platforms.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
 

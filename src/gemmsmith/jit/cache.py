@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 
+from gemmsmith import platforms
 from gemmsmith.ir import Module
 from gemmsmith.jit import compiler, loader, store
 
@@ -14,7 +14,9 @@ _texts: dict[Hashable, str] = {}
 
 lock = threading.RLock()
 """Held while LLVM works. A fork waits for it, so that no child inherits LLVM half way through."""
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+platforms.register_at_fork(
+    before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+)
 
 
 def addresses(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import stat
 import sys
 import threading
 from contextlib import suppress
@@ -14,6 +13,8 @@ from pathlib import Path
 
 import llvmlite
 import platformdirs
+
+from gemmsmith import platforms
 
 SIZE_LIMIT = 128 << 20
 _SUFFIX = ".kernel"
@@ -35,10 +36,10 @@ def read(description: str) -> bytes | None:
     if (path := _path(description)) is None:
         return None
     try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as f:
-            if not _is_private(os.fstat(f.fileno())):
+        with open(path, "rb", opener=platforms.open_without_blocking) as file:
+            if not platforms.is_private_file(path, os.fstat(file.fileno())):
                 return None
-            entry = f.read()
+            entry = file.read()
     except OSError:
         return None
     checksum, code = entry[:_DIGEST_SIZE], entry[_DIGEST_SIZE:]
@@ -73,8 +74,7 @@ def clear() -> int:
     for path in root.iterdir():
         if path.suffix == _SUFFIX and re.fullmatch(r"[0-9a-f]{64}|draft-\d+-\d+-\w{8}", path.stem):
             with suppress(FileNotFoundError):  # another process may be evicting
-                status = path.lstat()
-                if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
+                if platforms.is_own_file(path, path.lstat()):
                     path.unlink()
                     removed += 1
     return removed
@@ -101,11 +101,6 @@ def _generator_version() -> bytes:
 def _checksum(path: Path, code: bytes) -> bytes:
     """Covers the name too, so that one entry cannot stand in for another."""
     return hashlib.sha256(path.name.encode() + code).digest()
-
-
-def _is_private(status: os.stat_result) -> bool:
-    others_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid() and not others_write
 
 
 def _is_due_for_eviction(root: Path, size: int) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmsmith import ir
+from gemmsmith import ir, platforms
 from gemmsmith.cpu.codegen.atoms import Atom
 from gemmsmith.cpu.scans.planner import ScanConfig
 from gemmsmith.cpu.scans.stripes import scan_stripes
@@ -130,7 +130,7 @@ class _Cells:
             leave_if(turn.atomic_get() == number)
             spins.value += 1
             with when(spins.value > _SPINS):
-                ir.call("sched_yield", ir.I32)
+                ir.call(platforms.YIELD_FUNCTION, ir.I32)
                 self.worker.check_in(1 << 16)
         wide = ir.F64 if self.plan.sums.is_float else ir.I64
         with loop(lines) as line:

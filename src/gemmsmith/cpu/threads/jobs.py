@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gemmsmith import ir
+from gemmsmith import ir, platforms
 from gemmsmith.cpu.threads.protocol import COUNTER_BYTES, Entry, Job, Launch, Worker
 from gemmsmith.ir import I32, I64, PTR, Int, Pointer, Value, when
 
@@ -19,9 +18,7 @@ _SIGNAL_INTERVAL = 100_000_000
 
 def define(module: ir.Module) -> None:
     with ir.function(module, "clock", [], I64):
-        spec = ir.stack(2 * ir.WORD)
-        ir.call("clock_gettime", I32, ir.constant(time.CLOCK_MONOTONIC, I32), spec.address)
-        ir.leave(spec.load(I64) * 1_000_000_000 + (spec + ir.WORD).load(I64))
+        ir.leave(_nanoseconds())
 
     with ir.function(module, "check_signals", [PTR]) as (address,):
         _check_signals(Job(Pointer(address)))
@@ -54,7 +51,18 @@ def take_part(job: Job, place: Int) -> None:
 
 
 def this_thread() -> Value:
-    return ir.call("PyThread_get_thread_ident", I64)
+    unsigned_long = I64 if platforms.LONG_BITS == 64 else ir.U32
+    return ir.call("PyThread_get_thread_ident", unsigned_long).to(I64)
+
+
+def _nanoseconds() -> Value:
+    first = ir.stack(2 * ir.WORD)
+    if platforms.MONOTONIC_CLOCK is not None:
+        ir.call("clock_gettime", I32, ir.constant(platforms.MONOTONIC_CLOCK, I32), first.address)
+        return first.load(I64) * 1_000_000_000 + (first + ir.WORD).load(I64)
+    ir.call("QueryPerformanceCounter", I32, first.address)
+    ir.call("QueryPerformanceFrequency", I32, (first + ir.WORD).address)
+    return _scaled(first.load(I64), ir.as_value(1_000_000_000), (first + ir.WORD).load(I64))
 
 
 def _check_signals(job: Job) -> None:

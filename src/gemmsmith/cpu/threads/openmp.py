@@ -7,24 +7,22 @@ faster than competing with them for the same cores.
 from __future__ import annotations
 
 import ctypes
-import os
 import re
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
+from gemmsmith import platforms
 from gemmsmith.cpu.threads.protocol import OpenMP
 from gemmsmith.jit.loader import immortal
 
-_RUNTIME = re.compile(r"/\S.*/lib(?:gomp|iomp5|omp)\b[^/\n]*\.so[.\d]*$", re.MULTILINE)
-_FORKED_WITHOUT_EXEC = 0x40
+_RUNTIME = re.compile(r"/lib(?:gomp|iomp5|omp)\b[^/]*$")
 _PAUSE_SOFT = 1
 
 
 class Runtime:
     def __init__(self, path: str) -> None:
-        library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
+        library = platforms.loaded_library(path)
         parallel, number = (
             ctypes.cast(function, ctypes.c_void_p).value or 0
             for function in (library.GOMP_parallel, library.omp_get_thread_num)
@@ -43,12 +41,10 @@ _runtime = cache(Runtime)
 
 def find() -> Runtime | None:
     """The loaded runtime, PyTorch's for choice. None after a fork, which leaves it broken."""
+    paths = [path for path in platforms.loaded_libraries("omp") if _RUNTIME.search(path)]
+    if not paths or platforms.is_forked():
+        return None
     try:
-        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-        paths = _RUNTIME.findall("\n".join(line for line in maps.split("\n") if "omp" in line))
-        if not paths or flags & _FORKED_WITHOUT_EXEC:
-            return None
         return _runtime(max(paths, key=lambda path: "torch" in path))
-    except (OSError, AttributeError):  # not Linux, or a runtime from before OpenMP 5
+    except (OSError, AttributeError):  # no longer loaded, or a runtime from before OpenMP 5
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gemmsmith import ir
+from gemmsmith import ir, platforms
 from gemmsmith.cpu import targets
 from gemmsmith.cpu.threads import entry, openmp
 from gemmsmith.cpu.threads.protocol import MOST_THREADS, SEAT_BYTES, Launch, Pool, Seat
@@ -44,7 +43,7 @@ class ThreadPool:
         self.launch: Callable[..., bool] = _python_function(exports["launch"], self._words)
         self.layouts: Callable[[Any, Any], bytes] = _python_function(exports["layouts"], np.ndarray)
         self._forget_threads()
-        os.register_at_fork(before=self._before_fork, after_in_child=self._forget_threads)
+        platforms.register_at_fork(before=self._before_fork, after_in_child=self._forget_threads)
 
     def provide(self, threads: int) -> None:
         """See that this many threads can work at once, the caller among them."""

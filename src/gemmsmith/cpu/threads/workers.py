@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gemmsmith import ir
+from gemmsmith import ir, platforms
 from gemmsmith.cpu.threads import jobs
 from gemmsmith.cpu.threads.protocol import (
     ASLEEP,
@@ -96,7 +96,7 @@ def _wait(job: Job, is_over: Callable[[], Value]) -> None:
         _pause()
         spins.value += 1
         with when(spins.value > 1000):
-            ir.call("sched_yield", I32)
+            ir.call(platforms.YIELD_FUNCTION, I32)
             jobs.check_signals(job)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from gemmsmith.cuda import targets
 from gemmsmith.cuda.plan.calls import CallPlanner, can_pass_by_value
-from gemmsmith.cuda.plan.policy import scheduled
+from gemmsmith.cuda.plan.policy import fusion_policy
+from gemmsmith.cuda.plan.support import check_graph
 from gemmsmith.cuda.runtime.arrays import OURS, DeviceArray, Library, remainder_of
 from gemmsmith.cuda.runtime.devices import Device
 from gemmsmith.cuda.runtime.executable import Executable
@@ -22,6 +23,7 @@ from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.operands.panels import Panels
 from gemmsmith.schedule.orders import new_results
+from gemmsmith.schedule.passes import schedule
 
 Run = tuple["DeviceProgram", list[Any], Sequence[Any] | None]
 """A program, its inputs and the arrays of its `out`."""
@@ -84,9 +86,9 @@ class DeviceProgram:
         if not (outs or self.library.keeps_strides):
             self.layouts = [Layout.contiguous(x.buffer, x.dtype, x.shape) for x in self.layouts]
         packed = {node for node, x in zip(graph.inputs, arrays, strict=True) if type(x) is Panels}
-        self._schedule = scheduled(
-            graph, inputs, self.layouts, self._target, settings.is_uniform, packed
-        )
+        check_graph(graph)
+        policy = fusion_policy(self._target, settings.is_uniform, packed)
+        self._schedule = schedule(graph, inputs, self.layouts, policy)
         self.by_value = [
             position
             for position, array in enumerate(given[: len(arrays)])

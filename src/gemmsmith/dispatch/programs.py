@@ -13,6 +13,7 @@ import numpy as np
 from gemmsmith.cpu import hardware, kernels, self_check, targets
 from gemmsmith.cpu.launches import LaunchPlan
 from gemmsmith.cpu.plan import tuning
+from gemmsmith.cpu.plan.policy import fusion_policy
 from gemmsmith.cpu.plan.tuning import Tweak
 from gemmsmith.cpu.threads import pool
 from gemmsmith.dispatch.handle import Handle, Settings
@@ -25,10 +26,8 @@ from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.operands.arrays import Array
 from gemmsmith.operands.panels import Panels
-from gemmsmith.schedule.grouping import FusionPolicy
 from gemmsmith.schedule.orders import new_results
-from gemmsmith.schedule.packed_inputs import NeedsUnpacking
-from gemmsmith.schedule.scheduler import schedule
+from gemmsmith.schedule.passes import schedule
 from gemmsmith.schedule.steps import IndexCheck, Schedule
 
 Shortcut = tuple[Callable[..., bool], Array, Shape, DType, Plan]
@@ -212,14 +211,9 @@ def _schedule(
         results = [_layout(buffer, out) for buffer, out in enumerate(outs, len(arrays))]
     else:
         results = new_results(graph, inputs)
-    while True:
-        try:
-            steps = schedule(graph, inputs, results, FusionPolicy(settings.is_uniform))
-            return steps, list(readers.items()), results
-        except NeedsUnpacking as wanted:
-            buffer, array = wanted.buffer, arrays[wanted.buffer]
-            inputs[buffer] = Layout.contiguous(buffer, array.dtype, array.shape)
-            readers[buffer] = Panels.unpack
+    steps = schedule(graph, inputs, results, fusion_policy(settings.is_uniform))
+    readers |= dict.fromkeys(steps.unpacked, Panels.unpack)
+    return steps, list(readers.items()), results
 
 
 def _layout(buffer: int, array: Array) -> Layout:

@@ -66,22 +66,7 @@ class Schedule:
     steps: tuple[Step, ...]
     temporaries: int
     peak_bytes: int
-
-    @classmethod
-    def of(cls, works: Sequence[Work], pool: Sequence[Temporary], first: int) -> Schedule:
-        """`pool` holds the temporaries, whose numbers start at `first`."""
-        used = [_buffers(work) for work in works]
-        last_use = {buffer: i for i, buffers in enumerate(used) for buffer in buffers}
-        steps, peak = [], 0
-        live: dict[int, Temporary] = {}
-        for i, (work, buffers) in enumerate(zip(works, used, strict=True)):
-            created = {b: pool[b - first] for b in buffers if b >= first and b not in live}
-            live |= created
-            peak = max(peak, sum(temporary.nbytes for temporary in live.values()))
-            released = tuple(buffer for buffer in live if last_use[buffer] == i)
-            live = {buffer: live[buffer] for buffer in live if buffer not in released}
-            steps.append(Step(_renumbered(work, buffers), buffers, created, released))
-        return cls(tuple(steps), len(pool), peak)
+    unpacked: tuple[int, ...] = ()  # the packed inputs to hand over as plain contiguous arrays
 
     def can_overwrite(self, source: int, target: int) -> bool:
         """Whether one buffer may be the other: each element is read just before it is written."""
@@ -106,6 +91,25 @@ class Schedule:
                 return True
             written |= any(buffer in results for buffer in step.buffers)
         return False
+
+
+def assign_lifetimes(works: Sequence[Work], pool: Sequence[Temporary], first: int) -> Schedule:
+    """Pass: each temporary lives from the first step that uses it to the last.
+
+    `pool` holds the temporaries, whose buffer numbers start at `first`.
+    """
+    used = [_buffers(work) for work in works]
+    last_use = {buffer: i for i, buffers in enumerate(used) for buffer in buffers}
+    steps, peak = [], 0
+    live: dict[int, Temporary] = {}
+    for i, (work, buffers) in enumerate(zip(works, used, strict=True)):
+        created = {b: pool[b - first] for b in buffers if b >= first and b not in live}
+        live |= created
+        peak = max(peak, sum(temporary.nbytes for temporary in live.values()))
+        released = tuple(buffer for buffer in live if last_use[buffer] == i)
+        live = {buffer: live[buffer] for buffer in live if buffer not in released}
+        steps.append(Step(_renumbered(work, buffers), buffers, created, released))
+    return Schedule(tuple(steps), len(pool), peak)
 
 
 def _buffers(work: Work) -> tuple[int, ...]:

@@ -20,7 +20,6 @@ from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
 from gemmsmith.kernel.work import Grid
-from gemmsmith.schedule.grouping import Extents
 
 STAGES = 3
 """Of the large tile, they fill the 48 KiB that a block can have without asking."""
@@ -29,8 +28,8 @@ _SMALL, _LARGE = BlockTile(WarpTile(32, 32), 2, 2), BlockTile(WarpTile(64, 32), 
 _REDUCING = BlockTile(WarpTile(16, 64, lanes=8, across=8), down=2, across=2, repeats=4)
 
 # A warp's part of the tile is one stretch of every reduction, so no warp waits for another.
-WITH_PRODUCTS = Extents(_SMALL.warp.rows, *[_SMALL.warp.columns] * 3)
-STREAMING = Extents(_REDUCING.warp.rows * _REDUCING.repeats, *[_REDUCING.warp.columns] * 3)
+WITH_PRODUCTS = _SMALL.warp.rows, _SMALL.warp.columns
+STREAMING = _REDUCING.warp.rows * _REDUCING.repeats, _REDUCING.warp.columns
 
 _LONG_PROGRAM = 48
 """Of more instructions, an element-wise kernel has only one copy, to keep its compile short."""

@@ -1,49 +1,47 @@
-"""How a graph is cut into kernels for a GPU: what they can fuse, and when K is split."""
+"""The GPU's fusion policy: what one kernel can take, and when K is split."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
-from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
+from typing import NamedTuple
 
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, STAGE_DEPTH, WARP_ROWS
 from gemmsmith.cuda.plan import ampere, costs
 from gemmsmith.cuda.plan.costs import Workload
-from gemmsmith.cuda.plan.support import check_graph
 from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
 from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.elementwise import combine, convert
 from gemmsmith.graph.nodes import Node, constant, in_order, node, value_of, with_args
 from gemmsmith.graph.rounding import is_rounded
-from gemmsmith.graph.trace import Graph
-from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.operators import APPROXIMATE, APPROXIMATIONS, GATES, UNBOUNDED
-from gemmsmith.schedule.grouping import Extents, FusionPolicy
-from gemmsmith.schedule.scheduler import schedule
-from gemmsmith.schedule.splitting import for_threads
-from gemmsmith.schedule.steps import Schedule
+from gemmsmith.kernel.problem import ReductionSplits
+from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
+from gemmsmith.schedule.policy import FusionPolicy
+from gemmsmith.schedule.split_k import even_slices
 
 _SMALL_WEIGHT = 1 << 20
 """A few blocks read so many values of B sooner than a second kernel would finish the rows."""
 
 
-def scheduled(
-    graph: Graph,
-    inputs: Sequence[Layout],
-    results: Sequence[Layout],
-    target: Target,
-    is_uniform: bool,
-    packed: Container[Node] = (),
-) -> Schedule:
-    """A product by a `packed` input is never split unasked, so a row's bits are always the same."""
-    check_graph(graph)
+class _Extents(NamedTuple):
+    """How much of a reduction a kernel covers. It finishes only those of rows that it holds."""
 
-    def slices(product: Node, is_packed: bool, may_choose: bool) -> Sequence[int]:
-        may_choose &= product.args[1] not in packed
+    rows: int  # in each split of a reduction down the columns
+    columns: int  # in each split of a reduction along the rows
+    whole_row: int  # the longest row that it holds, so that work on every column can follow
+    reduced_row: int  # the longest row that is worth holding only to finish its reduction
+
+
+def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()) -> FusionPolicy:
+    """K is split unasked unless `is_uniform`, or B is one of the inputs that the user `packed`."""
+
+    def k_slices(product: Node, is_packed: bool) -> Sequence[int]:
+        may_choose = not (is_uniform or is_packed or product.args[1] in packed)
         if is_uniform or not _suits_wgmma(product, target):
-            return for_threads(product, is_packed, may_choose)
+            return even_slices(product, is_packed, may_choose)
         *batch, rows, columns = product.shape
         depth = product.args[0].shape[-1]
         steps, count = -(-depth // STAGE_DEPTH), product.detail.split_k
@@ -52,11 +50,24 @@ def scheduled(
         each = -(-steps // (count or 1)) * STAGE_DEPTH
         return [*range(each, depth, each), depth]
 
-    # A thread's accumulators then take at most 128 of its registers.
-    limits = {"most_products": 4, "most_sum_bytes": 16}
-    extents = partial(_extents, target=target, is_uniform=is_uniform)
-    policy = FusionPolicy(is_uniform, **limits, extents=extents, slices=slices)
-    return schedule(_quickened(graph), inputs, results, policy)
+    def rules(seeds: Sequence[Node], columns: int) -> FusionRules:
+        longest = _extents(seeds, target, is_uniform).whole_row
+        return FusionRules(scans=False, finishes_rows=columns <= longest)
+
+    def split_reductions(group: FusionGroup, _: bool) -> tuple[FusionGroup, ReductionSplits]:
+        extents = _extents(group.seeds, target, is_uniform)
+        if group.reduced and group.domain[-1] > extents.reduced_row and not group.needs_whole_rows:
+            group = group.regrown(finishes_rows=False)
+        return group, ReductionSplits(extents.rows, None if group.reduced else extents.columns)
+
+    return FusionPolicy(
+        rewrite=_approximate_narrow_results,
+        k_slices=k_slices,
+        max_products=4,
+        max_accumulator_bytes=16,  # a thread's accumulators then take at most 128 registers
+        rules=rules,
+        split_reductions=split_reductions,
+    )
 
 
 def _suits_wgmma(product: Node, target: Target) -> bool:
@@ -80,18 +91,18 @@ def _suits_wgmma(product: Node, target: Target) -> bool:
     )
 
 
-def _extents(seeds: Sequence[Node], target: Target, is_uniform: bool) -> Extents:
+def _extents(seeds: Sequence[Node], target: Target, is_uniform: bool) -> _Extents:
     first = seeds[0]
-    if first.op != "matmul" or first.detail.is_depthwise:
-        return ampere.STREAMING
-    if is_uniform or not all(_suits_wgmma(seed, target) for seed in seeds):
-        return ampere.WITH_PRODUCTS
+    is_streaming = first.op != "matmul" or first.detail.is_depthwise
+    if is_streaming or is_uniform or not all(_suits_wgmma(seed, target) for seed in seeds):
+        rows, columns = ampere.STREAMING if is_streaming else ampere.WITH_PRODUCTS
+        return _Extents(rows, columns, whole_row=columns, reduced_row=columns)
     widest = costs.widest(len(seeds))
     largest = max(size for size in range(1, LARGEST_CLUSTER + 1) if target.room_for(size))
     keeps_all_busy = first.size >= SLAB_ROWS * widest * target.room_for(1) // 4
     is_small = max(first.shape[-2:]) * first.args[0].shape[-1] <= _SMALL_WEIGHT
     longest = widest * largest if keeps_all_busy or is_small else 0
-    return Extents(WARP_ROWS, costs.SPLIT_COLUMNS, whole_row=longest, reduced_row=widest)
+    return _Extents(WARP_ROWS, costs.SPLIT_COLUMNS, whole_row=longest, reduced_row=widest)
 
 
 @lru_cache(maxsize=1024)
@@ -122,11 +133,11 @@ def _best_split(matrices: int, rows: int, columns: int, steps: int, target: Targ
     return min(sorted(count for count in counts if 1 <= count <= steps // 4), key=seconds)
 
 
-def _quickened(graph: Graph) -> Graph:
-    """With the hardware's quick functions wherever only narrow floats are made of their values."""
-    precise = set(in_order(x for x in graph.results if not dtypes.is_narrow(x.dtype)))
+def _approximate_narrow_results(roots: Sequence[Node]) -> list[Node]:
+    """Use the hardware's approximate functions for values that only reach narrow floats."""
+    precise = set(in_order(x for x in roots if not dtypes.is_narrow(x.dtype)))
     rebuilt: dict[Node, Node] = {}
-    for old in in_order(graph.results):
+    for old in in_order(roots):
         new = with_args(old, [rebuilt[arg] for arg in old.args])
         is_single = dtypes.carried(old.dtype) == dtypes.FLOAT32
         if old.op in APPROXIMATIONS and is_single and old not in precise:
@@ -140,7 +151,7 @@ def _quickened(graph: Graph) -> Graph:
             ]
             new = convert(combine("divide", single, dtypes.FLOAT32), new.dtype)
         rebuilt[old] = new
-    return replace(graph, results=tuple(rebuilt[result] for result in graph.results))
+    return [rebuilt[root] for root in roots]
 
 
 def _undoes_a_bound(x: Node) -> bool:

@@ -22,9 +22,7 @@ class _Flat(NamedTuple):
     axes: Axes
 
 
-def with_products_for_convolutions(
-    roots: Sequence[Node], inputs: Mapping[Node, Layout]
-) -> list[Node]:
+def lower_convolutions(roots: Sequence[Node], inputs: Mapping[Node, Layout]) -> list[Node]:
     order = in_order(roots)
     if all(old.op != "conv" for old in order):
         return list(roots)

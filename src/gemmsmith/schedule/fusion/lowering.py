@@ -1,4 +1,4 @@
-"""Writes a cluster of nodes out as a kernel's problem."""
+"""Writes a group of nodes out as a kernel's problem."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from gemmsmith.kernel.patches import Windows
 from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term
 from gemmsmith.kernel.program import SCANS, Instruction
 from gemmsmith.kernel.views import View
-from gemmsmith.schedule import coded
-from gemmsmith.schedule.fusion import FusionGroup, argument_axes, axes_of, is_inlined
-from gemmsmith.schedule.staging import Width, staged
+from gemmsmith.schedule.fusion import quantized
+from gemmsmith.schedule.fusion.group import FusionGroup, argument_axes, axes_of, is_inlined
+from gemmsmith.schedule.fusion.stages import Width, staged
 
 _FAR = 1 << 12
 """Stands for the stride between rows that have none."""
@@ -39,10 +39,10 @@ class Lowering:
     """
 
     def __init__(
-        self, cluster: FusionGroup, stored: Container[Node], place: Callable[[Node], Layout]
+        self, group: FusionGroup, stored: Container[Node], place: Callable[[Node], Layout]
     ) -> None:
         self.products: list[Node] = []
-        self._cluster = cluster
+        self._group = group
         self._stored = stored
         self._place = place
         self._terms: list[Term] = []
@@ -60,8 +60,8 @@ class Lowering:
         partials: Sequence[Partial],
         splits: ReductionSplits,
     ) -> Problem:
-        cluster = self._cluster
-        roots = [(node, cluster.members[node]) for node, _ in outputs]
+        group = self._group
+        roots = [(node, group.members[node]) for node, _ in outputs]
         roots += [use for reduction, _ in partials for use in self._sources(reduction)]
         self.products = [node for node in self._order(roots) if self._is_own(node, "matmul")]
         for product in self.products:
@@ -78,27 +78,27 @@ class Lowering:
         slices = max([1, *(product.detail.split_k or 1 for product in self.products)])
         work = tuple(self._terms), views, program, states, splits, self._cut, slices
         is_depthwise = any(product.detail.is_depthwise for product in self.products)
-        return Problem(cluster.domain, dtype, *work, is_depthwise=is_depthwise)
+        return Problem(group.domain, dtype, *work, is_depthwise=is_depthwise)
 
     def _is_own(self, node: Node, *ops: str) -> bool:
-        return node.op in ops and node in self._cluster.members
+        return node.op in ops and node in self._group.members
 
     def _is_leaf(self, node: Node) -> bool:
-        is_own = self._is_own(node, "reduce", "slice") or node in self._cluster.reduced
+        is_own = self._is_own(node, "reduce", "slice") or node in self._group.reduced
         return node in self._stored or not (is_inlined(node) or is_own)
 
     def _is_coded(self, node: Node) -> bool:
-        return node.op in coded.CODED and node not in self._stored and self._is_leaf(node)
+        return node.op in quantized.CODED and node not in self._stored and self._is_leaf(node)
 
     def _order(self, roots: Sequence[tuple[Node, Axes]]) -> list[Node]:
         return in_order([node for node, _ in roots], stop=self._is_leaf)
 
     def _arguments(self, node: Node, axes: Axes) -> list[tuple[Node, Axes]]:
-        column_axis = self._cluster.column_axis
+        column_axis = self._group.column_axis
         return [(arg, argument_axes(node, axes, arg, column_axis)) for arg in node.args]
 
     def _sources(self, reduction: Node) -> list[tuple[Node, Axes]]:
-        along = self._cluster.partial[reduction]
+        along = self._group.partial[reduction]
         return [(arg, axes_of(arg.shape, along)) for arg in reduction.args]
 
     def _needed(self, roots: Sequence[tuple[Node, Axes]]) -> list[tuple[Node, Axes]]:
@@ -107,9 +107,9 @@ class Lowering:
             if node.op in ("total", "repeat") and node not in self._stored:
                 self._place(node.args[0])
             elif self._is_coded(node):
-                for source in coded.sources(node):
+                for source in quantized.sources(node):
                     self._place(source)
-            elif self._is_leaf(node) and node not in self._cluster.members and not _is_number(node):
+            elif self._is_leaf(node) and node not in self._group.members and not _is_number(node):
                 self._place(node)  # its kernel may store more of what is needed here
         order = self._order(roots)
         uses: dict[Node, dict[Axes, None]] = defaultdict(dict)
@@ -136,8 +136,8 @@ class Lowering:
             return self._scan(node, self._position(*arguments[0]))
         if node.op == "slice":
             ((source, along),) = arguments
-            start, step = node.detail[along.index(self._cluster.column_axis)]
-            step *= self._cluster.width(node) > 1
+            start, step = node.detail[along.index(self._group.column_axis)]
+            step *= self._group.width(node) > 1
             reduction = self._flat[self._positions[source, along]].inputs
             detail = source.detail.field, start, step
             return self._emit("field", node.dtype, *reduction, detail=detail)
@@ -156,15 +156,15 @@ class Lowering:
         if node.op == "repeat" and node not in self._stored and self._follows_groups(node, axes):
             values, axis = self._place(node.args[0]), node.detail
             self._views.append(self._by_group(values, axis, axes))
-        elif self._is_coded(node) and coded.can_view(axes, len(self._cluster.domain)):
-            self._views.append(coded.view_of(node, axes, self._locate))
+        elif self._is_coded(node) and quantized.can_view(axes, len(self._group.domain)):
+            self._views.append(quantized.view_of(node, axes, self._locate))
         else:
             self._views.append(self._locate(node, axes))
         return self._emit("load", node.dtype, detail=len(self._views) - 1)
 
     def _follows_groups(self, repeat: Node, axes: Axes) -> bool:
         """Whether this kernel's rows are, or can now be, cut into the same groups."""
-        domain, axis = self._cluster.domain, repeat.detail
+        domain, axis = self._group.domain, repeat.detail
         if repeat.shape[axis] != domain[-2] or axes[axis] not in (None, len(domain) - 2):
             return False
         cut = self._cut_by("rows", repeat.args[1])
@@ -203,8 +203,8 @@ class Lowering:
 
     def _add_partial(self, partial: Partial) -> None:
         node, fields = partial
-        along, sources = self._cluster.partial[node], self._sources(node)
-        if along[node.detail.axis] == self._cluster.column_axis:
+        along, sources = self._group.partial[node], self._sources(node)
+        if along[node.detail.axis] == self._group.column_axis:
             for field, layout in zip(fields_of(node), fields, strict=True):
                 self._store([self._field(field, sources)], layout, along, node.detail.size)
             return
@@ -216,14 +216,14 @@ class Lowering:
 
     def _store_all(self, outputs: Sequence[tuple[Node, Layout]]) -> None:
         """The two planes of an interleaved complex result go in one store."""
-        members = self._cluster.members
+        members = self._group.members
         waiting = {(layout, members[node]): node for node, layout in outputs}
         for layout, axes in sorted(waiting, key=lambda place: place[0].offset):
             if (node := waiting.pop((layout, axes), None)) is not None:
                 beside = replace(layout, offset=layout.offset + layout.dtype.itemsize)
                 planes = [node, waiting.pop((beside, axes), None)]
                 values = [self._position(plane, axes) for plane in planes if plane]
-                self._store(values, layout, axes, self._cluster.width(node))
+                self._store(values, layout, axes, self._group.width(node))
 
     def _store(self, values: Sequence[int], layout: Layout, axes: Axes, width: int) -> None:
         self._views.append(self._over_domain(layout, axes))
@@ -231,7 +231,7 @@ class Lowering:
         self._widths[position] = self._width(width)
 
     def _width(self, width: int) -> Width:
-        return None if width == self._cluster.domain[-1] else _size(width)
+        return None if width == self._group.domain[-1] else _size(width)
 
     def _position(self, node: Node, axes: Axes) -> int:
         """Each use of a number is its own parameter: two that are equal now may differ later."""
@@ -250,23 +250,25 @@ class Lowering:
         if ends:
             self._cut = self._cut_by(product.detail.cut, ends[0])
         a, b = self._operand(left), self._operand(right, by_group=product.detail.cut == "rows")
-        if self._cluster.order[-1] != self._cluster.column_axis:
+        if self._group.is_transposed:
             a, b = b.T, a.T
         plane = len(self._terms)
         self._terms.append(Term(a, b, left.shape[-1]))
         position = self._emit("accumulator", product.dtype, detail=plane)
-        self._positions[product, self._cluster.members[product]] = position
+        self._positions[product, self._group.members[product]] = position
 
     def _operand(self, node: Node, *, by_group: bool = False) -> View:
         def locate(array: Node, axes: Axes) -> View:
             layout = self._place(array)
             return self._by_group(layout, 0, axes) if by_group else self._over_domain(layout, axes)
 
-        ndim = len(self._cluster.domain)
+        ndim = len(self._group.domain)
         axes = (*axes_of(node.shape, range(ndim - node.ndim, ndim))[:-2], ndim - 2, ndim - 1)
         if node.op == "patches":
             return self._patches(node, axes)
-        return coded.view_of(node, axes, locate) if node.op == "dequantize" else locate(node, axes)
+        return (
+            quantized.view_of(node, axes, locate) if node.op == "dequantize" else locate(node, axes)
+        )
 
     def _patches(self, node: Node, axes: Axes) -> View:
         (_, groups, _, batch, is_transposed), image = node.detail, self._place(node.args[0])
@@ -282,7 +284,7 @@ class Lowering:
         return self._over_domain(self._place(node), axes)
 
     def _over_domain(self, layout: Layout, axes: Axes) -> View:
-        strides = layout.strides_over(axes, len(self._cluster.domain))
+        strides = layout.strides_over(axes, len(self._group.domain))
         return replace(View.of(layout), strides=strides)
 
 

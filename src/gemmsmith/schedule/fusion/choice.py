@@ -2,50 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.nodes import Node, in_order
-from gemmsmith.graph.states import ROUNDING, SELECTIONS
+from gemmsmith.graph.states import SELECTIONS
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import ReductionSplits
-from gemmsmith.schedule.fusion import FusionGroup, Rules, frame, is_inlined
-from gemmsmith.schedule.splitting import Slicer, for_threads
-
-LONGEST_WHOLE_ROW = 1 << 18
-"""A strip of rows this long takes 6 MiB of each thread's scratch."""
-
-_MOST_PARTS = 64
-_PARTIAL_BYTES = 16 << 20
-
-
-class Extents(NamedTuple):
-    """For kernels whose reductions have splits of fixed lengths, as a GPU's do.
-
-    They only begin a reduction, unless its rows are short enough for them to hold whole.
-    """
-
-    rows: int
-    columns: int
-    whole_row: int = 0  # the longest that they hold, for work that returns to the columns
-    reduced_row: int = 0  # the longest that they hold only to finish its reduction
-
-
-class FusionPolicy(NamedTuple):
-    """What a back end's kernels can take. The defaults are the CPU's.
-
-    Nine products serve "bf16x9". More would crowd each other in L2.
-    """
-
-    is_uniform: bool = False  # no product is split, unless that was asked for
-    most_products: int = 9
-    most_sum_bytes: int = 72  # for each element of the result
-    extents: Callable[[Sequence[Node]], Extents] | None = None  # of the kernel for some seeds
-    slices: Slicer = for_threads
+from gemmsmith.schedule.fusion.group import FusionGroup, frame, is_inlined
+from gemmsmith.schedule.policy import FusionPolicy
 
 
 def next_group(
@@ -64,31 +31,13 @@ def next_group(
     is_packed = any(seed.op == "matmul" and seed.args[1] in packed for seed in seeds)
     # A plain reduction that feeds some other kernel should leave it the work on whole arrays.
     is_ahead = goals[0].op == seeds[0].op == "reduce"
-    extents = policy.extents and policy.extents(seeds)
     options = []
-    for last_two in _orientations(seeds, stored):
-        columns = frame(seeds[0])[last_two[1]]
-        rules = Rules(taken, returns_to_columns=not is_ahead and columns <= LONGEST_WHOLE_ROW)
-        if extents:
-            rules = replace(rules, follows_reductions=columns <= extents.whole_row, scans=False)
-        options.append(FusionGroup.grown(seeds, last_two, nodes, rules))
-    cluster = _best(options, is_packed)
-
-    def regrown(rules: Rules) -> FusionGroup:
-        return FusionGroup.grown(seeds, (cluster.order[-2], cluster.order[-1]), nodes, rules)
-
-    if extents:
-        is_long = cluster.domain[-1] > extents.reduced_row
-        if cluster.reduced and is_long and not cluster.needs_whole_rows:
-            cluster = regrown(replace(cluster.rules, follows_reductions=False))
-        return cluster, ReductionSplits(extents.rows, None if cluster.reduced else extents.columns)
-
-    stretch = None if cluster.needs_whole_rows else _column_stretch(cluster, is_packed)
-    if stretch:
-        cluster = regrown(replace(cluster.rules, follows_reductions=False))
-    elif cluster.needs_whole_rows and _is_one_long_strip(cluster, seeds[0]):
-        cluster = regrown(replace(cluster.rules, reduces=False))
-    return cluster, ReductionSplits(_row_stretch(cluster), stretch)
+    for orientation in _orientations(seeds, stored):
+        rules = policy.rules(seeds, frame(seeds[0])[orientation[1]])
+        if is_ahead:
+            rules = replace(rules, holds_whole_rows=False)
+        options.append(FusionGroup(seeds, orientation, nodes, taken, rules))
+    return policy.split_reductions(_best(options, is_packed), is_packed)
 
 
 def _seeds(
@@ -123,7 +72,9 @@ def _seeds(
             }
             if len(kinds) == 1 and not any(product in products[node] for node in chosen):
                 chosen.append(product)
-        most = min(policy.most_products, policy.most_sum_bytes // carried(chosen[0].dtype).itemsize)
+        most = min(
+            policy.max_products, policy.max_accumulator_bytes // carried(chosen[0].dtype).itemsize
+        )
         return [node for node in products if node in chosen[:most]]
 
     first = next((node for node in reachable if node.op == "reduce"), None)
@@ -188,8 +139,8 @@ def _best(options: Sequence[FusionGroup], is_packed: bool) -> FusionGroup:
     """The natural orientation, unless the other has reductions to gain."""
     natural, transposed = options[0], options[-1]
 
-    def reductions(cluster: FusionGroup) -> set[Node]:
-        return {node for node in (*cluster.members, *cluster.partial) if node.op == "reduce"}
+    def reductions(group: FusionGroup) -> set[Node]:
+        return {node for node in (*group.members, *group.partial) if node.op == "reduce"}
 
     if reductions(transposed) > reductions(natural):
         return transposed
@@ -199,39 +150,3 @@ def _best(options: Sequence[FusionGroup], is_packed: bool) -> FusionGroup:
     return (
         transposed if transposed.reduced and (is_thin or transposed.needs_whole_rows) else natural
     )
-
-
-def _is_one_long_strip(cluster: FusionGroup, seed: Node) -> bool:
-    """A few long rows are better multiplied by all threads, and then reduced by one."""
-    *rows, columns = cluster.domain
-    depth = seed.args[0].shape[-1] if seed.op == "matmul" else 0
-    return math.prod(rows) <= 6 and columns * depth >= 1 << 20
-
-
-def _column_stretch(cluster: FusionGroup, is_packed: bool) -> int | None:
-    """With few rows, threads have to share each row's reductions."""
-    details = [node.detail for node in cluster.reduced if node.op == "reduce"]
-    if not details or any(detail.block for detail in details):
-        return None
-    *outer, columns = cluster.domain
-    rows, kept = max(math.prod(outer), 1), max(detail.size for detail in details)
-    parts = min(4096 // rows, _MOST_PARTS, _PARTIAL_BYTES // (16 * rows * kept))
-    if is_packed and any(detail.kind in ROUNDING for detail in details):
-        parts = 8  # whatever the number of rows, so that a row's bits do not depend on it
-    return _stretch(columns, parts, max(4096, 64 * kept), 512)
-
-
-def _row_stretch(cluster: FusionGroup) -> int | None:
-    if not (down := cluster.down_columns):
-        return None
-    if block := down[0].detail.block:
-        return int(block)
-    state_bytes = max(sum(8 * node.size for node in down), 1)
-    parts = min(_MOST_PARTS, _PARTIAL_BYTES // state_bytes)
-    return _stretch(cluster.domain[-2], parts, 256, 24) or cluster.domain[-2]
-
-
-def _stretch(length: int, most_parts: int, shortest: int, unit: int) -> int | None:
-    """The length of equal parts, in units that every tile divides. None for a single part."""
-    parts = min(most_parts, length // shortest)
-    return -(-length // (parts * unit)) * unit if parts > 1 else None

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from gemmsmith.graph.nodes import Node, Shape, in_order, node, with_args
-from gemmsmith.schedule.fusion import is_inlined
+from gemmsmith.schedule.fusion.group import is_inlined
 
 
 class _Part(NamedTuple):
@@ -17,10 +17,10 @@ class _Part(NamedTuple):
     steps: tuple[tuple[int, int], ...]
 
 
-def narrowed(results: Sequence[Node], packed: Container[Node]) -> list[Node]:
+def push_down_slices(roots: Sequence[Node], packed: Container[Node]) -> list[Node]:
     """A node shrinks only if all its readers want one part, so that no value is computed twice."""
-    order = in_order(results)
-    wanted: dict[Node, set[_Part | None]] = defaultdict(set, {root: {None} for root in results})
+    order = in_order(roots)
+    wanted: dict[Node, set[_Part | None]] = defaultdict(set, {root: {None} for root in roots})
     computed: dict[Node, _Part | None] = {}
     reads: dict[Node, list[_Part | None]] = {}
     for old in reversed(order):
@@ -44,7 +44,7 @@ def narrowed(results: Sequence[Node], packed: Container[Node]) -> list[Node]:
             new[old] = node(old.op, args, part.shape, old.dtype, old.detail)
         else:
             new[old] = with_args(old, args)
-    return [new[root] for root in results]
+    return [new[root] for root in roots]
 
 
 def _shrunk(

@@ -9,29 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import VIEWS, Node, in_order
-
-MOST_DEPTH = 4096
-"""The longest chain of products, convolutions, reductions and scans that a function may have."""
 
 _LARGEST_PART = 1024
 _DEEPEST_PART = 48
 
 _READ_IN_PLACE = ("input", "constant", "dequantize", "patches", "spread", "repeat")
 """These need no memory of their own, so their arguments are what a part must leave behind."""
-
-
-def check_depth(results: Iterable[Node]) -> None:
-    depths: dict[Node, int] = {}
-    for node in in_order(results):
-        before = max((depths[arg] for arg in node.args), default=0)
-        depths[node] = before + (node.op in ("matmul", "conv", "reduce", "scan"))
-        if depths[node] > MOST_DEPTH:
-            raise refusal(
-                f"a chain of more than {MOST_DEPTH:,} products, convolutions, reductions and scans",
-                "A Python loop is unrolled. Fuse its body, and call that in the loop.",
-            )
 
 
 def outputs_of_parts(goals: Iterable[Node]) -> Iterator[list[Node]]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from gemmsmith.graph.nodes import Node
 from gemmsmith.kernel.layout import Axes
 from gemmsmith.kernel.views import View
-from gemmsmith.schedule.fusion import axes_of
+from gemmsmith.schedule.fusion.group import axes_of
 
 CODED = ("dequantize", "spread")
 

@@ -8,7 +8,7 @@ domain or for each of its rows.
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gemmsmith.graph.nodes import Node, Shape
 from gemmsmith.graph.states import SELECTIONS
@@ -16,55 +16,55 @@ from gemmsmith.kernel.layout import Axes
 
 
 @dataclass(frozen=True)
-class Rules:
-    """What may join a cluster."""
+class FusionRules:
+    """What a kernel can do besides element-wise work."""
 
-    excluded: Container[Node]
     reduces: bool = True
     scans: bool = True
-    follows_reductions: bool = True  # otherwise, row reductions are left for a later kernel to end
-    returns_to_columns: bool = True  # work on every column may follow a row reduction
+    finishes_rows: bool = True  # otherwise it begins row reductions, and a later kernel ends them
+    holds_whole_rows: bool = True  # so that work on every column can follow a row reduction
 
 
 @dataclass
 class FusionGroup:
-    """Nodes that one kernel computes.
+    """The nodes that one kernel computes. Constructing it grows it from the seeds."""
 
-    `order` lists the axes of the seeds' frame in the order that the domain has them.
-    """
+    seeds: Sequence[Node]
+    orientation: tuple[int, int]  # which axes of the seeds' `frame` are the rows and the columns
+    candidates: Sequence[Node]  # all that remains to compute, each after its arguments
+    excluded: Container[Node]  # the candidates that belong to another kernel
+    rules: FusionRules
 
-    domain: Shape
-    order: tuple[int, ...]
-    rules: Rules
-    members: dict[Node, Axes] = field(default_factory=dict)
-    partial: dict[Node, Axes] = field(default_factory=dict)  # reductions that it only begins
-    reduced: set[Node] = field(default_factory=set)  # members that wait for the end of their row
-    downstream: set[Node] = field(default_factory=set)  # all that depends on the seeds
+    members: dict[Node, Axes] = field(init=False, default_factory=dict)
+    partial: dict[Node, Axes] = field(init=False, default_factory=dict)  # reductions only begun
+    reduced: set[Node] = field(init=False, default_factory=set)  # members that need a row's end
+    downstream: set[Node] = field(init=False, default_factory=set)  # all that needs the seeds
 
-    @classmethod
-    def grown(
-        cls,
-        seeds: Sequence[Node],
-        last_two: tuple[int, int],
-        nodes: Sequence[Node],
-        rules: Rules,
-    ) -> FusionGroup:
-        """`last_two` picks the axes for rows and columns from the seeds' `frame`."""
-        shape = frame(seeds[0])
-        order = (*(axis for axis in range(len(shape)) if axis not in last_two), *last_two)
-        cluster = cls(tuple(shape[axis] for axis in order), order, rules, downstream=set(seeds))
-        for seed in seeds:
-            along = cluster.domain_axes(seed.ndim)
+    def __post_init__(self) -> None:
+        shape = frame(self.seeds[0])
+        batch = (axis for axis in range(len(shape)) if axis not in self.orientation)
+        self._order = (*batch, *self.orientation)
+        self.domain = tuple(shape[axis] for axis in self._order)
+        self.downstream.update(self.seeds)
+        for seed in self.seeds:
+            along = [self._order.index(axis) for axis in range(len(shape) - seed.ndim, len(shape))]
             if seed.op == "reduce":
-                cluster._add_reduction(seed, axes_of(seed.args[0].shape, along))
+                self._add_reduction(seed, axes_of(seed.args[0].shape, along))
             else:
-                cluster.members[seed] = axes_of(seed.shape, along)
-        for node in nodes:
-            if not cluster.downstream.isdisjoint(node.args):
-                cluster.downstream.add(node)
-                if node not in rules.excluded:
-                    cluster._try_to_add(node)
-        return cluster
+                self.members[seed] = axes_of(seed.shape, along)
+        for node in self.candidates:
+            if not self.downstream.isdisjoint(node.args):
+                self.downstream.add(node)
+                if node not in self.excluded:
+                    self._try_to_add(node)
+
+    def regrown(self, **changed_rules: bool) -> FusionGroup:
+        """The group that the same seeds give under other rules."""
+        return replace(self, rules=replace(self.rules, **changed_rules))
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.orientation[1] != self.column_axis
 
     @property
     def column_axis(self) -> int:
@@ -75,10 +75,6 @@ class FusionGroup:
         """The reductions whose states have a value for each column."""
         partial = self.partial.items()
         return [node for node, axes in partial if axes[node.detail.axis] != self.column_axis]
-
-    def domain_axes(self, ndim: int) -> list[int]:
-        """Where the domain has each of the last `ndim` axes of the frame."""
-        return [self.order.index(axis) for axis in range(len(self.order) - ndim, len(self.order))]
 
     def width(self, node: Node) -> int:
         """How many values a member has in each row."""
@@ -124,7 +120,7 @@ class FusionGroup:
             return
         is_wide = self._width_along(node.shape, axes) == self.domain[-1]
         if self._waits(node):
-            if is_wide and not self.rules.returns_to_columns:
+            if is_wide and not self.rules.holds_whole_rows:
                 return
             self.reduced.add(node)
         self.members[node] = axes
@@ -133,7 +129,7 @@ class FusionGroup:
         """An epilogue can scan its rows, if it has them whole."""
         how, rules, (x, *_) = node.detail, self.rules, node.args
         is_plain = how.size == self.domain[-1] and not how.totals and how.method != "matmul"
-        is_allowed = rules.reduces and rules.follows_reductions and rules.returns_to_columns
+        is_allowed = rules.reduces and rules.finishes_rows and rules.holds_whole_rows
         is_along_rows = is_plain and self.members[x][how.axis] == self.column_axis
         if is_along_rows and is_allowed and rules.scans:
             self.members[node] = self.members[x]
@@ -144,9 +140,9 @@ class FusionGroup:
         kind, axis, *_ = node.detail
         is_wide = self._width_along(node.args[0].shape, source) == self.domain[-1]
         if source[axis] == self.column_axis:
-            if not self.rules.follows_reductions:
+            if not self.rules.finishes_rows:
                 self.partial[node] = source
-            elif self.rules.returns_to_columns or not (is_wide and self._waits(node)):
+            elif self.rules.holds_whole_rows or not (is_wide and self._waits(node)):
                 self.members[node] = axes_of(node.shape, source)
                 self.reduced.add(node)
         elif source[axis] == self.column_axis - 1 and is_wide and kind not in SELECTIONS:

@@ -4,73 +4,38 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gemmsmith.graph import states
 from gemmsmith.graph.dtypes import DType, carried
 from gemmsmith.graph.nodes import VIEWS, Node, Shape, constant, in_order, substituted
-from gemmsmith.graph.planes import Planes, split
 from gemmsmith.graph.rounding import is_rounded
-from gemmsmith.graph.trace import Graph
 from gemmsmith.graph.views import broadcast_to
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.problem import Problem, ReductionSplits
 from gemmsmith.kernel.scans import ScanProblem
-from gemmsmith.schedule.feature_maps import with_products_for_convolutions
-from gemmsmith.schedule.fusion import FusionGroup, is_inlined
-from gemmsmith.schedule.grouping import FusionPolicy, next_group, reach
-from gemmsmith.schedule.lowering import Lowering, Partial
-from gemmsmith.schedule.narrowing import narrowed
-from gemmsmith.schedule.operands import with_best_operands
-from gemmsmith.schedule.packed_inputs import (
-    NeedsUnpacking,
-    PackedInputs,
-    check_depth_cuts,
-    unpacked,
-)
-from gemmsmith.schedule.parts import check_depth, outputs_of_parts
-from gemmsmith.schedule.splitting import split_deep_products
-from gemmsmith.schedule.steps import IndexCheck, Schedule, Temporary, Work
+from gemmsmith.schedule.fusion.choice import next_group, reach
+from gemmsmith.schedule.fusion.chunks import outputs_of_parts
+from gemmsmith.schedule.fusion.group import FusionGroup, is_inlined
+from gemmsmith.schedule.fusion.lowering import Lowering, Partial
+from gemmsmith.schedule.packed_inputs import PackedInputs, unpacked
+from gemmsmith.schedule.policy import FusionPolicy
+from gemmsmith.schedule.steps import IndexCheck, Temporary, Work
 
 
-def schedule(
-    graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout], policy: FusionPolicy
-) -> Schedule:
-    check_depth(graph.results)
-    stored, wanted = _in_real_numbers(graph, inputs, results)
-    packed = PackedInputs(stored)
-    roots = with_best_operands([node for node, _ in wanted])
-    roots = with_products_for_convolutions(roots, stored)
-    check_depth_cuts(roots, packed)
-    roots = narrowed(roots, packed)
-    roots = split_deep_products(roots, packed.__contains__, policy.is_uniform, policy.slices)
-    aims = [(root, layout) for root, (_, layout) in zip(roots, wanted, strict=True)]
-    scheduler = _Scheduler(stored, aims, len(inputs) + len(results), policy)
+def fuse_into_kernels(
+    roots: Sequence[Node],
+    inputs: Mapping[Node, Layout],
+    targets: Sequence[Layout],
+    first_temporary: int,
+    policy: FusionPolicy,
+) -> tuple[list[Work], list[Temporary]]:
+    """The kernels that write each root to its target, in order, and the arrays between them."""
+    results = list(zip(roots, targets, strict=True))
+    scheduler = _Scheduler(dict(inputs), results, first_temporary, policy)
     scheduler.run()
-    return Schedule.of(scheduler.work, scheduler.temporaries, len(inputs) + len(results))
-
-
-def _in_real_numbers(
-    graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout]
-) -> tuple[dict[Node, Layout], list[tuple[Node, Layout]]]:
-    """The inputs and the results with their layouts. Each complex one becomes two planes."""
-    stored: dict[Node, Layout] = {}
-    in_planes: dict[Node, Planes] = {}
-    for node, layout in zip(graph.inputs, inputs, strict=True):
-        if node.dtype.kind == "c":
-            parts = {Node("input", (), node.shape, part.dtype): part for part in layout.planes()}
-            stored |= parts
-            in_planes[node] = Planes(*parts)
-        else:
-            stored[node] = layout
-    wanted: list[tuple[Node, Layout]] = []
-    for value, layout in zip(split(graph.results, in_planes), results, strict=True):
-        if isinstance(value, Node):
-            wanted.append((value, layout))
-        else:
-            wanted += zip(value, layout.planes(), strict=True)
-    return stored, wanted
+    return scheduler.work, scheduler.temporaries
 
 
 class _Scheduler:
@@ -184,69 +149,62 @@ class _Scheduler:
         """Add the next kernel on the way to `root`. Returns what completes its partial states."""
         goals = [root, *(self._due or self._targets), *self._wanted]
         nodes = [n for n in in_order(goals, self._stored.__contains__) if n not in self._stored]
-        cluster, splits = next_group(
+        group, splits = next_group(
             goals, nodes, self._stored, self._taken, self._packed, self._policy
         )
         outputs = [
             (node, self._targets.get(node) or self._allocate(node.shape, _held_in(node)))
-            for node in self._outputs(cluster, goals)
+            for node in self._outputs(group, goals)
         ]
-        partials, merged = self._partials(cluster, splits)
+        partials, merged = self._partials(group, splits)
 
-        taken, self._taken = self._taken, self._taken | cluster.downstream
-        lowering = Lowering(cluster, self._stored, self._place)
+        taken, self._taken = self._taken, self._taken | group.downstream
+        lowering = Lowering(group, self._stored, self._place)
         problem = lowering.problem(outputs, partials, splits)
         self._taken = taken
-        for product in lowering.products:  # a transposed kernel would take it for a B
-            if layout := self._packed.layout(product.args[0]):
-                raise NeedsUnpacking(layout.buffer)
-        left, right = [term.a for term in problem.terms], [term.b for term in problem.terms]
-        plain = [*problem.views, *left, *(part for b in right for part in b.parts[1:])]
-        for view in (part for whole in plain for part in whole.parts):
-            if view.panel_width:
-                raise NeedsUnpacking(view.buffer)
+        self._packed.check_uses(lowering.products, problem)
         self._stored.update(outputs)
         if all(problem.shape):
             self._products[len(self.work)] = lowering.products
             self.work.append(problem.simplified())
         return merged
 
-    def _outputs(self, cluster: FusionGroup, goals: Sequence[Node]) -> list[Node]:
-        """The members that are goals, or that some node outside the cluster needs."""
-        outside = cluster.downstream - cluster.members.keys() - cluster.partial.keys()
-        size = math.prod(cluster.domain)
+    def _outputs(self, group: FusionGroup, goals: Sequence[Node]) -> list[Node]:
+        """The members that are goals, or that some node outside the group needs."""
+        outside = group.downstream - group.members.keys() - group.partial.keys()
+        size = math.prod(group.domain)
         operands = (arg for node in outside if node.op == "matmul" for arg in node.args)
         recomputes = self._largest_result < size and not any(
-            arg in cluster.downstream and arg.size >= size for arg in operands
+            arg in group.downstream and arg.size >= size for arg in operands
         )
 
         def wanted(skip_wide: bool) -> list[Node]:
             found, redone = set(goals), set[Node]()
-            for node in (*outside, *reversed(cluster.members)):
+            for node in (*outside, *reversed(group.members)):
                 if node in outside or (node in redone and node not in found):
                     can_redo = skip_wide and (is_inlined(node) or node.op == "reduce")
-                    for arg in cluster.members.keys() & node.args:
-                        (redone if can_redo and cluster.is_wide(arg) else found).add(arg)
-            for node in reversed(cluster.members):
+                    for arg in group.members.keys() & node.args:
+                        (redone if can_redo and group.is_wide(arg) else found).add(arg)
+            for node in reversed(group.members):
                 if node.op == "axes" and node in found:  # a view of its source will do
                     found.add(node.args[0])
-            return [node for node in cluster.members if node in found and node.op != "axes"]
+            return [node for node in group.members if node in found and node.op != "axes"]
 
         # When only reductions are returned, a product is computed again and never stored.
         lean = wanted(skip_wide=recomputes)
-        return lean if lean or cluster.partial else wanted(skip_wide=False)
+        return lean if lean or group.partial else wanted(skip_wide=False)
 
     def _partials(
-        self, cluster: FusionGroup, cut: ReductionSplits
+        self, group: FusionGroup, cut: ReductionSplits
     ) -> tuple[list[Partial], dict[Node, Node]]:
         """Room for the states of the reductions that a kernel begins, and how to merge them."""
         partials: dict[object, Partial] = {}
         merged: dict[Node, Node] = {}
-        for node, along in cluster.partial.items():
+        for node, along in group.partial.items():
             kind, axis, size, _, block = node.detail
             if (key := (kind, axis, size, node.args)) in partials:
                 continue
-            stretch = cut.columns if along[axis] == cluster.column_axis else cut.rows
+            stretch = cut.columns if along[axis] == group.column_axis else cut.rows
             assert stretch is not None
             count = -(-node.args[0].shape[axis] // stretch)
             shape = (*node.shape[:axis], count if block else count * size, *node.shape[axis + 1 :])

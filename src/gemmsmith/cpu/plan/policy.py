@@ -1,0 +1,81 @@
+"""The CPU's fusion policy: what one kernel can take, and how threads share a reduction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from gemmsmith.graph.nodes import Node
+from gemmsmith.graph.states import ROUNDING
+from gemmsmith.kernel.problem import ReductionSplits
+from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
+from gemmsmith.schedule.policy import FusionPolicy
+from gemmsmith.schedule.split_k import even_slices
+
+_LONGEST_WHOLE_ROW = 1 << 18
+"""A strip of rows this long takes 6 MiB of each thread's scratch."""
+
+_MAX_SPLITS = 64
+_MAX_PARTIAL_BYTES = 16 << 20
+
+
+def fusion_policy(is_uniform: bool) -> FusionPolicy:
+    """If `is_uniform`, K is split only where the caller asked for that."""
+    return FusionPolicy(
+        rewrite=list,
+        k_slices=partial(even_slices, may_choose=not is_uniform),
+        max_products=9,  # enough for "bf16x9"; more would crowd each other out of L2
+        max_accumulator_bytes=72,
+        rules=_rules,
+        split_reductions=_split_reductions,
+    )
+
+
+def _rules(seeds: Sequence[Node], columns: int) -> FusionRules:
+    return FusionRules(holds_whole_rows=columns <= _LONGEST_WHOLE_ROW)
+
+
+def _split_reductions(group: FusionGroup, is_packed: bool) -> tuple[FusionGroup, ReductionSplits]:
+    columns = None if group.needs_whole_rows else _columns_per_split(group, is_packed)
+    if columns:
+        group = group.regrown(finishes_rows=False)
+    elif group.needs_whole_rows and _is_one_long_strip(group):
+        group = group.regrown(reduces=False)
+    return group, ReductionSplits(_rows_per_split(group), columns)
+
+
+def _is_one_long_strip(group: FusionGroup) -> bool:
+    """A few long rows are better multiplied by all threads, and then reduced by one."""
+    (*rows, columns), seed = group.domain, group.seeds[0]
+    depth = seed.args[0].shape[-1] if seed.op == "matmul" else 0
+    return math.prod(rows) <= 6 and columns * depth >= 1 << 20
+
+
+def _columns_per_split(group: FusionGroup, is_packed: bool) -> int | None:
+    """With few rows, threads have to share each row's reductions."""
+    details = [node.detail for node in group.reduced if node.op == "reduce"]
+    if not details or any(detail.block for detail in details):
+        return None
+    *outer, columns = group.domain
+    rows, kept = max(math.prod(outer), 1), max(detail.size for detail in details)
+    splits = min(4096 // rows, _MAX_SPLITS, _MAX_PARTIAL_BYTES // (16 * rows * kept))
+    if is_packed and any(detail.kind in ROUNDING for detail in details):
+        splits = 8  # whatever the number of rows, so that a row's bits do not depend on it
+    return _split_length(columns, splits, shortest=max(4096, 64 * kept), unit=512)
+
+
+def _rows_per_split(group: FusionGroup) -> int | None:
+    if not (reductions := group.down_columns):
+        return None
+    if block := reductions[0].detail.block:
+        return int(block)
+    rows, state_bytes = group.domain[-2], max(sum(8 * node.size for node in reductions), 1)
+    splits = min(_MAX_SPLITS, _MAX_PARTIAL_BYTES // state_bytes)
+    return _split_length(rows, splits, shortest=256, unit=24) or rows
+
+
+def _split_length(length: int, max_splits: int, shortest: int, unit: int) -> int | None:
+    """The length of equal splits, in units that every tile divides. None for a single split."""
+    splits = min(max_splits, length // shortest)
+    return -(-length // (splits * unit)) * unit if splits > 1 else None

@@ -1,0 +1,58 @@
+"""The passes that turn a traced graph into a list of kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gemmsmith.graph.trace import Graph
+from gemmsmith.kernel.layout import Layout
+from gemmsmith.schedule.complex_planes import lower_complex
+from gemmsmith.schedule.fusion.kernels import fuse_into_kernels
+from gemmsmith.schedule.implicit_gemm import lower_convolutions
+from gemmsmith.schedule.limits import check_chain_length
+from gemmsmith.schedule.operand_casts import drop_operand_casts
+from gemmsmith.schedule.packed_inputs import NeedsUnpacking, PackedInputs, check_groups_along_k
+from gemmsmith.schedule.policy import FusionPolicy
+from gemmsmith.schedule.slice_pushdown import push_down_slices
+from gemmsmith.schedule.split_k import split_k
+from gemmsmith.schedule.split_precision import split_precision
+from gemmsmith.schedule.steps import Schedule, assign_lifetimes
+
+
+def schedule(
+    graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout], policy: FusionPolicy
+) -> Schedule:
+    """The kernels that compute a graph, for inputs and results with these layouts.
+
+    Whether a packed input can be read as it is only shows once the kernels are chosen. If it
+    cannot, the passes run again with a plain array in its place: see `Schedule.unpacked`.
+    """
+    check_chain_length(graph.results)
+    layouts, unpacked = list(inputs), list[int]()
+    while True:
+        try:
+            return replace(_run_passes(graph, layouts, results, policy), unpacked=tuple(unpacked))
+        except NeedsUnpacking as needed:
+            node = graph.inputs[needed.buffer]
+            layouts[needed.buffer] = Layout.contiguous(needed.buffer, node.dtype, node.shape)
+            unpacked.append(needed.buffer)
+
+
+def _run_passes(
+    graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout], policy: FusionPolicy
+) -> Schedule:
+    first_temporary = len(inputs) + len(results)
+    stored = dict(zip(graph.inputs, inputs, strict=True))
+
+    roots = policy.rewrite(graph.results)
+    roots, stored, targets = lower_complex(roots, stored, results)
+    roots = drop_operand_casts(roots)
+    roots = split_precision(roots)
+    roots = lower_convolutions(roots, stored)
+    packed = PackedInputs(stored)
+    check_groups_along_k(roots, packed)
+    roots = push_down_slices(roots, packed)
+    roots = split_k(roots, packed, policy.k_slices)
+    kernels, temporaries = fuse_into_kernels(roots, stored, targets, first_temporary, policy)
+    return assign_lifetimes(kernels, temporaries, first_temporary)

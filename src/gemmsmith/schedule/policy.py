@@ -1,0 +1,40 @@
+"""What a back end tells the scheduler about its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gemmsmith.graph.nodes import Node
+from gemmsmith.kernel.problem import ReductionSplits
+from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusionPolicy:
+    """A back end's limits and choices. The scheduler knows nothing else of the hardware.
+
+    Slices of K and splits of a reduction fix the order of summation, and so the result's bits.
+    They must follow from shapes alone, never from the number of threads or from timings.
+    """
+
+    rewrite: Callable[[Sequence[Node]], Sequence[Node]]
+    """The back end's own pass over the graph's results. It runs before all others."""
+
+    k_slices: Callable[[Node, bool], Sequence[int]]
+    """Given a product and whether its B is packed: where each slice of its K ends."""
+
+    max_products: int
+    """How many products one kernel can compute side by side."""
+
+    max_accumulator_bytes: int
+    """How large all their accumulators can be, for one element of the result."""
+
+    rules: Callable[[Sequence[Node], int], FusionRules]
+    """Given a kernel's seeds and its number of columns: what may be fused into it."""
+
+    split_reductions: Callable[[FusionGroup, bool], tuple[FusionGroup, ReductionSplits]]
+    """Given the chosen group and whether a B in it is packed: how its reductions are split.
+
+    Also returns the group to compute, which it may have `regrown` under stricter rules.
+    """

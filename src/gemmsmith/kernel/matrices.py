@@ -260,6 +260,15 @@ def times(index: Int, stride: Int) -> Int:
     return 0 if is_fixed(index, 0) or is_fixed(stride, 0) else index * stride
 
 
+def coordinates(number: Value, sizes: tuple[Int, ...]) -> list[Value]:
+    """`np.unravel_index`, in generated code. The first size is never looked at."""
+    found = []
+    for size in reversed(sizes[1:]):
+        found.append(number % size)
+        number //= size
+    return [number, *reversed(found)]
+
+
 def _divided(index: Int, size: int) -> tuple[Int, Int]:
     """`divmod`. The index is never negative, which makes it cheaper."""
     if isinstance(index, int) or size == 1:

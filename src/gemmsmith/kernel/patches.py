@@ -11,9 +11,8 @@ from gemmsmith import ir
 from gemmsmith.graph.convolutions import Slide
 from gemmsmith.ir import Int, Pointer, Span, Value
 from gemmsmith.kernel.layout import Layout
-from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.matrices import Matrix, coordinates
 from gemmsmith.kernel.parameters import Runtime
-from gemmsmith.kernel.work import coordinates
 
 _MOST_TAPS_COMPILED = 7
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from gemmsmith import ir
 from gemmsmith.graph.nodes import Node
 from gemmsmith.graph.scans import Scan
-from gemmsmith.ir import Int, Span, Value
+from gemmsmith.ir import Int, Span, Type, Value
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.parameters import Runtime
@@ -149,3 +149,12 @@ class Segments:
     def part_in(self, number: Int, span: Span) -> Span:
         start = ir.greater(self.start(number), span.start)
         return Span(start, ir.lesser(self.start(number + 1), span.stop) - start)
+
+
+def store_sums(target: Matrix, position: Int, sums: Value, count: Int | None = None) -> None:
+    target.store(0, position, sums.to(type_to_store(target, sums.type)), count)
+
+
+def type_to_store(target: Matrix, sums: Type) -> Type:
+    """Wide sums must be rounded only once, so a narrow float's format gets them as they are."""
+    return target.format.carried if target.format.carried == target.format.stored else sums.scalar

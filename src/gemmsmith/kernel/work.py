@@ -6,14 +6,12 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import Int, Span, Value
-from gemmsmith.kernel.matrices import Matrix, is_fixed
-
-if TYPE_CHECKING:
-    from gemmsmith.kernel.problem import Cut
+from gemmsmith.kernel.matrices import Matrix, coordinates, is_fixed
+from gemmsmith.kernel.problem import Cut
 
 
 class Item(NamedTuple):
@@ -101,14 +99,6 @@ class Grid:
                 _span(i, down, self.cell_rows, rows),
                 _span(j, across, self.cell_columns, columns),
             )
-
-
-def coordinates(number: Value, sizes: tuple[Int, ...]) -> list[Value]:
-    found = []
-    for size in reversed(sizes[1:]):
-        found.append(number % size)
-        number //= size
-    return [number, *reversed(found)]
 
 
 def _span(first: Value, cells: Int, cell_size: Int, total: Int) -> Span:

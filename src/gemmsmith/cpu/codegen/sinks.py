@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cpu.codegen import sweeps
+from gemmsmith.cpu.codegen.prefixes import scan_row
 from gemmsmith.cpu.codegen.sweeps import EachRow, Finish
 from gemmsmith.ir import Int, Span, Value, blocks, loop, when
 from gemmsmith.kernel.blockwise import by_blocks
 from gemmsmith.kernel.epilogue import Epilogue, Fragment
 from gemmsmith.kernel.matrices import Matrix, is_fixed
-from gemmsmith.kernel.prefixes import scan_row
 from gemmsmith.kernel.program import SCANS, Program, Reduction, Sweep
 from gemmsmith.kernel.reducers import REDUCERS, Piece
 from gemmsmith.kernel.selections import Top, scatter, take

@@ -12,6 +12,7 @@ import numpy as np
 
 from gemmsmith import ir, platforms
 from gemmsmith.cpu.codegen.atoms import Atom
+from gemmsmith.cpu.codegen.prefixes import LANES
 from gemmsmith.cpu.scans.planner import ScanConfig
 from gemmsmith.cpu.scans.stripes import scan_stripes
 from gemmsmith.cpu.scans.triangles import Tiles, Triangles
@@ -19,10 +20,8 @@ from gemmsmith.cpu.scans.walks import Shifts, SideBySide, Walk
 from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.ir import Int, Pointer, Span, Value, loop, when
 from gemmsmith.kernel.formats import format_of
-from gemmsmith.kernel.matrices import Matrix, Streamed
-from gemmsmith.kernel.prefixes import LANES
+from gemmsmith.kernel.matrices import Matrix, Streamed, coordinates
 from gemmsmith.kernel.scans import Segments
-from gemmsmith.kernel.work import coordinates
 
 _SPINS = 2000
 """After so many, the thread that is waited for has probably lost its core."""

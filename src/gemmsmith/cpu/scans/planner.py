@@ -8,12 +8,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from gemmsmith.cpu.codegen.prefixes import LANES
 from gemmsmith.cpu.launches import LaunchPlan, threads_for
 from gemmsmith.cpu.plan.blocking import round_up
 from gemmsmith.cpu.targets import Target
 from gemmsmith.ir import CACHE_LINE, F32, F64, I32, I64, WORD, Type
 from gemmsmith.kernel.parameters import Runtime
-from gemmsmith.kernel.prefixes import LANES
 from gemmsmith.kernel.scans import LONGEST_SHORT, ScanProblem
 
 CHUNK = 1 << 14

@@ -6,13 +6,13 @@ A step is then one addition, and a new segment only a mask, so short ragged ones
 from __future__ import annotations
 
 from gemmsmith import ir
+from gemmsmith.cpu.codegen import prefixes
+from gemmsmith.cpu.codegen.prefixes import LANES
 from gemmsmith.cpu.scans.planner import CHUNK
 from gemmsmith.cpu.scans.walks import Shifts
 from gemmsmith.ir import I8, Pointer, Span, Type, Value, Variable, loop, when
-from gemmsmith.kernel import prefixes
 from gemmsmith.kernel.matrices import Matrix
-from gemmsmith.kernel.prefixes import LANES
-from gemmsmith.kernel.scans import Segments
+from gemmsmith.kernel.scans import Segments, store_sums, type_to_store
 
 _STRIPES = 8
 _SIDE = 4  # of the squares that are transposed
@@ -77,7 +77,7 @@ def _advance(walk: Shifts, positions: list[Value], masks: Pointer, running: Vari
     """Take `LANES` steps of `_SIDE` stripes. Values are transposed while they are narrow."""
     source, target, bits = walk.source, walk.target, Type("i", walk.type.bits).vector(_SIDE)
     taken = source.format.carried if source.format.carried.is_float else walk.type
-    given = prefixes.stored_from(target, walk.type)
+    given = type_to_store(target, walk.type)
     for step in range(0, LANES, _SIDE):
         pieces = [source.read(taken.vector(_SIDE), 0, at + step).splat(_SIDE) for at in positions]
         sums = []
@@ -87,4 +87,4 @@ def _advance(walk: Shifts, positions: list[Value], masks: Pointer, running: Vari
             mask = (masks + i * _STRIPES).load(I8.vector(_SIDE)).to(bits)
             running.value = (after.view(bits) & mask).view(walk.type)
         for at, piece in zip(positions, ir.transpose_squares(sums), strict=True):
-            prefixes.store(target, at + step, piece)
+            store_sums(target, at + step, piece)

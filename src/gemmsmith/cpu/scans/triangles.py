@@ -13,13 +13,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gemmsmith import ir
+from gemmsmith.cpu.codegen import prefixes
 from gemmsmith.cpu.codegen.atoms import Atom
 from gemmsmith.cpu.codegen.tiles import OuterTiling
 from gemmsmith.cpu.scans.walks import Shifts
 from gemmsmith.ir import Int, Span, Value, Variable, blocks, branch, loop
-from gemmsmith.kernel import prefixes
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.scans import store_sums
 
 SIDE = prefixes.LANES
 
@@ -83,7 +84,7 @@ class Triangles(Shifts):
 
         def move(offset: Int, count: Int | None) -> None:
             row = self.tiles.result.load(offset // SIDE, 0, SIDE)
-            prefixes.store(self.target, start + offset, row, count)
+            store_sums(self.target, start + offset, row, count)
 
         prefixes.by_vectors(size, move)
 
@@ -93,14 +94,14 @@ class Triangles(Shifts):
             with finite, self._each_row(self.tiles.upper, size) as (first, rows):
                 for i, row in enumerate(rows):
                     position = start + (first + i) * size
-                    prefixes.store(self.target, position, row, size if size < SIDE else None)
+                    store_sums(self.target, position, row, size if size < SIDE else None)
             with otherwise:
                 Shifts.scan_short(self, start, size)
 
     def add_short(self, start: Int, size: int, segment: Int) -> None:
         self._fill_short(start, size)
         with self._each_row(self.tiles.ones, size) as (first, rows):
-            prefixes.store(self.target, segment + first, ir.join([row[0] for row in rows]))
+            store_sums(self.target, segment + first, ir.join([row[0] for row in rows]))
 
     @contextmanager
     def _each_row(self, b: Matrix, depth: int) -> Iterator[tuple[Int, list[Value]]]:

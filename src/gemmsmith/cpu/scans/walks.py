@@ -8,11 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gemmsmith import ir
+from gemmsmith.cpu.codegen import prefixes
+from gemmsmith.cpu.codegen.prefixes import LANES, by_vectors
 from gemmsmith.cpu.codegen.tiles import lane_totals
 from gemmsmith.ir import Int, Span, Type, Value, Variable, blocks, loop
-from gemmsmith.kernel import prefixes
 from gemmsmith.kernel.matrices import Matrix
-from gemmsmith.kernel.prefixes import LANES, by_vectors
+from gemmsmith.kernel.scans import store_sums
 
 _ROWS_AT_ONCE = 8
 
@@ -63,7 +64,7 @@ class Shifts(Walk):
         prefixes.scan(self.source, self.target, span, sums.load(0, 0), self.exclusive, self.ahead)
 
     def keep(self, sums: Matrix, segment: Int) -> None:
-        prefixes.store(self.target, segment, sums.load(0, 0))
+        store_sums(self.target, segment, sums.load(0, 0))
 
     def scan_short(self, start: Int, size: int) -> None:
         """Scan `LANES` segments of a size up to `LANES`, as many in a vector as fit."""
@@ -72,7 +73,7 @@ class Shifts(Walk):
         with loop(start, start + LANES * size, step=step) as position:
             sums = prefixes.prefixes(self._load(position, count), size)
             sums = prefixes.delayed(sums, size) if self.exclusive else sums
-            prefixes.store(self.target, position, sums, count)
+            store_sums(self.target, position, sums, count)
 
     def add_short(self, start: Int, size: int, segment: Int) -> None:
         """Store the totals of `LANES` segments of a size up to `LANES`."""
@@ -84,7 +85,7 @@ class Shifts(Walk):
             totals = lane_totals([ir.fold(x, operator.add, 4) for x in vectors])
         else:
             totals = _add_neighbours(vectors)
-        prefixes.store(self.target, segment, totals)
+        store_sums(self.target, segment, totals)
 
     def _load(self, position: Int, count: Int | None) -> Value:
         prefixes.prefetch(self.source, position, self.ahead)
@@ -127,7 +128,7 @@ class SideBySide(Walk):
 
     def keep(self, sums: Matrix, segment: Int) -> None:
         def move(line: Int, count: Int | None) -> None:
-            prefixes.store(self.target.T.at(segment, 0), line, sums.load(0, line, LANES), count)
+            store_sums(self.target.T.at(segment, 0), line, sums.load(0, line, LANES), count)
 
         by_vectors(self.lines, move)
 
@@ -142,7 +143,7 @@ class SideBySide(Walk):
                 running.value += read(self.source.T, self.type, position, line, count)
                 if stores:
                     value = before if self.exclusive else running.value
-                    prefixes.store(self.target.T.at(position, 0), line, value, count)
+                    store_sums(self.target.T.at(position, 0), line, value, count)
             sums.store(0, line, running.value)
 
         with blocks(span, ir.select(self.lines > LANES, _ROWS_AT_ONCE, 1024)) as few:

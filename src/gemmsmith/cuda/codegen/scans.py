@@ -17,10 +17,8 @@ from gemmsmith.cuda.codegen.ampere.atoms import Atom, TensorAtom
 from gemmsmith.cuda.codegen.warps import MOST_POLLS, WARP
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.ir import F32, I64, U16, U32, Int, Pointer, Span, Type, Value, Variable, gpu, when
-from gemmsmith.kernel import prefixes
-from gemmsmith.kernel.matrices import Matrix
-from gemmsmith.kernel.scans import ScanProblem, Segments
-from gemmsmith.kernel.work import coordinates
+from gemmsmith.kernel.matrices import Matrix, coordinates
+from gemmsmith.kernel.scans import ScanProblem, Segments, store_sums
 
 SIDE = 16
 RELAY_SLOT = 16
@@ -156,7 +154,7 @@ class Shuffles:
 
     def keep(self, position: Int, value: Value, exists: Value) -> None:
         with when(exists):
-            prefixes.store(self.target, position, value)
+            store_sums(self.target, position, value)
 
 
 Lines = Callable[[Value], Span]

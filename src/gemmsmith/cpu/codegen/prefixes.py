@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gemmsmith import ir
-from gemmsmith.ir import Int, Span, Type, Value, Variable, loop, when
+from gemmsmith.ir import Int, Span, Value, Variable, loop, when
 from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.scans import store_sums
 
 LANES = 16
 """On every target, so that all give the same bits. LLVM splits the vectors to fit."""
@@ -57,7 +58,9 @@ def scan(
         prefetch(source, position, ahead)
         sums = prefixes(source.read(type, 0, position, count).splat(LANES))
         inclusive = running.value + sums
-        store(target, position, running.value + delayed(sums) if exclusive else inclusive, count)
+        store_sums(
+            target, position, running.value + delayed(sums) if exclusive else inclusive, count
+        )
         running.value = inclusive[LANES - 1]
 
     by_vectors(span.size, advance)
@@ -76,15 +79,6 @@ def prefetch(source: Matrix, position: Int, ahead: Int | None) -> None:
     if ahead is not None:
         for lane in range(0, LANES, ir.CACHE_LINE // source.itemsize):
             (source.address(0, position + lane) + ahead).prefetch(level=2)
-
-
-def store(target: Matrix, position: Int, sums: Value, count: Int | None = None) -> None:
-    target.store(0, position, sums.to(stored_from(target, sums.type)), count)
-
-
-def stored_from(target: Matrix, sums: Type) -> Type:
-    """Wide sums are rounded once. A narrow float's format takes them as they are."""
-    return target.format.carried if target.format.carried == target.format.stored else sums.scalar
 
 
 def scan_row(source: Matrix, target: Matrix, length: Int, exclusive: bool, reverse: bool) -> None:

@@ -1,4 +1,4 @@
-"""Where an array's elements lie, worked out without the array."""
+"""Where an array's elements are in memory, as a record that holds no array."""
 
 from __future__ import annotations
 
@@ -70,19 +70,17 @@ class Layout:
                 for axis in view.detail
             ]
             return replace(self, shape=view.shape, strides=tuple(strides))
-        return self.sliced(view)
+        return self.sliced(view.shape, view.detail)
 
-    def sliced(self, view: Node) -> Layout:
-        steps = list(zip(view.detail, self.strides, strict=True))
-        return replace(
-            self,
-            shape=view.shape,
-            strides=tuple(step * stride for (_, step), stride in steps),
-            offset=self.offset + sum(start * stride for (start, _), stride in steps),
-        )
+    def sliced(self, shape: Shape, steps: Sequence[tuple[int, int]]) -> Layout:
+        """The slice of this shape that has a start and a step along each axis."""
+        axes = list(zip(steps, self.strides, strict=True))
+        strides = tuple(step * stride for (_, step), stride in axes)
+        offset = self.offset + sum(start * stride for (start, _), stride in axes)
+        return replace(self, shape=shape, strides=strides, offset=offset)
 
     def before(self, view: Node) -> Layout | None:
-        """How a view's source must lie for the view to lie like this. None if it cannot."""
+        """The inverse of `viewed`: the source's layout that gives the view this one, if any."""
         (source,) = view.args
         if view.op == "reshape":
             return self.reshaped(source.shape)
@@ -107,7 +105,7 @@ class Layout:
 
 
 def _even_runs(shape: Shape, strides: Sequence[int]) -> list[tuple[int, int]]:
-    """The size and stride of each stretch of axes that steps through memory as one axis would."""
+    """The size and stride of each run of axes that steps through memory as one axis would."""
     runs: list[tuple[int, int]] = []
     for size, stride in zip(shape, strides, strict=True):
         if runs and runs[-1][1] == size * stride:

@@ -9,7 +9,7 @@ from gemmsmith import ir
 from gemmsmith.ir import U8, U16, U32, Int, Pointer, Type, Value
 from gemmsmith.kernel.formats import Format
 
-_MOST_SELECTS = 4
+_MAX_SELECTS = 4
 """A vector that spans more blocks than this is gathered."""
 
 
@@ -85,11 +85,11 @@ class Matrix:
         return replace(self.at(row, 0), row_stride=0)
 
     def load(self, row: Int, column: Int, lanes: int = 1, count: Int | None = None) -> Value:
-        """`read`, in the type that the format is carried in."""
+        """`read`, in the type that kernels compute this format in."""
         return self.read(self.format.carried.vector(lanes), row, column, count)
 
     def read(self, type: Type, row: Int, column: Int, count: Int | None = None) -> Value:
-        """Neighbours in a row. Only `count` of them need exist, and the rest are zeros.
+        """A vector from a row. With a `count`, the lanes beyond it are not read, and are zero.
 
         A row of one repeated value gives a scalar.
         """
@@ -152,7 +152,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Streamed(Matrix):
-    """Contiguous rows, forwards or backwards, that are too large to be worth keeping in a cache."""
+    """Contiguous rows, forwards or backwards, written with non-temporal stores."""
 
     def store(self, row: Int, column: Int, value: Value, count: Int | None = None) -> None:
         lanes = value.type.lanes
@@ -219,7 +219,7 @@ class Spread(Matrix):
             return self._decoded(type.scalar, row, column + ir.lesser(last, lane), None)
 
         blocks = -(-(lanes - 1) // across) + 1
-        if blocks > _MOST_SELECTS:
+        if blocks > _MAX_SELECTS:
             return ir.join([of_lane(lane) for lane in range(lanes)])
         value, behind = of_lane(0), _divided(self.corner[1] + column, across)[1]
         for later in range(across, blocks * across, across):

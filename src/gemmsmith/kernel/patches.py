@@ -14,11 +14,11 @@ from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.matrices import Matrix, coordinates
 from gemmsmith.kernel.parameters import Runtime
 
-_MOST_TAPS_COMPILED = 7
+_MAX_TAPS_COMPILED = 7
 
 
 class Unfolding(NamedTuple):
-    """The detail of a "patches" node. `batch` tells which of its first axes is which."""
+    """The detail of a "patches" node. `batch` names its first axes: "image", "group" or ""."""
 
     slides: tuple[Slide, ...]
     groups: int
@@ -82,7 +82,7 @@ class Windows(NamedTuple):
     def generalised(self, itemsize: int) -> Windows:
         general = ir.map_leaves(self, lambda x: x if isinstance(x, bool) else Runtime(x))
         slide = self.axes[-1].slide
-        if self.is_direct and self.has_pixels_for_rows and slide.taps <= _MOST_TAPS_COMPILED:
+        if self.is_direct and self.has_pixels_for_rows and slide.taps <= _MAX_TAPS_COMPILED:
             fixed = slide._replace(outputs=Runtime(slide.outputs), before=Runtime(slide.before))
             general = general._replace(
                 axes=(*general.axes[:-1], general.axes[-1]._replace(slide=fixed))
@@ -109,7 +109,7 @@ class Tap(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Patches(Matrix):
-    """It has no addresses of its own, so it can only be unfolded. `corner` is its first element."""
+    """The im2col matrix, which exists nowhere in memory. `corner` is its first row and column."""
 
     windows: Windows
     base: Pointer  # where the windows' `extent` starts
@@ -142,11 +142,9 @@ class Patches(Matrix):
 
     @contextmanager
     def runs(self, pixels: Span) -> Iterator[Run]:
-        """Run the body for each stretch of these pixels that stays in one row of the output."""
-        counts, cursor = (
-            [axis.slide.outputs for axis in self.windows.axes],
-            ir.Variable(pixels.start),
-        )
+        """Run the body for each run of these pixels that stays in one row of the output."""
+        counts = [axis.slide.outputs for axis in self.windows.axes]
+        cursor = ir.Variable(pixels.start)
         with ir.repeat() as leave_if:
             start = cursor.value
             leave_if(start >= pixels.stop)

@@ -1,4 +1,4 @@
-"""What one kernel has to compute, with no word yet of how."""
+"""What one kernel has to compute. A back end's planner decides how."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gemmsmith.kernel.views import View
 
 
 class Term(NamedTuple):
-    """A row of the product table: `a @ b` over `depth`, which has a plane of sums to itself."""
+    """One of a kernel's products, `a @ b`, with an accumulator of its own. `depth` is its K."""
 
     a: View
     b: View
@@ -36,8 +36,8 @@ class Cut(NamedTuple):
 class ReductionSplits(NamedTuple):
     """How many rows or columns each partial state of a reduction covers.
 
-    Threads can work on splits apart. They depend on the shape alone, and so do the result's
-    bits. `rows` is None with no reduction down the columns, and `columns` if rows are not cut.
+    Splits run in parallel. They depend on the shape alone, and so do the result's bits. `rows`
+    is for reductions down the columns, and `columns` for those along rows: None if rows are whole.
     """
 
     rows: int | None = None
@@ -46,7 +46,7 @@ class ReductionSplits(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """For each matrix of a batch, the sums of a table of products and an epilogue over them.
+    """For each matrix of a batch, some products (`terms`) and an epilogue over their accumulators.
 
     `shape` is the batch, then rows and columns. With no terms, the epilogue is all there is.
     """
@@ -56,13 +56,13 @@ class Problem:
     terms: tuple[Term, ...]
     views: tuple[View, ...]
     epilogue: Program
-    column_states: tuple[View, ...]  # each has a row for each stretch of rows
+    column_states: tuple[View, ...]  # each has a row for each split of the rows
     splits: ReductionSplits
     cut: Cut | None = None
     slices: int = 1  # K is added up in at least this many parts, one after another
     is_repeated: bool = False  # another kernel computes one of these products, to the same bits
     is_depthwise: bool = False  # each row or column of the weights has patches of its own
-    scales_operands: bool = False  # scales are applied to every element, even where sums would do
+    scales_operands: bool = False  # apply scales to the operands, never to the accumulator
 
     @property
     def rows(self) -> int:
@@ -86,7 +86,7 @@ class Problem:
 
     @property
     def reduces(self) -> bool:
-        """Whether the epilogue tells rows from columns."""
+        """Whether the epilogue has a reduction, so that rows and columns are not alike."""
         return bool(self.column_states or self.epilogue.reductions)
 
     @property
@@ -104,7 +104,7 @@ class Problem:
 
     @property
     def operands(self) -> list[View]:
-        """All that is read ahead of the epilogue."""
+        """All that the main loop reads."""
         ends = [self.cut.ends] if self.cut else []
         return [*(view for term in self.terms for view in (*term.a.parts, *term.b.parts)), *ends]
 
@@ -164,7 +164,7 @@ class Problem:
         ).with_views(View.generalised)
 
     def with_unit_strides(self) -> Problem:
-        """Call every axis of length 1 contiguous: it is, and that is the fastest kind."""
+        """Give each axis of length 1 a contiguous stride: any is right, and that is fastest."""
 
         def unit(view: View, *sizes: int) -> View:
             if view.panel_width:

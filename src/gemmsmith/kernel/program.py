@@ -37,7 +37,7 @@ class Sweep(NamedTuple):
     instructions: tuple[Instruction, ...]
 
     def views(self, *ops: str) -> list[int]:
-        """The positions that it has a "load", a "store" or a "total" for, whichever are asked."""
+        """The positions of the views that these ops use: "load", "store" or "total"."""
         steps = (step for step in self.instructions if step.op in ops)
         return [step.detail[0] if step.op == "total" else step.detail for step in steps]
 
@@ -54,7 +54,7 @@ class Reduction(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    """`width` values of a row, in scratch. The planes of sums are numbered ahead of these.
+    """`width` values of a row, in scratch. The accumulators are numbered before these.
 
     A state is `kept` for each row while its columns go by. Other buffers serve one row at a time.
     """
@@ -73,7 +73,7 @@ class Window(NamedTuple):
 
 
 class Program(NamedTuple):
-    """`along` runs on each piece of a row as its sums arrive, and `after` at the row's end."""
+    """`along` runs on each piece of a row as it is multiplied, and `after` at the row's end."""
 
     along: tuple[Sweep | Reduction, ...]
     after: tuple[Sweep | Reduction, ...] = ()
@@ -92,13 +92,13 @@ class Program(NamedTuple):
     def reductions(self) -> list[Reduction]:
         return [part for part in (*self.along, *self.after) if isinstance(part, Reduction)]
 
-    def in_place(self, dtype: DType, planes: int) -> Program | None:
-        """This program with its first sweep writing over the sums, where the reductions then look.
+    def in_place(self, dtype: DType, accumulators: int) -> Program | None:
+        """The program whose first sweep overwrites the accumulator, for the reductions to read.
 
-        None unless that sweep fills one buffer, of the sums' dtype, and nothing else needs them.
+        None unless that sweep fills one buffer of this dtype, and no later step reads the product.
         """
         first, *rest = (*self.along, *self.after)
-        if planes != 1 or not isinstance(first, Sweep) or first.width is not None:
+        if accumulators != 1 or not isinstance(first, Sweep) or first.width is not None:
             return None
         later = Program(tuple(rest))
         read = {buffer for reduction in later.reductions for buffer in reduction.inputs}

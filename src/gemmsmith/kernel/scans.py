@@ -87,6 +87,7 @@ class ScanProblem:
         return self
 
     def _without(self, axis: int) -> ScanProblem | None:
+        """With this axis folded into the next, or None if the strides do not allow that."""
         (outer, inner), is_last = self.shape[axis : axis + 2], axis == len(self.shape) - 2
         if is_last and (self.ends or inner % self.how.size):
             return None
@@ -125,7 +126,7 @@ class Segments:
         return self.count * self.size - self.length if self.is_mirrored else 0
 
     def start(self, number: Int) -> Int:
-        """For `count`, the line's length."""
+        """Where a segment starts. For number `count`, that is the line's length."""
         if self.ends is None:
             return ir.lesser(ir.greater(number * self.size - self.shortfall, 0), self.length)
         number = self.count - number if self.is_mirrored else number
@@ -141,7 +142,7 @@ class Segments:
         return ir.first_where(self.count, lambda number: self.start(number + 1) > position)
 
     def chunk(self, number: Int, size: Int, is_in_step: bool) -> Span:
-        """A part of the line. Those that are in step with fixed segments hold whole ones."""
+        """The numbered part of the line. If `is_in_step`, it starts where a segment does."""
         edge = number * size - (self.shortfall if is_in_step and self.ends is None else 0)
         start = ir.greater(edge, 0)
         return Span(start, ir.lesser(edge + size, self.length) - start)

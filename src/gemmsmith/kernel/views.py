@@ -1,4 +1,4 @@
-"""How a plan records where a kernel's operands and results are."""
+"""Views: where a kernel's operands and results are, and how their elements are stored."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class View:
     block: tuple[int, int] = (1, 1)
     scales: View | None = None
     zeros: View | None = None
-    windows: Windows | None = None  # if so, the last two strides only tell how it is best read
+    windows: Windows | None = None  # for an image's patches; the last two strides are only hints
 
     @classmethod
     def of(cls, layout: Layout) -> View:
@@ -82,7 +82,7 @@ class View:
         return self.with_parts(transposed)
 
     def generalised(self, keep_strides: bool = False) -> View:
-        """Leave to the launch every number but the strides that change how to load."""
+        """Mark as `Runtime` every number but the strides that change the generated loads."""
         *batch, row, column = self.strides
         if not keep_strides and not self.panel_width:
             fixed = (0, self.itemsize, 2 * self.itemsize, -self.itemsize)

@@ -15,7 +15,7 @@ from gemmsmith.kernel.problem import Cut
 
 
 class Item(NamedTuple):
-    """A rectangle of one matrix's output. Whoever has it runs all of K for it."""
+    """A rectangle of one matrix's output. The thread or block that owns it runs all of K."""
 
     batch: tuple[Int, ...]
     rows: Span
@@ -23,7 +23,7 @@ class Item(NamedTuple):
 
 
 class Group(NamedTuple):
-    """One of a cut's groups: which it is, its rows among those asked for, and its part of K."""
+    """A ragged group: its number, its rows among those asked for, and its part of K."""
 
     number: Int
     rows: Span

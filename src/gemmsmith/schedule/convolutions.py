@@ -1,4 +1,4 @@
-"""A convolution, or a gradient of one, as products of an image's patches."""
+"""Writes one convolution, or a gradient of one, as products with an image's patches (im2col)."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from gemmsmith.graph.traced import Traced
 from gemmsmith.kernel.patches import Unfolding
 
 _SHORTEST_SLICE = 2048
-_MOST_SLICES = 64
-_SLICES_BYTES = 16 << 20
-_MOST_COPIED = 4 << 20
-_MOST_PHASES = 27
+_MAX_SLICES = 64
+_MAX_SLICES_BYTES = 16 << 20
+_MAX_COPIED = 4 << 20
+_MAX_PHASES = 27
 """Up to a stride of 3 in 3-D, each phase has a product of its own, which needs no further copy."""
 
 _Layout = Literal["first", "last"]
@@ -31,8 +31,8 @@ class Image(NamedTuple):
     is_channels_last: bool
 
 
-class Form(NamedTuple):
-    """An output of this shape as (image, pixel, group, channel), or with the pixels last."""
+class FlatForm(NamedTuple):
+    """How a product holds an output: as (image, pixel, group, channel), or with the pixels last."""
 
     shape: Shape
     groups: int
@@ -43,7 +43,7 @@ class Form(NamedTuple):
         return 1 if self.is_channels_last else 3
 
     def flattened(self, x: Node) -> Node:
-        """For anything that has the output's rank, and can be broadcast to it."""
+        """`x` has the output's rank, and can be broadcast to its shape."""
         images, channels, *sizes = x.shape
         if math.prod(sizes) > 1:
             x = views.broadcast_to(x, (images, channels, *self.shape[2:]))
@@ -61,23 +61,22 @@ class Form(NamedTuple):
 
 def lowered(
     conv: Node, a: Image, b: Image, laid_out: Node | None = None
-) -> tuple[Form | None, Node]:
-    """The same values from products, in a flat form if there is one."""
+) -> tuple[FlatForm | None, Node]:
+    """The convolution as products, with their flat form, or None if they have its own shape.
+
+    `laid_out` is the filter as `pack_filter` stores it.
+    """
     how: Convolution = conv.detail
     images = (a, b) if how.kind == "weight" else (a,)
-    if (layout := _better_layout(conv)) and all(x.node.size <= _MOST_COPIED for x in images):
+    if (layout := _better_layout(conv)) and all(x.node.size <= _MAX_COPIED for x in images):
         a = _laid_out(a, layout)
         b = _laid_out(b, layout) if how.kind == "weight" else b
     if how.kind == "weight":
         return None, _weight_gradient(conv, a, b)
     if how.kind == "forward":
-        return _correlated(conv, a, b.node, how.slides, laid_out)
-    tiles = (
-        Slide(n, size // n, n) for size, n in zip(conv.shape[2:], b.node.shape[2:], strict=True)
-    )
-    is_tiled = how.slides == tuple(tiles) and not any(
-        map(operator.mod, conv.shape[2:], b.node.shape[2:])
-    )
+        return _forward(conv, a, b.node, how.slides, laid_out)
+    axes = zip(conv.shape[2:], b.node.shape[2:], how.slides, strict=True)
+    is_tiled = all(size % n == 0 and slide == Slide(n, size // n, n) for size, n, slide in axes)
     if is_tiled and how.groups == 1 and math.prod(b.node.shape[2:]) > 1:
         return None, _tiles_gradient(conv, a, b.node)
     if _has_many_phases(conv):
@@ -118,7 +117,7 @@ def for_channels_last(w: Any, groups: int) -> Any:
 
 
 def copy_of(x: Node, dtype: DType | None = None) -> Node:
-    """A kernel that needs this stores it in C order."""
+    """A copy in C order. As the operand of a product, it gets a kernel of its own."""
     return node("cast", [x], x.shape, dtype or x.dtype)
 
 
@@ -126,11 +125,11 @@ def copy_with_channels_last(x: Node) -> Node:
     return views.moveaxis(copy_of(views.moveaxis(x, 1, -1)), -1, 1)
 
 
-def _correlated(
+def _forward(
     conv: Node, x: Image, w: Node, slides: Sequence[Slide], laid_out: Node | None = None
-) -> tuple[Form, Node]:
+) -> tuple[FlatForm, Node]:
     groups, images, is_last = conv.detail.groups, x.node.shape[0], x.is_channels_last
-    form = Form((images, w.shape[0], *(slide.outputs for slide in slides)), groups, is_last)
+    form = FlatForm((images, w.shape[0], *(slide.outputs for slide in slides)), groups, is_last)
     pixels, each = math.prod(form.shape[2:]), w.shape[0] // groups
     if is_last:
         weights = laid_out or for_channels_last(Traced(w), groups).node
@@ -173,7 +172,7 @@ def _patches(x: Node, how: Unfolding) -> Node:
     is_itself = how.slides == tuple(Slide(1, size) for size in sizes) and "group" in how.batch
     if not is_itself or not (is_last or "image" in how.batch):
         return node("patches", [x], (*map(counts.__getitem__, how.batch), *matrix), x.dtype, how)
-    plain = Form(x.shape, how.groups, is_last).flattened(x)
+    plain = FlatForm(x.shape, how.groups, is_last).flattened(x)
     if "image" not in how.batch:
         plain = views.swapaxes(views.reshape(plain, (pixels, how.groups, depth)), 0, 1)
     elif is_last:
@@ -182,32 +181,34 @@ def _patches(x: Node, how: Unfolding) -> Node:
 
 
 def _weight_gradient(conv: Node, x: Image, dy: Image) -> Node:
-    """Its output is small and its K, the pixels of all images, is deep: so K is split."""
+    """The output is small, and K, the pixels of all images, is deep. So K is split."""
     how: Convolution = conv.detail
     outputs, channels, *taps = conv.shape
 
     def operand(image: Image, slides: Sequence[Slide], has_pixels_for_rows: bool) -> Node:
         is_transposed = image.is_channels_last != has_pixels_for_rows
-        unfolding = Unfolding(tuple(slides), how.groups, image[1], ("group",), is_transposed)
+        unfolding = Unfolding(
+            tuple(slides), how.groups, image.is_channels_last, ("group",), is_transposed
+        )
         return _patches(image.node, unfolding)
 
     if how.groups == outputs > 1 == channels and x.is_channels_last:
         a = _patches(x.node, Unfolding(how.slides, outputs, True, (), is_transposed=True))
         b = views.reshape(views.moveaxis(dy.node, 1, -1), (-1, outputs))
-        slices = _slices(conv, b.shape[0])._replace(is_serial=False, is_depthwise=True)
+        slices = _split_k(conv, b.shape[0])._replace(is_serial=False, is_depthwise=True)
         product = _product(a, b, (a.shape[0], outputs), conv.dtype, slices)
         return views.reshape(views.transpose(product), conv.shape)
     a = operand(dy, [Slide(1, slide.outputs) for slide in how.slides], False)
     b = operand(x, how.slides, True)
-    slices = _slices(conv, b.shape[-2])
+    slices = _split_k(conv, b.shape[-2])
     product = _product(a, b, (*a.shape[:-1], b.shape[-1]), conv.dtype, slices)
     if x.is_channels_last:
         return views.moveaxis(views.reshape(product, (outputs, *taps, channels)), -1, 1)
     return views.reshape(product, conv.shape)
 
 
-def _slices(conv: Node, pixels: int) -> Product:
-    most = min(_MOST_SLICES, _SLICES_BYTES // (8 * conv.size), pixels // _SHORTEST_SLICE)
+def _split_k(conv: Node, pixels: int) -> Product:
+    most = min(_MAX_SLICES, _MAX_SLICES_BYTES // (8 * conv.size), pixels // _SHORTEST_SLICE)
     return Product(conv.detail.split_k or max(most, 1), conv.detail.is_serial)
 
 
@@ -216,13 +217,9 @@ def _tiles_gradient(conv: Node, dy: Image, w: Node) -> Node:
     (images, channels, *_), taps, counts = conv.shape, w.shape[2:], dy.node.shape[2:]
     pixels = views.reshape(views.moveaxis(dy.node, 1, -1), (images, -1, w.shape[0]))
     filter = views.reshape(w, (w.shape[0], -1))
-    shape, how = (
-        (*pixels.shape[:2], filter.shape[1]),
-        Product(conv.detail.split_k, conv.detail.is_serial),
-    )
-    tiles = views.reshape(
-        _product(pixels, filter, shape, conv.dtype, how), (images, *counts, channels, *taps)
-    )
+    how = Product(conv.detail.split_k, conv.detail.is_serial)
+    product = _product(pixels, filter, (*pixels.shape[:2], filter.shape[1]), conv.dtype, how)
+    tiles = views.reshape(product, (images, *counts, channels, *taps))
     after = len(taps) + 1
     paired = (axis for i in range(1, after) for axis in (i, after + i))
     return views.reshape(views.transpose(tiles, (0, after, *paired)), conv.shape)
@@ -236,7 +233,7 @@ class _Phase(NamedTuple):
     slide: Slide
 
 
-def _input_gradient(conv: Node, dy: Image, w: Node) -> tuple[Form | None, Node]:
+def _input_gradient(conv: Node, dy: Image, w: Node) -> tuple[FlatForm | None, Node]:
     """A convolution of dy with the filter flipped and transposed, for each phase of the stride."""
     how: Convolution = conv.detail
     transposed = _transposed(w, how.groups)
@@ -246,7 +243,7 @@ def _input_gradient(conv: Node, dy: Image, w: Node) -> tuple[Form | None, Node]:
         slides = [phase.slide for phase in phases]
         picks = (slice(phase.taps[-1], None, -phase.taps.step) for phase in phases)
         filter = views.index(transposed, (..., *picks))
-        form, flat = _correlated(conv, dy, filter, slides, _by_rows(filter, how.groups))
+        form, flat = _forward(conv, dy, filter, slides, _by_rows(filter, how.groups))
         if is_whole:
             return form, flat
         piece = form.restored(flat)
@@ -259,10 +256,10 @@ def _input_gradient(conv: Node, dy: Image, w: Node) -> tuple[Form | None, Node]:
 
 
 def _has_many_phases(conv: Node) -> bool:
-    """And whether they lie side by side, in periods that are not far longer than the image."""
+    """Whether a product for each phase is too many, and `_subpixel_gradient` can serve."""
     axes = list(zip(conv.shape[2:], conv.detail.slides, strict=True))
     are_dense = all(x.dilation == 1 and x.stride <= size + x.taps for size, x in axes)
-    return are_dense and math.prod(min(x.taps, x.stride) for _, x in axes) > _MOST_PHASES
+    return are_dense and math.prod(min(x.taps, x.stride) for _, x in axes) > _MAX_PHASES
 
 
 def _subpixel_gradient(conv: Node, dy: Image, w: Node) -> Node:
@@ -287,7 +284,7 @@ def _subpixel_gradient(conv: Node, dy: Image, w: Node) -> Node:
             filter, (0, *range(3, filter.ndim, 2), 1, *range(2, filter.ndim, 2))
         )
         filter = views.reshape(filter, (-1, *filter.shape[1 + axes :]))
-        form, flat = _correlated(conv, dy, filter, [slide for _, slide in bands])
+        form, flat = _forward(conv, dy, filter, [slide for _, slide in bands])
         shape = (images, channels, *(len(phases) for phases, _ in bands), *periods)
         paired = itertools.chain(*((2 + axes + i, 2 + i) for i in range(axes)))
         pieces.append(views.transpose(views.reshape(form.restored(flat), shape), (0, 1, *paired)))

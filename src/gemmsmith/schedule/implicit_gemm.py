@@ -1,4 +1,8 @@
-"""Gives the work around a convolution the shape of its product, with all pixels on one axis."""
+"""Pass: turns convolutions into matrix products (implicit GEMM).
+
+`convolutions.py` builds each product, whose result is flat: it has all pixels on one axis. The
+element-wise work and the reductions that follow are flattened to match, so that they still fuse.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +14,15 @@ from gemmsmith.graph import states, views
 from gemmsmith.graph.nodes import Node, Shape, in_order, node, with_args
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.schedule import convolutions
-from gemmsmith.schedule.convolutions import Form
+from gemmsmith.schedule.convolutions import FlatForm
 from gemmsmith.schedule.orders import Orders
 
 
 class _Flat(NamedTuple):
-    """A node in its convolution's form, and which of the convolution's axes each of its own is."""
+    """A node's flat version. `axes` maps the original's axes to those of the convolution."""
 
     node: Node
-    form: Form
+    form: FlatForm
     axes: Axes
 
 
@@ -35,8 +39,8 @@ def lower_convolutions(roots: Sequence[Node], inputs: Mapping[Node, Layout]) -> 
             form, value = convolutions.lowered(old, a, b, *(new[arg] for arg in old.args[2:]))
             flat = form and _Flat(value, form, tuple(range(old.ndim)))
         else:
-            flat = _followed(old, new, flats)
-            value = _over_pixels(old, flats) or with_args(old, [new[arg] for arg in old.args])
+            flat = _flat_consumer(old, new, flats)
+            value = _pixel_reduction(old, flats) or with_args(old, [new[arg] for arg in old.args])
         if flat:
             flats[old] = flat
             value = views.rearrange(flat.form.restored(flat.node), flat.axes)
@@ -45,16 +49,18 @@ def lower_convolutions(roots: Sequence[Node], inputs: Mapping[Node, Layout]) -> 
 
 
 def _image(old: Node, new: Node, orders: Orders, flats: Mapping[Node, _Flat]) -> convolutions.Image:
-    """What has yet to be computed is stored in the layout that it is taken to have."""
+    """A convolution's operand. If it is computed, it is stored in the order that `orders` has."""
     is_last = orders.is_channels_last(old)
     if is_last and old.is_elementwise and old not in flats:
         new = convolutions.copy_with_channels_last(new)
-    elif old in orders.packed:  # a slice of it has to be unpacked
+    elif old in orders.packed:  # slicing forces it to be unpacked
         new = node("slice", [new], new.shape, new.dtype, ((0, 1),) * new.ndim)
     return convolutions.Image(new, is_last)
 
 
-def _followed(old: Node, new: Mapping[Node, Node], flats: Mapping[Node, _Flat]) -> _Flat | None:
+def _flat_consumer(
+    old: Node, new: Mapping[Node, Node], flats: Mapping[Node, _Flat]
+) -> _Flat | None:
     """The flat form of element-wise work on a flat node, or of its transpose."""
     lead = next((flats[arg] for arg in old.args if arg in flats and arg.size == old.size), None)
     if lead and old.op == "axes":
@@ -73,8 +79,8 @@ def _followed(old: Node, new: Mapping[Node, Node], flats: Mapping[Node, _Flat]) 
     return lead._replace(node=value)
 
 
-def _over_pixels(old: Node, flats: Mapping[Node, _Flat]) -> Node | None:
-    """A reduction over all the pixels of a flat node."""
+def _pixel_reduction(old: Node, flats: Mapping[Node, _Flat]) -> Node | None:
+    """If `old` reduces all the pixels of a flat node, the same reduction of the flat version."""
     if old.op != "reduce" or old.detail.kind in states.SELECTIONS or old.detail.block:
         return None
     (x,) = old.args

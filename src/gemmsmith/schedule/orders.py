@@ -1,4 +1,4 @@
-"""The order in memory that each array of a graph has, or should have, so convolutions keep it."""
+"""Infers each array's order in memory, so that channels-last images stay channels-last."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from gemmsmith.kernel.layout import Layout
 
 
 def new_results(graph: Graph, inputs: Sequence[Layout]) -> list[Layout]:
+    """Layouts for results that the caller allocates: C order, or that of a convolution's image."""
     nodes, results = in_order(graph.results), enumerate(graph.results, len(inputs))
     if all(node.op != "conv" for node in nodes):
         return [Layout.contiguous(buffer, node.dtype, node.shape) for buffer, node in results]
@@ -20,7 +21,7 @@ def new_results(graph: Graph, inputs: Sequence[Layout]) -> list[Layout]:
 
 
 class Orders:
-    """`nodes` are in order. Only the relative sizes of the strides found here mean anything."""
+    """The memory order of each node. Only the relative sizes of the strides here mean anything."""
 
     def __init__(self, nodes: Sequence[Node], inputs: Mapping[Node, Layout]) -> None:
         self.packed = {node for node, layout in inputs.items() if layout.panel_width}

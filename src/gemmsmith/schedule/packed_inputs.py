@@ -11,20 +11,23 @@ from gemmsmith.kernel.problem import Problem
 
 
 class NeedsUnpacking(Exception):
-    """The packed input in this buffer is wanted as something other than a kernel's B."""
+    """The packed input in this buffer is wanted as something other than a kernel's B.
+
+    `schedule` catches this, and starts again.
+    """
 
     def __init__(self, buffer: int) -> None:
         self.buffer = buffer
 
 
 class PackedInputs:
-    """The packed inputs, and the nodes that read them as codes."""
+    """The packed inputs, and the nodes that dequantise them."""
 
     def __init__(self, stored: Mapping[Node, Layout]) -> None:
-        self.layouts = {node: layout for node, layout in stored.items() if layout.panel_width}
+        self._layouts = {node: layout for node, layout in stored.items() if layout.panel_width}
 
     def layout(self, node: Node) -> Layout | None:
-        return self.layouts.get(node.args[0] if node.op == "dequantize" else node)
+        return self._layouts.get(node.args[0] if node.op == "dequantize" else node)
 
     def __contains__(self, node: object) -> bool:
         return isinstance(node, Node) and self.layout(node) is not None
@@ -50,7 +53,7 @@ def check_groups_along_k(roots: Sequence[Node], packed: PackedInputs) -> None:
             raise NeedsUnpacking(layout.buffer)
 
 
-def unpacked(layout: Layout) -> Layout:
+def require_plain(layout: Layout) -> Layout:
     if layout.panel_width:
         raise NeedsUnpacking(layout.buffer)
     return layout

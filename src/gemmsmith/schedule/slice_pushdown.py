@@ -1,4 +1,4 @@
-"""Moves slices towards a graph's inputs, so that what they drop is never computed or stored."""
+"""Pass: moves slices towards the inputs, so that what they drop is never computed or stored."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gemmsmith.graph.nodes import Node, Shape, in_order, node, with_args
 from gemmsmith.schedule.fusion.group import is_inlined
 
 
-class _Part(NamedTuple):
+class _Slice(NamedTuple):
     """The shape of a slice, and a start and a step for each axis. None stands for the whole."""
 
     shape: Shape
@@ -20,9 +20,9 @@ class _Part(NamedTuple):
 def push_down_slices(roots: Sequence[Node], packed: Container[Node]) -> list[Node]:
     """A node shrinks only if all its readers want one part, so that no value is computed twice."""
     order = in_order(roots)
-    wanted: dict[Node, set[_Part | None]] = defaultdict(set, {root: {None} for root in roots})
-    computed: dict[Node, _Part | None] = {}
-    reads: dict[Node, list[_Part | None]] = {}
+    wanted: dict[Node, set[_Slice | None]] = defaultdict(set, {root: {None} for root in roots})
+    computed: dict[Node, _Slice | None] = {}
+    reads: dict[Node, list[_Slice | None]] = {}
     for old in reversed(order):
         part, *others = wanted[old]
         computed[old], reads[old] = _shrunk(old, None if others else part, packed)
@@ -31,7 +31,7 @@ def push_down_slices(roots: Sequence[Node], packed: Container[Node]) -> list[Nod
 
     new: dict[Node, Node] = {}
 
-    def sliced(old: Node, part: _Part | None) -> Node:
+    def sliced(old: Node, part: _Slice | None) -> Node:
         if part is None or part == computed[old]:
             return new[old]
         return node("slice", [new[old]], part.shape, old.dtype, part.steps)
@@ -48,12 +48,12 @@ def push_down_slices(roots: Sequence[Node], packed: Container[Node]) -> list[Nod
 
 
 def _shrunk(
-    old: Node, part: _Part | None, packed: Container[Node]
-) -> tuple[_Part | None, list[_Part | None]]:
+    old: Node, part: _Slice | None, packed: Container[Node]
+) -> tuple[_Slice | None, list[_Slice | None]]:
     """What to compute of a node of which only `part` is wanted, and from what of its arguments."""
     if old.op == "slice":
-        return part, [_within(part, old) if part else _Part(old.shape, old.detail)]
-    whole: list[_Part | None] = [None] * len(old.args)
+        return part, [_within(part, old) if part else _Slice(old.shape, old.detail)]
+    whole: list[_Slice | None] = [None] * len(old.args)
     is_plain_product = old.op == "matmul" and not old.detail.cut
     if part is None or 0 in part.shape or not (is_inlined(old) or is_plain_product):
         return None, whole
@@ -65,14 +65,14 @@ def _shrunk(
     return part, reads
 
 
-def _within(part: _Part, view: Node) -> _Part:
+def _within(part: _Slice, view: Node) -> _Slice:
     """A part of a slice, as a part of its source."""
     axes = zip(part.shape, part.steps, view.detail, strict=True)
     steps = (
         (start + first * step, step * every if size > 1 else 1)
         for size, (first, every), (start, step) in axes
     )
-    return _Part(part.shape, tuple(steps))
+    return _Slice(part.shape, tuple(steps))
 
 
 def _axes_in(source: Node, position: int) -> dict[int, int]:
@@ -84,11 +84,11 @@ def _axes_in(source: Node, position: int) -> dict[int, int]:
     return {axis: axis + source.ndim - ndim for axis in range(ndim) if axis != summed}
 
 
-def _of_argument(part: _Part, arg: Node, axes: dict[int, int]) -> _Part | None:
+def _of_argument(part: _Slice, arg: Node, axes: dict[int, int]) -> _Slice | None:
     shape, steps = list(arg.shape), [(0, 1)] * arg.ndim
     for axis, cut in axes.items():
         if shape[axis] != 1:
             shape[axis], steps[axis] = part.shape[cut], part.steps[cut]
     if tuple(shape) == arg.shape and all(step == (0, 1) for step in steps):
         return None
-    return _Part(tuple(shape), tuple(steps))
+    return _Slice(tuple(shape), tuple(steps))

@@ -55,8 +55,8 @@ class Step:
 
     work: Work
     buffers: tuple[int, ...]
-    created: dict[int, Temporary]
-    released: tuple[int, ...]
+    created: dict[int, Temporary]  # to allocate before the step, by buffer number
+    released: tuple[int, ...]  # to free after it
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Schedule:
     unpacked: tuple[int, ...] = ()  # the packed inputs to hand over as plain contiguous arrays
 
     def can_overwrite(self, source: int, target: int) -> bool:
-        """Whether one buffer may be the other: each element is read just before it is written."""
+        """Whether a result can overwrite an input: each element is read, then written, once."""
         uses = [step for step in self.steps if {source, target} & {*step.buffers}]
         if not any(source in step.buffers for step in uses):
             return True
@@ -85,6 +85,7 @@ class Schedule:
         return len({replace(view, buffer=0) for view in shared}) == 1
 
     def may_fail_after_writing(self, results: Container[int]) -> bool:
+        """Whether a check can fail when one of these buffers has already been written."""
         written = False
         for step in self.steps:
             if written and isinstance(step.work, IndexCheck):

@@ -66,7 +66,7 @@ def _columns_per_split(group: FusionGroup, is_packed: bool) -> int | None:
 
 
 def _rows_per_split(group: FusionGroup) -> int | None:
-    if not (reductions := group.down_columns):
+    if not (reductions := group.column_reductions):
         return None
     if block := reductions[0].detail.block:
         return int(block)

@@ -23,7 +23,7 @@ from gemmsmith.schedule.policy import FusionPolicy
 from gemmsmith.schedule.split_k import even_slices
 
 _SMALL_WEIGHT = 1 << 20
-"""A few blocks read so many values of B sooner than a second kernel would finish the rows."""
+"""Up to this size of B, a few blocks that hold whole rows are faster than a second kernel."""
 
 
 class _Extents(NamedTuple):
@@ -71,7 +71,7 @@ def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()
 
 
 def _suits_wgmma(product: Node, target: Target) -> bool:
-    """Its operands are plain 16-bit floats, and K is whole or in equal slices."""
+    """Whether the operands are plain 16-bit floats, and K is whole or in equal slices."""
     a, b, *ends = product.args
     depth = a.shape[-1]
     if ends:
@@ -107,7 +107,7 @@ def _extents(seeds: Sequence[Node], target: Target, is_uniform: bool) -> _Extent
 
 @lru_cache(maxsize=1024)
 def _best_split(matrices: int, rows: int, columns: int, steps: int, target: Target) -> int:
-    """From the shape alone, since the slices fix the order of summation."""
+    """The number of slices of K that the cost model finds fastest for this shape."""
     fill = target.room_for(1) / (matrices * -(-rows // 128) * -(-columns // costs.WIDEST))
     if fill < 0.5 or steps < 8:
         return 1
@@ -164,7 +164,7 @@ def _undoes_a_bound(x: Node) -> bool:
 
 
 def _is_mean_of_narrower_floats(x: Node) -> bool:
-    """Only a mean divides their float64 total, and it then rounds that to their own type."""
+    """Whether it divides a float64 sum of narrower floats. Only a mean does, which rounds it."""
     if x.op != "divide" or x.args[0].op != "reduce" or x.args[1].op != "constant":
         return False
     return x.args[0].detail.kind == "sum" and x.args[0].args[0].dtype.itemsize < x.dtype.itemsize

@@ -17,83 +17,30 @@ from gemmsmith.schedule.policy import FusionPolicy
 
 def next_group(
     goals: Sequence[Node],
-    nodes: Sequence[Node],
     stored: Mapping[Node, Layout],
     taken: Container[Node],
     packed: Container[Node],
     policy: FusionPolicy,
 ) -> tuple[FusionGroup, ReductionSplits]:
-    """A step towards the first goal, which may serve the others too.
+    """A group that brings the first goal nearer, and may serve the others too.
 
-    `nodes` is all that remains to compute, in order. Those `taken` wait for another kernel.
+    What is `stored` needs no kernel, and what is `taken` belongs to another.
     """
+    nodes = _remaining(goals, stored)
     seeds = _seeds(goals, nodes, stored, taken, policy)
     is_packed = any(seed.op == "matmul" and seed.args[1] in packed for seed in seeds)
-    # A plain reduction that feeds some other kernel should leave it the work on whole arrays.
-    is_ahead = goals[0].op == seeds[0].op == "reduce"
+    # A reduction that only feeds another kernel leaves the full-width work to that kernel.
+    only_reduces = goals[0].op == seeds[0].op == "reduce"
     options = []
     for orientation in _orientations(seeds, stored):
         rules = policy.rules(seeds, frame(seeds[0])[orientation[1]])
-        if is_ahead:
+        if only_reduces:
             rules = replace(rules, holds_whole_rows=False)
         options.append(FusionGroup(seeds, orientation, nodes, taken, rules))
     return policy.split_reductions(_best(options, is_packed), is_packed)
 
 
-def _seeds(
-    goals: Sequence[Node],
-    nodes: Sequence[Node],
-    stored: Container[Node],
-    taken: Container[Node],
-    policy: FusionPolicy,
-) -> list[Node]:
-    """The last products that the first goal needs; else its first reductions; else itself."""
-
-    def needs(node: Node) -> set[Node]:
-        return {n for n in in_order(node.args, stop=stored.__contains__) if n not in stored}
-
-    root, reachable = goals[0], reach(goals[0], stored)
-    split = [node.args[0] for node in nodes if node.op == "total"]
-    if root in split:  # no goal reaches its siblings, which lie behind totals of their own
-        reachable += [n for n in split if n not in stored and n not in taken and n not in reachable]
-    if products := {node: needs(node) for node in reachable if node.op == "matmul"}:
-        for others in (reach(goal, stored) for goal in goals[1:] if goal not in taken):
-            operands = {arg for product in products for arg in product.args}
-            if any(node.op == "matmul" and operands & {*node.args} for node in others):
-                found = {node: needs(node) for node in others if node.op == "matmul"}
-                products |= {
-                    node: found[node] for node in found if found[node].isdisjoint(products)
-                }
-        chosen: list[Node] = []
-        for product in sorted(products, key=lambda node: -len(products[node])):
-            kinds = {
-                (node.shape, carried(node.dtype), node.detail[3:], node.args[2:], _is_narrow(node))
-                for node in (product, *chosen)
-            }
-            if len(kinds) == 1 and not any(product in products[node] for node in chosen):
-                chosen.append(product)
-        most = min(
-            policy.max_products, policy.max_accumulator_bytes // carried(chosen[0].dtype).itemsize
-        )
-        return [node for node in products if node in chosen[:most]]
-
-    first = next((node for node in reachable if node.op == "reduce"), None)
-    if first is None:  # others may want the values that an operand is rounded from
-        can_share = root.op == "round" and root.args[0] in reachable and root.args[0] not in taken
-        return [root.args[0] if can_share and root.args[0].is_elementwise else root]
-    earlier = needs(first)
-    return [
-        node
-        for node in nodes
-        if node.op == "reduce"
-        and node not in taken
-        and node not in earlier
-        and _reduced_axis(node) == _reduced_axis(first)
-        and (node.args == first.args or not any(n.op in ("reduce", "matmul") for n in needs(node)))
-    ]
-
-
-def reach(goal: Node, stored: Container[Node]) -> list[Node]:
+def fusable_into(goal: Node, stored: Container[Node]) -> list[Node]:
     """What remains to compute of a goal, as far back as one kernel could go."""
 
     def is_barrier(node: Node) -> bool:
@@ -104,9 +51,79 @@ def reach(goal: Node, stored: Container[Node]) -> list[Node]:
     return [node for node in in_order([goal], stop=is_barrier) if node not in stored]
 
 
-def _is_narrow(product: Node) -> bool:
-    """Whether it may have instructions of its own, which it must not lose to its company."""
-    return all(format_of(x.dtype).fits_bfloat16 or x.op == "dequantize" for x in product.args[:2])
+def _remaining(goals: Sequence[Node], stored: Container[Node]) -> list[Node]:
+    """The goals and all that they need, in order, without what is in memory."""
+    return [node for node in in_order(goals, stop=stored.__contains__) if node not in stored]
+
+
+def _seeds(
+    goals: Sequence[Node],
+    nodes: Sequence[Node],
+    stored: Container[Node],
+    taken: Container[Node],
+    policy: FusionPolicy,
+) -> list[Node]:
+    """The last products that the first goal needs; else its first reductions; else itself."""
+    goal, fusable = goals[0], fusable_into(goals[0], stored)
+    split = [node.args[0] for node in nodes if node.op == "total"]
+    if goal in split:  # other split products can share its kernel, though their totals hide them
+        fusable += [n for n in split if n not in stored and n not in taken and n not in fusable]
+    if needs := _products(fusable, stored):
+        for others in (fusable_into(other, stored) for other in goals[1:] if other not in taken):
+            operands = {arg for product in needs for arg in product.args}
+            if any(node.op == "matmul" and operands & {*node.args} for node in others):
+                found = _products(others, stored)  # they share an operand, so read it only once
+                needs |= {node: found[node] for node in found if found[node].isdisjoint(needs)}
+        return _compatible_products(needs, policy)
+    if first := next((node for node in fusable if node.op == "reduce"), None):
+        return _compatible_reductions(first, [n for n in nodes if n not in taken], stored)
+    # Start before a rounding, since other goals may want the unrounded values too.
+    can_share = goal.op == "round" and goal.args[0] in fusable and goal.args[0] not in taken
+    return [goal.args[0] if can_share and goal.args[0].is_elementwise else goal]
+
+
+def _products(nodes: Sequence[Node], stored: Container[Node]) -> dict[Node, set[Node]]:
+    """The products among these nodes, each with all that must be computed before it."""
+    return {node: set(_remaining(node.args, stored)) for node in nodes if node.op == "matmul"}
+
+
+def _compatible_products(needs: Mapping[Node, set[Node]], policy: FusionPolicy) -> list[Node]:
+    """The latest product, and those like it that it does not depend on, as many as fit."""
+    chosen: list[Node] = []
+    for product in sorted(needs, key=lambda node: -len(needs[node])):
+        if all(_kind(product) == _kind(node) and product not in needs[node] for node in chosen):
+            chosen.append(product)
+    fitting = policy.max_accumulator_bytes // carried(chosen[0].dtype).itemsize
+    return [node for node in needs if node in chosen[: min(policy.max_products, fitting)]]
+
+
+def _kind(product: Node) -> object:
+    """What products must have in common to share a main loop.
+
+    Narrow operands may have instructions of their own, which wide company would rule out.
+    """
+    operands, ends, how = product.args[:2], product.args[2:], product.detail
+    is_narrow = all(format_of(x.dtype).fits_bfloat16 or x.op == "dequantize" for x in operands)
+    return product.shape, carried(product.dtype), how.cut, how.is_depthwise, ends, is_narrow
+
+
+def _compatible_reductions(
+    first: Node, nodes: Sequence[Node], stored: Container[Node]
+) -> list[Node]:
+    """The reductions along the same axis as `first` that need no other kernel before them."""
+
+    def is_ready(node: Node) -> bool:
+        return all(n.op not in ("reduce", "matmul") for n in _remaining(node.args, stored))
+
+    earlier = set(_remaining(first.args, stored))
+    return [
+        node
+        for node in nodes
+        if node.op == "reduce"
+        and node not in earlier
+        and _reduced_axis(node) == _reduced_axis(first)
+        and (node.args == first.args or is_ready(node))
+    ]
 
 
 def _reduced_axis(node: Node) -> object:
@@ -118,10 +135,8 @@ def _orientations(seeds: Sequence[Node], stored: Mapping[Node, Layout]) -> list[
     seed, shape = seeds[0], frame(seeds[0])
     last = len(shape) - 1
     if seed.op not in ("reduce", "repeat"):
-        can_transpose = (
-            seed.op == "matmul" and seed.detail.cut != "rows" and not seed.detail.is_depthwise
-        )
-        return [(last - 1, last), (last, last - 1)][: 1 + can_transpose]
+        is_fixed = seed.op != "matmul" or seed.detail.cut == "rows" or seed.detail.is_depthwise
+        return [(last - 1, last)] if is_fixed else [(last - 1, last), (last, last - 1)]
     axis = (seed.detail if seed.op == "repeat" else seed.detail.axis) + len(shape) - seed.ndim
     other = max((i for i in range(len(shape)) if i != axis), key=lambda i: (shape[i] > 1, i))
     if seed.op == "repeat":
@@ -136,7 +151,7 @@ def _orientations(seeds: Sequence[Node], stored: Mapping[Node, Layout]) -> list[
 
 
 def _best(options: Sequence[FusionGroup], is_packed: bool) -> FusionGroup:
-    """The natural orientation, unless the other has reductions to gain."""
+    """The natural orientation, unless the transposed one fuses more reductions or suits them."""
     natural, transposed = options[0], options[-1]
 
     def reductions(group: FusionGroup) -> set[Node]:
@@ -147,6 +162,5 @@ def _best(options: Sequence[FusionGroup], is_packed: bool) -> FusionGroup:
     if is_packed or reductions(transposed) < reductions(natural) or natural.reduced:
         return natural
     is_thin = natural.domain[-1] < 16 <= natural.domain[-2]
-    return (
-        transposed if transposed.reduced and (is_thin or transposed.needs_whole_rows) else natural
-    )
+    gains = transposed.reduced and (is_thin or transposed.needs_whole_rows)
+    return transposed if gains else natural

@@ -1,8 +1,8 @@
-"""Decides which nodes of a graph can share a kernel.
+"""Fusion groups: the nodes of a graph that share one kernel.
 
-A kernel runs over a domain: batch axes, then rows and columns. It grows from its seeds, which are
-products, or failing that reductions, through everything that has a value for each element of the
-domain or for each of its rows.
+A kernel runs over a domain: batch axes, then rows and columns. Its group grows from seeds, which
+are products, or failing that reductions. It takes in their consumers for as long as those have a
+value for each element of the domain (they are "wide") or for each of its rows.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ class FusionGroup:
         return len(self.domain) - 1
 
     @property
-    def down_columns(self) -> list[Node]:
+    def column_reductions(self) -> list[Node]:
         """The reductions whose states have a value for each column."""
         partial = self.partial.items()
         return [node for node, axes in partial if axes[node.detail.axis] != self.column_axis]
@@ -91,11 +91,15 @@ class FusionGroup:
         """Whether a row must be at hand again after it has been reduced."""
         return any(
             self.is_wide(node)
-            or (node.op == "reduce" and node.args[0] not in self.reduced and self._waits(node))
+            or (
+                node.op == "reduce"
+                and node.args[0] not in self.reduced
+                and self._follows_reduction(node)
+            )
             for node in self.reduced
         )
 
-    def _waits(self, node: Node) -> bool:
+    def _follows_reduction(self, node: Node) -> bool:
         return not self.reduced.isdisjoint(node.args)
 
     def _try_to_add(self, node: Node) -> None:
@@ -103,7 +107,7 @@ class FusionGroup:
         if any(arg not in self.members for arg in inside):
             return
         if node.op == "reduce":
-            axes = self._merged(node.args[0].shape, inside, spanning=node.detail.axis)
+            axes = self._broadcast_axes(node.args[0].shape, inside, spanning=node.detail.axis)
             if axes is not None and self.rules.reduces:
                 self._add_reduction(node, axes)
             return
@@ -111,15 +115,15 @@ class FusionGroup:
             self._try_scan(node)
             return
         axes = self._view_axes(node) if node.op in ("axes", "slice") else None
-        if node.op == "spread" and self._waits(node):
+        if node.op == "spread" and self._follows_reduction(node):
             along = self.members[node.args[0]]
             axes = along if along[node.detail.axis] == self.column_axis else None
         if node.is_elementwise:
-            axes = self._merged(node.shape, inside)
+            axes = self._broadcast_axes(node.shape, inside)
         if axes is None:
             return
         is_wide = self._width_along(node.shape, axes) == self.domain[-1]
-        if self._waits(node):
+        if self._follows_reduction(node):
             if is_wide and not self.rules.holds_whole_rows:
                 return
             self.reduced.add(node)
@@ -136,17 +140,19 @@ class FusionGroup:
             self.reduced.add(node)
 
     def _add_reduction(self, node: Node, source: Axes) -> None:
-        """`source` is how the reduced array lies over the domain."""
+        """Add it whole, in part or not at all. `source` has the domain axes of its argument."""
         kind, axis, *_ = node.detail
         is_wide = self._width_along(node.args[0].shape, source) == self.domain[-1]
         if source[axis] == self.column_axis:
             if not self.rules.finishes_rows:
                 self.partial[node] = source
-            elif self.rules.holds_whole_rows or not (is_wide and self._waits(node)):
+            elif self.rules.holds_whole_rows or not (is_wide and self._follows_reduction(node)):
                 self.members[node] = axes_of(node.shape, source)
                 self.reduced.add(node)
         elif source[axis] == self.column_axis - 1 and is_wide and kind not in SELECTIONS:
-            blocks = {other.detail.block for other in self.down_columns}  # each sets the splits
+            blocks = {
+                other.detail.block for other in self.column_reductions
+            }  # each sets the splits
             if blocks <= {node.detail.block}:
                 self.partial[node] = source
 
@@ -154,7 +160,7 @@ class FusionGroup:
         (source,) = view.args
         along = self.members[source]
         if view.op == "axes":
-            return self._completed(
+            return self._with_column_axis(
                 view.shape, [None if i is None else along[i] for i in view.detail]
             )
         # A slice can pick among the values that a reduction keeps for each row.
@@ -162,10 +168,10 @@ class FusionGroup:
         fits = source.op == "reduce" and cut == {self.column_axis} and view.size
         return axes_of(view.shape, along) if fits else None
 
-    def _merged(
+    def _broadcast_axes(
         self, shape: Shape, inside: Sequence[Node], spanning: int | None = None
     ) -> Axes | None:
-        """How an array lies over the domain, given the members that are broadcast to its shape."""
+        """The domain axes of an array that these members broadcast to. None if they conflict."""
         axes: list[int | None] = [None] * len(shape)
         for arg in inside:
             for position, axis in enumerate(self.members[arg], len(shape) - arg.ndim):
@@ -173,11 +179,11 @@ class FusionGroup:
                     return None
                 axes[position] = axes[position] if axis is None else axis
         if spanning is not None and len(inside) == 1 and self.width(inside[0]) != shape[spanning]:
-            is_columns = axes[spanning] == self.column_axis  # as `take`'s indices had them
+            is_columns = axes[spanning] == self.column_axis  # as for the indices of a `take`
             axes[spanning] = None if is_columns else axes[spanning]
-        return self._completed(shape, axes)
+        return self._with_column_axis(shape, axes)
 
-    def _completed(self, shape: Shape, axes: list[int | None]) -> Axes | None:
+    def _with_column_axis(self, shape: Shape, axes: list[int | None]) -> Axes | None:
         """An axis that no member has can only be the columns, which a reduction took away."""
         free = [i for i, size in enumerate(shape) if size != 1 and axes[i] is None]
         if len(free) == 1 and shape[free[0]] == self.domain[-1]:
@@ -198,11 +204,12 @@ def is_inlined(node: Node) -> bool:
 
 
 def axes_of(shape: Shape, along: Sequence[int | None]) -> Axes:
+    """These domain axes, with None wherever the array has length 1."""
     return tuple(None if size == 1 else axis for size, axis in zip(shape, along, strict=True))
 
 
 def argument_axes(node: Node, axes: Axes, arg: Node, column_axis: int) -> Axes:
-    """How an argument of a member lies over the domain, given how the member does."""
+    """The domain axes of a member's argument, given the member's own."""
     if node.op == "axes":
         along = dict(zip(node.detail, axes, strict=True))
         return axes_of(arg.shape, [along.get(axis) for axis in range(arg.ndim)])

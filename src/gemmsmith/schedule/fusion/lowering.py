@@ -1,4 +1,4 @@
-"""Writes a group of nodes out as a kernel's problem."""
+"""Writes a fusion group out as a `Problem`: its products, its views and its epilogue."""
 
 from __future__ import annotations
 
@@ -19,29 +19,43 @@ from gemmsmith.kernel.program import SCANS, Instruction
 from gemmsmith.kernel.views import View
 from gemmsmith.schedule.fusion import quantized
 from gemmsmith.schedule.fusion.group import FusionGroup, argument_axes, axes_of, is_inlined
-from gemmsmith.schedule.fusion.stages import Width, staged
+from gemmsmith.schedule.fusion.stages import Width, in_stages
 
 _FAR = 1 << 12
-"""Stands for the stride between rows that have none."""
+"""Patches have no stride from row to row. This stands in, to show planners that it is not small."""
+
+Use = tuple[Node, Axes]
+"""A node, and the axes of the domain that it is read along."""
 
 
 class Partial(NamedTuple):
-    """A reduction that a kernel only begins, and where each field of its parts' states goes."""
+    """A reduction that a kernel only begins, and where each field of its splits' states goes."""
 
     reduction: Node
     fields: Sequence[Layout]
 
 
-class Lowering:
-    """Collects the terms, views and instructions of one kernel.
+def lower(
+    group: FusionGroup,
+    outputs: Sequence[tuple[Node, Layout]],
+    partials: Sequence[Partial],
+    splits: ReductionSplits,
+    stored: Container[Node],
+    place: Callable[[Node], Layout],
+) -> tuple[Problem, list[Node]]:
+    """The problem that stores these outputs and partial states, and the products in it.
 
     `place(node)` gives the layout of a node in memory, and schedules whatever must compute it.
     """
+    return _Lowering(group, stored, place).run(outputs, partials, splits)
+
+
+class _Lowering:
+    """Collects the terms, views and instructions of one kernel."""
 
     def __init__(
         self, group: FusionGroup, stored: Container[Node], place: Callable[[Node], Layout]
     ) -> None:
-        self.products: list[Node] = []
         self._group = group
         self._stored = stored
         self._place = place
@@ -50,21 +64,21 @@ class Lowering:
         self._column_states: list[View] = []
         self._flat: list[Instruction] = []
         self._widths: dict[int, Width] = {}
-        self._positions: dict[tuple[Node, Axes], int] = {}
+        self._positions: dict[Use, int] = {}
         self._reductions: dict[Any, int] = {}
         self._cut: Cut | None = None
 
-    def problem(
+    def run(
         self,
         outputs: Sequence[tuple[Node, Layout]],
         partials: Sequence[Partial],
         splits: ReductionSplits,
-    ) -> Problem:
+    ) -> tuple[Problem, list[Node]]:
         group = self._group
         roots = [(node, group.members[node]) for node, _ in outputs]
         roots += [use for reduction, _ in partials for use in self._sources(reduction)]
-        self.products = [node for node in self._order(roots) if self._is_own(node, "matmul")]
-        for product in self.products:
+        products = [node for node in self._order(roots) if self._is_own(node, "matmul")]
+        for product in products:
             self._add_product(product)
         for node, axes in self._needed(roots):
             self._positions[node, axes] = self._compute(node, axes)
@@ -72,41 +86,48 @@ class Lowering:
             self._add_partial(partial)
         self._store_all(outputs)  # last, so that a result may overwrite an argument
 
-        program = staged(self._flat, self._widths, len(self._terms), len(self._views))
-        dtype = carried(self.products[0].dtype) if self.products else FLOAT32
-        views, states = tuple(self._views), tuple(self._column_states)
-        slices = max([1, *(product.detail.split_k or 1 for product in self.products)])
-        work = tuple(self._terms), views, program, states, splits, self._cut, slices
-        is_depthwise = any(product.detail.is_depthwise for product in self.products)
-        return Problem(group.domain, dtype, *work, is_depthwise=is_depthwise)
+        problem = Problem(
+            shape=group.domain,
+            dtype=carried(products[0].dtype) if products else FLOAT32,
+            terms=tuple(self._terms),
+            views=tuple(self._views),
+            epilogue=in_stages(self._flat, self._widths, len(self._terms), len(self._views)),
+            column_states=tuple(self._column_states),
+            splits=splits,
+            cut=self._cut,
+            slices=max((product.detail.split_k or 1 for product in products), default=1),
+            is_depthwise=any(product.detail.is_depthwise for product in products),
+        )
+        return problem, products
 
     def _is_own(self, node: Node, *ops: str) -> bool:
         return node.op in ops and node in self._group.members
 
     def _is_leaf(self, node: Node) -> bool:
+        """Whether the epilogue reads this node, from memory or an accumulator, as it is."""
         is_own = self._is_own(node, "reduce", "slice") or node in self._group.reduced
         return node in self._stored or not (is_inlined(node) or is_own)
 
-    def _is_coded(self, node: Node) -> bool:
-        return node.op in quantized.CODED and node not in self._stored and self._is_leaf(node)
+    def _is_decoded_on_load(self, node: Node) -> bool:
+        return node.op in quantized.OPS and node not in self._stored and self._is_leaf(node)
 
-    def _order(self, roots: Sequence[tuple[Node, Axes]]) -> list[Node]:
+    def _order(self, roots: Sequence[Use]) -> list[Node]:
         return in_order([node for node, _ in roots], stop=self._is_leaf)
 
-    def _arguments(self, node: Node, axes: Axes) -> list[tuple[Node, Axes]]:
+    def _arguments(self, node: Node, axes: Axes) -> list[Use]:
         column_axis = self._group.column_axis
         return [(arg, argument_axes(node, axes, arg, column_axis)) for arg in node.args]
 
-    def _sources(self, reduction: Node) -> list[tuple[Node, Axes]]:
+    def _sources(self, reduction: Node) -> list[Use]:
         along = self._group.partial[reduction]
         return [(arg, axes_of(arg.shape, along)) for arg in reduction.args]
 
-    def _needed(self, roots: Sequence[tuple[Node, Axes]]) -> list[tuple[Node, Axes]]:
-        """Each node that the roots need, once for each way that it lies over the domain."""
+    def _needed(self, roots: Sequence[Use]) -> list[Use]:
+        """Each node that the roots need, once for each set of axes that it is read along."""
         for node in self._order(roots):
             if node.op in ("total", "repeat") and node not in self._stored:
                 self._place(node.args[0])
-            elif self._is_coded(node):
+            elif self._is_decoded_on_load(node):
                 for source in quantized.sources(node):
                     self._place(source)
             elif self._is_leaf(node) and node not in self._group.members and not _is_number(node):
@@ -147,7 +168,7 @@ class Lowering:
         return self._emit(node.op, node.dtype, *inputs, detail=node.detail)
 
     def _load(self, node: Node, axes: Axes) -> int:
-        """From memory, where a split product is in slices and a group's value is there once."""
+        """Read a leaf. Slices of K are added, and `per_group` values looked up, on the way."""
         if node.op == "total" and node not in self._stored:
             slices = self._place(node.args[0])
             self._views.append(self._over_domain(slices, (None, *axes)))
@@ -156,14 +177,14 @@ class Lowering:
         if node.op == "repeat" and node not in self._stored and self._follows_groups(node, axes):
             values, axis = self._place(node.args[0]), node.detail
             self._views.append(self._by_group(values, axis, axes))
-        elif self._is_coded(node) and quantized.can_view(axes, len(self._group.domain)):
+        elif self._is_decoded_on_load(node) and quantized.can_view(axes, len(self._group.domain)):
             self._views.append(quantized.view_of(node, axes, self._locate))
         else:
             self._views.append(self._locate(node, axes))
         return self._emit("load", node.dtype, detail=len(self._views) - 1)
 
     def _follows_groups(self, repeat: Node, axes: Axes) -> bool:
-        """Whether this kernel's rows are, or can now be, cut into the same groups."""
+        """Whether the kernel's rows are in the same ragged groups. Adopts them if it has none."""
         domain, axis = self._group.domain, repeat.detail
         if repeat.shape[axis] != domain[-2] or axes[axis] not in (None, len(domain) - 2):
             return False
@@ -177,12 +198,12 @@ class Lowering:
         return Cut(axis, replace(View.of(layout), strides=(0, *layout.strides)), ends.size, unit)
 
     def _by_group(self, layout: Layout, axis: int, axes: Axes) -> View:
-        """A view whose `axis` is chosen by the group."""
+        """A view whose `axis` is indexed by the number of the ragged group."""
         view = self._over_domain(layout, (*axes[:axis], None, *axes[axis + 1 :]))
         return replace(view, group_stride=layout.strides[axis] * (layout.shape[axis] > 1))
 
-    def _field(self, node: Node, arguments: Sequence[tuple[Node, Axes]]) -> int:
-        """One field of a row reduction, which is begun for the first field that is asked for."""
+    def _field(self, node: Node, arguments: Sequence[Use]) -> int:
+        """One field of a row reduction's state. All its fields share one "reduce"."""
         kind, axis, size, field, block = node.detail
         key = kind, size, block, *arguments
         if key not in self._reductions:
@@ -195,7 +216,7 @@ class Lowering:
         )
 
     def _scan(self, node: Node, values: int) -> int:
-        """A reduction whose one field is as long as the row."""
+        """A scan is lowered as a reduction whose one field is as long as the row."""
         kind = SCANS[node.detail.exclusive + 2 * node.detail.reverse]
         detail = kind, (None,), Runtime(node.detail.size), 0
         reduction = self._emit("reduce", node.dtype, values, detail=detail)
@@ -245,16 +266,15 @@ class Lowering:
         return len(self._flat) - 1
 
     def _add_product(self, product: Node) -> None:
-        """Multiply as the domain lies: B'A' if its rows are the product's columns."""
+        """Add a term: AB, or B'A' if the group is transposed."""
         left, right, *ends = product.args
         if ends:
             self._cut = self._cut_by(product.detail.cut, ends[0])
         a, b = self._operand(left), self._operand(right, by_group=product.detail.cut == "rows")
         if self._group.is_transposed:
             a, b = b.T, a.T
-        plane = len(self._terms)
         self._terms.append(Term(a, b, left.shape[-1]))
-        position = self._emit("accumulator", product.dtype, detail=plane)
+        position = self._emit("accumulator", product.dtype, detail=len(self._terms) - 1)
         self._positions[product, self._group.members[product]] = position
 
     def _operand(self, node: Node, *, by_group: bool = False) -> View:

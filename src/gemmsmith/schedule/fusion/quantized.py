@@ -1,4 +1,4 @@
-"""Views that decode as they are read: of "dequantize" nodes, and of scales that are "spread"."""
+"""Views of quantised arrays and of block scales, which a kernel decodes as it loads them."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ from gemmsmith.kernel.layout import Axes
 from gemmsmith.kernel.views import View
 from gemmsmith.schedule.fusion.group import axes_of
 
-CODED = ("dequantize", "spread")
+OPS = ("dequantize", "spread")
+"""The nodes that such a view can stand for, so that they need no memory."""
 
 Locate = Callable[[Node, Axes], View]
 
 
 def sources(node: Node) -> tuple[Node, ...]:
-    """The arrays that a coded node's view reads."""
+    """The arrays that the node's view reads."""
     return node.args if node.op == "dequantize" else (_spreads(node)[0],)
 
 
 def can_view(axes: Axes, ndim: int) -> bool:
-    """Whether a coded node's blocks lie along the rows and columns of a domain of this rank."""
+    """Whether the blocks lie along the rows and columns of a domain of this rank."""
     return all(axis is None or axis >= ndim - 2 for axis in axes[-2:])
 
 

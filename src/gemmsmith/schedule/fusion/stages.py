@@ -23,17 +23,17 @@ from gemmsmith.kernel.program import Buffer, Instruction, Program, Reduction, Sw
 Width = int | None
 
 
-def staged(
-    flat: Sequence[Instruction], widths: dict[int, Width], planes: int, views: int
+def in_stages(
+    flat: Sequence[Instruction], widths: dict[int, Width], accumulators: int, views: int
 ) -> Program:
-    """`widths` has an entry for each "store" and "accumulate"."""
-    return _Stager(flat, planes, views).program(widths)
+    """`widths` has an entry for each "store" and "accumulate". The counts are the problem's."""
+    return _Stager(flat, accumulators, views).program(widths)
 
 
 class _Stager:
-    def __init__(self, flat: Sequence[Instruction], planes: int, views: int) -> None:
+    def __init__(self, flat: Sequence[Instruction], accumulators: int, views: int) -> None:
         self.flat = flat
-        self.planes = planes
+        self.accumulators = accumulators
         self.views = views
         self.buffers: list[Buffer] = []
         self.windows: list[Window] = []
@@ -78,7 +78,7 @@ class _Stager:
 
     def _new_buffer(self, buffer: Buffer) -> int:
         self.buffers.append(buffer)
-        return self.planes + len(self.buffers) - 1
+        return self.accumulators + len(self.buffers) - 1
 
     def _window(self, buffer: int, start: int = 0, step: int = 1) -> int:
         self.windows.append(Window(buffer, start, step))

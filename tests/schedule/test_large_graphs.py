@@ -1,4 +1,4 @@
-"""Large graphs: their parts add up, their cost is linear, and they have a limit."""
+"""Large graphs: their chunks add up, their cost is linear, and they have a limit."""
 
 import numpy as np
 import pytest
@@ -31,7 +31,7 @@ def chain(link, x, w, length):
 
 @pytest.mark.parametrize("seed", range(200, 204))
 def test_a_graph_can_be_cut_anywhere(seed, monkeypatch):
-    monkeypatch.setattr(chunks, "_LARGEST_PART", 2 + seed % 4)
+    monkeypatch.setattr(chunks, "_MAX_NODES", 2 + seed % 4)
     program = Program(seed, ANYTHING, length=8)
     assert_like_numpy(program, *program.arguments)
 
@@ -40,9 +40,10 @@ def test_a_graph_can_be_cut_anywhere(seed, monkeypatch):
 def test_each_kernel_of_a_long_chain_is_chosen_from_a_few_nodes(link, monkeypatch):
     sizes, choose = [], kernels.next_group
 
-    def counting(goals, nodes, *others):
-        sizes.append(len(nodes))
-        return choose(goals, nodes, *others)
+    def counting(*arguments):
+        group, splits = choose(*arguments)
+        sizes.append(len(group.candidates))
+        return group, splits
 
     monkeypatch.setattr(kernels, "next_group", counting)
     with shallow_stack(400):
@@ -63,7 +64,7 @@ def test_a_cut_does_not_store_the_scores_of_a_search():
         return (chain(lambda x, w: x @ w, x, w, layers) @ points.T).argmax(1)
 
     points = np.broadcast_to(X[0], (1 << 24, 8))
-    for layers in range(chunks._DEEPEST_PART - 5, chunks._DEEPEST_PART):
+    for layers in range(chunks._MAX_DEPTH - 5, chunks._MAX_DEPTH):
         assert gs.fuse(search).plan(X, W, points, layers).workspace_bytes < 1 << 24
 
 

@@ -1,15 +1,7 @@
 """Write a matrix product and the work around it as NumPy; run it as one fast kernel."""
 
-from gemmsmith.api.activations import (
-    erf,
-    gelu,
-    hardswish,
-    leaky_relu,
-    relu,
-    sigmoid,
-    silu,
-    softplus,
-)
+from gemmsmith.api import activations as _activations
+from gemmsmith.api.activations import *  # noqa: F403
 from gemmsmith.api.convolutions import conv, conv_grad_input, conv_grad_weight
 from gemmsmith.api.fused import Fused, fuse
 from gemmsmith.api.grouped import grouped_matmul, per_group
@@ -38,26 +30,19 @@ __all__ = [
     "conv_grad_input",
     "conv_grad_weight",
     "cumsum",
-    "erf",
     "fuse",
-    "gelu",
     "gemm",
     "grouped_matmul",
-    "hardswish",
-    "leaky_relu",
     "logsumexp",
     "matmul",
     "pack",
     "pack_filter",
     "per_group",
     "quantize",
-    "relu",
     "segment_sum",
-    "sigmoid",
-    "silu",
-    "softplus",
     "topk",
 ]
+__all__ += _activations.__all__
 
 
 def __getattr__(name: str) -> object:

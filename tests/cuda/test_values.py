@@ -7,7 +7,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.cuda.targets import TARGETS
-from gemmsmith.graph.elementwise import UFUNCS
+from gemmsmith.graph.operations import UFUNCS
 from tests.conv.oracles import Geometry
 from tests.cuda.families import BF16, E4M3, F16, FAMILIES, HALF_PRODUCTS, check
 from tests.scans.oracles import expected, ragged_ends

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 
 import gemmsmith as gs
-from gemmsmith.graph.derivatives import DERIVATIVES
+from gemmsmith.graph.operations import UFUNCS
 
 ENDS = torch.tensor([2, 2, 5])
 
@@ -58,9 +58,7 @@ def test_gradcheck(case):
 def test_every_slope():
     def everything(x, y):
         x, y, z = np.abs(x) / 9 + 0.1, np.abs(y) + 0.6, x
-        ufuncs = [
-            getattr(np, name) for name in DERIVATIVES if isinstance(getattr(np, name, 0), np.ufunc)
-        ]
+        ufuncs = [ufunc for ufunc, operation in UFUNCS.items() if operation.derivatives]
         total = sum(
             f(x + (f is np.arccosh), y) if f.nin == 2 else f(x + (f is np.arccosh)) for f in ufuncs
         )

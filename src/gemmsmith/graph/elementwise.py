@@ -12,37 +12,10 @@ from gemmsmith.graph import dtypes
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INTEGERS, UINT64, DType
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, Shape, constant, node, value_of
+from gemmsmith.graph.operations import OPERATIONS, UFUNCS, Operation
 
 Term: TypeAlias = Node | int | float | complex
 """An array, or a Python number, which takes the dtype of the array that it meets."""
-
-COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-TRANSCENDENTAL = (
-    *("cbrt", "hypot", "power", "exp", "exp2", "expm1", "logaddexp"),
-    *("log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
-    *("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
-    *("erf", "gelu", "gelu_tanh", "sigmoid", "silu", "softplus"),
-)
-_OPERATIONS = (
-    *COMPARISONS,
-    *TRANSCENDENTAL,
-    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "sqrt"),
-    *("negative", "positive", "absolute", "fabs", "sign", "square", "reciprocal", "conjugate"),
-    *("maximum", "minimum", "fmax", "fmin", "copysign", "heaviside", "deg2rad", "rad2deg"),
-    *("floor", "ceil", "trunc", "rint", "isnan", "isinf", "isfinite", "signbit"),
-    *("logical_and", "logical_or", "logical_xor", "logical_not"),
-    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
-)
-UFUNCS = frozenset(getattr(np, name) for name in _OPERATIONS if name in vars(np))
-
-
-_ON_COMPLEX = frozenset(
-    (
-        *("add", "subtract", "multiply", "divide", "negative", "positive", "conjugate", "square"),
-        *("reciprocal", "absolute", "sqrt", "exp", "log", "equal", "not_equal"),
-        *("isnan", "isinf", "isfinite", "real", "imag", "cast", "where"),
-    )
-)
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -58,9 +31,15 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def combine(op: str, args: Sequence[Node], dtype: DType) -> Node:
-    if op not in _ON_COMPLEX and any(arg.dtype.kind == "c" for arg in args):
+    if any(arg.dtype.kind == "c" for arg in args) and not _takes_complex(op):
         raise refusal(f"{op} of complex values", "Apply it to `.real`, `.imag` or `abs()`.")
     return node(op, args, broadcast(*(arg.shape for arg in args)), dtype)
+
+
+def _takes_complex(op: str) -> bool:
+    if op in OPERATIONS:
+        return OPERATIONS[op].on_complex is not None
+    return op in ("real", "imag", "cast", "detach", "where")
 
 
 def convert(x: Term, dtype: DType) -> Node:
@@ -92,12 +71,12 @@ def complex_from(real: Node, imag: Node) -> Node:
 
 
 def apply(ufunc: np.ufunc, *terms: Term) -> Node:
-    name = ufunc.__name__
+    name, rule = ufunc.__name__, UFUNCS[ufunc].dtypes
     kinds = [term.dtype if isinstance(term, Node) else type(term) for term in terms]
     *inputs, output = ufunc.resolve_dtypes((*kinds, None))
-    if name in COMPARISONS:
+    if rule == "comparison":
         return _compare(ufunc, terms, inputs)
-    if name.startswith("logical_"):
+    if rule == "logical":
         return combine(name, [convert(term, BOOL) for term in terms], BOOL)
     args = [convert(term, dtype) for term, dtype in zip(terms, inputs, strict=True)]
     if name == "power":
@@ -180,8 +159,8 @@ def clip(x: Node, low: Term | None, high: Term | None) -> Node:
     return x if high is None else apply(np.minimum, x, high)
 
 
-def activation(name: str, x: Node, *parameters: Term) -> Node:
-    """One of the functions that NumPy lacks. All but ReLU turn integers into floats."""
-    keeps_dtype = dtypes.rank(x.dtype) or name == "relu"
+def activation(operation: Operation, x: Node, *parameters: Term) -> Node:
+    """One of the functions that NumPy lacks. Its parameters take the dtype of `x`."""
+    keeps_dtype = dtypes.rank(x.dtype) or operation.dtypes == "same"
     dtype = x.dtype if keeps_dtype else dtypes.promoted(x.dtype, dtypes.FLOAT32)
-    return combine(name, [convert(term, dtype) for term in (x, *parameters)], dtype)
+    return combine(operation.name, [convert(term, dtype) for term in (x, *parameters)], dtype)

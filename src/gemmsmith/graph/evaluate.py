@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from gemmsmith.graph.dtypes import carried, rank
 from gemmsmith.graph.nodes import Node, in_order, value_of
+from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.states import ROUNDING
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -80,12 +80,12 @@ def _compute(node: Node, *args: Array) -> Any:
             return args[0]
         case "round":
             return args[0].astype(node.dtype)
-        case "relu":
-            return np.maximum(args[0], np.zeros((), args[0].dtype))
-        case name if name in _ACTIVATIONS:
-            return _ACTIVATIONS[name](*(arg.astype(np.float64) for arg in args))
-        case name:
-            return getattr(np, name)(*args)
+        case "where" | "real" | "imag":
+            return getattr(np, node.op)(*args)
+    operation = OPERATIONS[node.op]
+    if not operation.ufunc and rank(node.dtype):
+        args = tuple(arg.astype(np.float64) for arg in args)
+    return operation.reference(*args)
 
 
 def _part(x: Array, steps: Sequence[tuple[int, int]], shape: Sequence[int]) -> Array:
@@ -187,29 +187,3 @@ def _state(kind: str, axis: int, size: int, x: Array, *indices: Array) -> Sequen
             np.add.at(totals, tuple(places), wide)
             return [totals]
     return [getattr(wide, kind)(**along)]
-
-
-def _each(function: Callable[[float], float], x: Array) -> Array:
-    return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
-
-
-def _sigmoid(x: Array) -> Any:
-    decay = np.exp(-np.abs(x))
-    return np.where(x < 0, decay, 1) / (1 + decay)
-
-
-def _gated(x: Array, gate: Array) -> Any:
-    """`x * gate`, with the limit of 0 at minus infinity."""
-    return np.where(x == -np.inf, -0.0, x * gate)
-
-
-_ACTIVATIONS: dict[str, Callable[..., Any]] = {
-    "erf": lambda x: _each(math.erf, x),
-    "gelu": lambda x: _gated(x, _each(math.erfc, -x / math.sqrt(2)) / 2),
-    "gelu_tanh": lambda x: _gated(x, _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))),
-    "hardswish": lambda x: _gated(x, np.clip(x + 3, 0, 6) / 6),
-    "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
-    "sigmoid": _sigmoid,
-    "silu": lambda x: _gated(x, _sigmoid(x)),
-    "softplus": lambda x: np.logaddexp(x, 0),
-}

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.graph import dtypes, products, scans, states, views
-from gemmsmith.graph.derivatives import DERIVATIVES, FLAT
 from gemmsmith.graph.dtypes import BOOL, INT64
 from gemmsmith.graph.elementwise import convert, real
 from gemmsmith.graph.errors import FusionError
 from gemmsmith.graph.nodes import Node, constant, in_order, node
+from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced
 
@@ -60,8 +60,9 @@ def pulled_back(
         if gradient is not None and result in active:
             add(result, Traced(gradient))
     for current in reversed(order):
+        is_flat = current.op in OPERATIONS and not OPERATIONS[current.op].derivatives
         for position, arg in enumerate(current.args):
-            if current in totals and arg in active and current.op not in FLAT:
+            if current in totals and arg in active and not is_flat:
                 add(arg, _rule(current, position, totals[current]))
     zero = np.zeros_like
     return [convert(totals.get(x, zero(Traced(x))).node, x.dtype) for x in wanted]
@@ -89,6 +90,10 @@ def _rule(y: Node, position: int, g: Any) -> Any:
             return np.where(args[0] == (position == 1), g, 0)
         case "conjugate":
             return _conjugated(g)
+        case "cast" | "round" | "real":
+            return g
+        case "imag":
+            return g * _conjugated(-1j)
         case "complex":
             return g.imag if position else g.real
         case "axes":
@@ -120,11 +125,11 @@ def _rule(y: Node, position: int, g: Any) -> Any:
             return Traced(_of_scan(y, g.node))
         case "reduce" if not y.detail.block:
             return _of_reduction(y, g, *args)
-        case op if op in DERIVATIVES:
-            slope = DERIVATIVES[op][position](Traced(y), *args)
-            if getattr(slope, "dtype", None) == BOOL:
-                return np.where(slope, g, 0)
-            return g if type(slope) is int and slope == 1 else g * _conjugated(slope)
+        case op if op in OPERATIONS:
+            derivative = OPERATIONS[op].derivatives[position](Traced(y), *args)
+            if getattr(derivative, "dtype", None) == BOOL:
+                return np.where(derivative, g, 0)
+            return g if type(derivative) is int and derivative == 1 else g * _conjugated(derivative)
     raise FusionError(
         "quantising has no gradient\nDetach what is quantised, or call this under torch.no_grad()."
     )

@@ -30,7 +30,7 @@ class Node:
     | "matmul"      | a `products.Product`; the operands keep their own dtypes             |
     | "conv"        | a `convolutions.Convolution`                                         |
     | "patches"     | (an image, as the operand that a convolution multiplies)             |
-    | "assemble"      | for each argument, the starts and steps of the slice that it fills;  |
+    | "assemble"    | for each argument, the starts and steps of the slice that it fills;  |
     |               | the rest is zero                                                     |
     | "tied"        | (its first argument; the others get gradients of zero through it)    |
     | "repeat"      | the axis along which its values repeat, up to its second argument    |
@@ -42,7 +42,7 @@ class Node:
     | "encode"      | a `coding.Codec`; element-wise, like its inverse, "decode"           |
     | "checked"     | a `checks.Check`, which its argument's values must pass              |
     | "detach"      | (an element-wise copy, through which no gradient passes)             |
-    | anything else | element-wise, on arguments that are already converted                |
+    | anything else | element-wise (see `operations`), on arguments already converted      |
     """
 
     op: str

@@ -6,14 +6,15 @@ operand two. A conjugate's sign moves past them into the epilogue, so it costs n
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmsmith.graph import dtypes, views
-from gemmsmith.graph.elementwise import apply, combine, convert, where
+from gemmsmith.graph.elementwise import apply, combine, convert
 from gemmsmith.graph.nodes import VIEWS, Node, constant, in_order, node, value_of, with_args
+from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.traced import Traced
 
 
@@ -32,7 +33,7 @@ def split(roots: Iterable[Node], inputs: Mapping[Node, Planes]) -> list[Node | P
 
 
 def _rewrite(old: Node, args: list[Node | Planes]) -> Node | Planes:
-    if old.op == "tied":  # only gradients need the tie
+    if old.op == "tied" or (old.op == "detach" and old.dtype.kind == "c"):  # only for gradients
         return args[0]
     real_args = [arg for arg in args if isinstance(arg, Node)]
     if len(real_args) == len(args) and old.dtype.kind != "c":
@@ -46,18 +47,14 @@ def _rewrite(old: Node, args: list[Node | Planes]) -> Node | Planes:
         return _product(old, args[0], args[1], real_args[-1:] if old.detail.cut else [])
     if old.op in ("cast", "round"):
         return _cast(old, args[0])
-    if old.op in (
-        *VIEWS,
-        "repeat",
-        "reduce",
-        "scan",
-        "assemble",
-        "where",
-    ):  # these treat both planes alike
+    if old.op in (*VIEWS, "repeat", "reduce", "scan", "assemble", "where"):  # both planes alike
         planes = ([arg if isinstance(arg, Node) else arg[i] for arg in args] for i in (0, 1))
         return Planes(*(_linear(old, plane) for plane in planes))
-    values = (Traced(plane) for arg in args if isinstance(arg, Planes) for plane in arg)
-    result = _FORMULAS[old.op](*values)
+    if old.op in ("real", "imag"):
+        return args[0][old.op == "imag"]  # type: ignore[index]
+    formula = OPERATIONS[old.op].on_complex
+    assert formula is not None
+    result = formula(*(Traced(plane) for arg in args if isinstance(arg, Planes) for plane in arg))
     return result.node if isinstance(result, Traced) else Planes(result[0].node, result[1].node)
 
 
@@ -117,78 +114,3 @@ def _bare(x: Node) -> tuple[Node, bool]:
             break
         x, is_negated = x.args[0], is_negated != (x.op == "negative")
     return x, is_negated
-
-
-def _divide(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
-    """Smith's method: scaling by the divisor's larger part keeps the squares from overflowing."""
-    wide = abs(c) >= abs(d)
-    larger, smaller = _pick(wide, c, d), _pick(wide, d, c)
-    ratio = smaller / larger
-    size = larger + smaller * ratio
-    real = _pick(wide, a + b * ratio, a * ratio + b) / size
-    imag = _pick(wide, b - a * ratio, b * ratio - a) / size
-    by_zero = (c == 0) & (d == 0)
-    return _pick(by_zero, a / abs(c), real), _pick(by_zero, b / abs(c), imag)
-
-
-def _reciprocal(c: Any, d: Any) -> tuple[Any, Any]:
-    """NumPy's is NaN in both parts at zero, unlike its `1 / z`."""
-    return _divide(_pick((c == 0) & (d == 0), c, 1), np.zeros_like(c), c, d)
-
-
-def _pick(condition: Traced, x: Traced | float, y: Traced | float) -> Traced:
-    return Traced(where(*(v.node if isinstance(v, Traced) else v for v in (condition, x, y))))
-
-
-def _exp(a: Any, b: Any) -> tuple[Any, Any]:
-    """The size is applied in two halves, since it may overflow where the result does not."""
-    half, vanishes = np.exp(a / 2), a == -np.inf
-    real, imag = half * np.cos(b) * half, _pick(b == 0, b, half * np.sin(b) * half)
-    real = _pick(vanishes, 0, _pick((a == np.inf) & ~np.isfinite(b), np.inf, real))
-    return real, _pick(vanishes, 0, imag)
-
-
-def _scale(a: Any, b: Any) -> Any:
-    """An even power of two that keeps the modulus from overflowing or being subnormal."""
-    size = np.fmax(abs(a), abs(b))
-    return _pick(size > 2.0**60, 0.25, _pick(size < 2.0**-60, 2.0**64, np.ones_like(size)))
-
-
-def _log(a: Any, b: Any) -> tuple[Any, Any]:
-    """Near the unit circle, rounding the modulus would lose the logarithm's leading digits."""
-    scale, larger, smaller = _scale(a, b), np.maximum(abs(a), abs(b)), np.minimum(abs(a), abs(b))
-    near = np.log1p((larger - 1) * (larger + 1) + smaller * smaller) / 2
-    far = np.log(np.hypot(a * scale, b * scale)) - np.log(scale)
-    return _pick((larger > 0.6) & (larger < 2), near, far), np.arctan2(b, a)
-
-
-def _sqrt(a: Any, b: Any) -> tuple[Any, Any]:
-    scale = _scale(a, b)
-    root = np.sqrt((abs(a) * scale + np.hypot(a * scale, b * scale)) / 2) / np.sqrt(scale)
-    larger = _pick(np.isinf(b), np.inf, root)
-    smaller = _pick(np.isinf(b), np.inf, _pick(larger == 0, 0, abs(b) / (2 * larger)))
-    return _pick(a < 0, smaller, larger), np.copysign(_pick(a < 0, larger, smaller), b)
-
-
-_FORMULAS: dict[str, Callable[..., Traced | tuple[Traced, Traced]]] = {
-    "real": lambda a, b: a,
-    "imag": lambda a, b: b,
-    **dict.fromkeys(("positive", "detach"), lambda a, b: (a, b)),
-    "negative": lambda a, b: (-a, -b),
-    "conjugate": lambda a, b: (a, -b),
-    "add": lambda a, b, c, d: (a + c, b + d),
-    "subtract": lambda a, b, c, d: (a - c, b - d),
-    "multiply": lambda a, b, c, d: (a * c - b * d, a * d + b * c),
-    "square": lambda a, b: (a * a - b * b, 2 * (a * b)),
-    "divide": _divide,
-    "reciprocal": _reciprocal,
-    "absolute": np.hypot,
-    "exp": _exp,
-    "log": _log,
-    "sqrt": _sqrt,
-    "equal": lambda a, b, c, d: (a == c) & (b == d),
-    "not_equal": lambda a, b, c, d: (a != c) | (b != d),
-    "isnan": lambda a, b: np.isnan(a) | np.isnan(b),
-    "isinf": lambda a, b: np.isinf(a) | np.isinf(b),
-    "isfinite": lambda a, b: np.isfinite(a) & np.isfinite(b),
-}

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from gemmsmith.graph import dtypes
-from gemmsmith.graph.elementwise import COMPARISONS, convert
+from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.nodes import VIEWS, Node, in_order, value_of
+from gemmsmith.graph.operations import COMPARISONS, OPERATIONS
 from gemmsmith.graph.rounding import rounded
 
 _SHALLOW = 256
@@ -17,11 +18,6 @@ _SHALLOW = 256
 
 _MOST_TIMES_A_RESULT = 4
 """What is larger was fused so that it would never be stored."""
-
-_GENTLE = VIEWS | {
-    *("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "softplus", "tanh"),
-    *("multiply", "negative", "where", "cast", "round", "detach"),
-}
 
 
 def worth_saving(results: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:
@@ -61,16 +57,18 @@ def as_kept(value: Node, results: Sequence[Node], gradients: Sequence[Node]) -> 
         if not later.isdisjoint(node.args):
             later.add(node)
     may_round = value.dtype.name == "bfloat16" and all(
-        _is_gentle(x) or (_is_linear(x) and x not in needed) for x in later - {value}
+        _tolerates_rounding(x) or (_is_linear(x) and x not in needed) for x in later - {value}
     )
     return rounded(value) if may_round else convert(value, dtypes.carried(value.dtype))
 
 
-def _is_gentle(x: Node) -> bool:
-    """A small relative error in its arguments makes only a small one in it, and in its slope."""
+def _tolerates_rounding(x: Node) -> bool:
+    """Whether a small relative error in its arguments stays small in it and its derivative."""
     if x.op in (*COMPARISONS, "maximum", "minimum") and x.args[1].op == "constant":
         return bool(np.isin(value_of(x.args[1]), (0, np.inf, -np.inf)).all())
-    return x.op in _GENTLE
+    if x.op in OPERATIONS:
+        return OPERATIONS[x.op].tolerates_rounding
+    return x.op in (*VIEWS, "where", "cast", "round", "detach")
 
 
 def _is_linear(x: Node) -> bool:

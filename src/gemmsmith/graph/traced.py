@@ -12,6 +12,7 @@ from gemmsmith.graph import dtypes, elementwise, products, tracing, views
 from gemmsmith.graph.elementwise import Term
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, Shape, constant
+from gemmsmith.graph.operations import ALIASES, UFUNCS, Operation
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """What stands in for each NumPy function. `numpy_functions` and `numpy_reductions` fill it."""
@@ -24,8 +25,6 @@ _METHODS = {
         "cumsum",
     )
 }
-_SCIPY_UFUNCS = {"erf": "erf", "expit": "sigmoid"}
-_UFUNC_ALIASES = {"radians": np.deg2rad, "degrees": np.rad2deg}
 
 
 class _Memory:
@@ -78,6 +77,9 @@ class Traced(NDArrayOperatorsMixin):
 
     def viewed(self, view: Callable[..., Node], *args: Any, **kwargs: Any) -> Traced:
         return Traced(view(self.node, *args, **kwargs), self._memory)
+
+    def activated(self, operation: Operation, *parameters: Any) -> Traced:
+        return Traced(elementwise.activation(operation, self.node, *map(as_term, parameters)))
 
     @property
     def shape(self) -> Shape:
@@ -276,15 +278,13 @@ def _spread(args: tuple[Any, ...]) -> Any:
 
 
 def _call(ufunc: Any, terms: list[Term]) -> Node:
-    ufunc = _UFUNC_ALIASES.get(ufunc.__name__, ufunc)
-    name = ufunc.__name__
     if ufunc is np.matmul:
         return products.matmul(as_node(terms[0]), as_node(terms[1]))
-    if ufunc in elementwise.UFUNCS:
-        return elementwise.apply(ufunc, *terms)
-    if name in _SCIPY_UFUNCS:
-        return elementwise.activation(_SCIPY_UFUNCS[name], as_node(terms[0]))
-    raise refusal(f"the ufunc {name}")
+    if not (operation := UFUNCS.get(ufunc) or ALIASES.get(ufunc.__name__)):
+        raise refusal(f"the ufunc {ufunc.__name__}")
+    if operation.ufunc:
+        return elementwise.apply(operation.ufunc, *terms)
+    return elementwise.activation(operation, as_node(terms[0]), *terms[1:])
 
 
 def _call_for(dtype: Any, ufunc: Any, terms: list[Term]) -> Node:

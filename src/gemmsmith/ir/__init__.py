@@ -1,5 +1,8 @@
 """A small typed layer over llvmlite, in which a generator reads like the code that it makes."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from gemmsmith.ir.control import (
     Span,
     Variable,
@@ -153,3 +156,13 @@ __all__ = [
     "unify",
     "when",
 ]
+
+if TYPE_CHECKING:
+    from gemmsmith.ir import math as math
+else:
+
+    def __getattr__(name):
+        """`ir.math` is imported at its first use, which a warm kernel cache never makes."""
+        if name != "math":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module(f"{__name__}.math")

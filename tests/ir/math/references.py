@@ -1,11 +1,15 @@
-"""The true value of each function, computed in a wider type, and the distance from it."""
+"""The true value of each transcendental function, and the distance from it.
+
+It is the declared reference, run in a wider type, unless that has too few digits for float64.
+"""
 
 import mpmath
 import numpy as np
 import pytest
 import scipy.special
 
-from gemmsmith.ir import math as vector_math
+from gemmsmith import ir
+from gemmsmith.graph.operations import OPERATIONS
 
 
 def _in_mpmath(function, x):
@@ -22,10 +26,6 @@ def erf(x):
     return np.copysign(_in_mpmath(mpmath.erf, x), x)
 
 
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
-
-
 def _gated(x, gate):
     return np.where(x == -np.inf, -0.0, x * gate)
 
@@ -36,20 +36,15 @@ def gelu(x):
 
 def gelu_tanh(x):
     pi, cubic = 4 * np.arctan(x.dtype.type(1)), x.dtype.type("0.044715")
-    return _gated(x, sigmoid(2 * np.sqrt(2 / pi) * (x + cubic * x**3)))
+    return _gated(x, 1 / (1 + np.exp(-2 * np.sqrt(2 / pi) * (x + cubic * x**3))))
 
 
-_NOT_IN_NUMPY = {
-    "erf": erf,
-    "exp_nonpositive": np.exp,
-    "gelu": gelu,
-    "gelu_tanh": gelu_tanh,
-    "sigmoid": sigmoid,
-    "silu": lambda x: _gated(x, sigmoid(x)),
-    "softplus": lambda x: np.logaddexp(0, x),
-}
-REFERENCES = {name: _NOT_IN_NUMPY.get(name) or getattr(np, name) for name in vector_math.__all__}
-BINARY = ["arctan2", "hypot", "logaddexp", "power"]
+_DECLARED = {name: x for name, x in OPERATIONS.items() if x.cost == "transcendental"}
+LOWERINGS = {name: x.lower for name, x in _DECLARED.items()}
+LOWERINGS["exp_nonpositive"] = ir.math.exp_nonpositive
+REFERENCES = {name: x.reference for name, x in _DECLARED.items()}
+REFERENCES.update(erf=erf, exp_nonpositive=np.exp, gelu=gelu, gelu_tanh=gelu_tanh)
+BINARY = [name for name, x in _DECLARED.items() if x.arity == 2]
 
 
 def true_value(name, *inputs):
@@ -57,7 +52,9 @@ def true_value(name, *inputs):
     if np.finfo(wider).nmant <= np.finfo(inputs[0].dtype).nmant:
         pytest.skip("long double is no wider than float64 here")
     with np.errstate(all="ignore"):
-        return REFERENCES[name](*[x.astype(wider) for x in inputs])
+        true = REFERENCES[name](*[x.astype(wider) for x in inputs])
+    assert true.dtype == wider, f"{name} needs a more precise entry in REFERENCES"
+    return true
 
 
 def ulp(true, dtype):

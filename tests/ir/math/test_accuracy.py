@@ -5,22 +5,21 @@ from functools import cache
 import numpy as np
 import pytest
 
-from gemmsmith.ir import math as vector_math
 from tests.ir.math import samples
-from tests.ir.math.references import BINARY, REFERENCES, true_value, ulp, ulp_error
+from tests.ir.math.references import BINARY, LOWERINGS, true_value, ulp, ulp_error
 from tests.ir.running import BASELINE, HOST, elementwise
 
 BOUND = 4
 GELU_BOUND = {np.float32: 1e-6, np.float64: 1e-15}
 
-every_function = pytest.mark.parametrize("name", REFERENCES)
+every_function = pytest.mark.parametrize("name", LOWERINGS)
 both_dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 both_machines = pytest.mark.parametrize("machine", [HOST, BASELINE], ids=["host", "baseline"])
 
 
 @cache
 def compiled(name, dtype, machine=HOST, lanes=8):
-    return elementwise(getattr(vector_math, name), dtype, 1 + (name in BINARY), lanes, machine)
+    return elementwise(LOWERINGS[name], dtype, 1 + (name in BINARY), lanes, machine)
 
 
 def inputs_for(name, dtype, count, seed=0):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from gemmsmith.cpu.codegen.scaling import period_of, scales_sums
 from gemmsmith.cpu.codegen.tiles import DotTiling, OuterTiling, Tiling
-from gemmsmith.graph.elementwise import TRANSCENDENTAL
+from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.kernel.formats import Format
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.program import Program
@@ -19,10 +19,12 @@ COPY = 2.5
 
 _LATENCY = 4
 _BYTES_FROM_MEMORY = 4  # in a cycle, for one core
+_OF_CLASS = {"simple": 1, "division": 4, "remainder": 20, "transcendental": 20}
 _INSTRUCTIONS = {
+    **{op: _OF_CLASS[operation.cost] for op, operation in OPERATIONS.items()},
     **dict.fromkeys(("accumulator", "constant"), 0),
-    **dict.fromkeys(("divide", "sqrt", "reciprocal", "round", "hardswish", "accumulate"), 4),
-    **dict.fromkeys(("floor_divide", "remainder", "fmod", "logsumexp", *TRANSCENDENTAL), 20),
+    **dict.fromkeys(("round", "accumulate"), 4),
+    "logsumexp": 20,
 }
 
 

@@ -11,11 +11,16 @@ from typing import NamedTuple
 
 from gemmsmith.cuda.codegen.hopper.config import LINE_BYTES, SLAB_ROWS, Tiling
 from gemmsmith.cuda.targets import Target
-from gemmsmith.graph.elementwise import TRANSCENDENTAL
+from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.kernel.problem import Problem
 
 SPLIT_COLUMNS = 64
 """The columns of a row that one partial state of a reduction covers."""
+
+_INSTRUCTIONS = {
+    **dict.fromkeys(("accumulator", "constant"), 0),
+    **{op: 10 for op, operation in OPERATIONS.items() if operation.cost == "transcendental"},
+}
 
 WIDEST = 256
 MENU = [
@@ -69,9 +74,7 @@ class Workload(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, passes: tuple[tuple[int, int], ...]) -> Workload:
         ops = [step.op for step in problem.epilogue.instructions]
-        work = sum(
-            10 if op in TRANSCENDENTAL else op not in ("accumulator", "constant") for op in ops
-        )
+        work = sum(_INSTRUCTIONS.get(op, 1) for op in ops)
         matrices = [x for x in problem.views if x.row_stride and x.column_stride]
         return cls(
             *(problem.matrices, problem.rows, problem.columns, passes),

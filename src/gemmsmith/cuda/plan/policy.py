@@ -15,8 +15,9 @@ from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.elementwise import combine, convert
 from gemmsmith.graph.nodes import Node, constant, in_order, node, value_of, with_args
+from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.rounding import is_rounded
-from gemmsmith.kernel.operators import APPROXIMATE, APPROXIMATIONS, GATES, UNBOUNDED
+from gemmsmith.kernel.operators import APPROXIMATE, UNBOUNDED
 from gemmsmith.kernel.problem import ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
 from gemmsmith.schedule.policy import FusionPolicy
@@ -140,7 +141,8 @@ def _approximate_narrow_results(roots: Sequence[Node]) -> list[Node]:
     for old in in_order(roots):
         new = with_args(old, [rebuilt[arg] for arg in old.args])
         is_single = dtypes.carried(old.dtype) == dtypes.FLOAT32
-        if old.op in APPROXIMATIONS and is_single and old not in precise:
+        is_quick = old.op in OPERATIONS and OPERATIONS[old.op].approximate
+        if is_quick and is_single and old not in precise:
             new = node(new.op, new.args, new.shape, new.dtype, APPROXIMATE)
         elif _undoes_a_bound(new):
             new = node(new.args[2].op, new.args[2].args, new.shape, new.dtype, UNBOUNDED)
@@ -156,7 +158,9 @@ def _approximate_narrow_results(roots: Sequence[Node]) -> list[Node]:
 
 def _undoes_a_bound(x: Node) -> bool:
     """Whether it is `where(z == -inf, nan, f(z))`, as PyTorch's gated activations are traced."""
-    if x.op != "where" or x.args[2].op not in GATES or x.args[2].detail != APPROXIMATE:
+    if x.op != "where" or x.args[2].detail != APPROXIMATE:
+        return False
+    if not OPERATIONS[x.args[2].op].approximate_gate:
         return False
     test, fill, (z,) = *x.args[:2], x.args[2].args
     is_test = test.op == "equal" and test.args == (z, constant(-math.inf, z.dtype))

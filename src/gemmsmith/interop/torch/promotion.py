@@ -15,18 +15,17 @@ from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.elementwise import Term
 from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.nodes import Node
+from gemmsmith.graph.operations import COMPARISONS, UFUNCS
 from gemmsmith.graph.traced import Traced, as_term
 from gemmsmith.interop.torch.tensors import numpy_dtype, torch_dtype
 
 _OF_FLOATS = frozenset(
-    ufunc for ufunc in elementwise.UFUNCS if ufunc.types[0][0] == "e" or ufunc is np.reciprocal
+    ufunc for ufunc in UFUNCS if ufunc.types[0][0] == "e" or ufunc is np.reciprocal
 ) | {np.divide}
-"""The ufuncs whose twins turn integers into the default float type."""
+"""The ufuncs whose PyTorch counterparts turn integers into the default float type."""
 
-_ROUNDED_FIRST = frozenset(
-    getattr(np, name) for name in (*elementwise.COMPARISONS, "remainder", "fmod")
-)
-"""These jump, so it matters that PyTorch rounds an operand to the common type."""
+_ROUNDED_FIRST = frozenset(getattr(np, name) for name in (*COMPARISONS, "remainder", "fmod"))
+"""These are discontinuous, so it matters that PyTorch rounds an operand to the common type."""
 
 
 def is_number(x: Any) -> bool:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.graph import elementwise, purity
+from gemmsmith.graph import purity
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.gradients import detached
+from gemmsmith.graph.operations import UFUNCS
 from gemmsmith.graph.traced import Traced
 from gemmsmith.graph.tracing import device_of, device_of_call
 from gemmsmith.interop.torch.autocast import cast_for
@@ -146,7 +147,7 @@ class Symbol(Tensor):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """The values are NumPy's, and the dtypes PyTorch's."""
-        if method == "__call__" and ufunc in elementwise.UFUNCS and not options:
+        if method == "__call__" and ufunc in UFUNCS and not options:
             return _apply(applied, ufunc, *inputs)
         return wrapped(getattr(ufunc, method)(*unwrapped(inputs), **unwrapped(options)))
 

@@ -5,9 +5,10 @@ infinities and signed zeros as C does. The GELUs may instead be within 1e-6 (flo
 (float64), and `logaddexp` cancels where NumPy's does. No lane affects another.
 """
 
+from gemmsmith.ir.math import approximate
 from gemmsmith.ir.math.activations import gelu, gelu_tanh, sigmoid, silu, softplus
 from gemmsmith.ir.math.error_function import erf
-from gemmsmith.ir.math.exponential import exp, exp2, exp_nonpositive, expm1
+from gemmsmith.ir.math.exponential import exp, exp2, exp_nonpositive, expm1, precise_exp
 from gemmsmith.ir.math.hyperbolic import arccosh, arcsinh, arctanh, cosh, sinh, tanh
 from gemmsmith.ir.math.inverse_trigonometric import arccos, arcsin, arctan, arctan2
 from gemmsmith.ir.math.logarithm import log, log1p, log2, log10, logaddexp
@@ -15,6 +16,7 @@ from gemmsmith.ir.math.powers import cbrt, hypot, power
 from gemmsmith.ir.math.trigonometric import cos, sin, tan
 
 __all__ = [
+    "approximate",
     "arccos",
     "arccosh",
     "arcsin",
@@ -39,6 +41,7 @@ __all__ = [
     "log10",
     "logaddexp",
     "power",
+    "precise_exp",
     "sigmoid",
     "silu",
     "sin",

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gemmsmith.graph import dtypes
 from gemmsmith.interop.torch import quantized  # noqa: F401  (registers its operators)
-from gemmsmith.interop.torch.functions import FUNCTIONS, elementwise, layers, products, views
+from gemmsmith.interop.torch.functions import ATEN, layers, products, views
 from gemmsmith.interop.torch.linear import trace_linear
 from gemmsmith.interop.torch.promotion import cast, converted
 
@@ -71,31 +70,7 @@ PRODUCTS: Table = {
 }
 
 FOLLOWERS: Table = {
-    **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), elementwise.add),
-    **dict.fromkeys((aten.sub.Tensor, aten.sub.Scalar), elementwise.sub),
-    **dict.fromkeys((aten.rsub.Tensor, aten.rsub.Scalar), elementwise.rsub),
-    **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), FUNCTIONS[Tensor.mul]),
-    **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), elementwise.div),
-    **dict.fromkeys((aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor), elementwise.pow),
-    **dict.fromkeys((aten.clamp.default, aten.clamp.Tensor), elementwise.clamp),
-    **dict.fromkeys((aten.masked_fill.Scalar, aten.masked_fill.Tensor), elementwise.masked_fill),
-    aten.neg.default: FUNCTIONS[Tensor.neg],
-    aten.abs.default: FUNCTIONS[Tensor.abs],
-    aten.reciprocal.default: FUNCTIONS[Tensor.reciprocal],
-    aten.sqrt.default: FUNCTIONS[Tensor.sqrt],
-    aten.exp.default: FUNCTIONS[Tensor.exp],
-    aten.log.default: FUNCTIONS[Tensor.log],
-    aten.tanh.default: FUNCTIONS[Tensor.tanh],
-    aten.rsqrt.default: elementwise.rsqrt,
-    aten.erf.default: elementwise.erf,
-    aten.sigmoid.default: elementwise.sigmoid,
-    aten.relu.default: elementwise.relu,
-    aten.leaky_relu.default: elementwise.leaky_relu,
-    aten.hardtanh.default: elementwise.hardtanh,
-    aten.gelu.default: elementwise.gelu,
-    aten.silu.default: elementwise.silu,
-    aten.hardswish.default: elementwise.hardswish,
-    aten.softplus.default: elementwise.softplus,
+    **ATEN,
     aten.clone.default: lambda x, memory_format=None: x,  # a region's results get their own strides
     aten._to_copy.default: _to_copy,
     aten._softmax.default: lambda x, dim, half_to_float: layers.softmax(x, dim),

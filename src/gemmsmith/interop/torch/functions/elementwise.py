@@ -1,4 +1,8 @@
-"""Element-wise functions and activations."""
+"""PyTorch's element-wise functions.
+
+A declared operation gets its spellings from its declaration. Here are only those whose meaning
+differs in PyTorch, and the functions that are formulas of several operations.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, special
+from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gemmsmith.graph import dtypes, elementwise
 from gemmsmith.graph.checks import NonZero
 from gemmsmith.graph.dtypes import BOOL
 from gemmsmith.graph.nodes import node
+from gemmsmith.graph.operations import OPERATIONS, Operation, activations
 from gemmsmith.graph.traced import Traced
-from gemmsmith.interop.torch.functions.table import IN_PLACE, stands_for
+from gemmsmith.interop.torch.functions.table import Function, stands_for
 from gemmsmith.interop.torch.promotion import (
     applied,
     converted,
@@ -29,53 +34,17 @@ from gemmsmith.interop.torch.promotion import (
     result_type,
 )
 
-_TWINS: dict[Any, tuple[Any, ...]] = {
-    **{
-        getattr(np, name): (name,)
-        for name in (
-            *("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
-            *("hypot", "logaddexp", "copysign", "deg2rad", "rad2deg", "reciprocal"),
-            *("maximum", "minimum", "fmax", "fmin", "floor", "ceil"),
-            *("isnan", "isinf", "isfinite", "signbit"),
-        )
-    },
-    **{
-        getattr(np, f"arc{name}"): (f"arc{name}", f"a{name}")
-        for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
-    },
-    np.multiply: ("mul", "multiply"),
-    np.negative: ("neg", "negative"),
-    np.absolute: ("abs", "absolute"),
-    np.trunc: ("trunc", "fix"),
-    np.exp2: ("exp2", special.exp2),
-    np.expm1: ("expm1", special.expm1),
-    np.log1p: ("log1p", special.log1p),
-    np.equal: ("eq", Tensor.__eq__),
-    np.not_equal: ("ne", "not_equal"),
-    np.less: ("lt", "less"),
-    np.less_equal: ("le", "less_equal"),
-    np.greater: ("gt", "greater"),
-    np.greater_equal: ("ge", "greater_equal"),
-    np.bitwise_and: ("bitwise_and", Tensor.__and__),
-    np.bitwise_or: ("bitwise_or", Tensor.__or__),
-    np.bitwise_xor: ("bitwise_xor", Tensor.__xor__),
-    np.invert: ("bitwise_not",),
-    np.left_shift: ("bitwise_left_shift", Tensor.__lshift__),
-    np.right_shift: ("bitwise_right_shift", Tensor.__rshift__),
-}
-"""The ufuncs that mean the same in PyTorch, once its rules have chosen the dtype."""
+_DIFFERENT: dict[str, Callable[..., Any]] = {}
 
 
-def _twin(ufunc: np.ufunc) -> Callable[..., Any]:
-    if ufunc.nin == 1:
-        return lambda input: applied(ufunc, input)
-    return lambda input, other: applied(ufunc, input, other)
+def _instead_of(op: str) -> Callable[[Function], Function]:
+    """Registers what the spellings of a declared operation mean in PyTorch."""
 
+    def register(function: Function) -> Function:
+        _DIFFERENT[op] = function
+        return function
 
-for _ufunc, _originals in _TWINS.items():
-    stands_for(*_originals)(_twin(_ufunc))
-for _ufunc in (np.logical_and, np.logical_or, np.logical_xor, np.logical_not):
-    stands_for(_ufunc.__name__)(_twin(_ufunc))
+    return register
 
 
 def scaled(x: Any, factor: Any) -> Any:
@@ -90,22 +59,22 @@ def _with_alpha(ufunc: np.ufunc, input: Any, other: Any, *, alpha: Any = 1) -> A
     return ufunc(left, scaled(right, alpha))
 
 
-add = stands_for("add")(partial(_with_alpha, np.add))
+add = _instead_of("add")(partial(_with_alpha, np.add))
 
 
-@stands_for("sub", "subtract")
+@_instead_of("subtract")
 def sub(input: Any, other: Any, *, alpha: Any = 1) -> Any:
     if BOOL in (result_type(input), result_type(other)):
         raise TypeError("PyTorch does not subtract booleans; use `^` or `~`")
     return _with_alpha(np.subtract, input, other, alpha=alpha)
 
 
-@stands_for(Tensor.__rsub__)
+@stands_for(Tensor.__rsub__, "aten.rsub.Tensor", "aten.rsub.Scalar")
 def rsub(input: Any, other: Any, alpha: Any = 1) -> Any:
     return sub(other, input, alpha=alpha)
 
 
-@stands_for("div", "divide", "true_divide")
+@_instead_of("divide")
 def div(
     input: Any, other: Any, *, rounding_mode: str | None = None, is_checked: bool = True
 ) -> Any:
@@ -119,17 +88,17 @@ def div(
     return np.trunc(x / y) if dtypes.rank(x.dtype) else (x - np.fmod(x, y)) // y
 
 
-@stands_for("floor_divide", Tensor.__floordiv__)
+@_instead_of("floor_divide")
 def floor_divide(input: Any, other: Any, *, is_checked: bool = True) -> Any:
     return div(input, other, rounding_mode="floor", is_checked=is_checked)
 
 
-@stands_for("remainder")
+@_instead_of("remainder")
 def remainder(input: Any, other: Any, *, is_checked: bool = True) -> Any:
     return applied(np.remainder, input, _divisor(input, other, is_checked))
 
 
-@stands_for("fmod")
+@_instead_of("fmod")
 def fmod(input: Any, other: Any, *, is_checked: bool = True) -> Any:
     return applied(np.fmod, input, _divisor(input, other, is_checked))
 
@@ -151,7 +120,7 @@ def _divisor(x: Any, y: Any, is_checked: bool) -> Any:
     return Traced(node("checked", [divisor], divisor.shape, dtype, NonZero()))
 
 
-@stands_for("pow", Tensor.__pow__)
+@_instead_of("power")
 def pow(input: Any, exponent: Any) -> Any:
     x, y = promoted(input, exponent)
     if x.dtype == BOOL:
@@ -172,32 +141,32 @@ def _signed_power(x: Any, y: Any) -> Any:
     return np.where((y < 0) & (abs(x) != 1), 0, power)
 
 
-@stands_for("square")
+@_instead_of("square")
 def square(input: Any) -> Any:
     return pow(input, 2)
 
 
-@stands_for("rsqrt")
+@stands_for("rsqrt", "aten.rsqrt.default")
 def rsqrt(input: Any) -> Any:
     return np.reciprocal(applied(np.sqrt, input))
 
 
-@stands_for("round", special.round)
+@_instead_of("rint")
 def round(input: Any) -> Any:
     return np.rint(input) if dtypes.rank(input.dtype) else input.copy()
 
 
-@stands_for("sign")
+@_instead_of("sign")
 def sign(input: Any) -> Any:
-    """That of NaN is 0."""
+    """NaN gives 0, where NumPy gives NaN."""
     if input.dtype == BOOL:
         return input.copy()
     return np.where(np.isnan(input), converted(0, input.dtype), np.sign(input))
 
 
-@stands_for("heaviside")
+@_instead_of("heaviside")
 def heaviside(input: Any, values: Any) -> Any:
-    """That of NaN is 0."""
+    """NaN gives 0, where NumPy gives NaN."""
     if input.dtype != values.dtype:
         raise TypeError(f"heaviside takes one dtype, not {input.dtype} and {values.dtype}")
     return np.where(input == 0, values, converted(input > 0, input.dtype))
@@ -217,7 +186,7 @@ def _where_method(input: Any, condition: Any, other: Any) -> Any:
     return where(condition, input, other)
 
 
-@stands_for("masked_fill")
+@stands_for("masked_fill", "aten.masked_fill.Scalar", "aten.masked_fill.Tensor")
 def masked_fill(input: Any, mask: Any, value: Any) -> Any:
     if mask.dtype != BOOL:
         raise TypeError(f"the mask must be boolean, not {mask.dtype}")
@@ -228,7 +197,7 @@ def masked_fill(input: Any, mask: Any, value: Any) -> Any:
     return np.where(mask, fitted(value, input.dtype), input)
 
 
-@stands_for("clamp", "clip")
+@stands_for("clamp", "clip", "aten.clamp.default", "aten.clamp.Tensor")
 def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
     """A bound that is NaN gives NaN. On a bound, the whole gradient goes to the input."""
     bounds = [(x, f) for x, f in ((min, np.less), (max, np.greater)) if x is not None]
@@ -251,7 +220,7 @@ def _lone_nan_spreads() -> bool:
         return math.isnan(torch.zeros((), device="cpu").clamp(max=math.nan))
 
 
-@stands_for(F.hardtanh)
+@stands_for("F.hardtanh", "aten.hardtanh.default")
 def hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0) -> Any:
     """On a bound, the gradient is 0."""
     if min_val > max_val:
@@ -269,61 +238,38 @@ def relu6(input: Any) -> Any:
     return hardtanh(input, 0, 6)
 
 
-def _activated(name: str, x: Any, *parameters: Any) -> Any:
-    (operand,) = promoted(x, to_float=name != "relu")
-    return Traced(elementwise.activation(name, operand.node, *parameters))
-
-
-def _gated(name: str, x: Any) -> Any:
-    """PyTorch multiplies minus infinity by a gate of 0, where ours take the limit."""
-    y = _activated(name, floats(x, name))
-    return np.where(x == -math.inf, converted(math.nan, y.dtype), y)
-
-
-@stands_for("relu", F.relu)
+@_instead_of("relu")
 def relu(input: Any) -> Any:
     if input.dtype == BOOL:
         raise TypeError("relu takes no booleans")
-    return _activated("relu", input)
+    return activations.relu(*promoted(input))
 
 
-@stands_for(F.leaky_relu)
-def leaky_relu(input: Any, negative_slope: float = 0.01) -> Any:
-    return _activated("leaky_relu", floats(input, "leaky_relu"), float(negative_slope))
-
-
-@stands_for("sigmoid", special.expit)
-def sigmoid(input: Any) -> Any:
-    return _activated("sigmoid", input)
-
-
-@stands_for("erf", special.erf)
-def erf(input: Any) -> Any:
-    return _activated("erf", input)
-
-
-@stands_for(F.gelu)
-def gelu(input: Any, approximate: str = "none") -> Any:
-    if approximate not in ("none", "tanh"):
-        raise ValueError(f"approximate is {approximate!r}; choose 'none' or 'tanh'")
-    return _gated("gelu_tanh" if approximate == "tanh" else "gelu", input)
-
-
-@stands_for(F.silu)
-def silu(input: Any) -> Any:
-    return _gated("silu", input)
-
-
-@stands_for(F.hardswish)
-def hardswish(input: Any) -> Any:
-    return _gated("hardswish", input)
-
-
-@stands_for(F.softplus)
+@_instead_of("softplus")
 def softplus(input: Any, beta: float = 1, threshold: float = 20) -> Any:
     steep = scaled(floats(input, "softplus"), beta)
-    soft = _activated("softplus", steep)
+    soft = activations.softplus(*promoted(steep))
     return np.where(steep > threshold, input, soft if beta == 1 else div(soft, beta))
 
 
-IN_PLACE[F.hardtanh_], IN_PLACE[F.leaky_relu_] = hardtanh, leaky_relu
+def _activation(operation: Operation, input: Any, *args: Any, **kwargs: Any) -> Any:
+    """What only `torch.nn.functional` has takes no integers. The others convert them."""
+    if all("." in spelling for spelling in operation.torch.split()):
+        floats(input, operation.name)
+    y = getattr(activations, operation.name)(*promoted(input, to_float=True), *args, **kwargs)
+    if operation.is_gated:
+        return np.where(input == -math.inf, converted(math.nan, y.dtype), y)
+    return y
+
+
+def _same_meaning(operation: Operation) -> Callable[..., Any]:
+    """The declared operation, in the dtype that PyTorch's rules choose."""
+    if not (ufunc := operation.ufunc):
+        return partial(_activation, operation)
+    if operation.arity == 1:
+        return lambda input: applied(ufunc, input)
+    return lambda input, other: applied(ufunc, input, other)
+
+
+for _op, _operation in OPERATIONS.items():
+    stands_for(*_operation.torch.split())(_DIFFERENT.get(_op) or _same_meaning(_operation))

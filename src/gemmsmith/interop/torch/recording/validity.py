@@ -14,6 +14,7 @@ from gemmsmith.graph.convolutions import Convolution, Slide
 from gemmsmith.graph.dtypes import BOOL, FLOAT32, INT64, INTEGERS
 from gemmsmith.graph.elementwise import broadcast
 from gemmsmith.graph.nodes import Node, Shape, in_order
+from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.scans import Scan
 from gemmsmith.graph.states import Reduce
@@ -25,14 +26,12 @@ from gemmsmith.schedule.convolutions import for_channels_last
 _LARGEST = 2**56
 _MOST_AXES = 64
 _ARITY = {
-    **{ufunc.__name__: ufunc.nin for ufunc in elementwise.UFUNCS},
-    **dict.fromkeys(("erf", "gelu", "gelu_tanh", "sigmoid", "silu", "softplus", "hardswish"), 1),
-    **dict.fromkeys(("relu", "cast", "round", "detach", "real", "imag", "encode", "decode"), 1),
-    "leaky_relu": 2,
+    **{op: operation.arity for op, operation in OPERATIONS.items()},
+    **dict.fromkeys(("cast", "round", "detach", "real", "imag", "encode", "decode"), 1),
     "complex": 2,
     "where": 3,
 }
-_PREDICATES = (*elementwise.COMPARISONS, "isnan", "isinf", "isfinite", "signbit")
+_PREDICATES = {op for op, x in OPERATIONS.items() if x.dtypes in ("comparison", "predicate")}
 _SINGLE = ("sum", "prod", "max", "min", "argmax", "argmin", "logsumexp", "moments")
 
 

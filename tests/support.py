@@ -1,7 +1,10 @@
 """Arrays and checks that many tests share."""
 
 import inspect
+import io
+import pickletools
 import sys
+import zipfile
 from contextlib import contextmanager
 
 import numpy as np
@@ -40,3 +43,13 @@ def assert_identical(actual, expected):
 def slow(*values):
     """Parameters that `make test` leaves to `make test-slow`."""
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def our_modules_in(stored):
+    """The modules of gemmsmith that a pickle names, or the one inside a file of `torch.save`."""
+    if zipfile.is_zipfile(io.BytesIO(stored)):
+        with zipfile.ZipFile(io.BytesIO(stored)) as archive:
+            (stored,) = (archive.read(x) for x in archive.namelist() if x.endswith("data.pkl"))
+    # A module is GLOBAL's first word, or a string that is pushed for STACK_GLOBAL.
+    texts = (argument for _, argument, _ in pickletools.genops(stored) if isinstance(argument, str))
+    return {text.split()[0] for text in texts if text.startswith("gemmsmith")}

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.kernel.formats import FORMATS
 from tests import processes
-from tests.narrow.arrays import down_columns, each_format, exact
-from tests.support import assert_identical, whole_numbers
+from tests.narrow.arrays import CODES, down_columns, each_format, exact
+from tests.support import assert_identical, our_modules_in, whole_numbers
 
 FORMS = Path(__file__).parent / "data" / "forms_v1.pickle"
 
@@ -34,6 +35,27 @@ def test_every_form_that_version_1_wrote_loads():
     for weight, values in entries.values():
         with gs.Handle(provider="reference"):
             assert_identical(np.asarray(weight), values)
+
+
+def test_what_the_first_release_pickled_by_a_private_path_loads():
+    """Commit 0d36fc4 wrote this file. Its Dask graphs held formats, which it pickled so."""
+    stored = FORMS.with_name("release_0_1_0.pickle").read_bytes()
+    assert our_modules_in(stored) == {"gemmsmith", "gemmsmith.kernel.formats.base"}
+    saved = pickle.loads(stored)
+    assert len(saved["formats"]) == 19
+    assert all(format is FORMATS[name] for name, format in saved["formats"].items())
+    for weight, values in saved["weights"]:
+        assert_identical(np.asarray(weight), values)
+
+
+@pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
+def test_new_pickles_name_only_public_paths(protocol):
+    x = whole_numbers(32, 3)
+    plain = [gs.Planar(x, x).conj(), *(exact(f, x.shape, down_columns(f)) for f in CODES)]
+    packed = [gs.pack(x), *map(gs.pack, plain), gs.pack_filter(whole_numbers(4, 3, 2), groups=2)]
+    gs.matmul(x.T, packed[0])  # which leaves it something cached
+    for weight in (*plain, *packed):
+        assert our_modules_in(pickle.dumps(weight, protocol)) == {"gemmsmith"}
 
 
 @each_format

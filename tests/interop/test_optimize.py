@@ -21,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 import gemmsmith as gs
 from gemmsmith.interop.torch import quantized
 from tests.interop.models import TOKENS, gpt2, small
+from tests.support import our_modules_in
 
 each_format = pytest.mark.parametrize("weights", [None, "int8"])
 
@@ -329,9 +330,29 @@ def test_a_quantised_weight_used_outside_its_layer_stays_packed():
     assert_close(F.linear(x, fast[0].weight), F.linear(x, stock[0].weight))
 
 
+def saved_by_torch(thing):
+    torch.save(thing, file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("save", [pickle.dumps, saved_by_torch])
+@pytest.mark.parametrize("weights", [None, *quantized.SCHEMES])
+def test_new_pickles_name_only_public_paths(weights, save):
+    model = nn.Sequential(nn.Linear(64, 32), Conv1D(32, 32), nn.Linear(32, 32), nn.Linear(32, 32))
+    model[3].weight = model[2].weight
+    gs.torch.optimize(model, weights)(torch.randn(3, 64))
+    public = {"gemmsmith.torch", "gemmsmith"} if weights else {"gemmsmith.torch"}
+    assert our_modules_in(save(model)) == public
+    assert our_modules_in(save(model.state_dict(keep_vars=True))) == (public if weights else set())
+    for plain in (model.state_dict(), model[0].weight.detach(), model[0].weight.T):
+        assert not our_modules_in(save(plain))
+
+
 def test_pickles_of_format_version_1_load_whole():
     """Version 0.1.0 wrote each model, with its state dict, an input and its output."""
-    saved = torch.load(Path(__file__).parent / "data" / "optimized_v1.pt", weights_only=False)
+    file = Path(__file__).parent / "data" / "optimized_v1.pt"
+    assert "gemmsmith.interop.torch.modules" in our_modules_in(file.read_bytes())
+    saved = torch.load(file, weights_only=False)
     assert {weights for weights, _ in saved} == {None, "int8", "int4"}
     for (weights, _), (model, state, x, y) in saved.items():
         assert list(model.state_dict()) == list(state)

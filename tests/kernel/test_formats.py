@@ -5,14 +5,13 @@ import pytest
 
 from gemmsmith import ir
 from gemmsmith.cpu import targets
-from gemmsmith.kernel.formats import BFLOAT16_PIECES, FORMATS
-from gemmsmith.kernel.formats.floats import BFloat16, SmallFloat
+from gemmsmith.kernel.formats import BFLOAT16_PIECES, FORMATS, SCHEMES
 from tests.ir.running import BASELINE, procedure
 from tests.support import assert_identical
 
 LANES = 16
 NARROW = [format for format in FORMATS.values() if format.bits <= 16]
-ROUNDING = [format for format in NARROW if isinstance(format, SmallFloat | BFloat16)]
+ROUNDING = [format for format in NARROW if not format.whole and format.name != "float8_e8m0fnu"]
 
 each_machine = pytest.mark.parametrize(
     "machine", [targets.host().machine, BASELINE], ids=["host", "baseline"]
@@ -78,7 +77,7 @@ def test_rounding_from_float32(format, machine):
 def test_float64_is_rounded_once(format):
     """Just off a tie, a detour through float32 would land on it."""
     values = format.reference(all_codes(format)).astype(np.float64)
-    ladder = np.unique(abs(values[np.isfinite(values)]))
+    ladder = np.unique(abs(values[np.isfinite(values) & (values >= 0)]))
     ties = (ladder[1:] + ladder[:-1]) / 2
     for towards, expected in ((0, ladder[:-1]), (np.inf, ladder[1:])):
         near = np.nextafter(ties, towards)
@@ -105,6 +104,12 @@ def test_each_step_of_a_packed_word(format, machine):
 def test_what_claims_to_fit_bfloat16_does(format):
     values = format.reference(all_codes(format)).astype(np.float32)
     assert not (values.view(np.uint32) & 0xFFFF).any()
+
+
+@pytest.mark.parametrize("format", list({x.element: 0 for x in SCHEMES.values()}), ids=repr)
+def test_the_largest_value_is_as_declared(format):
+    values = format.reference(all_codes(format)).astype(np.float32)
+    assert format.largest == values[np.isfinite(values)].max()
 
 
 def test_three_pieces_make_a_float32():

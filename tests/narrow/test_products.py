@@ -33,7 +33,9 @@ def test_float_activations(format, rows):
         assert_product(gs.matmul(x, w), x, w)
 
 
-@pytest.mark.parametrize(("left", "right"), list(itertools.product(CODES, repeat=2))[::2])
+@pytest.mark.parametrize(
+    ("left", "right"), [(a, b) for i, a in enumerate(CODES) for b in list(CODES)[i % 2 :: 2]]
+)
 def test_any_two_formats(left, right):
     a, b = exact(left, (14, 75), along_rows(left)), exact(right, (75, 70), down_columns(right))
     assert_product(gs.matmul(a, b), a, b)

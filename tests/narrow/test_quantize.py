@@ -4,19 +4,41 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.kernel.formats import SCHEMES
 from tests.narrow.arrays import (
     BF16,
     CODES,
+    E2M1,
     E4M3,
+    E5M2,
     along_rows,
     down_columns,
     each_format,
+    rounded_to,
     spread,
     values_of,
 )
 from tests.support import assert_identical, normal, whole_numbers
 
-LARGEST = dict(zip(CODES, [127, 255, 7, 15, 448, 57344, 448, 6, 6], strict=True))
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "largest", "method", "length"),
+    [
+        ("int8", np.int8, 127, "symmetric", None),
+        ("uint8", np.uint8, 255, "zero point", None),
+        ("int4", np.int8, 7, "symmetric", None),
+        ("uint4", np.uint8, 15, "zero point", None),
+        ("float8_e4m3fn", E4M3, 448, "symmetric", None),
+        ("float8_e5m2", E5M2, 57344, "symmetric", None),
+        ("mxfp8", E4M3, 448, "power of two", 32),
+        ("mxfp4", E2M1, 6, "power of two", 32),
+        ("nvfp4", E2M1, 6, "two levels", 16),
+    ],
+)
+def test_the_documented_formats_are_declared_as_defined(format, dtype, largest, method, length):
+    """The other tests take these facts from the declarations."""
+    _, element, scaling = SCHEMES[format]
+    assert (CODES[format][0], element.largest, *scaling[:2]) == (dtype, largest, method, length)
 
 
 def by_blocks(ufunc, x, block):
@@ -26,25 +48,27 @@ def by_blocks(ufunc, x, block):
 
 
 def check(q, x, format, block):
-    largest, dtype = np.float32(LARGEST[format]), CODES[format][0]
+    _, element, (method, *_) = SCHEMES[format]
+    largest = np.float32(element.largest)
     peaks, zeros, overall = by_blocks(np.maximum, abs(x), block), None, np.float32(1)
     scales = peaks / largest
-    if format.startswith("u"):
+    if method == "zero point":
         low = np.minimum(by_blocks(np.minimum, x, block), 0)
         scales = (np.maximum(by_blocks(np.maximum, x, block), 0) - low) / largest
         zeros = np.rint(-low / scales)
-    elif format.startswith("mx"):
+    elif method == "power of two":
         scales = np.exp2(np.floor(np.log2(peaks)) - np.floor(np.log2(largest)))
-    elif format == "nvfp4":
+    elif method == "two levels":
         overall = scales.max() / 448
         scales = (scales / overall).astype(E4M3).astype(np.float32)
     values = x / spread(scales * overall, x.shape, block)
-    values = np.rint(values) if "int" in format else values
+    values = np.rint(values) if element.whole else values
     values = values if zeros is None else values + spread(zeros, x.shape, block)
 
     assert (type(q), q.format, q.block, q.shape) == (gs.Quantized, format, block, x.shape)
     assert_identical(q.scales.astype(np.float32), scales)
-    assert_identical(q.values, values.clip(-largest if zeros is None else 0, largest).astype(dtype))
+    values = values.clip(-largest if zeros is None else 0, largest)
+    assert_identical(q.values, rounded_to(element, values))
     assert q.global_scale == overall
     assert q.zero_points is None if zeros is None else np.array_equal(q.zero_points, zeros)
 
@@ -130,7 +154,8 @@ def test_a_block_scaled_output(format):
     for q, sums in (layer(x, w, bias), layer.reference(x, w, bias)):
         check(q, np.maximum(x @ w, 0) + bias, format, along_rows(format))
         assert_identical(sums, (np.maximum(x @ w, 0) + bias).sum(axis=1))
-    assert format == "nvfp4" or "1 kernel," in str(layer.plan(x, w, bias))
+    needs_global_scale = SCHEMES[format].scaling.method == "two levels"
+    assert needs_global_scale or "1 kernel," in str(layer.plan(x, w, bias))
 
 
 @pytest.mark.parametrize("block", [(16, 1), (8, 32), (None, None)])

@@ -12,7 +12,7 @@ from gemmsmith.graph.dtypes import FLOAT32, FLOAT64, DType
 from gemmsmith.graph.traced import Traced, is_composite
 from gemmsmith.operands import dynamo, wrapping
 from gemmsmith.operands.quantized import Quantized
-from gemmsmith.operands.schemes import Block, Blocks, scheme_named
+from gemmsmith.operands.schemes import Block, Blocks, quantized_parts, scheme_named
 
 
 @dynamo.eager
@@ -33,7 +33,7 @@ def quantize(x: Any, format: str, *, block: Block) -> Quantized:
 
 def _trace_quantize(x: Traced, format: str, block: Block) -> Quantized:
     scheme, blocks = scheme_named(format), Blocks(x.shape, block)
-    parts = scheme.recipe(scheme, Traced(elementwise.convert(x.node, FLOAT32)), blocks)
+    parts = quantized_parts(scheme, Traced(elementwise.convert(x.node, FLOAT32)), blocks)
     return Quantized._of(format, blocks, None, parts)
 
 

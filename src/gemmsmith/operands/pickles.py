@@ -11,9 +11,10 @@ import numpy as np
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.traced import Traced
+from gemmsmith.kernel.formats import Scheme
 from gemmsmith.operands import wrapping
 from gemmsmith.operands.arrays import as_array, check_version
-from gemmsmith.operands.schemes import UINT8, Blocks, Parts, Scheme
+from gemmsmith.operands.schemes import UINT8, Blocks, Parts
 
 VERSION = 1
 _BYTES = ("int8", "uint8")
@@ -96,9 +97,7 @@ def _codes(state: dict[str, Any], scheme: Scheme, blocks: Blocks) -> Any:
 
 def _dtypes_of_codes(scheme: Scheme) -> Collection[str]:
     """Those that hold one code to an element."""
-    if scheme.name == "mxfp8":
-        return "float8_e4m3fn", "float8_e5m2"
-    return _BYTES if scheme.element.bits == 4 else [scheme.element.name]
+    return _BYTES if scheme.element.bits == 4 else scheme.code_dtypes
 
 
 def _check_dtype(key: str, dtype: DType, allowed: Collection[str]) -> None:

@@ -1,28 +1,26 @@
-"""The formats of quantised arrays, and how each chooses its scales and its codes."""
+"""Quantising, as traced array code: how each scaling method chooses its scales and its codes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmsmith.graph import dtypes, states, views
 from gemmsmith.graph.dtypes import FLOAT32
-from gemmsmith.graph.errors import at_least
 from gemmsmith.graph.nodes import Node, Shape, constant, node
 from gemmsmith.graph.traced import Traced
-from gemmsmith.kernel.formats import FORMATS, Format
+from gemmsmith.kernel.formats import FORMATS, SCHEMES, Format, Scheme
 
 Block = tuple[int | None, int | None]
 
 E8M0, UINT8 = FORMATS["float8_e8m0fnu"], np.dtype(np.uint8)
-_LARGEST_E4M3 = 448
+_LARGEST_E4M3 = FORMATS["float8_e4m3fn"].largest
 
 
 class Parts(NamedTuple):
-    """The arrays of a quantised one, real or traced. Four-bit codes are in bytes."""
+    """What a quantised array is made of, real or traced. Four-bit codes are in bytes."""
 
     codes: Any
     scales: Any
@@ -67,33 +65,26 @@ class Blocks(NamedTuple):
         return Traced(value)
 
 
-@dataclass(frozen=True)
-class Scheme:
-    """`largest` is the greatest code that it gives. A standard may fix a block's `length`."""
+def scheme_named(format: Any) -> Scheme:
+    if not isinstance(format, str):
+        raise TypeError(f"format must be a name such as 'int8', not {format!r}")
+    if format not in SCHEMES:
+        raise ValueError(f"format is {format!r}; choose from {', '.join(sorted(SCHEMES))}")
+    return SCHEMES[format]
 
-    name: str
-    element: Format
-    largest: float
-    recipe: Callable[[Scheme, Any, Blocks], Parts]
-    length: int | None = None
 
-    def checked(self, block: Any) -> Block:
-        if not isinstance(block, tuple | list) or len(block) != 2:
-            raise TypeError(f"block must be a pair such as (1, 32) or (None, 1), not {block!r}")
-        down, across = (at_least(1, size, "a block's side") for size in block)
-        if self.length and {down, across} != {1, self.length}:
-            allowed = f"(1, {self.length}) or ({self.length}, 1)"
-            raise ValueError(f"block is {block}, but format {self.name!r} takes {allowed}")
-        return down, across
+def quantized_parts(scheme: Scheme, x: Traced, blocks: Blocks) -> Parts:
+    return _METHODS[scheme.scaling.method](scheme.element, x, blocks)
 
-    def codes(self, x: Any) -> Any:
-        """The nearest, saturating."""
-        if (whole := self.element.whole) is not None:
-            rounded = np.clip(np.rint(x), whole[0], whole[-1])
-            return rounded.astype(np.int8 if whole[0] else np.uint8)
-        if self.element.bits == 4:
-            return encoded(x.node, self.element)
-        return np.clip(x, -self.largest, self.largest).astype(dtypes.named(self.element.name))
+
+def nearest_codes(element: Format, x: Any) -> Any:
+    """Values beyond the format's range saturate."""
+    if (whole := element.whole) is not None:
+        rounded = np.clip(np.rint(x), whole[0], whole[-1])
+        return rounded.astype(np.int8 if whole[0] else np.uint8)
+    if element.bits == 4:
+        return encoded(x.node, element)
+    return np.clip(x, -element.largest, element.largest).astype(dtypes.named(element.name))
 
 
 def encoded(x: Node, format: Format) -> Any:
@@ -109,61 +100,44 @@ def _usable(scales: Any) -> Any:
     return np.where(scales == 0, 1, np.where(np.isfinite(scales), scales, np.nan))
 
 
-def _symmetric(scheme: Scheme, x: Any, blocks: Blocks) -> Parts:
-    scales = _usable(blocks.reduce("max", abs(x)) / scheme.largest)
-    return Parts(scheme.codes(x / blocks.spread(scales)), scales)
+def _symmetric(element: Format, x: Any, blocks: Blocks) -> Parts:
+    scales = _usable(blocks.reduce("max", abs(x)) / element.largest)
+    return Parts(nearest_codes(element, x / blocks.spread(scales)), scales)
 
 
-def _with_zero_points(scheme: Scheme, x: Any, blocks: Blocks) -> Parts:
-    """The range is stretched to reach 0, so that 0 has a code."""
+def _with_zero_points(element: Format, x: Any, blocks: Blocks) -> Parts:
+    """The range is widened to include 0, so that 0 has a code."""
     low, high = np.minimum(blocks.reduce("min", x), 0), np.maximum(blocks.reduce("max", x), 0)
-    scales = _usable((high / 2 - low / 2) / (scheme.largest / 2))
-    zeros = np.clip(np.rint(-low / scales), 0, scheme.largest)
-    codes = scheme.codes(np.rint(x / blocks.spread(scales)) + blocks.spread(zeros))
+    scales = _usable((high / 2 - low / 2) / (element.largest / 2))
+    zeros = np.clip(np.rint(-low / scales), 0, element.largest)
+    codes = nearest_codes(element, np.rint(x / blocks.spread(scales)) + blocks.spread(zeros))
     return Parts(codes, scales, zeros.astype(np.uint8))
 
 
-def _microscaled(scheme: Scheme, x: Any, blocks: Blocks) -> Parts:
+def _power_of_two(element: Format, x: Any, blocks: Blocks) -> Parts:
     """A power of two gives each block's largest value the exponent of the largest code."""
-    peaks, highest = blocks.reduce("max", abs(x)), int(scheme.largest).bit_length() - 1
+    peaks, highest = blocks.reduce("max", abs(x)), math.frexp(element.largest)[1] - 1
     exponents = encoded(peaks.node, E8M0)
     shared: Any = np.where(exponents == 0xFF, exponents, np.maximum(exponents, highest) - highest)
     shared = np.where(peaks == 0, 127, shared)
-    return Parts(scheme.codes(x / blocks.spread(decoded(shared.node, E8M0))), shared)
+    return Parts(nearest_codes(element, x / blocks.spread(decoded(shared.node, E8M0))), shared)
 
 
-def _in_two_levels(scheme: Scheme, x: Any, blocks: Blocks) -> Parts:
+def _in_two_levels(element: Format, x: Any, blocks: Blocks) -> Parts:
     """The global scale brings the blocks' own into the range of FP8."""
-    wanted = blocks.reduce("max", abs(x)) / scheme.largest
+    wanted = blocks.reduce("max", abs(x)) / element.largest
     finite = np.where(np.isfinite(wanted), wanted, 0)
     overall = _usable((finite.max() if x.size else finite.sum()) / _LARGEST_E4M3)
     relative = np.where(np.isfinite(wanted), np.minimum(wanted / overall, _LARGEST_E4M3), np.nan)
     rounded = relative.astype("float8_e4m3fn").astype(np.float32)
     scales = _usable(rounded)
-    codes = scheme.codes(x / blocks.spread(scales * overall))
+    codes = nearest_codes(element, x / blocks.spread(scales * overall))
     return Parts(codes, scales.astype("float8_e4m3fn"), None, overall)
 
 
-_E4M3, _E2M1 = FORMATS["float8_e4m3fn"], FORMATS["float4_e2m1fn"]
-SCHEMES = {
-    scheme.name: scheme
-    for scheme in (
-        Scheme("int8", FORMATS["int8"], 127, _symmetric),
-        Scheme("uint8", FORMATS["uint8"], 255, _with_zero_points),
-        Scheme("int4", FORMATS["int4"], 7, _symmetric),
-        Scheme("uint4", FORMATS["uint4"], 15, _with_zero_points),
-        Scheme("float8_e4m3fn", _E4M3, _LARGEST_E4M3, _symmetric),
-        Scheme("float8_e5m2", FORMATS["float8_e5m2"], 57344, _symmetric),
-        Scheme("mxfp8", _E4M3, _LARGEST_E4M3, _microscaled, length=32),
-        Scheme("mxfp4", _E2M1, 6, _microscaled, length=32),
-        Scheme("nvfp4", _E2M1, 6, _in_two_levels, length=16),
-    )
+_METHODS = {
+    "symmetric": _symmetric,
+    "zero point": _with_zero_points,
+    "power of two": _power_of_two,
+    "two levels": _in_two_levels,
 }
-
-
-def scheme_named(format: Any) -> Scheme:
-    if not isinstance(format, str):
-        raise TypeError(f"format must be a name such as 'int8', not {format!r}")
-    if format not in SCHEMES:
-        raise ValueError(f"format is {format!r}; choose from {', '.join(SCHEMES)}")
-    return SCHEMES[format]

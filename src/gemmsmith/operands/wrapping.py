@@ -10,18 +10,17 @@ import numpy as np
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.traced import Traced, is_composite
+from gemmsmith.kernel.formats import FORMATS, Scheme
 from gemmsmith.operands.arrays import Array, as_array
 from gemmsmith.operands.foreign import is_foreign
-from gemmsmith.operands.schemes import E8M0, UINT8, Blocks, Scheme
-
-_SUB_BYTE = {"int4": np.int8, "uint4": np.uint8, "float4_e2m1fn": np.float32}
+from gemmsmith.operands.schemes import E8M0, UINT8, Blocks, nearest_codes
 
 
 def real_array(value: Any, what: str) -> Any:
     value = value._joined() if is_foreign(value) and is_composite(value) else value
     name = str(getattr(value, "dtype", ""))
-    if name in _SUB_BYTE:
-        value = value.astype(_SUB_BYTE[name])
+    if (format := FORMATS.get(name)) and format.bits == 4:
+        value = value.astype(f"{format.carried.kind}{format.carried.itemsize}")
     array = value if isinstance(value, Traced) else as_array(value, what)
     if array.dtype.kind == "c":
         raise TypeError(f"{what} has dtype {array.dtype}, but only real numbers are quantised")
@@ -31,27 +30,24 @@ def real_array(value: Any, what: str) -> Any:
 def codes_of(values: Any, scheme: Scheme, what: str) -> Any:
     """A code for each value, in a byte. Traced values cannot be checked, so they are rounded."""
     element, values = scheme.element, real_array(values, what)
-    is_own = values.dtype.name == element.name or (
-        scheme.name == "mxfp8" and dtypes.is_float8(values.dtype)
-    )
-    if is_own:
+    if values.dtype.name in scheme.code_dtypes:
         return values
     if isinstance(values, Traced):
         is_byte = element.bits == 4 and element.whole and values.dtype.kind in "iu"
-        return (
-            values if is_byte and values.itemsize == 1 else scheme.codes(values.astype("float32"))
-        )
+        is_code = is_byte and values.itemsize == 1
+        return values if is_code else nearest_codes(element, values.astype("float32"))
     with np.errstate(all="ignore"):
         if element.whole:
             codes = held = values.astype(np.int8 if element.whole[0] else np.uint8, copy=False)
             wrong = (held != values) | (held < element.whole[0]) | (held > element.whole[-1])
         else:
-            codes = values.astype(dtypes.named(element.name))
-            held = codes.astype(np.float32)
+            codes = element.reference_codes(values)
+            typed = element.reference(codes)
+            codes, held = codes if element.bits == 4 else typed, typed.astype(np.float32)
             wrong = (held != values) & ~(np.isnan(held) & (values != values))
     if wrong.any():
         raise ValueError(f"{what} has {values[wrong][0]}, which format {scheme.name!r} cannot hold")
-    return codes.view(UINT8) if element.bits == 4 and not element.whole else codes
+    return codes
 
 
 def scales_of(scales: Any, scheme: Scheme) -> Any:
@@ -59,7 +55,7 @@ def scales_of(scales: Any, scheme: Scheme) -> Any:
     if str(getattr(scales, "dtype", "")) == E8M0.name:
         return np.asarray(scales).view(UINT8)
     array = real_array(scales, "`scales`")
-    if array.dtype == UINT8 and scheme.name.startswith("mx"):
+    if array.dtype == UINT8 and scheme.scaling.method == "power of two":
         raise TypeError(f"`scales` has dtype uint8; if those are exponents, view it as {E8M0.name}")
     return array if dtypes.is_float(array.dtype) else array.astype(np.float64)
 

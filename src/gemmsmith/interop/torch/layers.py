@@ -1,4 +1,4 @@
-"""The layers that `optimize` leaves in a model. Pickles name their classes."""
+"""The layers that `optimize` leaves in a model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gemmsmith.interop.torch.quantized import QuantizedWeight
 
 
 class Optimized(nn.Module):
-    """What they share. Unless its weight is quantised, such a layer has no state of its own."""
+    """Their common base. Unless its weight is quantised, such a layer has no state of its own."""
 
     __constants__ = ["_is_transposed"]  # for TorchScript  # noqa: RUF012
     _is_transposed = True  # whether the weight is (outputs, inputs)
@@ -86,6 +86,8 @@ class Optimized(nn.Module):
 
 class Linear(Optimized, nn.Linear):
     """An `nn.Linear` that runs on our kernels."""
+
+    __module__ = "gemmsmith.torch"
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._remark()}"

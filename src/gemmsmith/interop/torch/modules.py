@@ -43,11 +43,11 @@ def _optimized_class(layer: nn.Module) -> Any:
     """None for a subclass, which may do anything with its weight."""
     kind = type(layer)
     if kind is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None):
-        return _conv1d()
+        return conv1d_class()
     return Linear if kind is nn.Linear else kind if issubclass(kind, Optimized) else None
 
 
-def _conv1d() -> type[Optimized]:
+def conv1d_class() -> type[Optimized]:
     from gemmsmith.interop.torch.transformers_layers import Conv1D
 
     return Conv1D
@@ -86,7 +86,7 @@ def _end(x: Tensor) -> int:
 
 
 class PackedLinear(nn.Module):
-    """The layer that pickles of format version 1 name. It loads as one of `layers`."""
+    """The layer that pickles of release 0.1.0 name, by this path. Loads as one of `layers`."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         packed, scheme, is_transposed = map(state.pop, ("_packed", "_scheme", "_is_transposed"))
@@ -101,5 +101,5 @@ class PackedLinear(nn.Module):
             weight = nn.Parameter(values, bias is None or bias.requires_grad)
         if packed is not None:
             state["_parameters"] = {"weight": weight, **state["_parameters"]}
-        self.__class__ = Linear if is_transposed else _conv1d()  # type: ignore[assignment]
+        self.__class__ = Linear if is_transposed else conv1d_class()  # type: ignore[assignment]
         self.__setstate__(state)

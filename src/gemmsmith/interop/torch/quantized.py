@@ -29,7 +29,7 @@ _PACKED: dict[int, gs.Packed] = {}
 
 
 def packed_for(key: Tensor) -> gs.Packed:
-    """Of shape (inputs, outputs)."""
+    """The weight that a key stands for, of shape (inputs, outputs)."""
     if (packed := _PACKED.get(int(key))) is None:
         raise RuntimeError("this graph reads a quantised weight that is not in this process")
     return packed
@@ -179,7 +179,7 @@ class QuantizedWeight(Tensor):
         return QuantizedWeight(inner["key"], scheme, is_transposed, shape, dtype)
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
-        """It stays frozen when the model around it is thawed."""
+        """The weight stays frozen when the model around it is thawed."""
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -190,7 +190,7 @@ class QuantizedWeight(Tensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """Those of its codes and scales."""
+        """The bytes of its codes and scales."""
         return packed_for(self.key).nbytes  # type: ignore[no-any-return]
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -215,11 +215,14 @@ class QuantizedWeight(Tensor):
 
 
 def frozen_parameter(packed: gs.Packed, scheme: str, is_transposed: bool, dtype: Any) -> Any:
-    """Pickles name this function."""
+    """A packed, quantised matrix as a layer's weight. Pickles call this to rebuild one."""
     shape = packed.shape[::-1] if is_transposed else packed.shape
     with torch.inference_mode(False):
         weight = QuantizedWeight(_key_for(packed), scheme, is_transposed, shape, dtype)
         return torch.nn.Parameter(weight, requires_grad=False)
+
+
+frozen_parameter.__module__ = "gemmsmith.torch"
 
 
 def apply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:

@@ -13,6 +13,7 @@ _Original: Any = import_module("transformers.pytorch_utils").Conv1D
 class Conv1D(Optimized, _Original):  # type: ignore[misc]
     """GPT-2's linear layer, on our kernels."""
 
+    __module__ = "gemmsmith.torch"
     _is_transposed = False
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Floats narrower than float32, in which they are all carried."""
+"""The floats of a byte or more. Those narrower than float32 are computed in float32."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ import numpy as np
 
 from gemmsmith import ir
 from gemmsmith.ir import F16, F32, F64, I16, U8, U16, U32, Value, gpu
-from gemmsmith.kernel.formats.base import Array, Format
+from gemmsmith.kernel.formats.base import MX, SYMMETRIC, Array, Format, declare
+
+declare(Format("float64", F64))
+declare(Format("float32", F32))
 
 
 class BFloat16(Format):
@@ -35,6 +38,9 @@ class BFloat16(Format):
 
     def encode_exact(self, value: Value) -> Value:
         return (value.view(U32) >> 16).to(U16)
+
+
+declare(BFloat16())
 
 
 class SmallFloat(Format):
@@ -64,7 +70,7 @@ class SmallFloat(Format):
         return (ir.select(single != single, self.nan, bits) | sign).to(self.stored)
 
     def _as_half(self, bits: Value) -> Value:
-        """The float16 with the same fields. It is too small by a factor of `2 ** (15 - bias)`."""
+        """The float16 with the same fields. Its value is too small by of `2 ** (15 - bias)`."""
         unused = 5 - self.exponent_bits
         on_top = bits.to(U16) << (15 - self.exponent_bits - self.fraction_bits)
         return (on_top.view(I16) >> unused).view(U16) & (0x8000 | 0x7FFF >> unused)
@@ -97,10 +103,14 @@ class Float16(SmallFloat):
         return super().encode(value)
 
 
+FLOAT16 = declare(Float16())
+
+
 class Float8E5M2(SmallFloat):
     """The upper half of a float16."""
 
     exponent_bits, fraction_bits, overflow, nan = 5, 2, 0x7C, 0x7E
+    largest = 57344
     fits_bfloat16 = True
 
     def __init__(self) -> None:
@@ -110,10 +120,14 @@ class Float8E5M2(SmallFloat):
         return FLOAT16.decode(self._as_half(bits))
 
 
+declare(Float8E5M2(), float8_e5m2=SYMMETRIC)
+
+
 class Float8E4M3(SmallFloat):
-    """It has no infinity: its highest code is NaN, and the others reach 448."""
+    """FP8 with no infinity: the highest code is NaN."""
 
     exponent_bits, fraction_bits, overflow, nan = 4, 3, 0x7F, 0x7F
+    largest = 448
     fits_bfloat16 = True
 
     def __init__(self) -> None:
@@ -123,6 +137,9 @@ class Float8E4M3(SmallFloat):
         half = self._as_half(bits)
         # Only from NaN does a carry reach the fifth bit of the exponent, which makes it NaN here.
         return self._from_half(half | ((half + 0x80) & 0x4000))
+
+
+declare(Float8E4M3(), float8_e4m3fn=SYMMETRIC, mxfp8=MX._replace(other_dtypes=("float8_e5m2",)))
 
 
 class Float8E8M0(Format):
@@ -141,6 +158,9 @@ class Float8E8M0(Format):
 
     def reference_codes(self, values: Array) -> Array:
         return (values.view(np.uint32) >> 23).astype(np.uint8)
+
+
+declare(Float8E8M0())
 
 
 class Piece(Format):
@@ -175,14 +195,17 @@ class Piece(Format):
         return piece
 
 
+BFLOAT16_PIECES = tuple(Piece("bfloat16", 16, number) for number in range(3))
+TF32_PIECES = tuple(Piece("tf32", 13, number) for number in range(2))
+
+
 def _round_on_gpu(x: Value) -> Value:
     """To bfloat16, two lanes at a time."""
     if x.type.lanes == 1:
         return gpu.pure("cvt.rn.bf16.f32", "$, $", U16, x)
     pairs = ((x[i + 1], x[i]) for i in range(0, x.type.lanes, 2))
-    return ir.join([gpu.pure("cvt.rn.bf16x2.f32", "$, $, $", U32, *pair) for pair in pairs]).view(
-        U16
-    )
+    words = [gpu.pure("cvt.rn.bf16x2.f32", "$, $, $", U32, *pair) for pair in pairs]
+    return ir.join(words).view(U16)
 
 
 def _shift_to_even(bits: Value, places: int) -> Value:
@@ -198,6 +221,3 @@ def _narrow_to_odd(value: Value) -> Value:
     went_up = ir.absolute(nearest.to(F64)) > ir.absolute(value)
     truncated = nearest.view(U32) - went_up.to(U32)
     return (truncated | (nearest.to(F64) != value).to(U32)).view(F32)
-
-
-FLOAT16 = Float16()

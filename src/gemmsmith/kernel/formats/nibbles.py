@@ -8,23 +8,23 @@ import numpy as np
 
 from gemmsmith import ir
 from gemmsmith.ir import F32, I8, I32, U8, U32, Int, Type, Value
-from gemmsmith.kernel.formats.base import Array, Format
+from gemmsmith.kernel.formats.base import MX, SYMMETRIC, ZERO_POINT, Array, Format, Scaling, declare
 from gemmsmith.kernel.formats.floats import SmallFloat
 
 
 class Nibbles(Format):
-    """In a packed word, the bytes' low halves are four steps of K and their high halves the next.
+    """A 4-bit format. `table` has the value of each code.
 
-    One mask then gives the bytes that a dot-product instruction takes.
+    In a packed word, the bytes' low halves are four steps of K and their high halves the next
+    four. One mask then gives the bytes that a dot-product instruction takes.
     """
 
-    fits_bfloat16 = True
     fold = 8
 
     def __init__(self, name: str, carried: Type, table: Sequence[float]) -> None:
         super().__init__(name, U8, carried)
-        self.bits = 4
-        self.table = table
+        self.bits, self.table, self.largest = 4, table, max(table)
+        self.fits_bfloat16 = not (np.array(table, np.float32).view(np.uint32) & 0xFFFF).any()
 
     def decode_as(self, bits: Value, element: Type) -> Value:
         if element.is_float and bits.type.lanes == 16 and ir.machine_has("lookup"):
@@ -71,6 +71,9 @@ class Int4(Nibbles):
         return values.astype(np.int8).view(np.uint8) & 15
 
 
+declare(Int4(), int4=SYMMETRIC)
+
+
 class UInt4(Nibbles):
     whole = range(16)
 
@@ -87,8 +90,11 @@ class UInt4(Nibbles):
         return values.astype(np.uint8)
 
 
+declare(UInt4(), uint4=ZERO_POINT)
+
+
 class Float4E2M1(Nibbles, SmallFloat):
-    """It has neither infinity nor NaN, so it saturates at 6."""
+    """FP4. With neither infinity nor NaN, it saturates at 6."""
 
     exponent_bits, fraction_bits, overflow, nan = 2, 1, 7, 0
 
@@ -101,3 +107,6 @@ class Float4E2M1(Nibbles, SmallFloat):
 
     def reference(self, codes: Array) -> Array:
         return super().reference(codes & 15)
+
+
+declare(Float4E2M1(), mxfp4=MX, nvfp4=Scaling("two levels", 16))

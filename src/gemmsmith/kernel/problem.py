@@ -81,7 +81,7 @@ class Problem:
         return max((term.depth for term in self.terms), default=0)
 
     @property
-    def planes(self) -> int:
+    def accumulators(self) -> int:
         return len(self.terms)
 
     @property

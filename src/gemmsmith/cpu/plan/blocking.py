@@ -44,7 +44,7 @@ def blocks_for(choice: Candidate, caches: Caches) -> Blocks:
 
     kept = sum((b.width or 0) * b.dtype.itemsize for b in program.buffers if b.kept)
     if problem.depth > depth or columns > b_columns:  # then the whole block's sums are kept
-        kept += columns * size * problem.planes
+        kept += columns * size * problem.accumulators
     budget = (8 if program.needs_whole_rows else 2) << 20
     rows = round_up(min(rows, max(budget // max(kept, 1), 1)), tiling.height)
     height = problem.splits.rows or problem.rows
@@ -66,12 +66,12 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
     # Half of L2 holds the blocks of B, and half of L1 a strip's sums on their way to the epilogue.
     size = problem.dtype.itemsize
     fits_l2 = _columns_in_l2(choice, caches)
-    b_columns = min(fits_l2, caches.l1 // 2 // (tiling.height * size * problem.planes))
+    b_columns = min(fits_l2, caches.l1 // 2 // (tiling.height * size * problem.accumulators))
     if isinstance(tiling, DotTiling) and not any(packs_b):
         return 96, 256, tiling.width
     if choice.streams_b:
         rows = min(problem.rows, MOST_ROWS_IN_PLACE)
-        fits = min(fits_l2, caches.l2 // 2 // (rows * size * problem.planes))
+        fits = min(fits_l2, caches.l2 // 2 // (rows * size * problem.accumulators))
         columns = round_up(max(fits, 1), tiling.width)
         return rows, columns, columns
     if any(packs_a) and not choice.packs_strips:

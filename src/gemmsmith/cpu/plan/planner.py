@@ -136,7 +136,7 @@ def _from_registers(choice: Candidate) -> Program | None:
         return None
     if costs.instructions(Program(program.along[:1])) > _CHEAP_EPILOGUE:
         return None
-    return program.in_place(problem.dtype, problem.planes) if program.reductions else program
+    return program.in_place(problem.dtype, problem.accumulators) if program.reductions else program
 
 
 def _looks_ahead(choice: Candidate) -> bool:

@@ -42,7 +42,7 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
     one_pass |= problem.is_depthwise
     height = tiling.height if one_pass else blocks.rows
     columns = round_up(blocks.columns, tiling.widths[-1]) + problem.is_depthwise * tiling.width
-    sums = tuple(arena.rows(height, columns, size) for _ in range(problem.planes))
+    sums = tuple(arena.rows(height, columns, size) for _ in range(problem.accumulators))
     strip_stride = Runtime(0) if one_pass else _stride(columns * size)
     buffers = tuple(
         arena.buffer(

@@ -262,7 +262,7 @@ class Planner:
         height, width = tiling.rows * tiling.cluster[0], tiling.columns * tiling.cluster[1]
         down, across = -(-problem.rows // height), -(-problem.columns // width)
         line = (self._slice_depth or problem.depth) * ITEMSIZE
-        if problem.columns * problem.planes * line <= _RESIDENT_BYTES:
+        if problem.columns * problem.accumulators * line <= _RESIDENT_BYTES:
             band = 1
         else:
             band = min(max(_BAND_ROWS, _RESIDENT_BYTES // line) // height, down)

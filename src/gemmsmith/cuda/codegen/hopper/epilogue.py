@@ -96,7 +96,9 @@ class TileEpilogue:
         exchange = self._memory.mailboxes.exchange if self._memory.mailboxes else None
         columns = ColumnStates(output, tile)
         tiling = config.tiling
-        taken = tiling.slabs * tiling.columns * config.problem.planes // 2 + _EPILOGUE_REGISTERS
+        taken = (
+            tiling.slabs * tiling.columns * config.problem.accumulators // 2 + _EPILOGUE_REGISTERS
+        )
         spare = max((tiling.registers[1] - taken) // 2, 8)
         return Sink(output, tile, fragments, columns, spare, 0, staged, exchange)
 

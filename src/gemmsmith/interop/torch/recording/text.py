@@ -1,4 +1,4 @@
-"""A program as text. Users store it inside exported models, so docs/pytorch-tools.md defines it."""
+"""A program as text. Users store it in exported models, so docs/stored-formats.md defines it."""
 
 from __future__ import annotations
 

@@ -35,8 +35,8 @@ def pytest_configure(config):
 @pytest.fixture
 def traces(monkeypatch):
     """The graph of each trace that a call makes."""
-    from gemmsmith.dispatch import calls
+    from gemmsmith.dispatch import functions
 
-    made, trace = [], calls.trace
-    monkeypatch.setattr(calls, "trace", lambda *args: made.append(trace(*args)) or made[-1])
+    made, trace = [], functions.trace
+    monkeypatch.setattr(functions, "trace", lambda *args: made.append(trace(*args)) or made[-1])
     return made

@@ -26,20 +26,21 @@ def test_ctrl_c_stops_every_kind_of_call(kind):
             row = np.ones(shape[-1] if shape[-1] <= 1 << 20 else 1, np.float32)
             return np.broadcast_to(row, shape)
 
-        from gemmsmith.dispatch.handle import Handle
-        launch = Handle._launch
+        from gemmsmith.cpu.executable import CpuExecutable
+        launch = CpuExecutable.launch
 
         def interrupted(self, *arguments):
             timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
             timer.start()
-            launch(self, *arguments)
+            plan = launch(self, *arguments)
             timer.cancel()
+            return plan
 
-        Handle._launch = interrupted
+        CpuExecutable.launch = interrupted
         try:
             {LONG_CALLS[kind]}
         except KeyboardInterrupt:
-            Handle._launch = launch
+            CpuExecutable.launch = launch
             check()
         else:
             sys.exit("it was not interrupted")

@@ -9,9 +9,9 @@ from gemmsmith.api.products import gemm, matmul
 from gemmsmith.api.quantizing import quantize
 from gemmsmith.api.reductions import logsumexp, topk
 from gemmsmith.api.scans import cumsum, segment_sum
+from gemmsmith.backend.plans import Plan
 from gemmsmith.dispatch import thread_limits as _thread_limits  # noqa: F401  (registers itself)
 from gemmsmith.dispatch.handle import Handle
-from gemmsmith.dispatch.plan import Plan
 from gemmsmith.graph.errors import FusionError, WorkspaceError
 from gemmsmith.operands.packed import Packed, pack, pack_filter
 from gemmsmith.operands.planar import Planar

@@ -8,6 +8,7 @@ import threadpoolctl
 
 import gemmsmith as gs
 from gemmsmith.dispatch import tuner
+from gemmsmith.dispatch.programs import Launcher
 from tests import processes
 from tests.support import assert_identical, normal, whole_numbers
 
@@ -55,11 +56,15 @@ def test_a_plan_says_why_candidates_lost():
 
 @pytest.mark.parametrize("limit", [None, 60_000])
 def test_every_plan_that_tuning_tries_gives_the_same_bits(monkeypatch, limit):
-    def race(programs, handle, arrays):
-        tried.extend(program.run(handle, arrays, None) for program in programs)
-        return [1 / place for place, _ in enumerate(programs, 1)]
+    def times(plans, like, handle, arrays):
+        for plan in plans:
+            results = like.memory.new(like.layouts, None)
+            launcher = Launcher(like.backend, like.memory, plan, like.written)
+            launcher.launch(like.buffers(arrays, results), handle._streams.host)
+            tried.append(results)
+        return [1 / place for place, _ in enumerate(plans, 1)]
 
-    monkeypatch.setattr(tuner, "_race", race)
+    monkeypatch.setattr(tuner, "_times", times)
     fused = gs.fuse(lambda x, w: ((y := x @ w).sum(axis=0), y.sum(axis=1)))
     args, tried = (normal(530, 610), normal(610, 301 + bool(limit))), []
     with gs.Handle(threads=2, workspace_limit=limit):
@@ -77,7 +82,7 @@ def test_another_process_remembers_the_tuning(tmp_path):
     """
     last_wins = """
         from gemmsmith.dispatch import tuner
-        tuner._race = lambda programs, *_: [1 / n for n, _ in enumerate(programs, 1)]
+        tuner._times = lambda plans, *_: [1 / n for n, _ in enumerate(plans, 1)]
         assert "(tuned)" not in str(f.plan(*args))
         print(f.tune(*args))
     """

@@ -219,7 +219,7 @@ def test_an_update_in_place_touches_each_edge_once(each_target):
 def test_an_operand_that_is_streamed(each_target, small_caches, force, form, shape, side):
     width_of(form, np.float32)
     arrays, product = operands(form, *shape), force(form)
-    (kernel,) = product.plan(*arrays)._steps
+    ((kernel, _),) = product.plan(*arrays).launches
     assert kernel.config.streamed == side
     check(product, *arrays, threads=3)
 

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 from gemmsmith.cuda.launches import Launch
-from gemmsmith.cuda.runtime.arrays import OURS
 from gemmsmith.cuda.simulator import Simulator
 from gemmsmith.cuda.targets import TARGETS
+from gemmsmith.kernel.layout import Layout
+from gemmsmith.operands.gpu.arrays import OURS
 from tests.support import assert_identical, whole_numbers
 
 CASES = {
@@ -56,6 +57,8 @@ def test_a_product_by_cute(case, tmp_path):
     simulator = Simulator(TARGETS["sm_89"])
     a, b = (whole_numbers(32, 64, dtype=dtype, seed=seed) for seed in range(2))
     stored = a, b.T.copy() if is_transposed else b, np.full((32, 32), 99, result)
-    arrays = [OURS.uploaded(simulator, x, 0) for x in stored]
+    arrays = [OURS.like(simulator, Layout(0, x.dtype, x.shape, x.strides), 0) for x in stored]
+    for array, values in zip(arrays, stored, strict=True):
+        array.upload(values)
     simulator.run(ptx, Launch(1, 128), [array.address for array in arrays])
     assert_identical(np.asarray(arrays[2]), a.astype(result) @ b.astype(result).T)

@@ -1,11 +1,15 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import gemmsmith as gs
 from gemmsmith.cuda.runtime import bindings, driver
 from gemmsmith.cuda.targets import TARGETS
-from gemmsmith.dispatch import device_programs
+from gemmsmith.dispatch.cache import CallCache
+from gemmsmith.dispatch.settings import device_for
+from gemmsmith.kernel.layout import Layout
+from gemmsmith.operands.gpu.arrays import OURS
 
 
 def pytest_runtest_setup(item):
@@ -23,7 +27,23 @@ def handle(request):
 
 @pytest.fixture
 def device(handle):
-    return device_programs.device_for(handle._settings, [])
+    return device_for(handle._settings, [])
+
+
+@pytest.fixture
+def resident(device):
+    """Copies an array to the device with all that it is a view of, and so at its own alignment."""
+
+    def copied(view):
+        whole = view
+        while getattr(whole, "base", None) is not None:
+            whole = whole.base
+        memory = OURS.like(device, Layout(0, whole.dtype, whole.shape, whole.strides), 0)
+        memory.upload(whole)
+        address = memory.address + view.ctypes.data - whole.ctypes.data
+        return replace(memory, address=address, shape=view.shape, strides=view.strides)
+
+    return copied
 
 
 @pytest.fixture
@@ -32,7 +52,7 @@ def retarget(device, monkeypatch):
 
     def change(target):
         monkeypatch.setattr(device, "target", target)
-        monkeypatch.setattr(gs.api.products._matmul, "_calls", {})
+        monkeypatch.setattr(gs.api.products._matmul, "_calls", CallCache())
 
     return change
 

@@ -10,6 +10,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.cuda.codegen import kernels, writer
+from gemmsmith.cuda.descriptions import PRINTER
 from gemmsmith.cuda.plan import costs
 from gemmsmith.cuda.plan.hopper import Choice, Planner
 from gemmsmith.cuda.targets import TARGETS
@@ -46,8 +47,8 @@ def normalised(x, w, bias, residual):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", *slow("sm_89", "sm_100", "sm_120")])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(family, target, tmp_path):
-    for kernel in planned(family, target).call.kernels:
-        assert_assembles(kernels.ptx(kernel.lifted()[0]), target, tmp_path)
+    for kernel in planned(family, target).launches:
+        assert_assembles(PRINTER.source(kernel, "ptx"), target, tmp_path)
 
 
 @pytest.mark.parametrize("tiling", costs.MENU, ids=lambda x: f"{x.rows}x{x.columns} {x.schedule}")
@@ -56,8 +57,8 @@ def test_every_tiling_with_a_heavy_epilogue(tiling, monkeypatch, tmp_path):
     monkeypatch.setattr(Planner, "ranked", lambda _: [(1.0, choice)])
     fused = gs.fuse(lambda x, w, bias, residual: gs.gelu(x @ w.T + bias, "tanh") + residual)
     arrays = (np.empty(x, BF16) for x in [(512, 256), (768, 256), 768, (512, 768)])
-    (kernel,) = fused.plan(*arrays, target="sm_90").call.kernels
-    assert_assembles(kernels.ptx(kernel.lifted()[0]), "sm_90", tmp_path)
+    (kernel,) = fused.plan(*arrays, target="sm_90").launches
+    assert_assembles(PRINTER.source(kernel, "ptx"), "sm_90", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -73,14 +74,15 @@ def test_every_tiling_with_a_heavy_epilogue(tiling, monkeypatch, tmp_path):
 )
 def test_the_tiling_chosen_for_a_large_problem(function, shapes, tmp_path):
     plan = gs.fuse(function).plan(*(np.empty(x, BF16) for x in shapes), target="sm_90")
-    for kernel in plan.call.kernels:
-        assert_assembles(kernels.ptx(kernel.lifted()[0]), "sm_90", tmp_path)
+    for kernel in plan.launches:
+        assert_assembles(PRINTER.source(kernel, "ptx"), "sm_90", tmp_path)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_kernel_for_a_list_and_the_writer(target, tmp_path):
-    (kernel,) = planned("float16 by int8", target).call.kernels
-    assert_assembles(kernels.ptx(kernel.lifted(is_listed=True)[0]), target, tmp_path)
+    ((kernel, buffers),) = planned("float16 by int8", target).launches
+    template, _ = kernels.lift(kernel.config, 0, len(buffers), is_listed=True)
+    assert_assembles(kernels.ptx(template), target, tmp_path)
     assert_assembles(writer.ptx(TARGETS[target].architecture), target, tmp_path)
 
 

@@ -13,8 +13,9 @@ import torch
 from cuda.bindings.driver import CUresult, CUstream
 
 import gemmsmith as gs
-from gemmsmith.cuda.runtime import bindings, dlpack, driver
-from gemmsmith.cuda.runtime.arrays import DeviceArray
+from gemmsmith.cuda.runtime import bindings, driver
+from gemmsmith.operands.gpu import dlpack
+from gemmsmith.operands.gpu.arrays import DeviceArray
 from tests.cuda.families import FAMILIES, check
 from tests.support import assert_identical, whole_numbers
 
@@ -245,7 +246,7 @@ def test_a_family_checks_itself_once(fake, family):
             fake.calls.clear()
             gs.fuse(function)(*arrays)
             counts.append(len(fake.called("cuLaunchKernelEx")))
-    assert counts[0] > counts[1] == len(handle.last_operation.kernels)
+    assert counts[0] > counts[1] == len(handle.last_operation.launches)
 
 
 def test_a_family_that_fails_its_check_writes_nothing(fake):

@@ -1,5 +1,7 @@
 """The warp-specialised kernel, on the simulator and on a GPU that has `wgmma`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -114,12 +116,16 @@ def test_a_reduction_of_a_long_row_is_merged_from_stretches(handle, force):
 
 
 @pytest.mark.parametrize("columns", [75, 136])
-def test_a_result_that_tma_cannot_take_leaves_its_neighbours_alone(handle, force, columns):
+def test_a_result_that_tma_cannot_take_leaves_its_neighbours_alone(
+    handle, force, resident, columns
+):
     force(PINGPONG)
     (a, b), whole = operands(140, columns, 16), np.full((142, 153), np.nan, F16)
-    assert_identical(gs.matmul(a, b, out=whole[1:-1, 3 : 3 + columns]), a @ b)
+    whole = resident(whole)
+    out = replace(whole, address=whole.address + 2 * (153 + 3), shape=(140, columns))
+    assert_identical(np.asarray(gs.matmul(a, b, out=out)), a @ b)
     assert "shared memory" in shown(handle)
-    assert np.isnan(whole).sum() == whole.size - 140 * columns
+    assert np.isnan(np.asarray(whole)).sum() == whole.size - 140 * columns
 
 
 @pytest.mark.parametrize(
@@ -134,16 +140,18 @@ def test_a_result_that_tma_cannot_take_leaves_its_neighbours_alone(handle, force
     ],
     ids=["offset", "strided", "reversed", "turned", "broadcast", "overlapping"],
 )
-def test_an_operand_that_tma_cannot_take_is_copied_first(handle, view):
-    check(np.matmul, view(whole_numbers(88, 88, dtype=F16)), whole_numbers(41, 24, dtype=F16))
+def test_an_operand_that_tma_cannot_take_is_copied_first(handle, resident, view):
+    a, b = view(whole_numbers(88, 88, dtype=F16)), whole_numbers(41, 24, dtype=F16)
+    assert_identical(np.asarray(gs.matmul(resident(a), b)), a @ b)
     assert "2 kernels," in shown(handle)
     assert "wgmma" in shown(handle)
 
 
-def test_what_lies_past_an_operands_edge_is_not_read(handle):
+def test_what_lies_past_an_operands_edge_is_not_read(handle, resident):
     a, b = (np.full((48, 48), np.nan, F16) for _ in range(2))
     a[:37, :35], b[:35, :29] = operands(37, 29, 35)
-    assert_identical(gs.matmul(a[:37, :35], b[:35, :29]), a[:37, :35] @ b[:35, :29])
+    a, b = a[:37, :35], b[:35, :29]
+    assert_identical(np.asarray(gs.matmul(resident(a), resident(b))), a @ b)
     assert "1 kernel," in shown(handle)
 
 

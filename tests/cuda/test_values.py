@@ -55,9 +55,9 @@ def test_the_float16_main_loop_has_no_bank_conflicts(handle, ampere, orders, siz
         (1, "plain"),
     ],
 )
-def test_loads_follow_the_real_alignment(handle, ampere, start, load):
+def test_loads_follow_the_real_alignment(handle, ampere, resident, start, load):
     a, b = whole_numbers(17, 64, dtype=F16)[:, start : start + 35], whole_numbers(35, 9, dtype=F16)
-    assert_identical(gs.matmul(a, b), a @ b)
+    assert_identical(np.asarray(gs.matmul(resident(a), b)), a @ b)
     assert f"loads A  {load}" in str(handle.last_operation)
 
 

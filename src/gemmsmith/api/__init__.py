@@ -1,1 +1,1 @@
-"""The public operations, and the path from a call to a launch."""
+"""The public operations. Each is a small fused function."""

@@ -3,47 +3,33 @@
 from __future__ import annotations
 
 import functools
-import operator
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
-from gemmsmith.cpu import targets
-from gemmsmith.cuda import targets as gpu_targets
-from gemmsmith.dispatch.calls import Call, traced
-from gemmsmith.dispatch.handle import Handle, Settings, active, current
+from gemmsmith.backend.plans import Plan
+from gemmsmith.dispatch.functions import Function
+from gemmsmith.dispatch.groups import Group, run_together
+from gemmsmith.dispatch.handle import Handle, active, current
 from gemmsmith.dispatch.outputs import Outputs
-from gemmsmith.dispatch.plan import Plan
-from gemmsmith.dispatch.programs import NativeProgram
-from gemmsmith.dispatch.together import Prepared, run_together
 from gemmsmith.dispatch.tuner import tune
 from gemmsmith.graph.errors import FusionError, refusal
-from gemmsmith.graph.purity import proved
 from gemmsmith.operands import dynamo
-from gemmsmith.operands.arguments import InsideTrace, contents, describe, values_in
+from gemmsmith.operands.arguments import InsideTrace
 from gemmsmith.operands.foreign import Foreign, adapter_among, adapter_of
 
-MOST_CALLS = 2048
-"""A function keeps so many entries, two for each trace. The oldest goes first, but not its code."""
 
-
-class Fused:
+class Fused(Function):
     """A function compiled by `fuse`. Call it as the original, with `out=` if you wish."""
 
     __module__ = "gemmsmith"
-    _subject: Callable[..., Any] | None = None  # the user's function; our own operations have none
 
     @dynamo.eager
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not callable(fn):
             raise TypeError(f"fuse takes a function, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
-        self._function = self._subject = fn
-        self._name = getattr(fn, "__name__", type(fn).__name__)
-        self._calls: dict[object, Call] = {}
-        self._for_tensors: dict[object, Fused] = {}  # by PyTorch's modes
-        self._shortcuts: dict[object, Any] = {}  # for tensors too
+        super().__init__(fn)
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if dynamo.is_tracing():
@@ -61,7 +47,7 @@ class Fused:
         else:
             if outs is None:
                 return call.run(handle, arrays)
-            call.run_into(handle, arrays, outs)
+            call.run_into(handle, arrays, outs.arrays)
             return out
         if adapter:
             return adapter.call(self, args, kwargs, out)
@@ -81,12 +67,13 @@ class Fused:
 
     def _grouped(self, lists: Sequence[Sequence[Any]], out: Sequence[Any] | None) -> list[Any]:
         handle = current()
-        settings = handle._settings._replace(workspace_limit=None, is_uniform=True)
-        calls: list[Prepared] = []
+        settings = handle._settings.limited(workspace=None, is_uniform=True)
+        calls: list[Group] = []
         try:
             for group, args in enumerate(zip(*lists, strict=True)):
                 outs = None if out is None else Outputs.of(out[group])
-                calls.append((*self._prepare(args, {}, outs, settings), outs and outs.arrays))
+                call, arrays = self._prepare(args, {}, outs, settings)
+                calls.append(Group(call, arrays, outs.arrays if outs else ()))
         except Foreign as found:
             return found.adapter.grouped(self, lists, out)
         except InsideTrace:
@@ -96,7 +83,7 @@ class Fused:
             if type(error) in (ValueError, TypeError, FusionError):
                 error.args = (f"group {len(calls)}: {error}",)
             raise
-        return run_together(self._name, handle, calls)
+        return run_together(self._name, handle, calls, self._calls)
 
     @dynamo.eager
     def tune(self, /, *args: Any, **kwargs: Any) -> Plan:
@@ -106,12 +93,7 @@ class Fused:
             call, arrays = self._prepare(args, kwargs, None, handle._settings)
         except Foreign as found:
             return found.adapter.on_plain(self, "tune", args, kwargs)
-        if isinstance(call.program, NativeProgram):
-            tune(call.program, handle, arrays)
-        elif hasattr(call.program, "device"):
-            from gemmsmith.dispatch import device_tuner
-
-            device_tuner.tune(call.program, handle, arrays)  # type: ignore[arg-type]
+        tune(call.program, handle, arrays)
         self._calls.clear()
         return self.plan(*args, **kwargs)
 
@@ -128,74 +110,14 @@ class Fused:
         """What the call would run, here or on `target`. No kernel of it is compiled or run."""
         settings = current()._settings
         if target is not None:
-            name = (
-                target
-                if target in gpu_targets.TARGETS
-                else targets.named(target, others=gpu_targets.TARGETS).name
-            )
-            settings = settings._replace(provider="native", target=name, device=None)
+            settings = settings.planning_for(target)
         try:
             outs = None if out is None else Outputs.of(out)
-            call, arrays = self._prepare(args, kwargs, outs, settings)
+            call, _ = self._prepare(args, kwargs, outs, settings)
         except Foreign as found:
-            return found.adapter.on_plain(
-                self, "plan", args, {**kwargs, "target": target, "out": out}
-            )
-        if plan_for := getattr(call.program, "plan_for", None):  # alignment counts on a GPU
-            return plan_for([*arrays, *(outs.arrays if outs else ())])  # type: ignore[no-any-return]
+            options = {**kwargs, "target": target, "out": out}
+            return found.adapter.on_plain(self, "plan", args, options)
         return call.program.plan
-
-    def _prepare(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        outs: Outputs | None,
-        settings: Settings,
-    ) -> tuple[Call, list[Any]]:
-        arrays: list[Any] = []
-        key = (
-            settings,
-            *[describe(arg, arrays) for arg in args],
-            describe(kwargs, arrays) if kwargs else None,
-            outs and outs.describe(),
-        )
-        call = self._calls.get(key)
-        if call is None or not call.is_fresh(arrays):
-            call = self._trace(key, call, (args, kwargs), arrays, outs, settings)
-        return call, arrays
-
-    def _trace(
-        self,
-        key: object,
-        latest: Call | None,
-        given: tuple[tuple[Any, ...], dict[str, Any]],
-        arrays: list[Any],
-        outs: Outputs | None,
-        settings: Settings,
-    ) -> Call:
-        """Only a graph that is new is planned. What had no proof before is not tried again."""
-        proof = None if latest and not latest.proof else proved([self._subject, *values_in(given)])
-        graph = traced(self._run, self._name, given, arrays, latest.graph if latest else None)
-        call = self._calls.get(known := (key, graph.inputs, graph.identity))
-        if call is None:
-            call = Call(graph, self._name, given, arrays, outs, settings)
-            remember(self._calls, known, call)
-        call.proof = proof
-        if call is not latest:
-            remember(self._calls, key, call)
-        return call
-
-    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """A trace gets copies of lists and dictionaries, so a change to one would be lost."""
-        before = contents((args, kwargs))
-        returned = self._function(*args, **kwargs)
-        after = contents((args, kwargs))
-        if len(before) != len(after) or not all(map(operator.is_, before, after)):
-            raise FusionError(
-                f"cannot fuse {self._name}: it changes a list or a dictionary that it was given\n"
-                "Change a copy, or do that outside the fused function."
-            )
-        return returned
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -241,10 +163,3 @@ def named(name: str, fn: Callable[..., Any]) -> Fused:
 def _refuse_inner_out(out: Any) -> None:
     if out is not None:
         raise refusal("`out=` on a call inside a fused function", "Give it to the outer call.")
-
-
-def remember(cache: dict[object, Any], key: object, value: Any) -> None:
-    if len(cache) >= MOST_CALLS:
-        with suppress(KeyError, RuntimeError):  # another thread is making room too
-            del cache[next(iter(cache))]
-    cache[key] = value

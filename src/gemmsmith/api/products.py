@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 from numpy import empty
 from numpy.typing import DTypeLike
 
-from gemmsmith.api.fused import named, remember
+from gemmsmith.api.fused import named
 from gemmsmith.cpu.plan.forms import SMALLEST_TRIANGLE
 from gemmsmith.cpu.threads.pool import the_pool
 from gemmsmith.dispatch.handle import active, current
-from gemmsmith.dispatch.programs import NativeProgram
 from gemmsmith.graph import dtypes, elementwise, products, views
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Node, constant
@@ -20,6 +21,7 @@ from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced, as_node, as_term
 from gemmsmith.operands import dynamo
 from gemmsmith.operands.arrays import Array, as_array, as_output, as_resident, is_on_gpu
+from gemmsmith.operands.base import OPERATIONS
 from gemmsmith.operands.dynamo import is_tracing
 from gemmsmith.operands.filters import TracedFilter
 from gemmsmith.operands.foreign import is_foreign
@@ -52,10 +54,10 @@ def matmul(a: Any, b: Any, **options: Unpack[ProductOptions]) -> Any:
     if not options:
         # A tiny product takes a quarter of a microsecond, so every line here counts.
         handle = active.handle
-        if handle is not None and (shortcut := handle._shortcuts.get(handle._layouts(a, b))):
+        if handle is not None and (shortcut := _known((handle._settings, _layouts(a, b)))):
             launch, record, shape, dtype, handle.last_operation = shortcut
             result = empty(shape, dtype)
-            if launch(record, handle._workspace, a, b, result):
+            if launch(record, handle._streams[0].scratch, a, b, result):
                 return result
         if type(a) is type(b) is np.ndarray and not _may_be_transposes(a, b):
             return _first_matmul(a, b)
@@ -65,13 +67,15 @@ def matmul(a: Any, b: Any, **options: Unpack[ProductOptions]) -> Any:
 
 def _first_matmul(a: Array, b: Array) -> Any:
     """Multiply two plain arrays, and leave a shortcut for the next two that are laid out alike."""
+    global _layouts
     handle = current()
     call, arrays = _matmul._prepare((a, b), {}, None, handle._settings)
-    result = call.run(handle, arrays)
-    shortcut = isinstance(call.program, NativeProgram) and call.program.shortcut()
-    if shortcut and a.dtype.isnative and b.dtype.isnative:
-        handle._layouts = the_pool().layouts
-        remember(handle._shortcuts, handle._layouts(a, b), shortcut)
+    result, program = call.run(handle, arrays), call.program
+    entry, (new,) = program.executable and program.executable.entry_point(), program.layouts
+    if entry and new.shape and a.dtype.isnative and b.dtype.isnative:
+        _layouts = the_pool().layouts
+        shortcut = *entry, new.shape, new.dtype, program.plan
+        _matmul._calls.keep((handle._settings, _layouts(a, b)), shortcut)
     return result
 
 
@@ -232,3 +236,6 @@ def _trace_gemm(
 
 _matmul = named("matmul", trace_matmul)
 _gemm = named("gemm", _trace_gemm)
+_known = _matmul._calls.get
+_layouts: Callable[[Any, Any], object] = operator.is_  # any key will do until there is a shortcut
+OPERATIONS["matmul"] = matmul

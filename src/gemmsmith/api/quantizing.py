@@ -11,6 +11,7 @@ from gemmsmith.graph import elementwise
 from gemmsmith.graph.dtypes import FLOAT32, FLOAT64, DType
 from gemmsmith.graph.traced import Traced, is_composite
 from gemmsmith.operands import dynamo, wrapping
+from gemmsmith.operands.base import OPERATIONS
 from gemmsmith.operands.quantized import Quantized
 from gemmsmith.operands.schemes import Block, Blocks, quantized_parts, scheme_named
 
@@ -44,4 +45,4 @@ def _trace_dequantize(x: Quantized, dtype: DType) -> Traced:
 
 
 _quantize = named("quantize", _trace_quantize)
-dequantize = named("dequantize", _trace_dequantize)
+OPERATIONS["dequantize"] = named("dequantize", _trace_dequantize)

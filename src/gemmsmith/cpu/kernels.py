@@ -63,6 +63,13 @@ def _loop_for(template: object) -> Callable[..., None]:
 
 
 def launch_record(plan: LaunchPlan) -> pool.Array:
+    """Made once for each plan, since every list that has a call asks for its records again."""
+    if not plan.record:
+        plan.record.append(_record(plan))
+    return plan.record[0]  # type: ignore[no-any-return]
+
+
+def _record(plan: LaunchPlan) -> pool.Array:
     template, words = parameters.lift(plan.config)
     address = cache.addresses(template, partial(generate, template), ["kernel"])["kernel"]
     sizes = plan.cells, plan.threads, plan.scratch_bytes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 _CYCLES_FOR_A_THREAD = 10_000
@@ -21,6 +21,7 @@ class LaunchPlan:
     scratch_bytes: int
     zeroed_bytes: int = 0
     is_in_order: bool = False  # a cell may wait for those before it
+    record: list[Any] = field(default_factory=list, init=False, compare=False)  # once compiled
 
     @property
     def workspace_bytes(self) -> int:

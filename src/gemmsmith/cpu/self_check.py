@@ -11,7 +11,6 @@ import numpy as np
 from gemmsmith import ir
 from gemmsmith.cpu.codegen.atoms import WordAtom
 from gemmsmith.cpu.instructions import DotProduct
-from gemmsmith.cpu.launches import LaunchPlan
 from gemmsmith.cpu.plan.planner import KernelPlan
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.threads import pool
@@ -21,7 +20,7 @@ from gemmsmith.jit import cache as code
 _TRIALS = 64
 
 
-def faulty(kernels: Sequence[LaunchPlan], target: Target) -> list[DotProduct]:
+def faulty(kernels: Sequence[object], target: Target) -> list[DotProduct]:
     """The instructions of these kernels that this CPU gets wrong."""
     atoms = (kernel.config.tiling.atom for kernel in kernels if isinstance(kernel, KernelPlan))
     used = dict.fromkeys(atom.instruction for atom in atoms if isinstance(atom, WordAtom))

@@ -2,43 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 
-from gemmsmith.dispatch.handle import Handle, Settings
+from gemmsmith.dispatch.handle import Handle
 from gemmsmith.dispatch.outputs import Outputs, check_writable, collected, one_result_for_each_array
-from gemmsmith.dispatch.programs import NativeProgram, ReferenceProgram
-from gemmsmith.graph import dtypes
+from gemmsmith.dispatch.programs import Program
+from gemmsmith.dispatch.settings import Settings
 from gemmsmith.graph.nodes import in_order
 from gemmsmith.graph.purity import Proof
 from gemmsmith.graph.trace import Graph, trace
 from gemmsmith.operands import arguments
-from gemmsmith.operands.arrays import Array, is_on_gpu
-
-if TYPE_CHECKING:
-    from gemmsmith.dispatch.device_programs import DeviceProgram
-
-    Program = NativeProgram | ReferenceProgram | DeviceProgram
-
-
-def traced(
-    function: Callable[..., Any],
-    name: str,
-    given: tuple[tuple[Any, ...], dict[str, Any]],
-    arrays: list[Any],
-    like: Graph | None = None,
-) -> Graph:
-    """`arrays` are those of the arguments."""
-
-    def on_arrays(*traced: Any) -> Any:
-        args, kwargs = arguments.substitute(given, iter(traced))
-        return function(*args, **kwargs)
-
-    for number, array in enumerate(() if like else arrays, 1):
-        dtypes.supported(array.dtype, f"array argument {number} of {name}")
-    return trace(on_arrays, arrays, name, like)
+from gemmsmith.operands.arrays import footprint, is_on_gpu
+from gemmsmith.operands.panels import Panels
 
 
 class Call:
@@ -58,37 +37,22 @@ class Call:
     ) -> None:
         self.proof: Proof | None = None
         self.graph = one_result_for_each_array(graph, outs)
-        self._name = name
-        self._settings = settings
-        written = outs and outs.arrays
+        self.name, self.settings = name, settings
+        written = outs.arrays if outs else []
         if settings.device is None:
-            _check_one_device(name, graph, given, [*arrays, *(written or ())])
-        self._is_swapped = any(not out.dtype.isnative for out in written or ())
-        self._staged: Program | None = None
+            _check_one_device(name, graph, given, [*arrays, *written])
+        if settings.provider == "reference" and any(map(is_on_gpu, written)):
+            raise TypeError("the reference provider cannot write to `out` for arrays on a GPU")
         self.gives_plain_arrays = not (graph.has_quantized or any(graph.is_planar))
         self._is_simple = not any(graph.is_planar) and all(node.shape for node in graph.results)
-        self.program = self.program_for(self.graph, arrays, written, staged=self._is_swapped)
 
-    def program_for(
-        self,
-        graph: Graph,
-        arrays: list[Any],
-        outs: Sequence[Array] | None = None,
-        *,
-        staged: bool = False,
-    ) -> Program:
-        target, device = self._settings.target, self._settings.device
-        is_resident = any(map(is_on_gpu, (*arrays, *(outs or ()))))
-        if self._settings.provider == "reference" and not is_resident:
-            return ReferenceProgram(self._name, graph)
-        written = None if staged else outs
-        if is_resident or device not in (None, "cpu") or target.startswith("sm_"):
-            from gemmsmith.dispatch.device_programs import DeviceProgram, DeviceReference
-
-            if self._settings.provider == "reference":
-                return DeviceReference(self._name, graph)
-            return DeviceProgram(self._name, graph, arrays, written, self._settings)
-        return NativeProgram(self._name, graph, arrays, written, self._settings, staged)
+        is_swapped = any(not out.dtype.isnative for out in written)
+        self.program = Program(name, self.graph, arrays, written, settings, is_swapped)
+        self._staged = self.program if is_swapped else None
+        self._copies: dict[int, Program] = {}
+        steps, results = self.program.plan.schedule, range(len(arrays), self.program.plan.arrays)
+        self.must_stage = is_swapped or bool(steps and steps.may_fail_after_writing(results))
+        self._can_overwrite = cache(steps.can_overwrite) if steps else lambda *_: False
 
     def is_fresh(self, arrays: list[Any]) -> bool:
         proof, findings = self.proof, self.graph.findings
@@ -96,42 +60,44 @@ class Call:
         return is_pure and (not findings.ends or findings.hold_for(arrays))
 
     def run(self, handle: Handle, arrays: list[Any]) -> Any:
-        results = self.program.run(handle, arrays, None)
-        handle.last_operation = self.program.plan
-        return self.collect(results)
+        return self.collect(self.program.run(handle, arrays))
 
-    def collect(self, results: list[Array]) -> Any:
+    def collect(self, results: list[Any]) -> Any:
+        """The program's new arrays, in the form that the function returned."""
+        results = self.program.memory.results(results)
         return self.graph.collect(results) if self._is_simple else collected(self.graph, results)
 
-    @property
-    def must_stage(self) -> bool:
-        return self._is_swapped or self.program.may_fail_late
+    def run_into(self, handle: Handle, arrays: list[Any], outs: Sequence[Any]) -> None:
+        check_writable(outs)
+        if self.must_stage or self._would_clobber(arrays, outs):
+            self.deliver(handle, self.staged(arrays, outs).run(handle, arrays), outs)
+        else:
+            self.program.run(handle, arrays, outs)
 
-    def staged(self, arrays: list[Any], outs: Sequence[Array]) -> Program:
-        """The program for results that are to be copied into `outs` afterwards."""
-        self._staged = self._staged or self.program_for(self.graph, arrays, outs, staged=True)
+    def staged(self, arrays: list[Any], outs: Sequence[Any]) -> Program:
+        """The program whose results `deliver` is to copy into `outs`."""
+        if self._staged is None:
+            self._staged = Program(self.name, self.graph, arrays, outs, self.settings, True)
         return self._staged
 
-    def run_into(self, handle: Handle, arrays: list[Any], outputs: Outputs) -> None:
-        check_writable(outputs.arrays)
-        program, outs = self.program, outputs.arrays
-        if self.must_stage or self._would_clobber(arrays, outs):
-            program = self.staged(arrays, outs)
-            for out, result in zip(outs, program.run(handle, arrays, None), strict=True):
+    def deliver(self, handle: Handle, results: Sequence[Any], outs: Sequence[Any]) -> None:
+        for position, (result, out) in enumerate(zip(results, outs, strict=True)):
+            if type(out) is np.ndarray:
                 out[...] = result
-        else:
-            program.run(handle, arrays, outs)
-        handle.last_operation = program.plan
+                continue
+            if position not in self._copies:  # only a kernel can write a GPU's strided array
+                graph = trace(lambda x: x, [result], "copy")
+                self._copies[position] = Program("copy", graph, [result], [out], self.settings)
+            copy = self._copies[position]
+            copy.launch([result, out], copy.memory.stream(handle._streams))
 
-    def _would_clobber(self, arrays: list[Any], outs: Sequence[Array]) -> bool:
+    def _would_clobber(self, arrays: list[Any], outs: Sequence[Any]) -> bool:
         """Whether a result could be written over an input that is still to be read."""
-        if not isinstance(self.program, NativeProgram):  # the others see to that themselves
-            return False
-        for result, out in enumerate(outs, len(arrays)):
+        for result, out in enumerate(map(footprint, outs), len(arrays)):
             for position, array in enumerate(arrays):
-                if type(array) is np.ndarray and np.may_share_memory(out, array):
-                    is_same = array is out or array.ctypes.data == out.ctypes.data
-                    if not is_same or not self.program.can_overwrite(position, result):
+                if type(array) is not Panels and np.may_share_memory(out, read := footprint(array)):
+                    is_same = read is out or read.ctypes.data == out.ctypes.data
+                    if not is_same or not self._can_overwrite(position, result):
                         return True
         return False
 

@@ -2,36 +2,22 @@
 
 from __future__ import annotations
 
-import operator
 import re
 import threading
-from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 from weakref import WeakSet
 
 from gemmsmith import platforms
+from gemmsmith.backend.plans import Plan
+from gemmsmith.backend.requests import Limits
 from gemmsmith.cpu import hardware, targets
-from gemmsmith.cpu.threads import pool
+from gemmsmith.cpu.executable import Stream
 from gemmsmith.cpu.threads.protocol import MOST_THREADS
+from gemmsmith.dispatch.settings import settings_of
 from gemmsmith.graph.errors import at_least
 from gemmsmith.operands import dynamo
-from gemmsmith.operands.arrays import Array
-
-if TYPE_CHECKING:
-    from gemmsmith.dispatch.plan import Plan
-
-
-class Settings(NamedTuple):
-    """All of a handle that affects how a call is planned."""
-
-    threads: int
-    workspace_limit: int | None
-    provider: str
-    target: str
-    is_uniform: bool = False  # plan one kernel for all sizes, as a list of groups needs
-    device: str | None = None
-    gpu: Any = None  # the one that `device` names; for "cuda", the first
+from gemmsmith.operands.memory import Streams
 
 
 class Handle:
@@ -59,22 +45,14 @@ class Handle:
     ) -> None:
         if provider not in ("native", "reference"):
             raise ValueError(f"provider is {provider!r}; choose 'native' or 'reference'")
-        gpu, self._stream = _gpu_named(device), _checked_stream(device, stream)
+        gpu = _gpu_named(device)
+        self._streams = Streams(Stream(), _checked_stream(device, stream))
         self._threads = min(at_least(1, threads, "threads") or _default_threads(), MOST_THREADS)
         limit = at_least(0, workspace_limit, "workspace_limit")
-        self._workspace: Array = pool.workspace(0)
-        self._shortcuts: dict[Any, Any] = {}  # `matmul` fills it, and sets what makes its keys
-        self._layouts: Callable[[Any, Any], Any] = operator.is_  # any key will do until then
         self.last_operation: Plan | None = None
         with _lock:
-            self._settings = Settings(
-                min(self._threads, _cap),
-                limit,
-                provider,
-                targets.host().name,
-                device=device,
-                gpu=gpu,
-            )
+            limits = Limits(min(self._threads, _cap), limit)
+            self._settings = settings_of(limits, provider, targets.host().name, device, gpu)
             _handles.add(self)
 
     @dynamo.eager
@@ -87,18 +65,8 @@ class Handle:
         active.handle = active.outer.pop()
 
     def __repr__(self) -> str:
-        threads, limit, provider, *_ = self._settings
+        (threads, limit, _), provider = self._settings.limits, self._settings.provider
         return f"Handle(threads={threads}, workspace_limit={limit}, provider={provider!r})"
-
-    def _launch(
-        self, launch: Callable[..., bool], record: Array, size: int, buffers: list[Any]
-    ) -> None:
-        """Run a kernel with `size` bytes of workspace: this handle's, unless that is in use."""
-        workspace = self._workspace
-        if pool.capacity(workspace) < size:  # it is replaced whole, as a call may be using it
-            workspace = self._workspace = pool.workspace(size)
-        while not launch(record, workspace, *buffers):
-            workspace = pool.workspace(size)
 
 
 def _gpu_named(device: Any) -> Any:
@@ -123,9 +91,9 @@ def _checked_stream(device: str | None, stream: Any) -> int | None:
         number = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if isinstance(number, bool | float) or not hasattr(number, "__int__") or int(number) < 0:
         raise ValueError(f"stream is {stream!r}, which is not a CUDA stream or its handle")
-    from gemmsmith.cuda.runtime.devices import Stream
+    from gemmsmith.cuda.runtime import devices
 
-    return Stream(int(number), stream)
+    return devices.Stream(int(number), stream)
 
 
 class _Active(threading.local):
@@ -165,5 +133,4 @@ def limit_threads(most: int) -> None:
     with _lock:
         _cap = max(most, 1)
         for handle in _handles:
-            handle._settings = handle._settings._replace(threads=min(handle._threads, _cap))
-            handle._shortcuts.clear()
+            handle._settings = handle._settings.limited(threads=min(handle._threads, _cap))

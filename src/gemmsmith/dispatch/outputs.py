@@ -14,6 +14,7 @@ from numpy.lib.array_utils import byte_bounds
 from gemmsmith.graph import dtypes, elementwise
 from gemmsmith.graph.trace import Graph
 from gemmsmith.operands.arrays import Array, as_output, check_output, footprint
+from gemmsmith.operands.panels import Panels
 from gemmsmith.operands.planar import Planar
 
 _FEW = 16
@@ -23,7 +24,7 @@ _FEW = 16
 class Outputs(NamedTuple):
     """The arrays of `out`. An entry that `is_planar` has two of them."""
 
-    arrays: list[Array]
+    arrays: list[Any]
     is_planar: tuple[bool, ...]
 
     @classmethod
@@ -40,7 +41,7 @@ class Outputs(NamedTuple):
 
     def describe(self) -> object:
         return self.is_planar, *[
-            (out.shape, out.strides, out.dtype, out.device, getattr(out, "library", None))
+            (out.shape, out.strides, out.dtype) if type(out) is np.ndarray else out.description
             for out in self.arrays
         ]
 
@@ -56,8 +57,8 @@ def check_writable(given: Sequence[Any]) -> None:
 
 
 def may_overlap(outs: Sequence[Array], arrays: Sequence[Any]) -> bool:
-    plain = [array for array in arrays if type(array) is np.ndarray]
-    return any(True for _ in _neighbours(outs, plain))
+    read = [footprint(array) for array in arrays if type(array) is not Panels]
+    return any(True for _ in _neighbours(list(map(footprint, outs)), read))
 
 
 def _neighbours(left: Sequence[Array], right: Sequence[Array]) -> Iterator[tuple[Array, Array]]:

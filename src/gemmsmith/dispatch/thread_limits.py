@@ -21,7 +21,7 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     filename_prefixes = ("libllvmlite",)
 
     def get_num_threads(self) -> int:
-        reading = _Reading(handle.Handle()._settings.threads)
+        reading = _Reading(handle.Handle()._settings.limits.threads)
         reading.cap = handle.thread_cap()
         return reading
 

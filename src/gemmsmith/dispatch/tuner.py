@@ -1,42 +1,35 @@
-"""`Fused.tune`: times a call under each adjustment of each of its kernels."""
+"""`Fused.tune`: times the plans that a back end puts forward for a call."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from gemmsmith.cpu.plan.tuning import Tweak
+from gemmsmith.backend.plans import Plan
 from gemmsmith.dispatch.handle import Handle
-from gemmsmith.dispatch.programs import NativeProgram
+from gemmsmith.dispatch.programs import Program
 
-_ROUNDS = 5
-_BURST = 0.002
+_ROUNDS = 7
 _MARGIN = 0.98
 """A smaller gain than this is more likely to be noise."""
 
 
-def tune(program: NativeProgram, handle: Handle, arrays: list[Any]) -> None:
-    """Try one adjustment at a time, keeping each that helps."""
-    best = [Tweak()] * len(program.kernels)
-    for position in range(len(best)):
-        for field in Tweak._fields:
-            tweaks = [best[position], *best[position].neighbours(field)]
-            options = [[*best[:position], tweak, *best[position + 1 :]] for tweak in tweaks]
-            times = _race([program.adjusted(option) for option in options], handle, arrays)
-            if min(times) < _MARGIN * times[0]:
-                best = options[times.index(min(times))]
-    program.keep(best)
+def tune(program: Program, handle: Handle, arrays: list[Any]) -> None:
+    def race(plans: Sequence[Plan]) -> int:
+        times = _times(plans, program, handle, arrays)
+        return times.index(min(times)) if min(times) < _MARGIN * times[0] else 0
+
+    program.backend.tune(program.request, race)
 
 
-def _race(programs: Sequence[NativeProgram], handle: Handle, arrays: list[Any]) -> list[float]:
-    """Each program's best time for a call. They take turns, since a machine's speed drifts."""
-    best = [float("inf")] * len(programs)
-    for _ in range(_ROUNDS):
-        for position, program in enumerate(programs):
-            calls, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < _BURST or not calls:
-                program.run(handle, arrays, None)
-                calls += 1
-            best[position] = min(best[position], elapsed / calls)
-    return best
+def _times(plans: Sequence[Plan], like: Program, handle: Handle, arrays: list[Any]) -> list[float]:
+    """Each plan's second best time. They take turns, since a machine's speed drifts."""
+    backend, memory, stream = like.backend, like.memory, like.memory.stream(handle._streams)
+    executables = list(map(backend.compile, plans))
+    size = max(executable.workspace_bytes for executable in executables)
+    buffers = like.buffers(arrays, memory.new(like.layouts, stream))
+    bound, workspace, _held = memory.bind(buffers, like.written, size, stream)
+    launches = [partial(x.launch, bound, workspace, stream) for x in executables]
+    rounds = [[backend.seconds(launch, stream) for launch in launches] for _ in range(_ROUNDS)]
+    return [sorted(times)[1] for times in zip(*rounds, strict=True)]

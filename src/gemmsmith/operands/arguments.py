@@ -48,6 +48,9 @@ def describe(value: Any, arrays: list[Any]) -> object:
     if kind is Traced:
         raise InsideTrace
     if kind is Packed:
+        if value._description is None:
+            own: list[Any] = []
+            value._description = describe(value._content, own), own
         key, own = value._description
         arrays += own
         return key
@@ -73,7 +76,7 @@ def describe(value: Any, arrays: list[Any]) -> object:
         raise TypeError("np.matrix gives `*` another meaning; convert it with np.asarray")
     if is_on_gpu(value):
         arrays.append(array := as_resident(value, f"array argument {len(arrays) + 1}"))
-        return array.device, array.library, array.shape, array.strides, array.dtype
+        return array.description
     if is_array_like(value):
         return describe(as_array(value, f"array argument {len(arrays) + 1}"), arrays)
     return (kind, value) if _may_be_kept(value) else Opaque

@@ -57,7 +57,7 @@ def as_resident(value: Any, what: str) -> Any:
         return value
     if not is_on_gpu(value):
         return as_array(value, what)
-    from gemmsmith.cuda.runtime.libraries import borrowed
+    from gemmsmith.operands.gpu.libraries import borrowed
 
     return borrowed(value, what)
 
@@ -96,14 +96,6 @@ def read_only(value: Any) -> Any:
     if type(value) is np.ndarray:
         value.flags.writeable = False
     return value
-
-
-def check_version(kind: str, pickled: dict[str, Any], known: int) -> None:
-    if pickled["version"] != known:
-        raise ValueError(
-            f"this {kind} array has format version {pickled['version']}; "
-            "a newer gemmsmith is needed to load it"
-        )
 
 
 def as_output(out: Any) -> Any:

@@ -5,21 +5,19 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from gemmsmith.api.fused import Fused
-    from gemmsmith.dispatch.plan import Plan
+from gemmsmith.backend.plans import Plan
 
 
 class Adapter(Protocol):
     """A module of `interop`. It takes over any call that has one of its library's arrays."""
 
-    def call(self, fused: Fused, args: Any, kwargs: Any, out: Any) -> Any: ...
+    def call(self, fused: Any, args: Any, kwargs: Any, out: Any) -> Any: ...
 
-    def grouped(self, fused: Fused, lists: Sequence[Sequence[Any]], out: Any) -> list[Any]: ...
+    def grouped(self, fused: Any, lists: Sequence[Sequence[Any]], out: Any) -> list[Any]: ...
 
-    def on_plain(self, fused: Fused, method: str, args: Any, kwargs: Any) -> Plan:
+    def on_plain(self, fused: Any, method: str, args: Any, kwargs: Any) -> Plan:
         """Run `plan` or `tune`."""
 
     def as_array(self, value: Any, what: str) -> Any:

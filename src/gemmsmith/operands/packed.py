@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.traced import Traced
 from gemmsmith.operands import dynamo, pickles
-from gemmsmith.operands.arrays import Array, as_array, read_only
+from gemmsmith.operands.arrays import as_array
+from gemmsmith.operands.base import OPERATIONS, Operand
 from gemmsmith.operands.filters import Filter
 from gemmsmith.operands.panels import Panels
 from gemmsmith.operands.planar import Planar
@@ -24,7 +22,7 @@ from gemmsmith.operands.schemes import Parts
 from gemmsmith.operands.wrapping import paired
 
 
-class Packed(NDArrayOperatorsMixin):
+class Packed(Operand):
     """A snapshot of a matrix, or of a stack of them, made by `pack`; or of a filter.
 
     It stands wherever the original does. Anywhere but on the right of a product, it is unpacked
@@ -32,6 +30,8 @@ class Packed(NDArrayOperatorsMixin):
     """
 
     __module__ = "gemmsmith"
+    _CALLED = "a packed array"
+    _description: tuple[object, list[Any]] | None = None  # its part of a call's key, once known
 
     def __init__(self, b: Any) -> None:
         self._content: Panels | Quantized | Filter
@@ -51,59 +51,30 @@ class Packed(NDArrayOperatorsMixin):
     def dtype(self) -> dtypes.DType:
         return self._content.dtype
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
     def __getitem__(self, key: Any) -> Any:
         return self.unpack()[key]
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.unpack()
 
-    def __getattr__(self, name: str) -> Any:
-        """The original's other attributes. They see a read-only copy, so that no write is lost."""
-        if name.startswith("_") or not (hasattr(np.ndarray, name) or self._has(name)):
-            raise AttributeError(f"a packed array has no attribute {name!r}")
-        return getattr(read_only(self.unpack()), name)
-
-    @cached_property
-    def _description(self) -> tuple[object, list[Any]]:
-        """Its part of a call's key, and its arrays. It never changes."""
-        from gemmsmith.operands.arguments import describe
-
-        arrays: list[Any] = []
-        return describe(self._content, arrays), arrays
-
     def _has(self, name: str) -> bool:
-        return isinstance(self._content, Quantized) and hasattr(Quantized, name)
+        is_quantized = isinstance(self._content, Quantized)
+        return super()._has(name) or (is_quantized and hasattr(Quantized, name))
 
     def unpack(self) -> Any:
         """The original values, in a new array or a new `Quantized`."""
         content = self._content
         return _with_plain_codes(content) if isinstance(content, Quantized) else content.unpack()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError("a packed array cannot be read without a copy")
-        return np.asarray(self.unpack(), dtype)
+    _plain = unpack
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        from gemmsmith.api.products import matmul
-
         if any(isinstance(out, Packed) for out in options.get("out", ())):
             raise ValueError("a packed array is read-only")
         if any(isinstance(x, Traced | Planar) for x in inputs):
             return NotImplemented
         if ufunc is np.matmul and options.keys() <= {"out"}:
-            return matmul(*inputs, out=options.get("out", (None,))[0])
+            return OPERATIONS["matmul"](*inputs, out=options.get("out", (None,))[0])
         plain = (x.unpack() if isinstance(x, Packed) else x for x in inputs)
         return getattr(ufunc, method)(*plain, **options)
 
@@ -125,6 +96,9 @@ class Packed(NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         content = self._content
         return f"Packed({content})" if isinstance(content, Quantized) else repr(content)
+
+
+Panels.stands_for = Packed
 
 
 @dynamo.eager

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from gemmsmith.cpu import targets
-from gemmsmith.cpu.plan.tile_sizes import panel_width
+from gemmsmith.cpu.backend import CpuBackend
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.ir import CACHE_LINE
@@ -21,11 +21,13 @@ from gemmsmith.operands.arrays import Array
 class Panels:
     """A copy of some values. With a `format`, they are its codes, one to a byte."""
 
+    stands_for: ClassVar[type]  # `Packed`, which is what a traced function sees
+
     def __init__(self, values: Array, format: Format | None = None) -> None:
         self._describe(values.shape, values.dtype, format)
         *batch, depth, _ = values.shape
         part = dtypes.real_part(values.dtype)
-        fold, width = self.format.fold, _width_for(part, targets.host())
+        fold, width = self.format.fold, _host_width(part)
         self.memory = _aligned_zeros(self._stored_shape(width), part)
         for plain, packed in self._pieces(values):
             padding = (0, -depth % fold), (0, width - plain.shape[-1])
@@ -54,14 +56,8 @@ class Panels:
                 f"{memory.dtype} values of shape {memory.shape} are not the panels of {self}"
             )
         self.memory = memory
-        is_usable = width == _width_for(part, targets.host()) and memory.flags.c_contiguous
+        is_usable = width == _host_width(part) and memory.flags.c_contiguous
         return self if is_usable else cls(self.unpack(), format)
-
-    @property
-    def stands_for(self) -> type:
-        from gemmsmith.operands.packed import Packed
-
-        return Packed
 
     def unpack(self) -> Array:
         """The original values, in a new array."""
@@ -77,9 +73,9 @@ class Panels:
             for number, start in enumerate(range(0, self.shape[-1] if self.size else 0, width)):
                 yield plane[..., start : start + width], panels[..., number, :, :, :]
 
-    def layout(self, buffer: int, target: targets.Target) -> Layout:
-        """How kernels see the panels. For another target than the host's, how they would."""
-        width, bits = _width_for(self.memory.dtype, target), self.format.bits
+    def layout(self, buffer: int, width: int) -> Layout:
+        """How kernels see the panels. For another width than the host's, how they would."""
+        bits = self.format.bits
         plane_stride, *batch, panel_stride, _, _, _ = self.memory.strides
         strides = (*batch, width * bits // 8, self.format.fold * bits // 8)
         return Layout(buffer, self.dtype, self.shape, strides, 0, width, panel_stride, plane_stride)
@@ -95,9 +91,8 @@ def _planes(values: Array) -> list[Array]:
     return [values.real, values.imag] if values.dtype.kind == "c" else [values]
 
 
-def _width_for(dtype: dtypes.DType, target: targets.Target) -> int:
-    """That of the tiles which sum it. Whatever is narrower than 32 bits is summed in 32."""
-    return panel_width(target, dtype if dtype.itemsize >= 4 else dtypes.INT32)
+def _host_width(dtype: dtypes.DType) -> int:
+    return CpuBackend(targets.host()).panel_width(dtype)
 
 
 def _aligned_zeros(shape: Shape, dtype: dtypes.DType) -> Array:

@@ -13,7 +13,7 @@ from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.traced import Traced
 from gemmsmith.kernel.formats import Scheme
 from gemmsmith.operands import wrapping
-from gemmsmith.operands.arrays import as_array, check_version
+from gemmsmith.operands.arrays import as_array
 from gemmsmith.operands.schemes import UINT8, Blocks, Parts
 
 VERSION = 1
@@ -28,7 +28,11 @@ def reading(
     damaged = f"the pickle of this {kind} array is damaged"
     if not isinstance(state, dict) or type(state.get("version")) is not int or state["version"] < 1:
         raise ValueError(f"{damaged}: it has no format version")
-    check_version(kind, state, VERSION)
+    if state["version"] != VERSION:
+        raise ValueError(
+            f"this {kind} array has format version {state['version']}; "
+            "a newer gemmsmith is needed to load it"
+        )
     if state.keys() - optional != {"version", *keys}:
         raise ValueError(f"{damaged}: it has {list(state)}, but needs {['version', *sorted(keys)]}")
     try:

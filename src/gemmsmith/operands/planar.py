@@ -5,19 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gemmsmith.graph import dtypes, elementwise
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.traced import Traced, as_node
 from gemmsmith.operands import dynamo
-from gemmsmith.operands.arrays import Array, as_array, kept, read_only
+from gemmsmith.operands.arrays import as_array, kept
+from gemmsmith.operands.base import OPERATIONS, Operand
 
 
-class Planar(NDArrayOperatorsMixin):
+class Planar(Operand):
     """`real + 1j * imag`, without a copy. A product with a `Planar` operand is `Planar` too."""
 
     __module__ = "gemmsmith"
+    _CALLED = "a Planar"
 
     @dynamo.eager
     def __init__(self, real: Any, imag: Any) -> None:
@@ -42,10 +43,6 @@ class Planar(NDArrayOperatorsMixin):
         return tuple(self._real.shape)
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
     def dtype(self) -> dtypes.DType:
         return dtypes.complex_of(self._real.dtype)
 
@@ -63,20 +60,11 @@ class Planar(NDArrayOperatorsMixin):
         conjugate._is_conjugated = not self._is_conjugated
         return conjugate
 
-    def __len__(self) -> int:
-        return len(self._real)
-
     def __getitem__(self, key: Any) -> Planar:
         return self._with(_plane(self._real[key], "`real`"), _plane(self._imag[key], "`imag`"))
 
     def __bool__(self) -> bool:
         return bool(self._joined())
-
-    def __getattr__(self, name: str) -> Any:
-        """An array's other attributes. They see a read-only copy, so that no write is lost."""
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"a Planar has no attribute {name!r}")
-        return getattr(read_only(self._joined()), name)
 
     def _with(self, real: Any, imag: Any) -> Planar:
         """Other planes, conjugated if these are."""
@@ -92,16 +80,11 @@ class Planar(NDArrayOperatorsMixin):
         joined.real, joined.imag = self.real, self.imag
         return joined
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError("two planes cannot become one array without a copy")
-        return np.asarray(self._joined(), dtype)
+    _plain = _joined
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        from gemmsmith.api.products import matmul
-
         if ufunc is np.matmul and options.keys() <= {"out"}:
-            return matmul(*inputs, out=options.get("out", (None,))[0])
+            return OPERATIONS["matmul"](*inputs, out=options.get("out", (None,))[0])
         if any(isinstance(out, Planar) for out in options.get("out", ())):
             raise TypeError("a Planar cannot be updated in place; write to its planes")
         return planar_if_complex(getattr(ufunc, method)(*map(_joined, inputs), **options))

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from gemmsmith.graph import coding, dtypes, elementwise, states
@@ -17,10 +15,11 @@ from gemmsmith.graph.nodes import Node, Shape, constant, node
 from gemmsmith.graph.traced import Traced, as_node
 from gemmsmith.operands import dynamo, pickles, wrapping
 from gemmsmith.operands.arrays import Array, kept, read_only
+from gemmsmith.operands.base import OPERATIONS, Operand
 from gemmsmith.operands.schemes import E8M0, UINT8, Block, Blocks, Parts, decoded, scheme_named
 
 
-class Quantized(NDArrayOperatorsMixin):
+class Quantized(Operand):
     """`(values - zero_points) * scales * global_scale`. The arguments are also its attributes.
 
     `values` has the logical shape, one value to an element; 4-bit ones are kept two to a byte
@@ -29,6 +28,7 @@ class Quantized(NDArrayOperatorsMixin):
     """
 
     __module__ = "gemmsmith"
+    _CALLED = "a quantised array"
 
     @dynamo.eager
     def __init__(
@@ -88,14 +88,6 @@ class Quantized(NDArrayOperatorsMixin):
         return self._blocks.shape
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def dtype(self) -> DType:
         return FLOAT32
 
@@ -147,12 +139,10 @@ class Quantized(NDArrayOperatorsMixin):
 
     def dequantize(self, dtype: DTypeLike = "float32") -> Any:
         """The values that it stands for."""
-        from gemmsmith.api.quantizing import dequantize
-
         wanted = dtypes.supported(dtype, "`dtype`")
         if not dtypes.is_float(wanted):
             raise TypeError(f"a quantised array stands for floats, so `dtype` cannot be {wanted}")
-        return dequantize(self, wanted)
+        return OPERATIONS["dequantize"](self, wanted)
 
     def _each_matrix(self, change: Callable[[Any], Any]) -> Parts:
         codes, scales, zeros, overall = self._parts
@@ -190,6 +180,8 @@ class Quantized(NDArrayOperatorsMixin):
     def _joined(self) -> Any:
         return Traced(self._node()) if self._is_traced else self.dequantize()
 
+    _plain = _joined
+
     def _as_results(self) -> tuple[list[Any], Callable[[Iterator[Any]], Quantized]]:
         """The arrays that a fused function must return, and what puts them together again."""
         (format, blocks, paired), parts = self._form, self._each_matrix(lambda part: part)
@@ -204,9 +196,6 @@ class Quantized(NDArrayOperatorsMixin):
             return Quantized._of(format, blocks, paired, Parts(*arrays))
 
         return [part for part in parts if part is not None], assemble
-
-    def __len__(self) -> int:
-        return self.shape[0]
 
     def __bool__(self) -> bool:
         return bool(self._joined())
@@ -223,24 +212,11 @@ class Quantized(NDArrayOperatorsMixin):
         blocks = Blocks((*parts.codes.shape[:-2], *self.shape[-2:]), self.block)
         return self._of(self.format, blocks, self._paired, parts)
 
-    def __getattr__(self, name: str) -> Any:
-        """An array's other attributes. They see a read-only copy, so that no write is lost."""
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"a quantised array has no attribute {name!r}")
-        return getattr(read_only(self._joined()), name)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError("a quantised array cannot be read as floats without a copy")
-        return np.asarray(self._joined(), dtype)
-
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        from gemmsmith.api.products import matmul
-
         if any(isinstance(out, Quantized) for out in options.get("out", ())):
             raise TypeError("a quantised array cannot be updated in place")
         if ufunc is np.matmul and options.keys() <= {"out"}:
-            return matmul(*inputs, out=options.get("out", (None,))[0])
+            return OPERATIONS["matmul"](*inputs, out=options.get("out", (None,))[0])
         return getattr(ufunc, method)(*map(_joined, inputs), **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

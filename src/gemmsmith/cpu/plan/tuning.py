@@ -1,10 +1,8 @@
-"""Remembers which adjustments made a kernel faster. None of them can change its bits."""
+"""The adjustments that `Fused.tune` tries. None of them can change a kernel's bits."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
-
-from gemmsmith.jit import store
 
 
 class Tweak(NamedTuple):
@@ -20,20 +18,3 @@ class Tweak(NamedTuple):
 
 
 UNTUNED = Tweak()
-_BIAS = 8  # makes a power an unsigned byte
-_known: dict[str, Tweak] = {}
-
-
-def recall(kernel: object) -> Tweak:
-    """`repr(kernel)` must tell the problem, the target and the threads."""
-    description = f"tuning {kernel!r}"
-    if description in _known:
-        return _known[description]
-    stored = store.read(description)
-    return Tweak(*(byte - _BIAS for byte in stored)) if stored else UNTUNED
-
-
-def keep(kernel: object, tweak: Tweak) -> None:
-    description = f"tuning {kernel!r}"
-    _known[description] = tweak
-    store.write(description, bytes(power + _BIAS for power in tweak))

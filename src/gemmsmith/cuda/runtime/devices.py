@@ -11,6 +11,8 @@ import numpy as np
 from gemmsmith.cuda.launches import Launch
 from gemmsmith.cuda.targets import Target
 
+ALIGNMENT = 256
+
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 Launcher = Callable[[Sequence[int], int], None]
@@ -37,13 +39,14 @@ class Device(ABC):
     name: str
     ordinal: int
     target: Target
+    bank_conflicts: int | None = None  # so far; only the simulator can count them
 
     def __str__(self) -> str:
         return self.name
 
     @abstractmethod
     def allocate(self, size: int, stream: int) -> int:
-        """An address that is a multiple of 256."""
+        """An address that is a multiple of `ALIGNMENT`."""
 
     @abstractmethod
     def free(self, address: int, stream: int) -> None: ...

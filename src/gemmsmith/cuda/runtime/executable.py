@@ -1,21 +1,22 @@
-"""The kernels of a call, loaded on a device. Calls that share a kernel share its launch."""
+"""A plan's kernels, loaded on a device. The calls of a list share each kernel's launch."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, zip_longest
+from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
+from gemmsmith.backend.interface import Executable
+from gemmsmith.backend.plans import Launch, Plan
+from gemmsmith.cuda import launches
 from gemmsmith.cuda.codegen import kernels
 from gemmsmith.cuda.codegen.kernels import Template
-from gemmsmith.cuda.launches import Launch
-from gemmsmith.cuda.plan.calls import ALIGNMENT, CallPlan, Placed
 from gemmsmith.cuda.plan.kernels import KernelPlan
-from gemmsmith.cuda.runtime.devices import Device, Launcher
+from gemmsmith.cuda.runtime.devices import ALIGNMENT, Device, Launcher
 
 _Pick = Callable[[Sequence[int]], Sequence[int]]
 
@@ -26,77 +27,77 @@ class _Member(NamedTuple):
     numbers: list[int]
 
 
-class Executable:
-    """Of one plan, or of several that advance in step. Any thread may launch it, on any stream."""
+class CudaExecutable(Executable):
+    """Its buffers are addresses, or the bits of those passed by value."""
 
-    def __init__(self, plans: Sequence[CallPlan], device: Device) -> None:
-        self._device, self.workspace_bytes = device, 0
-        self._offsets: list[int] = []
-        self._constants: list[tuple[int, np.ndarray]] = []
-        self._zeros: list[tuple[int, int]] = []
-        *firsts, self._arrays = 0, *accumulate(plan.arrays for plan in plans)
-        own = list(map(self._add, plans, firsts))
-        self._launches = [
-            launch
-            for placed in zip_longest(*own)
-            for launch in self._loaded([x for x in placed if x], is_listed=len(plans) > 1)
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self._plan, self._device = plan, device
+        allocations, offsets, self.workspace_bytes, _ = plan.workspace
+        located = list(enumerate(zip(offsets, allocations, strict=True), plan.arrays))
+        read = {
+            own[view.buffer]
+            for members in plan.rounds
+            for kernel, own in members
+            for view in kernel.config.problem.all_views
+        }
+        self._offsets = list(offsets)
+        self._constants = [
+            (at, np.frombuffer(x.contents, np.uint8))
+            for number, (at, x) in located
+            if x.contents and number in read
         ]
+        self._zeros = [(at, x.nbytes) for _, (at, x) in located if x.is_zeroed]
+        is_listed = max(map(len, plan.rounds), default=0) > 1
+        self._launches = [x for members in plan.rounds for x in self._loaded(members, is_listed)]
 
-    def launch(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
-        """`addresses` has each plan's inputs and then its results, with the bits of any that is
-        passed by value. The workspace starts at a multiple of 256.
-
-        It allocates nothing, and neither waits for the device nor reads from it.
-        """
+    def launch(self, buffers: Sequence[int], workspace: int, stream: int) -> Plan:
+        device, conflicts = self._device, self._device.bank_conflicts
         if self._offsets:
-            addresses = [*addresses, *[workspace + offset for offset in self._offsets]]
+            buffers = [*buffers, *[workspace + offset for offset in self._offsets]]
             for offset, data in self._constants:
-                self._device.upload(workspace + offset, data, stream)
+                device.upload(workspace + offset, data, stream)
             for offset, size in self._zeros:
-                self._device.clear(workspace + offset, size, stream)
+                device.clear(workspace + offset, size, stream)
         for launcher, pick in self._launches:
-            launcher(pick(addresses), stream)
+            launcher(pick(buffers), stream)
+        if conflicts is None or device.bank_conflicts is None:
+            return self._plan
+        conflicts = device.bank_conflicts - conflicts
+        return self._plan.with_note(f"simulated, with {conflicts} bank conflicts")
 
-    def _reserve(self, nbytes: int) -> int:
-        start = -(-self.workspace_bytes // ALIGNMENT) * ALIGNMENT
-        self.workspace_bytes = start + nbytes if nbytes else self.workspace_bytes
-        return start
-
-    def _add(self, plan: CallPlan, first: int) -> list[Placed]:
-        """Its kernels, with their buffers' positions among those of all the plans."""
-        start, later = self._reserve(plan.workspace_bytes), self._arrays + len(self._offsets)
-        positions = [*range(first, first + plan.arrays), *range(later, later + len(plan.offsets))]
-        self._offsets += [start + offset for offset in plan.offsets]
-        self._constants += [(start + at, np.frombuffer(x, np.uint8)) for at, x in plan.constants]
-        self._zeros += [(start + at, size) for at, size in plan.zeros]
-        return [Placed(kernel, tuple(positions[i] for i in own)) for kernel, own in plan.kernels]
-
-    def _loaded(self, placed: list[Placed], is_listed: bool) -> Iterator[tuple[Launcher, _Pick]]:
+    def _loaded(
+        self, placed: Sequence[Launch], is_listed: bool
+    ) -> Iterator[tuple[Launcher, _Pick]]:
         alike: dict[Template, list[_Member]] = defaultdict(list)
-        for each in placed:
-            template, numbers = each.lifted(is_listed)
-            alike[template].append(_Member(*each, numbers))
+        for kernel, own in placed:
+            template, numbers = kernels.lift(kernel.config, len(kernel.maps), len(own), is_listed)
+            alike[template].append(_Member(kernel, own, numbers))
         for template, members in alike.items():
             (kernel, buffers, numbers), ptx = members[0], kernels.ptx(template)
             sizes = kernel.threads, kernel.shared_bytes, kernel.cluster_size
-            launch = Launch(kernel.blocks, *sizes, kernel.maps, len(buffers), tuple(numbers))
+            launch = launches.Launch(
+                kernel.blocks, *sizes, kernel.maps, len(buffers), tuple(numbers)
+            )
             if template.is_listed:
                 yield self._listed(ptx, launch, members)
             elif launcher := self._device.load(ptx, launch):
                 yield launcher, _picker(buffers)
             elif kernel.fallback:
-                yield from self._loaded([Placed(kernel.fallback, tuple(buffers))], is_listed)
+                yield from self._loaded([Launch(kernel.fallback, tuple(buffers))], is_listed)
             else:
                 size = launch.cluster_size
                 raise RuntimeError(f"{self._device} cannot run a cluster of {size} blocks")
 
-    def _listed(self, ptx: str, launch: Launch, members: list[_Member]) -> tuple[Launcher, _Pick]:
+    def _listed(
+        self, ptx: str, launch: launches.Launch, members: list[_Member]
+    ) -> tuple[Launcher, _Pick]:
         """One launch, whose words are in a table in the workspace."""
         stops = accumulate(kernel.blocks for kernel, *_ in members)
         rows = [[stop, *own, *rest] for stop, (_, own, rest) in zip(stops, members, strict=True)]
         blank, own = np.array(rows, np.int64).view(np.uint64), slice(1, 1 + launch.buffers)
-        position = self._arrays + len(self._offsets)
-        self._offsets.append(self._reserve(blank.nbytes))
+        position = self._plan.arrays + len(self._offsets)
+        self._offsets.append(-(-self.workspace_bytes // ALIGNMENT) * ALIGNMENT)
+        self.workspace_bytes = self._offsets[-1] + blank.nbytes
         launch = launch._replace(blocks=rows[-1][0], buffers=1, numbers=(len(rows),))
         launcher = self._device.load(ptx, launch)
         assert launcher is not None  # it has no clusters

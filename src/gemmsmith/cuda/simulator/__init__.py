@@ -23,7 +23,7 @@ class Simulator(Device):
     def __init__(self, target: Target) -> None:
         self.name, self.ordinal, self.target = "cuda-sim", 0, target
         self.memory = GlobalMemory()
-        self.bank_conflicts = 0
+        self.bank_conflicts: int = 0
         self._lock = threading.RLock()
 
     def allocate(self, size: int, stream: int) -> int:

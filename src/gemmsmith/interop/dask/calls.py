@@ -10,7 +10,6 @@ import dask.array as da
 import numpy as np
 
 from gemmsmith.api.fused import Fused
-from gemmsmith.dispatch.calls import traced
 from gemmsmith.interop.dask.lazy import Lazy
 from gemmsmith.operands import arguments
 from gemmsmith.operands.foreign import map_tree
@@ -37,7 +36,7 @@ def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
     given = map_tree((args, kwargs), hollow)
     arguments.describe(given, arrays)
     arrays = [originals.get(id(array), array) for array in arrays]
-    graph = traced(fused._run, fused._name, given, arrays)
+    graph = fused._trace(given, arrays)
     if graph.has_quantized or any(graph.is_planar):
         raise TypeError("a Quantized or Planar result cannot be a Dask array")
     lazy = Lazy(dict(zip(graph.inputs, arrays, strict=True)), graph.results)

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.traced import Traced
 from gemmsmith.graph.tracing import device_of_call
+from gemmsmith.interop.torch.dtypes import numpy_dtype
 from gemmsmith.interop.torch.functions import FUNCTIONS
-from gemmsmith.interop.torch.tensors import numpy_dtype
 from gemmsmith.operands.foreign import map_tree
 
 Function = Callable[..., Any]

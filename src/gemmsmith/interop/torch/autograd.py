@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from gemmsmith.api.fused import named
 from gemmsmith.dispatch.calls import Call
 from gemmsmith.dispatch.handle import Handle, current
+from gemmsmith.dispatch.programs import Program
 from gemmsmith.graph import purity, tracing
 from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.gradients import pulled_back, sources
@@ -29,7 +30,7 @@ from gemmsmith.operands.arguments import Travelling
 class _Forward(NamedTuple):
     """A program that gives a graph's results, and then the values that are `saved` of it."""
 
-    program: Any
+    program: Program
     saved: tuple[Node, ...]
 
 
@@ -91,7 +92,7 @@ def _as_it_is(array: Any) -> Travelling:
 
 
 def _forward(call: Call, arrays: list[Any], wanted: tuple[bool, ...]) -> _Forward:
-    if not hasattr(call.program, "device"):
+    if not call.program.backend.saves_products:
         return _Forward(call.program, ())
     known, graph = _saving.setdefault(call, {}), call.graph
     if wanted not in known:
@@ -101,7 +102,7 @@ def _forward(call: Call, arrays: list[Any], wanted: tuple[bool, ...]) -> _Forwar
         saved = worth_saving(graph.results, gradients)
         kept = (as_kept(value, graph.results, gradients) for value in saved)
         more = replace(graph, results=(*graph.results, *kept))
-        program = call.program_for(more, arrays) if saved else call.program
+        program = Program(call.name, more, arrays, (), call.settings) if saved else call.program
         known[wanted] = _Forward(program, tuple(saved))
     return known[wanted]
 
@@ -109,11 +110,11 @@ def _forward(call: Call, arrays: list[Any], wanted: tuple[bool, ...]) -> _Forwar
 def rejoin(handle: Handle, gradients: Sequence[torch.Tensor]) -> None:
     """Autograd expects them on the current stream, even if the handle names another."""
     on_gpu = [x for x in gradients if x.is_cuda]
-    if handle._stream is not None and on_gpu:
+    if handle._streams.gpu is not None and on_gpu:
         from gemmsmith.cuda.runtime.driver import gpu
 
         stream = torch.cuda.current_stream(on_gpu[0].device)
-        gpu(on_gpu[0].get_device()).follow(handle._stream, stream.cuda_stream)
+        gpu(on_gpu[0].get_device()).follow(handle._streams.gpu, stream.cuda_stream)
         for gradient in on_gpu:
             gradient.record_stream(stream)
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from gemmsmith.cuda.runtime import driver
-from gemmsmith.cuda.runtime.arrays import DeviceArray, Library
 from gemmsmith.cuda.runtime.devices import Device
-from gemmsmith.interop.torch.tensors import numpy_dtype, torch_dtype
+from gemmsmith.interop.torch.dtypes import numpy_dtype, torch_dtype
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.operands.gpu.arrays import DeviceArray, Library
 
 
 class _Torch(Library):

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
-from gemmsmith.api.fused import named, remember
+from gemmsmith.api.fused import named
 from gemmsmith.dispatch.handle import active, current
-from gemmsmith.interop.torch import calls
+from gemmsmith.interop.torch import calls, eager
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -31,7 +31,6 @@ def trace_linear(x: Any, weight: Any, bias: Any) -> Any:
 
 kernel = named("linear", trace_linear)
 _transposed_kernel = named("linear", lambda x, weight, bias: trace_linear(x, weight.T, bias))
-_recent: dict[object, Any] = {}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
@@ -98,10 +97,10 @@ def _in_pytorch(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: b
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
     chosen = _transposed_kernel if is_transposed else kernel
     result: Tensor = calls.call(chosen, (x, weight, bias), {}, None)
-    if shortcut := calls.shortcut_of(chosen, (x, weight, bias)):
+    if shortcut := eager.shortcut_of(chosen, (x, weight, bias)):
         tensors = (x, weight) if bias is None else (x, weight, bias)
         guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        remember(_recent, _key(x, weight, bias, is_transposed), (guards.check, shortcut))
+        kernel._calls.keep(_key(x, weight, bias, is_transposed), (guards.check, shortcut))
     return result
 
 
@@ -112,7 +111,7 @@ def _key(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) ->
 
 def _repeated(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor | None:
     """The result, if `_run` has had such tensors. Python's checks would outlast a small product."""
-    if (known := _recent.get(_key(x, weight, bias, is_transposed))) is None:
+    if (known := kernel._calls.get(_key(x, weight, bias, is_transposed))) is None:
         return None
     (check, shortcut), tensors = known, (x, weight) if bias is None else (x, weight, bias)
     if check(*tensors) and all(addresses := list(map(Tensor.data_ptr, tensors))):

@@ -17,7 +17,7 @@ from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.nodes import Node
 from gemmsmith.graph.operations import COMPARISONS, UFUNCS
 from gemmsmith.graph.traced import Traced, as_term
-from gemmsmith.interop.torch.tensors import numpy_dtype, torch_dtype
+from gemmsmith.interop.torch.dtypes import numpy_dtype, torch_dtype
 
 _OF_FLOATS = frozenset(
     ufunc for ufunc in UFUNCS if ufunc.types[0][0] == "e" or ufunc is np.reciprocal

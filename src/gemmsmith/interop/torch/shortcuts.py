@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,71 +15,59 @@ from torch.autograd import forward_ad
 
 from gemmsmith.dispatch.calls import Call
 from gemmsmith.dispatch.handle import Handle
-from gemmsmith.dispatch.programs import NativeProgram
 from gemmsmith.interop.torch.tensors import CPU, maker
-from gemmsmith.kernel.layout import Layout
 from gemmsmith.operands import arguments
 from gemmsmith.operands.arrays import is_on_gpu
 from gemmsmith.operands.foreign import Foreign
 
-if TYPE_CHECKING:
-    from gemmsmith.dispatch.device_programs import DeviceProgram
-
 
 class Shortcut:
-    """Its buffers are the addresses of tensors, and any other arrays as they are."""
+    """A call's executable, with PyTorch's memory and current stream on this device."""
 
-    def __init__(self, call: Call, layouts: Sequence[Layout], device: torch.device) -> None:
-        self.call = call
-        self._makers = [maker(layout, device) for layout in layouts]
+    def __init__(self, call: Call, device: torch.device) -> None:
+        program = call.program
+        assert program.executable is not None
+        self.call, self._ordinal = call, device.index
+        self._launch, self._buffers = program.executable.launch, program.buffers
+        self._makers = [maker(layout, device) for layout in program.layouts]
+        self._workspace_bytes = size = program.executable.workspace_bytes
+        self._workspace = partial(torch.empty, size, dtype=torch.uint8, device=device)
 
-    def run(self, handle: Handle, buffers: list[Any]) -> Any:
-        program, results = self.call.program, [make() for make in self._makers]
-        program.run(handle, buffers, [result.data_ptr() for result in results])  # type: ignore[misc]
-        handle.last_operation = program.plan
-        return self.call.graph.collect(results)
-
-
-class _OnGpu(Shortcut):
-    def __init__(self, call: Call, program: DeviceProgram, arrays: list[Any]) -> None:
-        self._ordinal, self._by_value = program.device.ordinal, program.by_value
-        super().__init__(call, program.layouts, device := torch.device("cuda", self._ordinal))
-        self._plan = program.plan_for(arrays)
-        executable = program.executable(self._plan)
-        self._launch, size = executable.launch, executable.workspace_bytes
-        self._workspace = size and partial(torch.empty, size, dtype=torch.uint8, device=device)
-
-    def run(self, handle: Handle, buffers: list[Any]) -> Any:
-        for position in self._by_value:
-            buffers[position] = int.from_bytes(buffers[position].tobytes(), "little")
-        results = []
+    def run(self, handle: Handle, inputs: list[Any]) -> Any:
+        """`inputs` has the addresses of tensors, and any other arrays as they are."""
+        results, addresses = [], []
         for make in self._makers:
             results.append(result := make())
-            buffers.append(result.data_ptr())
-        stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
-        if self._workspace:
-            workspace = self._workspace()
-            self._launch(buffers, workspace.data_ptr(), stream)
+            addresses.append(result.data_ptr())
+        workspace: Any = None
+        if self._ordinal is None:
+            stream = handle._streams.host
+            if self._workspace_bytes:
+                workspace = np.empty(self._workspace_bytes, np.uint8)
         else:
-            self._launch(buffers, 0, stream)
-        handle.last_operation = self._plan
+            stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
+            if self._workspace_bytes:
+                owner = self._workspace()
+                workspace = owner.data_ptr()
+        handle.last_operation = self._launch(self._buffers(inputs, addresses), workspace, stream)
         return self.call.graph.collect(results)
 
 
-def shortcut_for(call: Call, arrays: list[Any], buffers: list[Any]) -> Shortcut | None:
-    """After its first run, for a call whose `arrays` `describe` gave these `buffers` for."""
-    program, graph = call.program, call.graph
-    if graph.findings.ends.keys() - graph.findings.unread or not call.gives_plain_arrays:
+def shortcut_for(call: Call, arrays: list[Any], inputs: list[Any]) -> Shortcut | None:
+    """After its first run, for a call whose `arrays` `describe` gave these `inputs` for."""
+    program, findings = call.program, call.graph.findings
+    if findings.ends.keys() - findings.unread or not call.gives_plain_arrays:
         return None
-    if isinstance(program, NativeProgram):
-        return Shortcut(call, program.layouts, CPU) if program.takes_addresses else None
-    by_value = getattr(program, "by_value", None)
-    is_direct = by_value is not None and all(
-        type(buffer) is np.ndarray if position in by_value else is_on_gpu(array)
-        for position, (array, buffer) in enumerate(zip(arrays, buffers, strict=True))
+    is_direct = all(
+        type(given) is np.ndarray if i in program.plan.by_value else program.memory.holds(array)
+        for i, (array, given) in enumerate(zip(arrays, inputs, strict=True))
     )
-    has_tensor = any(map(is_on_gpu, arrays))
-    return _OnGpu(call, program, arrays) if is_direct and has_tensor else None  # type: ignore[arg-type]
+    if not (is_direct and program.is_verified and program.backend.takes_addresses):
+        return None
+    resident = next(filter(is_on_gpu, arrays), None)
+    if resident is None:
+        return None if program.plan.by_value else Shortcut(call, CPU)
+    return Shortcut(call, torch.device("cuda", resident.device.ordinal))
 
 
 def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:

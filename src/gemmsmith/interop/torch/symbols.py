@@ -16,10 +16,10 @@ from gemmsmith.graph.operations import UFUNCS
 from gemmsmith.graph.traced import Traced
 from gemmsmith.graph.tracing import device_of, device_of_call
 from gemmsmith.interop.torch.autocast import cast_for
+from gemmsmith.interop.torch.dtypes import torch_dtype
 from gemmsmith.interop.torch.functions import FUNCTIONS, IN_PLACE, layers, views
 from gemmsmith.interop.torch.functions.elementwise import DIVISIONS
 from gemmsmith.interop.torch.promotion import applied, converted
-from gemmsmith.interop.torch.tensors import torch_dtype
 from gemmsmith.operands.foreign import map_tree
 from gemmsmith.operands.packed import Packed
 

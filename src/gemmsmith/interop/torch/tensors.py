@@ -4,33 +4,23 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from gemmsmith.dispatch.handle import Handle
-from gemmsmith.dispatch.programs import NativeProgram
+from gemmsmith.dispatch.programs import Program
 from gemmsmith.graph import dtypes
+from gemmsmith.interop.torch.dtypes import numpy_dtype, torch_dtype
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.operands.arrays import is_on_gpu
+from gemmsmith.operands.memory import HOST
 
 CPU = torch.device("cpu")
 _BY_THEIR_BITS = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 """NumPy has these only from ml_dtypes, which PyTorch does not know."""
-
-
-@cache
-def torch_dtype(dtype: dtypes.DType) -> torch.dtype:
-    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
-
-
-@cache
-def numpy_dtype(dtype: torch.dtype) -> dtypes.DType:
-    try:
-        return dtypes.supported(dtype, "a tensor")
-    except TypeError:
-        raise TypeError(f"a tensor has dtype {dtype}, which is not supported") from None
 
 
 def check_dense(tensor: torch.Tensor) -> None:
@@ -94,13 +84,11 @@ def maker(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:
     )
 
 
-def new_tensors(program: Any, handle: Handle, arrays: list[Any]) -> list[Any]:
+def new_tensors(program: Program, handle: Handle, arrays: list[Any]) -> list[Any]:
     """Run a program. Its results are in PyTorch's own memory, since NumPy's cannot be resized."""
-    if isinstance(program, NativeProgram):
-        results = [maker(layout, CPU)() for layout in program.layouts]
-        outs: Any = map(torch.Tensor.data_ptr if program.takes_addresses else to_array, results)
-        program.run(handle, arrays, list(outs))
-    else:
-        results = list(map(to_tensor, program.run(handle, arrays, None)))
-    handle.last_operation = program.plan
+    if program.memory is not HOST and any(map(is_on_gpu, arrays)):
+        return program.memory.results(program.run(handle, arrays))
+    results = [maker(layout, CPU)() for layout in program.layouts]
+    is_direct = program.memory is HOST and program.backend.takes_addresses
+    program.run(handle, arrays, [x.data_ptr() if is_direct else to_array(x) for x in results])
     return results

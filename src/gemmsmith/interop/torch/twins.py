@@ -47,9 +47,12 @@ def marked(array: Any, kind: type) -> Any:
 
 def twin(fused: Fused) -> Fused:
     """The same function for arrays that were tensors. A user's then follows PyTorch's rules."""
-    if (found := fused._for_tensors.get(key := modes())) is None:
-        found = fused._for_tensors[key] = named(fused._name, partial(_on_symbols, fused))
-        found._subject = fused._subject
+    key = "PyTorch", modes()
+    found: Fused | None = fused._calls.get(key)
+    if found is None:
+        found = named(fused._name, partial(_on_symbols, fused))
+        found._subject, found._calls, found._dialect = fused._subject, fused._calls, key
+        fused._calls.keep(key, found)
     return found
 
 

@@ -24,9 +24,9 @@ from gemmsmith.interop.torch.compiler.operators import (
     PRODUCTS,
     QUANTIZED_LINEAR,
 )
+from gemmsmith.interop.torch.dtypes import numpy_dtype
 from gemmsmith.interop.torch.linear import trace_linear
 from gemmsmith.interop.torch.quantized import packed_for
-from gemmsmith.interop.torch.tensors import numpy_dtype
 
 Region = list[fx.Node]
 

@@ -19,11 +19,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gemmsmith.api.fused import Fused
-from gemmsmith.dispatch.calls import traced
 from gemmsmith.dispatch.outputs import Outputs, collected, one_result_for_each_array
 from gemmsmith.graph.nodes import in_order, is_symbolic
 from gemmsmith.graph.trace import Graph
-from gemmsmith.interop.torch import calls, twins
+from gemmsmith.interop.torch import eager, twins
+from gemmsmith.interop.torch.dtypes import numpy_dtype
 from gemmsmith.interop.torch.recording import library, text
 from gemmsmith.interop.torch.recording.programs import (
     HOST,
@@ -36,7 +36,7 @@ from gemmsmith.interop.torch.recording.programs import (
     order_of,
 )
 from gemmsmith.interop.torch.symbols import fixed
-from gemmsmith.interop.torch.tensors import check_dense, numpy_dtype, to_array, to_tensor
+from gemmsmith.interop.torch.tensors import check_dense, to_array, to_tensor
 from gemmsmith.interop.torch.watchers import has_values
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.operands import arguments
@@ -89,7 +89,7 @@ def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
         return out
     if graph.has_quantized or any(graph.is_planar):
         return collected(
-            graph, [calls.as_array(x, "a Quantized or Planar result") for x in results]
+            graph, [eager.as_array(x, "a Quantized or Planar result") for x in results]
         )
     return graph.collect(results)
 
@@ -132,8 +132,7 @@ class _Arguments:
             yield TENSOR if type(x) is Outline else x.format.name if type(x) is Panels else HOST
 
     def trace(self) -> Graph:
-        twin = twins.twin(self._fused)
-        return traced(twin._run, twin._name, self._plain, self.arrays)
+        return twins.twin(self._fused)._trace(self._plain, self.arrays)
 
     def tensors(self) -> list[Tensor]:
         own = {i: x.resolve_conj().resolve_neg() for i, x in self.given_tensors.items()}
@@ -197,7 +196,7 @@ def _written(out: Any, given: _Arguments) -> list[Tensor]:
     written = entries(out)
     tensors = (*written, *given.given_tensors.values())
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        raise RuntimeError(calls.OUT_WITH_GRADIENT)
+        raise RuntimeError(eager.OUT_WITH_GRADIENT)
     return written
 
 

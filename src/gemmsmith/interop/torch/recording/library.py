@@ -16,10 +16,10 @@ from gemmsmith.graph import tracing
 from gemmsmith.graph.gradients import pulled_back, sources
 from gemmsmith.graph.nodes import Node
 from gemmsmith.interop.torch.autograd import refuse_tangents, rejoin
+from gemmsmith.interop.torch.dtypes import torch_dtype
 from gemmsmith.interop.torch.recording import running, text
 from gemmsmith.interop.torch.recording.batching import batched
 from gemmsmith.interop.torch.recording.programs import TENSOR, Outline, Program, order_of
-from gemmsmith.interop.torch.tensors import torch_dtype
 
 _LIBRARY: Any = torch.library.Library("gemmsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
 _LIBRARY.define(

@@ -15,10 +15,11 @@ from gemmsmith.api.fused import Fused, named
 from gemmsmith.graph import elementwise, tracing
 from gemmsmith.graph.nodes import Node, in_order, rewritten, substituted, with_args
 from gemmsmith.graph.traced import Traced
-from gemmsmith.interop.torch import calls
+from gemmsmith.interop.torch import eager
+from gemmsmith.interop.torch.dtypes import torch_dtype
 from gemmsmith.interop.torch.recording import text
 from gemmsmith.interop.torch.recording.programs import HOST, TENSOR, Order, Program
-from gemmsmith.interop.torch.tensors import to_array, torch_dtype
+from gemmsmith.interop.torch.tensors import to_array
 from gemmsmith.kernel.formats import FORMATS
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.operands.arguments import Travelling
@@ -31,9 +32,11 @@ _repacked: Any = WeakTensorKeyDictionary()
 def run(written: str, operands: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
     program, fused, strides = _prepared(written, tuple(sizes))
     check_operands(program, operands)
-    args = map(_argument, operands, program.inputs, program.storage)
+    args = tuple(map(_argument, operands, program.inputs, program.storage))
     with torch.no_grad():
-        results = calls.call(fused, tuple(args), {}, None, is_operator=True)
+        results = eager.simple_call(fused, args)
+        if results is None:  # the operator's own call is past all that watches it
+            results = eager.call(fused, eager.Arguments(args, {}, fused=fused), None)
     return list(map(_with_strides, results, strides))
 
 

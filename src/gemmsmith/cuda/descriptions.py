@@ -1,43 +1,31 @@
-"""What a call runs on a GPU, in words and as source code."""
+"""How a plan shows a GPU's kernels: in words, and as source code."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Iterator
 
+from gemmsmith.backend.descriptions import epilogue_of, headline
+from gemmsmith.backend.plans import Launch, Printer
 from gemmsmith.cuda.codegen import kernels
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig
 from gemmsmith.cuda.codegen.hopper import wgmma
 from gemmsmith.cuda.codegen.hopper.config import HopperConfig
-from gemmsmith.cuda.plan.calls import CallPlan
 from gemmsmith.cuda.plan.kernels import KernelPlan
-from gemmsmith.dispatch.plan import Described, Plan, epilogue_of, headline
 from gemmsmith.jit import cache, compiler
 
 _Details = Iterator[tuple[str, str]]
 
 
-class DevicePlan(Plan):
-    def __init__(self, function: str, call: CallPlan, notes: Sequence[str] = ()) -> None:
-        super().__init__(f"{function} on {call.target.name}", (), call.workspace_bytes, notes)
-        self._function, self.call = function, call
-        self.kernels = tuple(kernel for kernel, _ in call.kernels)
+def _source(launch: Launch, form: str) -> str:
+    template, _ = kernels.lift(launch.kernel.config, len(launch.kernel.maps), len(launch.buffers))
+    if form == "ptx":
+        return kernels.ptx(template)
+    with cache.lock:
+        return compiler.optimised_ir(kernels.generate(template))
 
-    def with_note(self, note: str) -> DevicePlan:
-        return DevicePlan(self._function, self.call, [note])
 
-    def source(self, form: Literal["llvm", "asm", "ptx"]) -> str:
-        """The code of each kernel in turn, as LLVM IR or as PTX. Each is a module of its own."""
-        if form not in ("llvm", "ptx"):
-            raise ValueError(f"{self.name} has no {form!r} form; choose 'llvm' or 'ptx'")
-        templates = [placed.lifted()[0] for placed in self.call.kernels]
-        if form == "ptx":
-            return "\n".join(map(kernels.ptx, templates))
-        with cache.lock:
-            return "\n".join(compiler.optimised_ir(kernels.generate(x)) for x in templates)
-
-    def _described(self) -> list[Described]:
-        return [(headline(kernel.config.problem), _details(kernel)) for kernel in self.kernels]
+def _describe(kernel: KernelPlan) -> tuple[str, _Details]:
+    return headline(kernel.config.problem), _details(kernel)
 
 
 def _details(kernel: KernelPlan) -> _Details:
@@ -76,3 +64,6 @@ def _of_ampere(config: AmpereConfig) -> _Details:
         yield "atom", f"{atom.name}, over {config.stages} stages"
         for side, (_, format, vector, strategy, mechanism) in zip("AB", loadings, strict=True):
             yield f"loads {side}", f"{mechanism}, {strategy}, {vector * format.itemsize} bytes"
+
+
+PRINTER = Printer(("llvm", "ptx"), _source, _describe)

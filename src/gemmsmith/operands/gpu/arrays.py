@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.cuda.runtime import dlpack
 from gemmsmith.cuda.runtime.devices import Bytes, Device
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.operands.gpu import dlpack
 
 Array = np.ndarray[Any, Any]
 
@@ -61,27 +61,11 @@ class Library:
     def bytes(self, device: Device, size: int, stream: int) -> DeviceArray:
         return self.empty(device, Layout(0, _BYTE, (size,), (1,)), stream)
 
-    def uploaded(self, device: Device, values: Array, stream: int) -> DeviceArray:
-        """With the same strides and alignment, so that what runs does not depend on the copying."""
-        array = self._like(device, values, stream)
-        if values.size:
-            low, high = array.reach
-            data = np.zeros(high - low, np.uint8)
-            array._among(data)[...] = values
-            device.upload(array.address + low, data, stream)
-        return array
-
-    def copied(self, array: DeviceArray, stream: int) -> DeviceArray:
-        other, (low, high) = self._like(array.device, array, stream), array.reach
-        if array.size:
-            array.device.copy(other.address + low, array.address + low, high - low, stream)
-        return other
-
-    def _like(self, device: Device, model: Array | DeviceArray, stream: int) -> DeviceArray:
-        low, high = _reach(model)
-        margin = (remainder_of(model) + low) % 16
+    def like(self, device: Device, layout: Layout, stream: int) -> DeviceArray:
+        """With any strides, even ones with gaps. Its first element is at a multiple of 16."""
+        low, high = _reach(layout)
+        margin = low % 16
         memory = self.bytes(device, margin + high - low, stream)
-        layout = Layout(0, model.dtype, model.shape, model.strides)
         return self.array(device, memory.address + margin - low, layout, stream, memory.owner)
 
 
@@ -140,9 +124,25 @@ class DeviceArray:
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self))
 
-    def may_overlap(self, other: DeviceArray) -> bool:
-        (low, high), (start, stop), apart = self.reach, other.reach, other.address - self.address
-        return max(low, apart + start) < min(high, apart + stop)
+    @property
+    def description(self) -> object:
+        """All of it that a plan depends on."""
+        return self.device, self.library, self.shape, self.strides, self.dtype, self.address % 16
+
+    def upload(self, values: Array) -> None:
+        """Fill a new array. Any gaps between its elements are written too."""
+        if self.size:
+            low, high = self.reach
+            data = np.zeros(high - low, np.uint8)
+            self._among(data)[...] = values
+            self.device.upload(self.address + low, data, self.stream)
+
+    def copy(self) -> DeviceArray:
+        layout, (low, high) = Layout(0, self.dtype, self.shape, self.strides), self.reach
+        other = OURS.like(self.device, layout, self.stream)
+        if self.size:
+            self.device.copy(other.address + low, self.address + low, high - low, self.stream)
+        return other
 
     def _among(self, data: Bytes) -> Array:
         return np.ndarray(self.shape, self.dtype, data, -self.reach[0], self.strides)
@@ -185,7 +185,7 @@ class DeviceArray:
         if wanted != here:
             how = "without a copy" if wanted == host else "at all"
             raise BufferError(f"an array on {self.device} cannot go to DLPack's {wanted} {how}")
-        array = OURS.copied(self, self.stream) if copy else self
+        array = self.copy() if copy else self
         if stream != -1:
             self.device.follow(self.stream, stream or 0)
         return dlpack.export(array.shadow, self.dtype, here, max_version, is_copy=bool(copy))
@@ -194,13 +194,7 @@ class DeviceArray:
         return f"<{self.dtype} array of shape {self.shape} on {self.device}>"
 
 
-def remainder_of(array: Array | DeviceArray) -> int:
-    """How far past a multiple of 16 it starts, or once it is uploaded, will start."""
-    address = array.address if isinstance(array, DeviceArray) else array.ctypes.data
-    return int(address % 16 & -min(array.dtype.itemsize, 8))
-
-
-def _reach(array: Array | DeviceArray) -> tuple[int, int]:
+def _reach(array: Layout | DeviceArray) -> tuple[int, int]:
     spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     low, high = sum(x for x in spans if x < 0), sum(x for x in spans if x > 0)
-    return (low, high + array.dtype.itemsize) if array.size else (0, 0)
+    return (low, high + array.dtype.itemsize) if all(array.shape) else (0, 0)

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.cuda.runtime import dlpack, driver
-from gemmsmith.cuda.runtime.arrays import OURS, DeviceArray, Library
+from gemmsmith.cuda.runtime import driver
 from gemmsmith.cuda.runtime.devices import Device, Stream
 from gemmsmith.graph import dtypes
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.operands.gpu import dlpack
+from gemmsmith.operands.gpu.arrays import OURS, DeviceArray, Library
 
 
 class _CuPy(Library):

@@ -1,0 +1,1 @@
+"""What every back end provides, the plans that they make, and the reference back end."""

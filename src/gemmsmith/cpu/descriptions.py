@@ -1,0 +1,61 @@
+"""How a plan shows a CPU's kernels: in words, and as source code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gemmsmith.backend.descriptions import epilogue_of, headline
+from gemmsmith.backend.plans import Launch, Printer
+from gemmsmith.cpu import kernels
+from gemmsmith.cpu.codegen.atoms import WordAtom
+from gemmsmith.cpu.launches import LaunchPlan
+from gemmsmith.cpu.plan.candidates import Rejection
+from gemmsmith.cpu.plan.planner import KernelPlan
+from gemmsmith.cpu.scans.planner import ScanConfig
+from gemmsmith.jit import cache, compiler
+from gemmsmith.kernel import parameters
+
+
+def _source(launch: Launch, form: str) -> str:
+    render = compiler.optimised_ir if form == "llvm" else compiler.assembly
+    with cache.lock:
+        return render(kernels.generate(parameters.lift(launch.kernel.config)[0]))
+
+
+def _describe(kernel: LaunchPlan) -> tuple[str, Iterator[tuple[str, str]]]:
+    if isinstance(kernel, KernelPlan):
+        return headline(kernel.choice.problem), _details(kernel)
+    return headline(kernel.config.problem), _scan_details(kernel)
+
+
+def _scan_details(step: LaunchPlan) -> Iterator[tuple[str, str]]:
+    config: ScanConfig = step.config
+    relay = ", whose totals are passed forward" * (config.relay is not None)
+    yield "method", config.walk
+    yield "chunks", f"of {config.chunk}{relay}"
+    yield "threads", f"{step.threads}, over {step.cells} cells"
+
+
+def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
+    choice, config = step.choice, step.config
+    (tiling, packs_a, packs_b, *_), blocks = choice.method, config.blocks
+    if choice.problem.terms:
+        yield "tile", f"{tiling.height} x {tiling.width}: {choice.name}"
+        if isinstance(atom := tiling.atom, WordAtom):
+            yield "atom", f"{atom.instruction.name}, {atom.a} by {atom.b}"
+        yield "blocks", f"{blocks.rows} x {blocks.b_columns}, in segments of {blocks.depth} along K"
+        yield "packs", " and ".join(["A"] * any(packs_a) + ["B"] * any(packs_b)) or "nothing"
+    registers = " (from registers)" if config.from_registers else ""
+    yield "epilogue", "; ".join(epilogue_of(choice.problem)) + registers
+    tuned = " (tuned)" if step.is_tuned else ""
+    yield "threads", f"{step.threads}, over {config.grid.cells} cells{tuned}"
+    yield "scratch", f"{step.scratch_bytes:,} bytes for each thread"
+    for rival in step.rivals:
+        if isinstance(rival, Rejection):
+            yield "lost", f"{rival.name}: {rival.reason}"
+        else:
+            ratio = rival.cycles / choice.cycles
+            yield "lost", f"{rival.name}: estimated to take {ratio:.2f} times as long"
+
+
+PRINTER = Printer(("llvm", "asm"), _source, _describe)

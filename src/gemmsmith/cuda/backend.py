@@ -1,0 +1,82 @@
+"""An NVIDIA GPU, or its simulator, as a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gemmsmith.backend import tuning
+from gemmsmith.backend.interface import Backend, Executable, Race
+from gemmsmith.backend.plans import Plan
+from gemmsmith.backend.requests import Request
+from gemmsmith.backend.support import Support
+from gemmsmith.cuda import trials
+from gemmsmith.cuda.descriptions import PRINTER
+from gemmsmith.cuda.plan.hopper import Choice
+from gemmsmith.cuda.plan.policy import fusion_policy
+from gemmsmith.cuda.plan.steps import StepPlanner
+from gemmsmith.cuda.plan.support import check_graph
+from gemmsmith.cuda.runtime.devices import ALIGNMENT, Device
+from gemmsmith.cuda.runtime.driver import Gpu
+from gemmsmith.cuda.runtime.executable import CudaExecutable
+from gemmsmith.cuda.targets import Target
+from gemmsmith.schedule.passes import schedule
+
+_CANDIDATES = 10
+
+_FLUSHED_BYTES = 128 << 20
+"""Clearing so much empties L2, and keeps the device busy while the host launches."""
+
+
+@dataclass(frozen=True)
+class CudaBackend(Backend):
+    """Without a `device` it can only plan."""
+
+    target: Target
+    device: Device | None = None
+    support = Support("CUDA")
+    saves_products = True
+
+    def plan(self, request: Request) -> Plan:
+        return self._plan(request, self._planner(request), {}).within(request.limits)
+
+    def compile(self, plan: Plan) -> Executable:
+        assert self.device is not None
+        return CudaExecutable(plan, self.device)
+
+    def verify(self, plan: Plan, stream: Any) -> bool:
+        if self.target.architecture.has_run_on_hardware or not isinstance(self.device, Gpu):
+            return True
+        families = [kernel.family for kernel, _ in plan.launches]
+        return trials.verify(self, self.device, families, stream)
+
+    def tune(self, request: Request, race: Race) -> None:
+        """Race the most promising choices for each step. The simulator's times mean nothing."""
+        planner = self._planner(request)
+        for position, step in enumerate(planner.schedule.steps):
+            if isinstance(self.device, Gpu) and (choices := planner.choices(step)[:_CANDIDATES]):
+                plans = [self._plan(request, planner, {position: x}) for x in choices]
+                tuning.keep((step.work, self.target), choices[race(plans)])
+
+    def seconds(self, launch: Callable[[], object], stream: Any) -> float:
+        assert isinstance(self.device, Gpu)
+        flushed = self.device.allocate(_FLUSHED_BYTES, stream)
+        try:
+            self.device.clear(flushed, _FLUSHED_BYTES, stream)
+            return self.device.seconds(launch, stream)
+        finally:
+            self.device.free(flushed, stream)
+
+    def _planner(self, request: Request) -> StepPlanner:
+        graph, is_uniform = request.graph, request.limits.is_uniform
+        check_graph(graph)
+        policy = fusion_policy(self.target, is_uniform, {graph.inputs[i] for i in request.packed})
+        steps = schedule(graph, request.inputs, request.results, policy)
+        return StepPlanner(steps, self.target, request)
+
+    def _plan(self, request: Request, planner: StepPlanner, choices: Mapping[int, Choice]) -> Plan:
+        steps = planner.schedule
+        planned = [planner.plan(step, choices.get(i)) for i, step in enumerate(steps.steps)]
+        plan = Plan.of(request, self.target.name, PRINTER, steps, planned, ALIGNMENT)
+        return replace(plan, by_value=planner.by_value)

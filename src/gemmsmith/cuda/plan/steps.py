@@ -1,0 +1,75 @@
+"""Plans each step of a schedule: which pipeline takes it, and how its buffers are passed."""
+
+from __future__ import annotations
+
+from gemmsmith.backend import tuning
+from gemmsmith.backend.plans import StepPlan
+from gemmsmith.backend.requests import Request
+from gemmsmith.cuda.codegen.hopper.config import Tiling
+from gemmsmith.cuda.plan import ampere, hopper, scans
+from gemmsmith.cuda.plan.hopper import Choice
+from gemmsmith.cuda.plan.kernels import Buffers
+from gemmsmith.cuda.plan.support import check_problem, lacks
+from gemmsmith.cuda.targets import Target
+from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.scans import ScanProblem
+from gemmsmith.schedule.steps import Schedule, Step
+
+_MOST_BLOCKS = 2**31 - 1
+
+
+class StepPlanner:
+    def __init__(self, schedule: Schedule, target: Target, request: Request) -> None:
+        self.schedule, self._target, self._request = schedule, target, request
+        self.by_value = frozenset(i for i in request.numbers if _can_pass_by_value(schedule, i))
+
+    def plan(self, step: Step, choice: Choice | None = None) -> StepPlan:
+        """A `choice` overrules the cost model and any tuning."""
+        work, architecture, buffers = step.work, self._target.architecture, self._buffers(step)
+        if isinstance(work, ScanProblem):
+            kernels = [scans.plan(work, architecture, buffers)]
+        else:
+            assert isinstance(work, Problem)
+            check_problem(work)
+            if hopper.takes(work):
+                planner = hopper.Planner(work, self._target, buffers)
+                kernel = planner.plan(choice or self._tuned(work))
+                kernels = [*planner.copies, kernel]
+            else:
+                is_uniform = self._request.limits.is_uniform
+                kernels = [ampere.plan(work, architecture, buffers, is_uniform)]
+        if (blocks := max(kernel.blocks for kernel in kernels)) > _MOST_BLOCKS:
+            raise lacks(f"a launch of {blocks} blocks")
+        return StepPlan(kernels, buffers.scratch)
+
+    def choices(self, step: Step) -> list[Choice]:
+        """What a step could be tuned to, the most promising first."""
+        if not (isinstance(step.work, Problem) and hopper.takes(step.work)):
+            return []
+        planner = hopper.Planner(step.work, self._target, self._buffers(step))
+        return [choice for _, choice in planner.ranked()]
+
+    def _tuned(self, problem: Problem) -> Choice | None:
+        if (kept := tuning.recall((problem, self._target))) is None:
+            return None
+        (rows, columns, consumers, is_pingpong, (down, across)), is_transposed = kept
+        return Choice(Tiling(rows, columns, consumers, is_pingpong, (down, across)), is_transposed)
+
+    def _buffers(self, step: Step) -> Buffers:
+        known = dict(enumerate(self._request.remainders))
+        by_value = (i for i, number in enumerate(step.buffers) if number in self.by_value)
+        return Buffers([known.get(number, 0) for number in step.buffers], frozenset(by_value))
+
+
+def _can_pass_by_value(schedule: Schedule, buffer: int) -> bool:
+    """Whether only epilogues read this buffer, and only as it is."""
+    for step in schedule.steps:
+        if buffer in step.buffers:
+            work, own = step.work, step.buffers.index(buffer)
+            if not isinstance(work, Problem):
+                return False
+            plain = [x for x in work.views if not x.scales and x.block == (1, 1) and not x.offset]
+            uses = [sum(x.buffer == own for x in views) for views in (plain, work.all_views)]
+            if uses[0] < uses[1]:
+                return False
+    return True

@@ -1,0 +1,1 @@
+"""Arrays on a GPU, and the libraries whose streams and allocators serve them."""

@@ -11,11 +11,11 @@ from tests.cpu.memory import fenced
 
 def _avx512_shapes():
     """AVX-512's tiles and masks, in vectors that LLVM splits to fit this machine."""
-    return _with_twins(targets.AVX512, "avx512-shapes", "masked stores")
+    return _emulated(targets.AVX512, "avx512-shapes", "masked stores")
 
 
-def _with_twins(target, name, *traits):
-    """A target's tiles and layouts on this machine, with portable twins for its instructions."""
+def _emulated(target, name, *traits):
+    """A target's tiles and layouts on this machine, with its instructions emulated."""
     machine = targets.host().machine
     kept = [trait for trait in machine.traits if trait == "half"]
     return replace(
@@ -34,12 +34,12 @@ def each_target(request, monkeypatch):
         yield from _as_host(targets.host() if name == "host" else targets.named(name), monkeypatch)
 
 
-@pytest.fixture(params=[*targets.TARGETS, "twins"])
+@pytest.fixture(params=[*targets.TARGETS, "emulated"])
 def each_instruction_set(request, monkeypatch):
-    """Every target: natively, under QEMU, or failing both with twins. And once with twins alone."""
-    target = targets.named("avx512-bf16" if request.param == "twins" else request.param)
-    if request.param == "twins" or not (target.runs_here or target.machine.family == "aarch64"):
-        target = _with_twins(target, f"{target.name}-twins")
+    """Every target: natively, under QEMU, or failing both emulated. And one always emulated."""
+    target = targets.named("avx512-bf16" if request.param == "emulated" else request.param)
+    if request.param == "emulated" or not (target.runs_here or target.machine.family == "aarch64"):
+        target = _emulated(target, f"{target.name}-emulated")
     yield from _as_host(target, monkeypatch)
 
 

@@ -111,7 +111,8 @@ def _emulate(record, buffers):
     image = _Image(arrays)
 
     table[:] = [image.address(buffer) for buffer in buffers]
-    shared = {"words": image.address(words), "buffers": image.address(table), "fuel": 1 << 62}
+    shared = {"words": image.address(words), "buffers": image.address(table)}
+    shared["countdown"] = 1 << 62
     workers[:] = [Worker.laid_out(scratch=image.address(own), **shared) for own in scratch]
     calls = [
         (image.address(workers[i]), cells * i // threads, cells * (i + 1) // threads)

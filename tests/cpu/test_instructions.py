@@ -70,7 +70,7 @@ def test_the_real_instruction_is_emitted_with_no_spills(target, kind, mnemonic):
 
 
 @pytest.mark.parametrize("name", targets.TARGETS)
-def test_each_instruction_agrees_with_its_twin(name, monkeypatch):
+def test_each_instruction_agrees_with_its_emulation(name, monkeypatch):
     target = targets.named(name)
     if target.machine.family == "aarch64" and not target.runs_here:
         emulation.install(monkeypatch)

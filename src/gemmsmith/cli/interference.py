@@ -10,7 +10,7 @@ QUIET_CORES = 0.15
 
 
 class Interference:
-    """Watches from the moment that it is made. It sees something only on Linux."""
+    """Watches from the moment that it is made. Only Linux reports anything."""
 
     def __init__(self) -> None:
         self._start, self._others = time.perf_counter(), others_cpu_seconds()

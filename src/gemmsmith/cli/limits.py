@@ -78,20 +78,22 @@ def vector_of(dtype: DType) -> ir.Type:
 
 def multiply_adds(type: ir.Type, source: ir.Pointer, out: ir.Pointer, steps: ir.Value) -> None:
     x = source.load(type)
-    sums = [ir.Variable(x + i) for i in range(ACCUMULATORS)]  # distinct, or LLVM merges them
+    accumulators = [
+        ir.Variable(x + i) for i in range(ACCUMULATORS)
+    ]  # distinct, or LLVM merges them
     with ir.loop(steps):
-        for total in sums:
+        for total in accumulators:
             total.value = ir.multiply_add(x, x, total.value)
-    out.store(reduce(operator.add, [total.value for total in sums]))
+    out.store(reduce(operator.add, [total.value for total in accumulators]))
 
 
 def read(source: ir.Pointer, out: ir.Pointer, size: ir.Value) -> None:
     type, length = vector_of(np.dtype(np.int32)), size // STREAMS
-    sums = [ir.Variable(ir.constant(0, type)) for _ in range(STREAMS)]
+    accumulators = [ir.Variable(ir.constant(0, type)) for _ in range(STREAMS)]
     with ir.loop(length, step=VECTOR_BYTES) as offset:
-        for stream, total in enumerate(sums):
+        for stream, total in enumerate(accumulators):
             total.value += (source + (stream * length + offset)).load(type)
-    out.store(reduce(operator.add, [total.value for total in sums]))
+    out.store(reduce(operator.add, [total.value for total in accumulators]))
 
 
 def copy(source: ir.Pointer, out: ir.Pointer, size: ir.Value) -> None:

@@ -30,8 +30,8 @@ def _describe(kernel: LaunchPlan) -> tuple[str, Iterator[tuple[str, str]]]:
 
 def _scan_details(step: LaunchPlan) -> Iterator[tuple[str, str]]:
     config: ScanConfig = step.config
-    relay = ", whose totals are passed forward" * (config.relay is not None)
-    yield "method", config.walk
+    relay = ", whose totals are passed forward" * (config.carry_buffer is not None)
+    yield "method", config.method
     yield "chunks", f"of {config.chunk}{relay}"
     yield "threads", f"{step.threads}, over {step.cells} cells"
 
@@ -50,7 +50,7 @@ def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
     tuned = " (tuned)" if step.is_tuned else ""
     yield "threads", f"{step.threads}, over {config.grid.cells} cells{tuned}"
     yield "scratch", f"{step.scratch_bytes:,} bytes for each thread"
-    for rival in step.rivals:
+    for rival in step.alternatives:
         if isinstance(rival, Rejection):
             yield "lost", f"{rival.name}: {rival.reason}"
         else:

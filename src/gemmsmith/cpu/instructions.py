@@ -1,4 +1,4 @@
-"""The instructions that multiply several steps of K at once, each with a portable twin."""
+"""The instructions that multiply several steps of K at once, each with a portable emulation."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from gemmsmith.kernel.formats import FORMATS, WORD_BITS, Format
 
 @dataclass(frozen=True)
 class DotProduct:
-    """Adds to each 32-bit sum the products of the steps in one word of `x` and one of `y`.
+    """Adds to each 32-bit accumulator the products of the steps in one word of `x` and one of `y`.
 
-    With two `rows`, `x` and `y` hold two words for each of two rows and two columns, and the sums
-    are a 2 x 2 matrix. With `span`, it is exact only if one operand has so few different values.
+    With two `rows`, `x` and `y` hold two words for each of two rows and two columns, and the
+    accumulators are a 2 x 2 matrix. It is exact only if one operand has at most `span` values.
     """
 
     name: str
@@ -25,29 +25,29 @@ class DotProduct:
     y: Format
     rows: int = 1
     span: int = 1 << 16
-    is_fused: bool = True  # otherwise it takes a second instruction to add to the sums
+    is_fused: bool = True  # otherwise it takes a second instruction to accumulate
 
     @property
     def depth(self) -> int:
         return self.rows * WORD_BITS // self.x.bits
 
     @property
-    def sums(self) -> Type:
+    def accumulator(self) -> Type:
         return I32 if self.x.whole else F32
 
-    def __call__(self, x: Value, y: Value, sums: Value) -> Value:
-        """The instruction itself if the machine has it, and otherwise its twin."""
-        return (_EMITTERS[self.name] if ir.machine_has(self.name) else self.twin)(x, y, sums)
+    def __call__(self, x: Value, y: Value, acc: Value) -> Value:
+        """The instruction itself if the machine has it, and otherwise its emulation."""
+        return (_EMITTERS[self.name] if ir.machine_has(self.name) else self.emulate)(x, y, acc)
 
-    def twin(self, x: Value, y: Value, sums: Value) -> Value:
-        lanes = range(sums.type.lanes)
+    def emulate(self, x: Value, y: Value, acc: Value) -> Value:
+        lanes = range(acc.type.lanes)
         rows = lanes if self.rows == 1 else [lane // 2 for lane in lanes]
         columns = lanes if self.rows == 1 else [lane % 2 for lane in lanes]
         a, b = (_Steps(*pair, self.depth) for pair in ((x, self.x), (y, self.y)))
         for step in reversed(range(self.depth)):
-            products = a.pick(step, rows, self.sums), b.pick(step, columns, self.sums)
-            sums = ir.multiply_add(*products, sums)
-        return sums
+            products = a.pick(step, rows, self.accumulator), b.pick(step, columns, self.accumulator)
+            acc = ir.multiply_add(*products, acc)
+        return acc
 
 
 class _Steps(NamedTuple):
@@ -65,26 +65,26 @@ def _bits(value: Value) -> int:
     return value.type.bits * value.type.lanes
 
 
-def _accumulating(name: str, element: Type, x: Value, y: Value, sums: Value) -> Value:
+def _accumulating(name: str, element: Type, x: Value, y: Value, acc: Value) -> Value:
     operands = x.view(element), y.view(element)
-    return ir.call(name.format(bits=_bits(sums)), sums.type, sums, *operands)
+    return ir.call(name.format(bits=_bits(acc)), acc.type, acc, *operands)
 
 
-def _pmaddwd(x: Value, y: Value, sums: Value) -> Value:
-    name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[_bits(sums)]
-    return sums + ir.call(f"llvm.x86.{name}", sums.type, x.view(I16), y.view(I16))
+def _pmaddwd(x: Value, y: Value, acc: Value) -> Value:
+    name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[_bits(acc)]
+    return acc + ir.call(f"llvm.x86.{name}", acc.type, x.view(I16), y.view(I16))
 
 
-def _pmaddubsw(x: Value, y: Value, sums: Value) -> Value:
-    name = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[_bits(sums)]
-    pairs = ir.call(f"llvm.x86.{name}", I16.vector(2 * sums.type.lanes), x.view(I8), y.view(I8))
-    return _pmaddwd(pairs, ir.constant(1, pairs.type), sums)
+def _pmaddubsw(x: Value, y: Value, acc: Value) -> Value:
+    name = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[_bits(acc)]
+    pairs = ir.call(f"llvm.x86.{name}", I16.vector(2 * acc.type.lanes), x.view(I8), y.view(I8))
+    return _pmaddwd(pairs, ir.constant(1, pairs.type), acc)
 
 
 _EMITTERS: dict[str, Callable[[Value, Value, Value], Value]] = {
     "pmaddwd": _pmaddwd,
     "pmaddubsw": _pmaddubsw,
-    # LLVM 22 spells these two with narrower lanes, and still takes the spelling of its elders.
+    # LLVM 22 spells these two with narrower lanes, and still takes the earlier spelling.
     "vpdpbusd": partial(_accumulating, "llvm.x86.avx512.vpdpbusd.{bits}", I32),
     "vpdpwssd": partial(_accumulating, "llvm.x86.avx512.vpdpwssd.{bits}", I32),
     "vdpbf16ps": partial(_accumulating, "llvm.x86.avx512bf16.dpbf16ps.{bits}", BF16),

@@ -50,7 +50,7 @@ def _samples(instruction: DotProduct, shape: tuple[int, int, int]) -> pool.Array
     """The bytes of `x`, `y` and the sums, whose results are exact however they are added up."""
     numbers = np.arange(np.prod(shape), dtype=np.uint32).reshape(shape) * np.uint32(2654435761)
     noise = ((numbers ^ numbers >> 15) * np.uint32(2246822519) >> 24).astype(np.uint8)
-    if instruction.sums.is_float:
+    if instruction.accumulator.is_float:
         whole = (noise[..., ::2].astype(np.float32) - 128).view(np.uint32)
         halves = (whole >> 16).astype(np.uint16)
         halves[2, :, ::2] = 0
@@ -68,7 +68,11 @@ def _generate(instruction: DotProduct, target: Target) -> ir.Module:
             worker, offset = Worker(ir.Pointer(context)), trial * target.vector_bytes
             x, y, sums, real, twin = (worker.buffer(i) + offset for i in range(5))
             words = ir.U32.vector(lanes)
-            operands = x.load(words), y.load(words), sums.load(instruction.sums.vector(lanes))
+            operands = (
+                x.load(words),
+                y.load(words),
+                sums.load(instruction.accumulator.vector(lanes)),
+            )
             real.store(instruction(*operands))
-            twin.store(instruction.twin(*operands))
+            twin.store(instruction.emulate(*operands))
     return module

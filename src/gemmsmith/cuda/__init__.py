@@ -1,1 +1,1 @@
-"""The CUDA back end. It is assembled by ptxas and run on a simulator, and has not run on a GPU."""
+"""The CUDA back end. Its sm_90 code has run on a GPU, and the rest on a simulator."""

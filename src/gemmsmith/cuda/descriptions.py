@@ -40,7 +40,7 @@ def _details(kernel: KernelPlan) -> _Details:
         yield "epilogue", "; ".join(epilogue_of(config.problem))
         yield "arrays", ", ".join(config.accesses)
     yield "blocks", f"{kernel.blocks}, of {kernel.threads} threads"
-    for name, ratio in kernel.rivals:
+    for name, ratio in kernel.alternatives:
         yield "lost", f"{name}: estimated to take {ratio:.2f} times as long"
 
 
@@ -52,7 +52,7 @@ def _of_hopper(config: HopperConfig, kernel: KernelPlan) -> _Details:
         yield "atom", f"{atom}, over {config.shared.stages} stages filled by TMA"
     fallback = "1 x 1" if kernel.fallback else "none"
     yield "cluster", "{} x {} preferred; fallback {}".format(*tiling.cluster, fallback)
-    if depth := config.walk.slice_depth:
+    if depth := config.order.slice_depth:
         yield "split-K", f"{config.problem.shape[0]} slices of {depth}"
 
 

@@ -16,12 +16,12 @@ from gemmsmith.kernel.formats import Format, format_of
 from gemmsmith.kernel.formats.nibbles import Nibbles
 from gemmsmith.kernel.matrices import Folded, Matrix
 
-Sums = list[list[Value]]
+Accumulators = list[list[Value]]
 
 
 @dataclass(frozen=True)
 class Atom:
-    """One vector multiply-add: `lanes` products of `dtype`, each added to its own sum.
+    """One vector multiply-add: `lanes` products of `dtype`, each added to its own accumulator.
 
     With a `depth` above 1, that many neighbouring lanes hold successive steps of K for one column.
     B is packed to match. This fills the vectors when there are only a few columns.
@@ -86,14 +86,14 @@ class Atom:
     def along_b(self, column: Matrix, k: Int, live: Int | None) -> Value:
         return column.read(self.type, 0, k, live)
 
-    def multiply_add(self, a: Value, b: Value, sums: Value) -> Value:
-        return ir.multiply_add(a, b, sums)
+    def multiply_add(self, a: Value, b: Value, acc: Value) -> Value:
+        return ir.multiply_add(a, b, acc)
 
-    def totals(self, sums: list[Value]) -> Sums:
-        """The sums of `rows` rows, with one lane for each column."""
+    def totals(self, acc: list[Value]) -> Accumulators:
+        """The accumulators of `rows` rows, with one lane for each column."""
         if self.depth == 1:
-            return [sums]
-        row = ir.join(sums)
+            return [acc]
+        row = ir.join(acc)
         for _ in range(self.depth.bit_length() - 1):
             even, odd = (ir.shuffle(row, row, range(i, row.type.lanes, 2)) for i in (0, 1))
             row = even + odd
@@ -105,7 +105,7 @@ class WordAtom(Atom):
     """A dot-product instruction: each lane takes a word of narrow numbers from A and one from B.
 
     B's numbers are packed as `b`. The instruction gets them plus `offset`, which moves them into
-    the range that it takes. What that adds to the sums is taken out again: see `scaling`.
+    the range that it takes. `scaling` subtracts what that adds to the result.
     """
 
     instruction: DotProduct
@@ -161,14 +161,14 @@ class WordAtom(Atom):
     def _shifted(self, b: Value) -> Value:
         return (b.view(U8) + self.offset).view(U32) if self.offset else b
 
-    def multiply_add(self, a: Value, b: Value, sums: Value) -> Value:
+    def multiply_add(self, a: Value, b: Value, acc: Value) -> Value:
         x, y = (a, b) if self.a is self.instruction.x else (b, a)
-        return self.instruction(x, y, sums)
+        return self.instruction(x, y, acc)
 
-    def totals(self, sums: list[Value]) -> Sums:
+    def totals(self, acc: list[Value]) -> Accumulators:
         if self.rows == 1:
-            return [sums]
-        pairs = list(zip(sums[::2], sums[1::2], strict=True))
+            return [acc]
+        pairs = list(zip(acc[::2], acc[1::2], strict=True))
         return [[ir.shuffle(*pair, [i, i + 1, i + 4, i + 5]) for pair in pairs] for i in (0, 2)]
 
     def row_total(self, a: Matrix, depth: Int) -> Value:

@@ -17,7 +17,7 @@ Side = Literal["a", "b"]
 
 
 class Blocks(NamedTuple):
-    """How much of an item is worked on at once. `depth` affects the bits of the result.
+    """The cache blocks: BLIS's MC, NC and KC. `depth` affects the bits of the result.
 
     So does `columns` if the epilogue reduces rows, since it is then the length of their pieces.
     """
@@ -43,16 +43,16 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Scratch:
-    """For each term, where A and B are packed (None: read in place); for each plane, its sums.
+    """Where each term's A and B are packed (None: read in place), and each plane's accumulators.
 
     A number in place of a region names an earlier term that has the same operand.
-    `strip_stride` is the sums' row stride, or 0 if every strip can use the same few rows.
+    `strip_stride` is the accumulators' row stride, or 0 if every strip can use the same few rows.
     `buffers` are the epilogue's. With `packs_strips`, A is packed a strip at a time.
     """
 
     a: tuple[Region | int | None, ...]
     b: tuple[Region | int | None, ...]
-    sums: tuple[Region, ...]
+    accumulators: tuple[Region, ...]
     strip_stride: int
     buffers: tuple[Region, ...]
     packs_strips: bool

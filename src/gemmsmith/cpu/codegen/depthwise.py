@@ -1,6 +1,6 @@
 """The direct kernels for depthwise convolution, in which no patch is used twice.
 
-They make a strip of sums, as the main loop's tiles do, and hand them to the same epilogue.
+They fill a strip of accumulators, as the main loop's tiles do, and share its epilogue.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from gemmsmith import ir
 from gemmsmith.cpu.codegen.sinks import Sink
-from gemmsmith.cpu.codegen.tiles import Tiling
+from gemmsmith.cpu.codegen.tiles import DepthwiseTiling, Tiling
 from gemmsmith.cpu.codegen.unfolding import Lanes, Read, lanes_inside, reading
 from gemmsmith.ir import Int, Pointer, Span, Value, Variable, blocks, loop, when
 from gemmsmith.kernel.matrices import Matrix
@@ -19,7 +19,7 @@ from gemmsmith.kernel.patches import Patches, Run, taps
 
 @contextmanager
 def strips(a: Matrix, rows: Span, height: int) -> Iterator[Span]:
-    """Run the body for each strip. One of pixels stays within a row of the output."""
+    """Run the body for each strip. A strip of pixels stays within a row of the output."""
     if isinstance(a, Patches) and a.windows.has_pixels_for_rows:
         with a.runs(rows) as run, blocks(run.pixels, height) as strip:
             yield strip
@@ -30,27 +30,27 @@ def strips(a: Matrix, rows: Span, height: int) -> Iterator[Span]:
 
 @ir.subroutine
 def convolve_strip(
-    tiling: Tiling,
+    tiling: DepthwiseTiling,
     a: Matrix,
     b: Matrix,
-    sums: Matrix,
+    acc: Matrix,
     sink: Sink,
     rows: Span,
     columns: Span,
     depth: Int,
 ) -> None:
-    """`sums` and `sink` start at the strip's corner. `sums` has room for a tile too many."""
-    if isinstance(b, Patches):
-        with b.runs(columns) as run:
-            strip = sums.at(0, run.pixels.start - columns.start)
-            _along_rows(tiling, b, run, a.at(rows.start, 0), strip, rows)
-        return
-    assert isinstance(a, Patches)
-    if a.windows.is_transposed:
-        _weight_gradient(tiling, a, b.at(0, columns.start), sums, rows, columns, depth)
+    """`acc` and `sink` start at the strip's corner. `acc` has room for one extra tile."""
+    image = b if tiling.kernel == "along rows" else a
+    assert isinstance(image, Patches)
+    if tiling.kernel == "along rows":
+        with image.runs(columns) as run:
+            strip = acc.at(0, run.pixels.start - columns.start)
+            _along_rows(tiling, image, run, a.at(rows.start, 0), strip, rows)
+    elif tiling.kernel == "weight gradient":
+        _weight_gradient(tiling, image, b.at(0, columns.start), acc, rows, columns, depth)
     else:
-        with a.runs(rows) as run:
-            _across_channels(tiling, a, run, b.at(0, columns.start), sums, sink, columns)
+        with image.runs(rows) as run:
+            _across_channels(tiling, image, run, b.at(0, columns.start), acc, sink, columns)
 
 
 def _across_channels(
@@ -58,7 +58,7 @@ def _across_channels(
     image: Patches,
     run: Run,
     weights: Matrix,
-    sums: Matrix,
+    acc: Matrix,
     sink: Sink,
     channels: Span,
 ) -> None:
@@ -89,28 +89,26 @@ def _across_channels(
             with loop(slide.taps, step=together) as along:
                 filter = weights.at(tap.number * slide.taps + along, column)
                 w = [filter.read(atom.type, t, 0, count) for t in range(together)]
-                for (at, mask), (_place, meetings) in zip(
-                    hoisted or places(along), uses, strict=True
-                ):
+                for (at, mask), (_place, users) in zip(hoisted or places(along), uses, strict=True):
                     row = Matrix(at + (tap.offset + offset), image.format, 0, step)
                     values = ir.select(mask, row.read(atom.type, 0, 0, count), 0)
-                    for i, t in meetings:
+                    for i, t in users:
                         totals[i].value = atom.multiply_add(values, w[t], totals[i].value)
         for i, total in enumerate(totals):
             if sink.from_registers and count is None:
                 with when(i < run.pixels.size):
-                    sink.take([total.value], i, column, sums)
+                    sink.take([total.value], i, column, acc)
             else:
-                sums.store(i, column, total.value)
+                acc.store(i, column, total.value)
 
     hoisted = places(0) if is_compiled else None
     _by_tiles(tiling, channels.size, tile)
 
 
 def _prefetch_unread(image: Patches, run: Run, offset: Int, tiling: Tiling) -> None:
-    """Ask for a share of what the next strips will be the first to read, in the order of memory.
+    """Prefetch a share of what the next strips will be the first to read, in memory order.
 
-    `offset` is that of this tile's channels. In any other order, the hardware does not join in.
+    `offset` is that of this tile's channels. Any other order defeats the hardware prefetcher.
     """
     axes = image.windows.axes
     corner = zip(axes, run.outputs, strict=True)
@@ -128,12 +126,12 @@ def _prefetch_unread(image: Patches, run: Run, offset: Int, tiling: Tiling) -> N
 def _uses(
     pixels: int, count: int, stride: Int, dilation: Int
 ) -> list[tuple[Int, list[tuple[int, int]]]]:
-    """Each place that a tile reads along the row, with the pixels and taps that meet there."""
+    """Each place that a tile reads along the row, with the pixels and taps that use it."""
     if not isinstance(stride, int) or not isinstance(dilation, int):
         return [(i * stride, [(i, 0)]) for i in range(pixels)]
-    meetings = [(i * stride + t * dilation, (i, t)) for i in range(pixels) for t in range(count)]
-    places = sorted({place for place, _ in meetings})
-    return [(place, [use for there, use in meetings if there == place]) for place in places]
+    users = [(i * stride + t * dilation, (i, t)) for i in range(pixels) for t in range(count)]
+    places = sorted({place for place, _ in users})
+    return [(place, [use for there, use in users if there == place]) for place in places]
 
 
 def _by_tiles(
@@ -147,7 +145,7 @@ def _by_tiles(
 
 
 def _along_rows(
-    tiling: Tiling, image: Patches, run: Run, weights: Matrix, sums: Matrix, channels: Span
+    tiling: Tiling, image: Patches, run: Run, weights: Matrix, acc: Matrix, channels: Span
 ) -> None:
     """Vectors hold pixels, and a tile's channels share their masks."""
     windows, (*outer, last) = image.windows, image.windows.axes
@@ -171,17 +169,17 @@ def _along_rows(
 
                 reading(image, origin, Span(0, channels.size), mask, add)
         for i, total in enumerate(totals):
-            sums.store(i, first, total.value)
+            acc.store(i, first, total.value)
 
 
 def _weight_gradient(
-    tiling: Tiling, image: Patches, dy: Matrix, sums: Matrix, rows: Span, channels: Span, depth: Int
+    tiling: Tiling, image: Patches, dy: Matrix, acc: Matrix, rows: Span, channels: Span, depth: Int
 ) -> None:
-    """A row of sums for each tap, and vectors of channels. K is the pixels."""
+    """A row of accumulators for each tap, and vectors of channels. K is the pixels."""
     (*outer, last), step = image.windows.axes, image.windows.lane_step
     atom, pixels = tiling.atom, Span(image.corner[1], depth)
     with loop(rows.size) as i, loop(channels.size, step=atom.lanes) as column:
-        sums.store(i, column, atom.zero())
+        acc.store(i, column, atom.zero())
     with image.runs(pixels) as run, taps(outer, run.outputs) as tap, loop(last.slide.taps) as along:
         row = tap.number * last.slide.taps + along - rows.start
         origin = run.image + tap.offset + channels.start * step
@@ -191,13 +189,13 @@ def _weight_gradient(
             with loop(run.pixels.size) as i:
                 x = last.position(run.outputs[-1] + i, along)
                 seen = Matrix(origin + x * last.step, image.format, 0, step).at(0, column)
-                slopes = dy.at(run.pixels.start - pixels.start + i, column)
+                gradients = dy.at(run.pixels.start - pixels.start + i, column)
                 with when(last.has(x)):
                     for j, total in zip(starts, totals, strict=True):
-                        factors = (m.read(atom.type, 0, j, count) for m in (seen, slopes))
+                        factors = (m.read(atom.type, 0, j, count) for m in (seen, gradients))
                         total.value = ir.multiply_add(next(factors), next(factors), total.value)
             for j, total in zip(starts, totals, strict=True):
-                sums.store(row, column + j, sums.load(row, column + j, atom.lanes) + total.value)
+                acc.store(row, column + j, acc.load(row, column + j, atom.lanes) + total.value)
 
         with when(tap.exists & (row >= 0) & (row < rows.size)):
             _by_tiles(tiling, channels.size, tile)

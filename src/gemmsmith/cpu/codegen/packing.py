@@ -13,7 +13,7 @@ from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.patches import Patches
 
 _ROWS_AHEAD = 8
-_LEAST_STEP = 32  # elements in a turn of a copying loop
+_LEAST_STEP = 32  # elements in an iteration of a copying loop
 _SHORT_RUN = 16  # cache lines
 _NEAR = 4 * ir.CACHE_LINE
 _RUN_BYTES = 1024
@@ -43,7 +43,7 @@ def pack(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) ->
 
 @ir.subroutine
 def pack_strip(atom: Atom, source: Matrix, target: Matrix, rows: Int, columns: Int) -> None:
-    """`pack`, for a few contiguous rows. It prefetches as many again, for the next strip."""
+    """`pack`, for a few contiguous rows. Prefetches as many again, for the next strip."""
     _copy_rows(atom.length, source, target, rows, columns, rows)
 
 
@@ -137,7 +137,7 @@ def _transpose(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: I
                 _prefetch_short_runs(source.T.at(vector.start + 2 * lanes, 0), lanes, rows)
                 with loop(rows & -side, step=side) as row:
                     square(lines, write, row)
-                with ir.when(rows & (side - 1) != 0):  # it overlaps the square before
+                with ir.when(rows & (side - 1) != 0):  # this overlaps the square before
                     square(lines, write, rows - side)
         with ir.when(~ir.as_value(has_squares)), loop(rows) as row:
             elements = [line.recoded(target.format, 0, row, 1) for line in lines]
@@ -145,7 +145,7 @@ def _transpose(lanes: int, source: Matrix, target: Matrix, rows: Int, columns: I
 
 
 def _prefetch_short_runs(source: Matrix, rows: int, columns: Int) -> None:
-    """Runs that lie far apart end before the hardware has noticed them."""
+    """Runs that lie far apart end before the hardware prefetcher has noticed them."""
     per_line = 8 * ir.CACHE_LINE // source.format.bits
     is_far = ir.greater(source.row_stride, -source.row_stride) > _NEAR
     is_short = ir.as_value(columns <= _SHORT_RUN * per_line)

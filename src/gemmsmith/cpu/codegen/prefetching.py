@@ -1,4 +1,4 @@
-"""What tiles ask of memory while they multiply, so that it has arrived when they need it."""
+"""Software prefetching, which tiles interleave with their multiply-adds."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ from gemmsmith.ir import Int, Pointer, Value, Variable
 from gemmsmith.kernel.matrices import Matrix
 
 UNROLL = 4
-"""Steps of K in each turn of a whole outer tile's loop. Each turn prefetches a row of `Ahead`."""
+"""Steps of K in an iteration of a full outer tile's loop. Each prefetches a row of `NextBlock`."""
 
 _BYTES_ALONG = 256
 _STREAM_LEAD = 1024
 
 
-class Ahead(NamedTuple):
+class NextBlock(NamedTuple):
     """Part of the next `block` of B, `1 / UNROLL` of a segment deep, to fetch if it `is_due`."""
 
     block: Matrix
     is_due: Value
 
-    def at(self, k: Int, column: Int) -> Ahead:
-        return Ahead(self.block.at(k // UNROLL, column), self.is_due)
+    def at(self, k: Int, column: Int) -> NextBlock:
+        return NextBlock(self.block.at(k // UNROLL, column), self.is_due)
 
     def prefetch(self, k: Value, steps: int, width: int) -> None:
         """The share of these steps. If the columns are contiguous, they take turns."""
@@ -41,8 +41,8 @@ class Ahead(NamedTuple):
 class Stream:
     """Fetches the `count` rows of a matrix after its first `count`, while some `tiles` use those.
 
-    The rows are short and adjacent. The hardware loses track of several that share a page, but
-    joins in when they are asked for in the order of memory.
+    The rows are short and adjacent. The hardware prefetcher loses track of several that share a
+    page, but follows when they are requested in memory order.
     """
 
     def __init__(self, matrix: Matrix, count: int, tiles: Int) -> None:
@@ -59,7 +59,7 @@ class Stream:
 
 
 def prefetch_along(b: Matrix, rows: int, width: int) -> None:
-    """Further along the rows of an unpacked B. The hardware loses track of so many."""
+    """Further along the rows of an unpacked B. The hardware prefetcher cannot follow so many."""
     for i in range(rows):
         for j in range(0, width, _per_line(b)):
             (b.address(i, j) + _BYTES_ALONG).prefetch()

@@ -56,10 +56,10 @@ def scan(
     def advance(offset: Int, count: Int | None) -> None:
         position = span.start + offset
         prefetch(source, position, ahead)
-        sums = prefixes(source.read(type, 0, position, count).splat(LANES))
-        inclusive = running.value + sums
+        acc = prefixes(source.read(type, 0, position, count).splat(LANES))
+        inclusive = running.value + acc
         store_sums(
-            target, position, running.value + delayed(sums) if exclusive else inclusive, count
+            target, position, running.value + delayed(acc) if exclusive else inclusive, count
         )
         running.value = inclusive[LANES - 1]
 

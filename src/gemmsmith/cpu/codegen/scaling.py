@@ -1,8 +1,8 @@
-"""Scales and zero points, applied to a tile's sums and not to every element of its operands.
+"""Scales and zero points, applied to a tile's accumulators and not to its operands.
 
 K goes by in periods, within which no scale changes. Tiles multiply a period's bare codes, and
-the sums are then scaled and added up. An integer atom's offset and B's zero points add a multiple
-of each row of A to the sums, so those rows' totals are all that it takes to remove them.
+the results are then scaled and added up. An integer atom's offset and B's zero points add a
+multiple of each row of A to them, so those rows' totals are all that it takes to remove that.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.cpu.codegen.atoms import Atom, Sums, WordAtom
+from gemmsmith.cpu.codegen.atoms import Accumulators, Atom, WordAtom
 from gemmsmith.ir import I32, Int, Span, Type, Value, Variable, loop
 from gemmsmith.kernel.formats import FORMATS
 from gemmsmith.kernel.matrices import Matrix, is_fixed
@@ -33,8 +33,8 @@ def period_of(*terms: Term) -> int:
     return math.gcd(*(part.block[0] for part in varying if not is_fixed(part.row_stride, 0)))
 
 
-def scales_sums(problem: Problem) -> bool:
-    """If not, as when blocks are tiny or groups start anywhere, packing applies the scales."""
+def scales_accumulators(problem: Problem) -> bool:
+    """False if packing must apply the scales, as when blocks are tiny or groups start anywhere."""
     if problem.scales_operands:
         return False
     is_cut = problem.cut is not None and problem.cut.axis == "depth"
@@ -43,7 +43,7 @@ def scales_sums(problem: Problem) -> bool:
 
 
 class Scaling(NamedTuple):
-    """What a strip's sums have yet to be given. `start` is how far along K the strip begins."""
+    """What is yet to be applied to a strip's accumulators. The strip begins at `start` along K."""
 
     period: int
     start: Int
@@ -61,10 +61,10 @@ class Scaling(NamedTuple):
         return bool(self.offset or self.zeros)
 
 
-def taken_apart(
+def split_off_scales(
     atom: Atom, period: int, a: Matrix, b: Matrix
 ) -> tuple[Matrix, Matrix, Scaling | None]:
-    """The operands without what can wait for the sums, and that."""
+    """The operands as bare codes, and the scaling that is left for their accumulators."""
     offset = atom.offset if isinstance(atom, WordAtom) else 0
     zeros = b.zeros if isinstance(atom, WordAtom) and not atom.type.is_float else None
     if a.scales is None and b.scales is None and not offset:
@@ -103,10 +103,14 @@ class Scaler:
             yield number.value, Span(start, ir.lesser(k + period, self.depth) - start)
             number.value += 1
 
-    def sums(
-        self, multiply: Callable[[Span], Sums], zero: Sums, column: Int, count: Int | None
-    ) -> Sums:
-        """The scaled sums of a tile, given its bare ones over any span. `zero` has their form."""
+    def scaled(
+        self,
+        multiply: Callable[[Span], Accumulators],
+        zero: Accumulators,
+        column: Int,
+        count: Int | None,
+    ) -> Accumulators:
+        """A tile's scaled accumulators, shaped like `zero`. `multiply` gives the unscaled ones."""
         totals = [[Variable(vector) for vector in row] for row in zero]
         with self._periods() as (number, span):
             bare, here = multiply(span), self.scaling.at(0, span.start, column)
@@ -120,28 +124,30 @@ class Scaler:
                     total.value = _plus_scaled(total.value, vector.to(type), of_row, of_columns)
         return [[total.value for total in row] for row in totals]
 
-    def _corrected(self, sums: Sums, here: Scaling, number: Int, count: Int | None) -> Sums:
-        type, vectors = sums[0][0].type, len(sums[0])
+    def _corrected(
+        self, acc: Accumulators, here: Scaling, number: Int, count: Int | None
+    ) -> Accumulators:
+        type, vectors = acc[0][0].type, len(acc[0])
         zeros = (_of_columns(here.zeros, type, j, count) for j in range(vectors))
         excess = [here.offset if zero is None else zero + here.offset for zero in zeros]
-        totals = (self._totals.load(number, i) for i in range(len(sums)))
+        totals = (self._totals.load(number, i) for i in range(len(acc)))
         return [
             [vector - total * each for vector, each in zip(row, excess, strict=True)]
-            for row, total in zip(sums, totals, strict=True)
+            for row, total in zip(acc, totals, strict=True)
         ]
 
 
 def _of_columns(matrix: Matrix | None, type: Type, j: int, count: Int | None) -> Value | None:
-    """The first row's values for a tile's `j`th vector. The next tile's are asked for too."""
+    """The first row's values for a tile's `j`th vector. The next tile's are prefetched."""
     if matrix is None:
         return None
     matrix.address(0, j * type.lanes + _COLUMNS_AHEAD).prefetch(level=2)
     return matrix.read(type, 0, j * type.lanes, count)
 
 
-def _plus_scaled(total: Value, sums: Value, a: Value | None, b: Value | None) -> Value:
+def _plus_scaled(total: Value, acc: Value, a: Value | None, b: Value | None) -> Value:
     """Two small scales are not multiplied together, which could underflow."""
     if a is not None and b is not None:
-        return ir.multiply_add(sums * a, b, total)
+        return ir.multiply_add(acc * a, b, total)
     scale = b if a is None else a
-    return total + sums if scale is None else ir.multiply_add(sums, scale, total)
+    return total + acc if scale is None else ir.multiply_add(acc, scale, total)

@@ -1,17 +1,16 @@
-"""Hands finished sums to the epilogue, from registers or from scratch memory."""
+"""Hands finished accumulators to the epilogue, from registers or from scratch memory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cpu.codegen import sweeps
 from gemmsmith.cpu.codegen.prefixes import scan_row
-from gemmsmith.cpu.codegen.sweeps import EachRow, Finish
+from gemmsmith.cpu.codegen.sweeps import RowSweep
 from gemmsmith.ir import Int, Span, Value, blocks, loop, when
 from gemmsmith.kernel.blockwise import by_blocks
 from gemmsmith.kernel.epilogue import Epilogue, Fragment
@@ -42,7 +41,7 @@ class Sink:
         return replace(self, matrices=tuple(matrix.at(row, column) for matrix in self.matrices))
 
     def prefetch(self, rows: int, column: Int, width: int) -> None:
-        """Ask for what a tile's epilogue will touch, to arrive while the tile is multiplied."""
+        """Prefetch what a tile's epilogue will touch, to arrive while the tile is multiplied."""
         first = [
             part for part in self.program.along if isinstance(part, Sweep) and part.width is None
         ]
@@ -67,8 +66,8 @@ class Sink:
         epilogue = Epilogue(sweep.instructions, [*self.at(0, column).at(row, 0).matrices, *windows])
         together = len(vectors) & -len(vectors)  # only a power of two can be joined
         for j in range(0, len(vectors), together):
-            sums = ir.join(vectors[j : j + together])
-            epilogue.finish(Fragment(j * self.lanes, sums.type.lanes, None, [sums].__getitem__))
+            acc = ir.join(vectors[j : j + together])
+            epilogue.finish(Fragment(j * self.lanes, acc.type.lanes, None, [acc].__getitem__))
 
 
 class Split(NamedTuple):
@@ -79,13 +78,13 @@ class Split(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a strip's sums lie in the product. Only reductions need the splits."""
+    """Where a strip lies in the product. Only reductions need the splits."""
 
     rows: Span
     columns: Span
     down: Split | None
     across: Split | None
-    is_triangular: bool = False  # a sum below the diagonal stands for its mirror image too
+    is_triangular: bool = False  # an element below the diagonal stands for its mirror image too
 
 
 @ir.subroutine
@@ -97,55 +96,69 @@ def drain(
     `sink` starts at the product's corner, and `buffers` at the strip's.
     """
 
-    def row(i: Int) -> _Row:
-        index = place.rows.start + i
-        downwards = place.down and _Downwards(
-            [state.at(place.down.number, place.columns.start) for state in states],
-            index,
-            ir.as_value(index == place.down.span.start),
-        )
-        return _Row(sink.at(index, 0), [buffer.at(i, 0) for buffer in buffers], place, downwards)
-
+    strip = _Strip(sink, buffers, states, place)
     if not (sink.program.reductions or place.is_triangular):
         for sweep in sink.program.along:
             assert isinstance(sweep, Sweep)
-            assert sweep.width is None
-            each_row = partial(_each_row, row, place, sweep)
-            _sweep_together(sink, each_row, done, place.columns.size)
+            _StripSweep(strip, sweep).run(done)
         return
     with loop(place.rows.size) as i:
         if not place.is_triangular:
-            row(i).run(done)
+            strip.row(i).run(done)
         else:
             index, (start, size) = place.rows.start + i, place.columns
             mirrored = replace(sink, matrices=tuple(matrix.T for matrix in sink.matrices))
             for half, stop in ((sink, index + 1), (mirrored, index)):
                 columns = Span(start, ir.greater(ir.lesser(stop - start, size), 0))
                 part = place._replace(columns=columns)
-                replace(row(i), sink=half.at(index, 0), place=part).run(done)
+                replace(strip.row(i), sink=half.at(index, 0), place=part).run(done)
 
 
-@contextmanager
-def _each_row(row: Callable[[Int], _Row], place: Place, sweep: Sweep) -> Iterator[Finish]:
-    with loop(place.rows.size) as i:
-        yield row(i).finisher(sweep, place.columns.start)
+class _Strip(NamedTuple):
+    sink: Sink
+    buffers: Sequence[Matrix]
+    states: Sequence[Matrix]
+    place: Place
+
+    def row(self, i: Int) -> _Row:
+        sink, buffers, states, place = self
+        index = place.rows.start + i
+        column_reducer = place.down and _ColumnReducer(
+            [state.at(place.down.number, place.columns.start) for state in states],
+            index,
+            ir.as_value(index == place.down.span.start),
+        )
+        return _Row(
+            sink.at(index, 0), [buffer.at(i, 0) for buffer in buffers], place, column_reducer
+        )
 
 
-def _sweep_together(sink: Sink, each_row: EachRow, first: Int, stop: Int) -> None:
-    """With no reduction along them, a strip's rows can share the work of finding each fragment."""
-    is_transposed = any(
-        x.T.has_contiguous_rows and not (x.has_dense_rows or x.has_uniform_rows)
-        for x in sink.matrices
-    )
-    edge = (sweeps.by_columns if is_transposed else sweeps.by_rows)(
-        each_row, sink.lanes, first, stop
-    )
-    # Only a cheap epilogue is worth a copy for each size of vector.
-    halves = sink.from_registers and sink.lanes <= 8 and not ir.machine_has("masked stores")
-    (sweeps.by_halves if halves else sweeps.masked)(each_row, sink.lanes, edge)
+class _StripSweep(NamedTuple):
+    """One sweep over rows with no reduction along them, which can share the loop over columns."""
+
+    strip: _Strip
+    sweep: Sweep
+
+    @contextmanager
+    def each(self) -> Iterator[RowSweep]:
+        with loop(self.strip.place.rows.size) as i:
+            yield self.strip.row(i).bound(self.sweep, self.strip.place.columns.start)
+
+    def run(self, first: Int) -> None:
+        assert self.sweep.width is None
+        sink = self.strip.sink
+        is_transposed = any(
+            x.T.has_contiguous_rows and not (x.has_dense_rows or x.has_uniform_rows)
+            for x in sink.matrices
+        )
+        visit = sweeps.by_columns if is_transposed else sweeps.by_rows
+        edge = visit(self, sink.lanes, first, self.strip.place.columns.size)
+        # Only a cheap epilogue is worth a copy for each size of vector.
+        halves = sink.from_registers and sink.lanes <= 8 and not ir.machine_has("masked stores")
+        (sweeps.by_halves if halves else sweeps.masked)(self, sink.lanes, edge)
 
 
-class _Downwards(NamedTuple):
+class _ColumnReducer(NamedTuple):
     """For reductions down the columns: their states, this row's index, and if it is their first."""
 
     states: Sequence[Matrix]
@@ -165,7 +178,7 @@ class _Row:
     sink: Sink
     buffers: Sequence[Matrix]
     place: Place
-    downwards: _Downwards | None
+    column_reducer: _ColumnReducer | None
 
     def run(self, done: Int) -> None:
         program, columns, across = self.sink.program, self.place.columns, self.place.across
@@ -187,35 +200,23 @@ class _Row:
                 else:
                     self._reduce(part, ir.as_value(True), ir.as_value(True))
 
-    def finisher(self, sweep: Sweep, origin: Int) -> Finish:
+    def bound(self, sweep: Sweep, origin: Int) -> RowSweep:
+        """The sweep, with its matrices starting at this row and at column `origin`."""
         windows = [
             replace(self.buffers[buffer].at(0, start), column_stride=step * self._size(buffer))
             for buffer, start, step in self.sink.program.windows
         ]
         matrices = [*self.sink.at(0, origin).matrices, *windows]
-        epilogue = Epilogue(sweep.instructions, matrices, self.downwards)
-
-        def finish(column: Int, lanes: int, count: Int | None) -> None:
-            def sums(plane: int) -> Value:
-                return self.buffers[plane].load(0, column, lanes)
-
-            epilogue.finish(Fragment(column, lanes, count, sums))
-
-        return finish
+        return RowSweep(Epilogue(sweep.instructions, matrices, self.column_reducer), self.buffers)
 
     def _sweep(self, sweep: Sweep, origin: Int, first: Int = 0) -> None:
-        finish, lanes = self.finisher(sweep, origin), self.sink.lanes
-
-        def this_row() -> nullcontext[Finish]:
-            return nullcontext(finish)
-
+        row, lanes = self.bound(sweep, origin), self.sink.lanes
         if sweep.width is None:
-            edge = sweeps.by_rows(this_row, lanes, first, self.place.columns.size)
-            sweeps.masked(this_row, lanes, edge)
+            sweeps.masked(row, lanes, sweeps.by_rows(row, lanes, first, self.place.columns.size))
         elif is_fixed(sweep.width, 1):
-            finish(0, 1, None)
+            row.finish(0, 1)
         else:
-            sweeps.masked(this_row, lanes, Span(0, sweep.width))
+            sweeps.masked(row, lanes, Span(0, sweep.width))
 
     def _size(self, buffer: int) -> int:
         return self.buffers[buffer].itemsize

@@ -1,4 +1,4 @@
-"""Multiplies a strip, which is one tile high, from left to right."""
+"""Multiplies a strip, which is a row of tiles, from left to right."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from functools import partial
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.cpu.codegen.atoms import Sums
+from gemmsmith.cpu.codegen.atoms import Accumulators
 from gemmsmith.cpu.codegen.config import Side
-from gemmsmith.cpu.codegen.prefetching import Ahead, Stream
+from gemmsmith.cpu.codegen.prefetching import NextBlock, Stream
 from gemmsmith.cpu.codegen.scaling import Scaler, Scaling
 from gemmsmith.cpu.codegen.sinks import Sink
 from gemmsmith.cpu.codegen.tiles import Tiling
@@ -20,12 +20,12 @@ from gemmsmith.kernel.matrices import Matrix
 
 
 class Strip(NamedTuple):
-    """`a @ b` goes into `sums`, or is added to them if `resumed`. All three start at its corner."""
+    """`a @ b` goes into `acc`, or is added to it if `resumed`. All three start at its corner."""
 
     a: Matrix
     b: Matrix
-    sums: Matrix
-    ahead: Ahead | None
+    acc: Matrix
+    next_block: NextBlock | None
     scaling: Scaling | None
     rows: Int
     columns: Int
@@ -71,7 +71,7 @@ def multiply_strip(tiling: Tiling, strip: Strip, sink: Sink, is_last: Value) -> 
 def _multiply(
     tiling: Tiling, height: int, lower: int, strip: Strip, sink: Sink, is_last: Value
 ) -> None:
-    # Rows that the strip may lack repeat its last row. Their sums land in padding.
+    # Rows that the strip may lack repeat its last row. Their results land in padding.
     rows = [i if i <= lower else ir.lesser(strip.rows - 1, i) for i in range(height)]
     tiles = _Tiles(tiling, strip, rows)
     *wide, narrowest = tiling.widths
@@ -85,10 +85,10 @@ def _multiply(
             if width == tiling.width:
                 _main_tile(tiles, lower, column, sink, is_last)
             else:
-                _keep(tiles.sums(column, width), strip, column)
+                _store(tiles.multiply(column, width), strip, column)
         done = stop
     with blocks(Span(done, strip.columns - done), narrowest) as edge:
-        _keep(tiles.sums(edge.start, narrowest, edge.size), strip, edge.start)
+        _store(tiles.multiply(edge.start, narrowest, edge.size), strip, edge.start)
 
 
 class _Tiles:
@@ -107,50 +107,50 @@ class _Tiles:
         elif strip.streamed == "b":
             self.stream = Stream(strip.b.T, tiling.width, 1)
 
-    def sums(self, column: Int, width: int, count: Int | None = None) -> Sums:
-        """One tile's sums over this segment of K, plus those of the segments before it."""
-        strip, type = self.strip, self.strip.sums.format.carried
+    def multiply(self, column: Int, width: int, count: Int | None = None) -> Accumulators:
+        """One tile's accumulators over this segment of K, plus those of the segments before it."""
+        strip, type = self.strip, self.strip.acc.format.carried
         multiply = partial(self._over, column, width, count)
         if self.scaler is None:
             segment = [[x.to(type) for x in row] for row in multiply(Span(0, strip.depth))]
         else:
             zeros = [ir.constant(0, type.vector(lanes)) for lanes in self.tiling.vectors(width)]
-            segment = self.scaler.sums(multiply, [zeros] * len(self.a), column, count)
+            segment = self.scaler.scaled(multiply, [zeros] * len(self.a), column, count)
         totals = [[ir.Variable(vector) for vector in row] for row in segment]
         with when(strip.resumed):
-            kept = strip.sums.at(0, column)
+            kept = strip.acc.at(0, column)
             for i, row in enumerate(totals):
                 for j, total in enumerate(row):
                     total.value += kept.load(i, j * total.type.lanes, total.type.lanes)
         return [[total.value for total in row] for row in totals]
 
-    def _over(self, column: Int, width: int, count: Int | None, span: Span) -> Sums:
+    def _over(self, column: Int, width: int, count: Int | None, span: Span) -> Accumulators:
         a, b = [row.at(0, span.start) for row in self.a], self.strip.b.at(span.start, column)
         if b.zeros is not None:  # they hold for the whole of a period
             b = replace(b, zeros=b.zeros.repeated_row(0))
-        ahead = self.strip.ahead and self.strip.ahead.at(span.start, column)
-        return self.tiling.multiply(a, b, ahead, self.stream, width, span.size, count)
+        next_block = self.strip.next_block and self.strip.next_block.at(span.start, column)
+        return self.tiling.multiply(a, b, next_block, self.stream, width, span.size, count)
 
 
 def _main_tile(tiles: _Tiles, lower: int, column: Value, sink: Sink, is_last: Value) -> None:
     strip, height, width = tiles.strip, len(tiles.a), tiles.tiling.width
     with when(is_last):
         sink.prefetch(height, column, width)
-    sums = tiles.sums(column, width)
+    acc = tiles.multiply(column, width)
     if not sink.from_registers:
-        _keep(sums, strip, column)
+        _store(acc, strip, column)
         return
     with branch(is_last & (column + width <= strip.columns)) as (finished, unfinished):
         with finished:
-            for i, row in enumerate(sums):
+            for i, row in enumerate(acc):
                 with when(i <= lower or i < strip.rows):
-                    sink.take(row, i, column, strip.sums)
+                    sink.take(row, i, column, strip.acc)
         with unfinished:
-            _keep(sums, strip, column)
+            _store(acc, strip, column)
 
 
-def _keep(sums: Sums, strip: Strip, column: Int) -> None:
-    kept = strip.sums.at(0, column)
-    for i, row in enumerate(sums):
+def _store(acc: Accumulators, strip: Strip, column: Int) -> None:
+    kept = strip.acc.at(0, column)
+    for i, row in enumerate(acc):
         for j, vector in enumerate(row):
             kept.store(i, j * vector.type.lanes, vector)

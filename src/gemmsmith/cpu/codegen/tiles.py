@@ -1,11 +1,11 @@
-"""The micro-kernels: tiles of sums that stay in registers while a segment of K goes by.
+"""The micro-kernels: tiles of accumulators that stay in registers while a segment of K goes by.
 
-The contract of a form's `multiply`:
+The contract of a tiling's `multiply`:
 - `a` has one `Matrix` for each row of the tile, and `b` starts at the tile's first column.
-- It reads `depth` steps of K. With a `count`, it reads only that many columns of `b`; in an outer
-  tile, those reach into its last vector.
-- It may prefetch its share of what is `ahead`, and of the `stream`.
-- It returns each row's sums as vectors, left to right. Lanes beyond `count` are arbitrary.
+- The tile reads `depth` steps of K. With a `count`, it reads only that many columns of `b`; in an
+  outer tile, those reach into its last vector.
+- It may prefetch its share of the `next_block` of B, and of the `stream`.
+- It returns each row's accumulators as vectors, left to right. Lanes beyond `count` are arbitrary.
 - An element's order of summation depends on `depth` alone, not on the size of its tile.
 """
 
@@ -17,10 +17,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import cycle
+from typing import Literal
 
 from gemmsmith import ir
-from gemmsmith.cpu.codegen.atoms import Atom, Sums, WordAtom
-from gemmsmith.cpu.codegen.prefetching import UNROLL, Ahead, Stream, prefetch_along
+from gemmsmith.cpu.codegen.atoms import Accumulators, Atom, WordAtom
+from gemmsmith.cpu.codegen.prefetching import UNROLL, NextBlock, Stream, prefetch_along
 from gemmsmith.ir import Int, Value, Variable, loop
 from gemmsmith.kernel.matrices import Matrix
 
@@ -46,52 +47,61 @@ class Tiling(ABC):
         """Up to so many rows left over join the strip before, and the two go as short strips."""
         return 2 * self.heights[1] - self.height if len(self.heights) > 1 else 0
 
+    @property
+    def can_finish_in_registers(self) -> bool:
+        """Whether a tile's accumulators are whole vectors of a row, as an epilogue takes them."""
+        return False
+
     @abstractmethod
     def multiply(
         self,
         a: Sequence[Matrix],
         b: Matrix,
-        ahead: Ahead | None,
+        next_block: NextBlock | None,
         stream: Stream | None,
         width: int,
         depth: Int,
         count: Int | None,
-    ) -> Sums: ...
+    ) -> Accumulators: ...
 
     @abstractmethod
     def vectors(self, width: int) -> list[int]:
-        """The lanes of each vector in a row of the sums."""
+        """The lanes of each vector in a row of accumulators."""
 
 
 @dataclass(frozen=True)
 class OuterTiling(Tiling):
     """Each step of K adds a column of A times a row of B. B's rows must be contiguous.
 
-    With several `chains`, steps take turns among that many sets of sums, which are added at the
-    end. A small tile would otherwise wait for each multiply-add in turn.
+    With several `chains`, steps take turns among that many sets of accumulators, which are added
+    at the end. A small tile would otherwise wait for each multiply-add in turn.
     """
 
     chains: int = 1
+
+    @property
+    def can_finish_in_registers(self) -> bool:
+        return not self.atom.splits_lanes
 
     def multiply(
         self,
         a: Sequence[Matrix],
         b: Matrix,
-        ahead: Ahead | None,
+        next_block: NextBlock | None,
         stream: Stream | None,
         width: int,
         depth: Int,
         count: Int | None,
-    ) -> Sums:
-        tile = _OuterTile(self, a, b, ahead, stream, width, count)
+    ) -> Accumulators:
+        tile = _OuterTile(self, a, b, next_block, stream, width, count)
         done: Int = 0
         if self.chains > 1 or ((len(a), width) == (self.height, self.width) and count is None):
-            turns = depth & -tile.turn
-            if ahead is not None:
-                done = ir.select(ahead.is_due, turns, 0)
-                tile.take_turns(0, done, ahead)
-            tile.take_turns(done, turns)
-            done = turns
+            unrolled = depth & -tile.unrolled
+            if next_block is not None:
+                done = ir.select(next_block.is_due, unrolled, 0)
+                tile.take_unrolled(0, done, next_block)
+            tile.take_unrolled(done, unrolled)
+            done = unrolled
         whole = depth & -self.atom.depth
         tile.take_steps(done, whole)
         if self.atom.depth > 1:
@@ -103,15 +113,26 @@ class OuterTiling(Tiling):
         return [width] if self.atom.splits_lanes else [self.atom.lanes] * (width // self.atom.lanes)
 
 
+@dataclass(frozen=True, kw_only=True)
+class DepthwiseTiling(OuterTiling):
+    """The tiles of a depthwise convolution, and which of the kernels in `depthwise` runs them."""
+
+    kernel: Literal["across channels", "along rows", "weight gradient"]
+
+    @property
+    def can_finish_in_registers(self) -> bool:
+        return self.kernel == "across channels"
+
+
 class _OuterTile:
-    """Generates the steps of one outer tile, whose sums stay in registers."""
+    """Generates the steps of one outer tile, whose accumulators stay in registers."""
 
     def __init__(
         self,
         tiling: OuterTiling,
         a: Sequence[Matrix],
         b: Matrix,
-        ahead: Ahead | None,
+        next_block: NextBlock | None,
         stream: Stream | None,
         width: int,
         count: Int | None,
@@ -127,20 +148,21 @@ class _OuterTile:
             for _ in range(tiling.chains)
         ]
         self.word = max(atom.depth, b.format.fold if b.is_folded else 1)
-        self.turn = max(UNROLL * atom.depth, self.word)
-        is_mere_reading = len(a) <= 2 and b.itemsize >= 4  # which the hardware does best alone
-        self.prefetches_along = not (b.panel_width or is_mere_reading or ahead) and count is None
+        self.unrolled = max(UNROLL * atom.depth, self.word)
+        is_memory_bound = len(a) <= 2 and b.itemsize >= 4  # hardware prefetching is enough
+        is_covered = b.panel_width or is_memory_bound or next_block
+        self.prefetches_along = not is_covered and count is None
 
     def advance(self, k: Int, steps: Sequence[Int], live: Int | None = None) -> None:
         """`k` is the start of a word of B, and `steps` count from there."""
         atom, a, b = self.atom, [[row.at(0, k) for row in x] for x in self.a], self.b.at(k, 0)
         if self.stream:
             self.stream.prefetch(len(steps) * atom.depth)
-        for step, sums in zip(steps, cycle(self.chains)):
+        for step, acc in zip(steps, cycle(self.chains)):
             if self.prefetches_along:
                 prefetch_along(b.at(step, 0), atom.depth, self.width)
             vectors = [atom.of_b(b, step, j, count, live) for j, count in self.counts.items()]
-            for rows, totals in zip(a, sums, strict=True):
+            for rows, totals in zip(a, acc, strict=True):
                 element = atom.of_a(rows, step, live)
                 for vector, total in zip(vectors, totals, strict=True):
                     total.value = atom.multiply_add(element, vector, total.value)
@@ -155,25 +177,25 @@ class _OuterTile:
         with loop(first, stop, step=self.atom.depth) as k:
             self.step(k)
 
-    def take_turns(self, first: Int, stop: Int, ahead: Ahead | None = None) -> None:
-        """Several steps in each turn of the loop, with a share of the prefetching."""
+    def take_unrolled(self, first: Int, stop: Int, next_block: NextBlock | None = None) -> None:
+        """Several steps in each iteration, with a share of the prefetching."""
         atom = self.atom
-        # Sums that are not updated in place wander between registers when unrolled, and spill.
-        wanders = isinstance(atom, WordAtom) and not atom.instruction.is_fused
-        with loop(first, stop, step=self.turn) as k:
-            if ahead is not None:
-                ahead.prefetch(k, self.turn, self.width)
-            if len(self.chains) > 1 or (_unrolls() and (self.word > atom.depth or not wanders)):
-                self.advance(k, range(0, self.turn, atom.depth))
+        # Unrolled, accumulators that are not updated in place move between registers, and spill.
+        spills = isinstance(atom, WordAtom) and not atom.instruction.is_fused
+        with loop(first, stop, step=self.unrolled) as k:
+            if next_block is not None:
+                next_block.prefetch(k, self.unrolled, self.width)
+            if len(self.chains) > 1 or (_unrolls() and (self.word > atom.depth or not spills)):
+                self.advance(k, range(0, self.unrolled, atom.depth))
             else:
-                self.take_steps(k, k + self.turn)
+                self.take_steps(k, k + self.unrolled)
 
-    def totals(self) -> Sums:
+    def totals(self) -> Accumulators:
         tile = [
             [reduce(operator.add, (x.value for x in same)) for same in zip(*rows, strict=True)]
             for rows in zip(*self.chains, strict=True)
         ]
-        return [row for sums in tile for row in self.atom.totals(sums)]
+        return [row for acc in tile for row in self.atom.totals(acc)]
 
 
 def _unrolls() -> bool:
@@ -183,31 +205,31 @@ def _unrolls() -> bool:
 
 @dataclass(frozen=True)
 class DotTiling(Tiling):
-    """Each sum is a dot product, a vector of K at a time. K must be contiguous in A and B.
+    """Each element is a dot product, a vector of K at a time. K must be contiguous in A and B.
 
-    It reads a transposed B where it lies, and pays for that by adding up lanes at the end.
+    This form reads a transposed B in place, and pays for that by adding up lanes at the end.
     """
 
     def multiply(
         self,
         a: Sequence[Matrix],
         b: Matrix,
-        ahead: Ahead | None,
+        next_block: NextBlock | None,
         stream: Stream | None,
         width: int,
         depth: Int,
         count: Int | None,
-    ) -> Sums:
+    ) -> Accumulators:
         atom = self.atom
         columns = [b.T.at(j if count is None else ir.lesser(count - 1, j), 0) for j in range(width)]
-        sums = [[Variable(atom.zero()) for _ in columns] for _ in a]
+        acc = [[Variable(atom.zero()) for _ in columns] for _ in a]
 
         def advance(k: Int, live: Int | None) -> None:
             rows = [atom.along_a(row, k, live) for row in a]
             for j, column in enumerate(columns):
                 vector = atom.along_b(column, k, live)
                 for i, row in enumerate(rows):
-                    sums[i][j].value = atom.multiply_add(row, vector, sums[i][j].value)
+                    acc[i][j].value = atom.multiply_add(row, vector, acc[i][j].value)
 
         steps = max(ir.CACHE_LINE // atom.formats[1].itemsize, atom.length)
         steps = steps if _unrolls() else atom.length
@@ -220,7 +242,7 @@ class DotTiling(Tiling):
             if stream:
                 stream.prefetch(atom.length)
             advance(k, ir.lesser(depth - k, atom.length))
-        return [[lane_totals([total.value for total in row])] for row in sums]
+        return [[lane_totals([total.value for total in row])] for row in acc]
 
     def vectors(self, width: int) -> list[int]:
         return [width]

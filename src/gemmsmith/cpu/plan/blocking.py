@@ -43,7 +43,7 @@ def blocks_for(choice: Candidate, caches: Caches) -> Blocks:
         columns = _share(width, columns, b_columns)
 
     kept = sum((b.width or 0) * b.dtype.itemsize for b in program.buffers if b.kept)
-    if problem.depth > depth or columns > b_columns:  # then the whole block's sums are kept
+    if problem.depth > depth or columns > b_columns:  # then the whole block is accumulated
         kept += columns * size * problem.accumulators
     budget = (8 if program.needs_whole_rows else 2) << 20
     rows = round_up(min(rows, max(budget // max(kept, 1), 1)), tiling.height)
@@ -63,7 +63,7 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
         columns = 4096 if problem.terms[0].b.windows else 1024  # pixels are read in long runs
         return 256, columns, columns
 
-    # Half of L2 holds the blocks of B, and half of L1 a strip's sums on their way to the epilogue.
+    # Half of L2 holds the blocks of B, and half of L1 a strip's accumulators before the epilogue.
     size = problem.dtype.itemsize
     fits_l2 = _columns_in_l2(choice, caches)
     b_columns = min(fits_l2, caches.l1 // 2 // (tiling.height * size * problem.accumulators))
@@ -96,7 +96,7 @@ def _columns_in_l2(choice: Candidate, caches: Caches) -> int:
 
 
 def _piece_length(choice: Candidate, caches: Caches) -> int:
-    """How much of a row is reduced at once. It must not depend on how many rows there are."""
+    """How much of a row is reduced at once. This must not depend on the number of rows."""
     problem = choice.problem
     fits_l2 = _columns_in_l2(choice, caches)
     most = min(max(fits_l2 // _EVERY_WIDTH, 1) * _EVERY_WIDTH, 512)

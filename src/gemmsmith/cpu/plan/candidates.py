@@ -56,7 +56,7 @@ class Candidate:
     def packs_strips(self) -> bool:
         """Whether A is so cheap to convert that each block of B has it done again, into L1.
 
-        A whole block of A would have to wait in L3, at twice its size, and the sums with it.
+        A whole block of A would have to wait in L3, at twice its size, with its accumulators.
         """
         tiling, packs_a, *_ = self.method
         if not any(packs_a) or not isinstance(tiling, OuterTiling) or self.streams_b:
@@ -85,7 +85,7 @@ class Candidate:
         decoding = max((costs.decoding(b, tiling) for b in in_place), default=0.0)
         multiplying = costs.multiplying(problem, tiling, self.segment, decoding)
         multiplying *= self.method.slowdown
-        if self.method.is_triangular:  # half the sums are stored a second time, down the columns
+        if self.method.is_triangular:  # half the results are stored a second time, down the columns
             share = (1 + (tiling.width + tiling.height) / rows) / 2
             multiplying = share * multiplying + problem.matrices * rows * columns
         return problem.matrices * packing + multiplying + costs.finishing(problem, lanes)

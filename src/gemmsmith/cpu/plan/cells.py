@@ -16,7 +16,7 @@ def grid_for(choice: Candidate, blocks: Blocks, caches: Caches, threads: int) ->
     """Cells small enough for threads to finish together, and large enough to reuse operands."""
     problem, tiling = choice.problem, choice.method.tiling
     waste = partial(_waste, choice, blocks, caches, threads)
-    # A stretch of a reduction belongs to one thread.
+    # A split of a reduction belongs to one thread.
     fixed_rows, fixed_columns = problem.splits
     if problem.epilogue.reductions:
         fixed_columns = fixed_columns or problem.columns
@@ -41,7 +41,7 @@ def _halvings(size: int, unit: int) -> list[int]:
 
 
 def largest_claim(choice: Candidate, grid: Grid, threads: int) -> int:
-    """Where cells differ in cost, a thread takes few at once, lest they be most of the work."""
+    """Where cells differ in cost, a thread takes few at once, or they could be most of the work."""
     is_uneven = choice.problem.cut or choice.method.is_triangular
     return max(grid.cells // (8 * threads if is_uneven else 1), 1)
 

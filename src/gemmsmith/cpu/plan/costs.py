@@ -6,7 +6,7 @@ every candidate on random shapes on an AVX2 core.
 
 from __future__ import annotations
 
-from gemmsmith.cpu.codegen.scaling import period_of, scales_sums
+from gemmsmith.cpu.codegen.scaling import period_of, scales_accumulators
 from gemmsmith.cpu.codegen.tiles import DotTiling, OuterTiling, Tiling
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.kernel.formats import Format
@@ -42,7 +42,7 @@ def multiplying(problem: Problem, tiling: Tiling, segment: int, decoding: float)
 
     segments = max(-(-problem.depth // segment), 1)
     cycles = 40.0 * segments * (whole + 1)
-    if scales_sums(problem) and (period := period_of(*problem.terms)):
+    if scales_accumulators(problem) and (period := period_of(*problem.terms)):
         segment = min(period, segment)
     periods = max(-(-problem.depth // segment), 1)
     for height, down in strips:

@@ -10,18 +10,18 @@ from dataclasses import replace
 from functools import partial
 
 from gemmsmith.cpu.codegen.atoms import Atom, WordAtom
-from gemmsmith.cpu.codegen.scaling import UNIT, period_of, scales_sums
-from gemmsmith.cpu.codegen.tiles import DotTiling, OuterTiling
+from gemmsmith.cpu.codegen.scaling import UNIT, period_of, scales_accumulators
+from gemmsmith.cpu.codegen.tiles import DepthwiseTiling, DotTiling, OuterTiling
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.plan import costs
 from gemmsmith.cpu.plan.candidates import Candidate, Method, Rejection, is_pinned, is_prepacked
 from gemmsmith.cpu.plan.matching import word_atom
 from gemmsmith.cpu.plan.tile_sizes import (
     TALLEST,
+    fitted_to_columns,
     heights_for,
     outer_tiling,
     panel_width,
-    snug,
     usual_tiling,
 )
 from gemmsmith.cpu.targets import Target
@@ -92,11 +92,11 @@ def _depthwise(problem: Problem, target: Target) -> Method:
     if b.windows:  # channels by pixels
         is_narrow = b.windows.axes[-1].slide.outputs <= atom.lanes
         height, vectors = (1, 4) if problem.rows < 3 else (8, 1) if is_narrow else (4, 2)
+        tiling = DepthwiseTiling(atom, (height,), (vectors * atom.lanes,), kernel="along rows")
     elif a.windows and a.windows.is_transposed:  # taps by channels
-        height, vectors = 32, 4
+        tiling = DepthwiseTiling(atom, (32,), (4 * atom.lanes,), kernel="weight gradient")
     else:  # pixels by channels
-        height, vectors = 8, 1
-    tiling = OuterTiling(atom, (height,), (vectors * atom.lanes,))
+        tiling = DepthwiseTiling(atom, (8,), (atom.lanes,), kernel="across channels")
     return Method(tiling, unpacked, unpacked, 1 << 40)
 
 
@@ -109,7 +109,7 @@ def _atom(problem: Problem, target: Target, rows: int = 2) -> Atom:
 
 
 def _keeps_bits(problem: Problem) -> bool:
-    """Whether its sums must not depend on how many rows there are."""
+    """Whether a row's bits must not depend on how many rows there are."""
     return problem.is_repeated or any(b.panel_width and not b.scales for _, b, _ in problem.terms)
 
 
@@ -160,7 +160,7 @@ def _outer_in_place(problem: Problem, target: Target, caches: Caches) -> Method 
         if stride >= 512:  # few enough rows to be followed as streams, and fewer if each has pages
             fewer = 8 if problem.rows <= 2 else 16
             longest = fewer if stride >= 4096 and strips <= 2 else 32
-    tiling = snug(outer_tiling(problem, atom, target), problem)
+    tiling = fitted_to_columns(outer_tiling(problem, atom, target), problem)
     packs_b = (False,) * len(problem.terms)
     return Method(tiling, _packs_a(problem, atom, caches), packs_b, longest, slowdown)
 
@@ -175,7 +175,7 @@ def _triangle(problem: Problem, target: Target, caches: Caches) -> Method | str:
 
 def _is_dequantised(operand: View, problem: Problem) -> bool:
     """Whether packing must apply its scales."""
-    return operand.scales is not None and not scales_sums(problem)
+    return operand.scales is not None and not scales_accumulators(problem)
 
 
 def _needs_converting(a: View, atom: Atom, problem: Problem) -> bool:
@@ -208,7 +208,7 @@ def _longest(problem: Problem, atom: Atom, caches: Caches) -> int:
         return 768  # whichever way round the product is
     size = atom.formats[1].itemsize
     fits = caches.l2 // 4 // (max(problem.columns, 4) * size)
-    if problem.depth <= min(2 * fits, 6144 // size):  # a little more saves keeping the sums
+    if problem.depth <= min(2 * fits, 6144 // size):  # a little more saves storing the accumulators
         fits = max(fits, problem.depth + -problem.depth % UNIT)
     return min(max(fits, 4096 // size, 768), 2048 * atom.depth)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gemmsmith.cpu.codegen.atoms import WordAtom
-from gemmsmith.cpu.codegen.scaling import scales_sums
+from gemmsmith.cpu.codegen.scaling import scales_accumulators
 from gemmsmith.cpu.instructions import DotProduct
 from gemmsmith.cpu.targets import Target
 from gemmsmith.graph.dtypes import FLOAT32, INT32, DType
@@ -18,7 +18,7 @@ _BYTES = (FORMATS["int8"], FORMATS["uint8"])
 
 def word_atom(problem: Problem, target: Target, rows: int = 2) -> WordAtom | None:
     """The best that all terms can use, of those that take at most this many rows at once."""
-    if not scales_sums(problem):
+    if not scales_accumulators(problem):
         return None
     first, *others = (list(_atoms(term, problem.dtype, target)) for term in problem.terms)
     shared = (atom for atom in first if all(atom in atoms for atoms in others))
@@ -44,7 +44,7 @@ def _atoms(term: Term, result: DType, target: Target) -> Iterator[WordAtom]:
 def _on_integers(
     dot: DotProduct, a: View, b: View, result: DType, lanes: int
 ) -> Iterator[WordAtom]:
-    """A's zero points are taken off as it is packed. B's are taken off the sums."""
+    """A's zero points are taken off as it is packed. B's are taken off the accumulators."""
     a_values, b_values = a.format.whole, b.format.whole
     if a_values is None or b_values is None or b_values.stop - b_values.start > dot.span:
         return

@@ -27,7 +27,7 @@ _CHEAP_EPILOGUE = 8
 """Up to this many instructions a vector, an epilogue is unrolled over a tile's registers."""
 
 _LONG_ROW, _LONG_COLUMN = 4096, 3072
-"""From so many bytes on, the hardware follows the rows of A, or the columns of B, as well alone."""
+"""Rows of A, or columns of B, of so many bytes are left to the hardware prefetcher."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ class KernelPlan(LaunchPlan):
 
     config: KernelConfig
     choice: Candidate
-    rivals: tuple[Candidate | Rejection, ...]
+    alternatives: tuple[Candidate | Rejection, ...]
     is_tuned: bool
 
 
@@ -59,8 +59,8 @@ def plan(
         threads_for(max(best.cycles, costs.streaming(best.problem)), threads) >> -tweak.threads, 1
     )
 
-    rivals = tuple(option for option in options if option is not best)
-    for choice, blocks, panel in _ever_smaller(best, target, caches, tweak):
+    alternatives = tuple(option for option in options if option is not best)
+    for choice, blocks, panel in _smaller_variants(best, target, caches, tweak):
         scratch, scratch_bytes = lay_out(choice, blocks, panel)
         if room is None or threads * scratch_bytes <= room:
             break
@@ -99,12 +99,12 @@ def plan(
         threads=threads,
         scratch_bytes=scratch_bytes,
         choice=choice,
-        rivals=rivals,
+        alternatives=alternatives,
         is_tuned=tweak != UNTUNED,
     )
 
 
-def _ever_smaller(
+def _smaller_variants(
     choice: Candidate, target: Target, caches: Caches, tweak: Tweak
 ) -> Iterator[tuple[Candidate, Blocks, int]]:
     """Blocks and widths of panels that give the same bits. At last the tiles narrow too."""
@@ -123,13 +123,10 @@ def _ever_smaller(
 def _from_registers(choice: Candidate) -> Program | None:
     """The epilogue in a form whose first sweep can run on a tile's registers, if that pays."""
     problem, tiling, program = choice.problem, choice.method.tiling, choice.problem.epilogue
-    if not isinstance(tiling, OuterTiling) or tiling.atom.splits_lanes or len(problem.terms) != 1:
-        return None
-    windows = problem.terms[0].a.windows
-    is_across_channels = windows is not None and not windows.is_transposed
     if (
-        choice.method.is_triangular
-        or (problem.is_depthwise and not is_across_channels)
+        not tiling.can_finish_in_registers
+        or len(problem.terms) != 1
+        or choice.method.is_triangular
         or problem.column_states
         or not all(view.is_unit_or_broadcast for view in problem.views)
     ):
@@ -140,7 +137,7 @@ def _from_registers(choice: Candidate) -> Program | None:
 
 
 def _looks_ahead(choice: Candidate) -> bool:
-    """It pays when B is used in blocks, and a tile does enough with each line to hide its fetch."""
+    """Whether to prefetch B's next block. A tile must do enough with a line to hide its fetch."""
     problem, (tiling, _, packs_b, *_) = choice.problem, choice.method
     if not isinstance(tiling, OuterTiling) or tiling.atom.splits_lanes or tiling.height < 4:
         return False

@@ -29,20 +29,20 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
         depth = round_up(blocks.depth, atom.depth)
         return arena.panels(depth, blocks.b_columns, width, atom.depth // atom.rows, b_size)
 
-    def homes(
+    def regions(
         side: Side, packs: tuple[bool, ...], new: Callable[[], Region]
     ) -> tuple[Region | int | None, ...]:
         firsts = enumerate(problem.first_term_with(side))
         return tuple(first if first < i else new() if packs[i] else None for i, first in firsts)
 
-    b = homes("b", packs_b, b_block)
+    b = regions("b", packs_b, b_block)
     a_rows = tiling.height if choice.packs_strips else blocks.rows
-    a = homes("a", packs_a, lambda: arena.rows(a_rows, blocks.depth, a_size))
+    a = regions("a", packs_a, lambda: arena.rows(a_rows, blocks.depth, a_size))
     one_pass = problem.depth <= blocks.depth and blocks.columns == blocks.b_columns
     one_pass |= problem.is_depthwise
     height = tiling.height if one_pass else blocks.rows
     columns = round_up(blocks.columns, tiling.widths[-1]) + problem.is_depthwise * tiling.width
-    sums = tuple(arena.rows(height, columns, size) for _ in range(problem.accumulators))
+    accumulators = tuple(arena.rows(height, columns, size) for _ in range(problem.accumulators))
     strip_stride = Runtime(0) if one_pass else _stride(columns * size)
     buffers = tuple(
         arena.buffer(
@@ -53,7 +53,9 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
         for buffer in problem.epilogue.buffers
     )
     overrun = _OVERRUN * bool(problem.epilogue.reductions)
-    return Scratch(a, b, sums, strip_stride, buffers, choice.packs_strips), arena.used + overrun
+    return Scratch(
+        a, b, accumulators, strip_stride, buffers, choice.packs_strips
+    ), arena.used + overrun
 
 
 def _stride(size: int) -> Runtime:

@@ -41,7 +41,7 @@ def outer_tiling(problem: Problem, atom: Atom, target: Target) -> OuterTiling:
     if is_batch_of_tiny(problem) and problem.columns <= lanes and rows <= 8 and atom.depth == 1:
         lanes = max(1 << (problem.columns - 1).bit_length(), 16 // problem.dtype.itemsize)
         return OuterTiling(replace(atom, lanes=lanes), (rows,), (lanes, lanes))
-    if rows <= 3:  # short tiles are wide, to have enough sums in flight
+    if rows <= 3:  # short tiles are wide, to have enough accumulators in flight
         wide = max(panel, lanes * (8 if rows == 1 else 4))
         return OuterTiling(atom, (rows,), (wide, 2 * lanes, lanes))
     if rows > 4 and lanes < problem.columns <= panel - lanes:  # narrow tiles are tall
@@ -49,7 +49,7 @@ def outer_tiling(problem: Problem, atom: Atom, target: Target) -> OuterTiling:
     return replace(usual, heights=heights_for(rows))
 
 
-def snug(tiling: OuterTiling, problem: Problem) -> OuterTiling:
+def fitted_to_columns(tiling: OuterTiling, problem: Problem) -> OuterTiling:
     """One short tile across all of a deep and narrow B, which is then read only once."""
     atom, is_plain = tiling.atom, not any(a.scales or b.scales for a, b, _ in problem.terms)
     if problem.rows > 3 or problem.depth < 64 or atom.depth > 1 or not is_plain:

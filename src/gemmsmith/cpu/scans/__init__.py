@@ -1,1 +1,1 @@
-"""Prefix sums and segment totals: their plan, their loop, and three ways to walk a line."""
+"""Prefix sums and segment totals: their plan, their loop, and three ways to scan a line."""

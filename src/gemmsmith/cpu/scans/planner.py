@@ -1,4 +1,4 @@
-"""Plans a scan: how to walk its lines, and how to cut them into cells.
+"""Plans a scan: its method, and how to cut them into cells.
 
 The cells depend on the shape alone, since they fix the order of summation.
 """
@@ -31,18 +31,18 @@ _STREAMED_BYTES = 32 << 20
 class ScanConfig:
     """A cell is a `chunk` of each of `width` neighbouring lines.
 
-    With a `relay`, segments may run on from one chunk to the next, and that buffer passes their
-    totals forward. It has a slot of `slot_bytes` for each group of lines.
+    With a `carry_buffer`, segments may run on from one chunk to the next, and that buffer passes
+    their totals forward. It has a slot of `slot_bytes` for each group of lines.
     """
 
     target: Target
     problem: ScanProblem
-    walk: str
-    sums: Type
+    method: str
+    accumulator: Type
     chunk: int
     chunks: int
     width: int
-    relay: int | None
+    carry_buffer: int | None
     slot_bytes: int
     ahead: int
     streams: bool  # the result goes past the caches
@@ -54,52 +54,52 @@ class ScanPlan(LaunchPlan):
 
 
 def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
-    problem, walk = _arranged(problem)
+    problem, method = _arranged(problem)
     *batch, lines, length = problem.shape
     share = round_up(math.prod(batch) * lines // _ENOUGH_CELLS, LANES)
     width = min(lines, max(share, _SIDE_BY_SIDE.start), _SIDE_BY_SIDE.stop)
     groups, size = math.prod(batch) * -(-lines // width), problem.how.size
-    chunk, has_relay = CHUNK // width, False
+    chunk, has_carries = CHUNK // width, False
     if 0 < size <= chunk:
         chunk = round_up(chunk // size, LONGEST_SHORT if size <= LONGEST_SHORT else 1) * size
-    elif walk == "side by side" and groups >= _ENOUGH_CELLS:
+    elif method == "side by side" and groups >= _ENOUGH_CELLS:
         chunk = size or length
     else:
-        has_relay = length > chunk
-    chunks = -(-(problem.segments * size if size and not has_relay else length) // chunk)
+        has_carries = length > chunk
+    chunks = -(-(problem.segments * size if size and not has_carries else length) // chunk)
 
-    cycles = problem.size * (4 if walk == "matmul" else 0.8) + 20 * groups * problem.segments
+    cycles = problem.size * (4 if method == "matmul" else 0.8) + 20 * groups * problem.segments
     threads = min(threads_for(cycles / 4, threads), groups * chunks)  # memory gains less by them
     # Chunks that wait for each other go to the threads in turn, so this is a thread's next one.
-    ahead = threads * chunk if has_relay else max(_VALUES_AHEAD // width, 8)
+    ahead = threads * chunk if has_carries else max(_VALUES_AHEAD // width, 8)
     slot_bytes = CACHE_LINE + round_up(WORD * width, CACHE_LINE)
     config = ScanConfig(
         target=target,
         problem=problem.for_any_size(),
-        walk=walk,
-        sums=_summed_in(problem, walk),
+        method=method,
+        accumulator=_summed_in(problem, method),
         chunk=Runtime(chunk),
         chunks=Runtime(chunks),
-        width=Runtime(width) if walk == "side by side" else 1,
-        relay=1 + max(view.buffer for view in problem.all_views) if has_relay else None,
+        width=Runtime(width) if method == "side by side" else 1,
+        carry_buffer=1 + max(view.buffer for view in problem.all_views) if has_carries else None,
         slot_bytes=Runtime(slot_bytes),
         ahead=Runtime(ahead * problem.source.column_stride),
-        streams=_streams(problem, walk),
+        streams=_streams(problem, method),
     )
     return ScanPlan(
         config=config,
         cycles=cycles,
         cells=groups * chunks,
-        largest_claim=1 if has_relay else groups * chunks,
-        is_in_order=has_relay,
+        largest_claim=1 if has_carries else groups * chunks,
+        is_in_order=has_carries,
         threads=threads,
-        scratch_bytes=2 * slot_bytes if walk == "side by side" else 0,
-        zeroed_bytes=groups * slot_bytes if has_relay else 0,
+        scratch_bytes=2 * slot_bytes if method == "side by side" else 0,
+        zeroed_bytes=groups * slot_bytes if has_carries else 0,
     )
 
 
 def _arranged(problem: ScanProblem) -> tuple[ScanProblem, str]:
-    """The problem with an axis of neighbouring lines next to last, and how to walk them.
+    """The problem with an axis of neighbouring lines next to last, and the method.
 
     On a CPU, shifts beat triangular products wherever both have been measured.
     """
@@ -112,28 +112,28 @@ def _arranged(problem: ScanProblem) -> tuple[ScanProblem, str]:
         return (*kept, otherwise if axis is None else sizes[axis], sizes[-1])
 
     source, target = (replace(v, strides=moved(v.strides, 0)) for v in reversed(views))
-    walk = "side by side" if axis else "matmul" if problem.how.method == "matmul" else "simd"
-    return replace(problem, shape=moved(problem.shape, 1), source=source, target=target), walk
+    method = "side by side" if axis else "matmul" if problem.how.method == "matmul" else "simd"
+    return replace(problem, shape=moved(problem.shape, 1), source=source, target=target), method
 
 
-def _streams(problem: ScanProblem, walk: str) -> bool:
+def _streams(problem: ScanProblem, method: str) -> bool:
     """A line that is partly streamed and partly stored is very slow, so all must be whole."""
     target, size = problem.target, problem.how.size
     if problem.how.totals or problem.size * target.itemsize < _STREAMED_BYTES:
         return False
-    if walk == "side by side":
+    if method == "side by side":
         return target.row_stride == target.itemsize and problem.shape[-2] % LANES == 0
     is_whole = (
         (size % LANES == 0 or LANES % size == 0 or size >= CHUNK)
         if size
-        else walk == "simd" and not problem.ends
+        else method == "simd" and not problem.ends
     )
     return is_whole and abs(target.column_stride) == target.itemsize
 
 
-def _summed_in(problem: ScanProblem, walk: str) -> Type:
+def _summed_in(problem: ScanProblem, method: str) -> Type:
     """float32 is wide enough for one chunk of a narrow float."""
     source, target = problem.source.format, problem.target.format
     if not target.carried.is_float:
         return I64 if target.bits == 64 else I32
-    return F32 if max(source.bits, target.bits) <= 16 and walk != "side by side" else F64
+    return F32 if max(source.bits, target.bits) <= 16 and method != "side by side" else F64

@@ -16,7 +16,7 @@ from gemmsmith import ir
 from gemmsmith.cpu.codegen import prefixes
 from gemmsmith.cpu.codegen.atoms import Atom
 from gemmsmith.cpu.codegen.tiles import OuterTiling
-from gemmsmith.cpu.scans.walks import Shifts
+from gemmsmith.cpu.scans.scanners import Shifts
 from gemmsmith.ir import Int, Span, Value, Variable, blocks, branch, loop
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.matrices import Matrix

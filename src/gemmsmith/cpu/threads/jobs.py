@@ -9,8 +9,8 @@ from gemmsmith import ir, platforms
 from gemmsmith.cpu.threads.protocol import COUNTER_BYTES, Entry, Job, Launch, Worker
 from gemmsmith.ir import I32, I64, PTR, Int, Pointer, Value, when
 
-_FUEL = 1 << 21
-"""Multiply-adds between looks at the clock: some 50 us of a large product."""
+_POLL_INTERVAL = 1 << 21
+"""Multiply-adds between readings of the clock: some 50 us of a large product."""
 
 _SIGNAL_INTERVAL = 100_000_000
 """In nanoseconds. Taking the GIL may cost another Python thread's whole turn, so it is rare."""
@@ -23,15 +23,15 @@ def define(module: ir.Module) -> None:
     with ir.function(module, "check_signals", [PTR]) as (address,):
         _check_signals(Job(Pointer(address)))
 
-    with ir.function(module, "refuel", [PTR], I64) as (address,):
+    with ir.function(module, "check_cancelled", [PTR], I64) as (address,):
         worker = Worker(Pointer(address))
-        worker.fuel.set(_FUEL)
+        worker.countdown.set(_POLL_INTERVAL)
         job = Job(worker.job.pointer())
         check_signals(job)
         ir.leave(job.cancelled.atomic_get())
 
-    with ir.function(module, "take_part", [PTR, I64]) as (address, place):
-        _take_part(Job(Pointer(address)), place)
+    with ir.function(module, "take_part", [PTR, I64]) as (address, number):
+        _take_part(Job(Pointer(address)), number)
 
     with ir.function(module, "run_group", [PTR, I64, I64]) as (address, first, stop):
         _run_group(Worker(Pointer(address)), first, stop)
@@ -45,9 +45,9 @@ def check_signals(job: Job) -> None:
     ir.call("check_signals", None, job.at.address)
 
 
-def take_part(job: Job, place: Int) -> None:
-    """`place` is the thread's number, which is 0 for the caller."""
-    ir.call("take_part", None, job.at.address, ir.as_value(place))
+def take_part(job: Job, number: Int) -> None:
+    """Work on a job as the thread of this number. The caller's is 0."""
+    ir.call("take_part", None, job.at.address, ir.as_value(number))
 
 
 def this_thread() -> Value:
@@ -81,18 +81,18 @@ def _check_signals(job: Job) -> None:
             ir.call("PyEval_SaveThread", PTR)
 
 
-def _take_part(job: Job, place: Value) -> None:
-    """A thread starts at its own home, where the last call left data in its caches."""
+def _take_part(job: Job, number: Value) -> None:
+    """A thread starts on its own partition, where the last call left data in its caches."""
     launch = Launch(job.launch.pointer())
-    with when(place >= job.threads.get()):
+    with when(number >= job.threads.get()):
         ir.leave()
     worker = Worker.on_stack(
         words=launch.at + Launch.size(),
         buffers=job.buffers.pointer(),
-        scratch=job.workspace.pointer() + place * launch.scratch_bytes.get(),
+        scratch=job.workspace.pointer() + number * launch.scratch_bytes.get(),
         job=job.at,
-        fuel=_FUEL,
-        refuel=ir.address_of("refuel"),
+        countdown=_POLL_INTERVAL,
+        check_cancelled=ir.address_of("check_cancelled"),
     )
 
     def compute(first: Int, stop: Value) -> None:
@@ -103,19 +103,20 @@ def _take_part(job: Job, place: Value) -> None:
             compute(0, launch.cells.get())
         with together:
             job.running.increase(1)
-            with ir.loop(place, place + launch.homes.get()) as turn:
-                with _claims(job, launch, turn % launch.homes.get()) as (first, stop):
+            with ir.loop(number, number + launch.partitions.get()) as turn:
+                with _claims(job, launch, turn % launch.partitions.get()) as (first, stop):
                     compute(first, stop)
             job.running.increase(-1)
 
 
 @contextmanager
-def _claims(job: Job, launch: Launch, home: Value) -> Iterator[tuple[Value, Value]]:
-    """Claims shrink as a home's cells run out, so that all threads finish together."""
-    cells, homes = launch.cells.get(), launch.homes.get()
-    each, extra = cells // homes, cells % homes
-    start, size = home * each + ir.lesser(home, extra), each + ir.select(home < extra, 1, 0)
-    claimed = ir.Cell(job.claimed.pointer() + home * COUNTER_BYTES)
+def _claims(job: Job, launch: Launch, partition: Value) -> Iterator[tuple[Value, Value]]:
+    """Claims shrink as a partition's cells run out, so that all threads finish together."""
+    cells, partitions = launch.cells.get(), launch.partitions.get()
+    each, extra = cells // partitions, cells % partitions
+    start = partition * each + ir.lesser(partition, extra)
+    size = each + ir.select(partition < extra, 1, 0)
+    claimed = ir.Cell(job.claimed.pointer() + partition * COUNTER_BYTES)
     with ir.repeat() as leave_if:
         taken = claimed.atomic_get()
         leave_if((taken >= size) | (job.cancelled.atomic_get() != 0))
@@ -126,11 +127,8 @@ def _claims(job: Job, launch: Launch, home: Value) -> Iterator[tuple[Value, Valu
 
 def _run_group(worker: Worker, first: Value, stop: Value) -> None:
     """A grouped launch's kernel: passes a range of shares on to the members that own them."""
-    table, buffers, job = (
-        worker.words.pointer(),
-        worker.buffers.pointer(),
-        Job(worker.job.pointer()),
-    )
+    table, buffers = worker.words.pointer(), worker.buffers.pointer()
+    job = Job(worker.job.pointer())
     offset, reached = ir.Variable(0), ir.Variable(first)
     with ir.repeat() as leave_if:
         leave_if((reached.value == stop) | (job.cancelled.get() != 0))

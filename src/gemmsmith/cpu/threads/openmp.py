@@ -40,7 +40,7 @@ _runtime = cache(Runtime)
 
 
 def find() -> Runtime | None:
-    """The loaded runtime, PyTorch's for choice. None after a fork, which leaves it broken."""
+    """The loaded runtime, preferring PyTorch's. None after a fork, which leaves it broken."""
     paths = [path for path in platforms.loaded_libraries("omp") if _RUNTIME.search(path)]
     if not paths or platforms.is_forked():
         return None

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from gemmsmith import ir, platforms
 from gemmsmith.cpu import targets
 from gemmsmith.cpu.threads import entry, openmp
-from gemmsmith.cpu.threads.protocol import MOST_THREADS, SEAT_BYTES, Launch, Pool, Seat
+from gemmsmith.cpu.threads.protocol import MOST_THREADS, THREAD_BYTES, Launch, Pool, PoolThread
 from gemmsmith.jit import cache as code
 from gemmsmith.jit.loader import immortal, python_api
 
@@ -27,7 +27,7 @@ _METH_FASTCALL = 0x80
 class ThreadPool:
     """The one pool of the process. `launch` and `layouts` are generated; see `entry`."""
 
-    _seats: int  # threads started
+    _started: int  # threads started
     _ready: int  # threads provided for
     _modules: int  # how many there were at the last search for OpenMP
     _openmp: openmp.Runtime | None
@@ -39,7 +39,7 @@ class ThreadPool:
         exports = code.addresses(key, generate, entry.EXPORTS, entry.PYTHON_API)
         self._serve = exports["serve"]
         self.run_group = exports["run_group"]
-        self._words = immortal(np.zeros((MOST_THREADS, SEAT_BYTES // ir.WORD), np.int64))
+        self._words = immortal(np.zeros((MOST_THREADS, THREAD_BYTES // ir.WORD), np.int64))
         self.launch: Callable[..., bool] = _python_function(exports["launch"], self._words)
         self.layouts: Callable[[Any, Any], bytes] = _python_function(exports["layouts"], np.ndarray)
         self._forget_threads()
@@ -56,19 +56,19 @@ class ThreadPool:
             self._ready = max(self._ready, threads)
             self._set("openmp_team", self._ready)
             self._set("openmp", self._openmp.address if self._openmp else 0)
-            while not self._openmp and self._seats < self._ready - 1 and self._start_thread():
-                self._seats += 1
-                self._set("seats", self._seats)
+            while not self._openmp and self._started < self._ready - 1 and self._start_thread():
+                self._started += 1
+                self._set("threads", self._started)
 
     def _start_thread(self) -> bool:
-        pointer, seat = ctypes.c_void_p, self._words[self._seats + 1]
+        pointer, thread = ctypes.c_void_p, self._words[self._started + 1]
         lock = python_api("PyThread_allocate_lock", pointer)()
         if not lock:
             return False
         python_api("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
-        seat[: len(Seat.names)] = Seat.laid_out(lock=lock, place=self._seats + 1)
+        thread[: len(PoolThread.names)] = PoolThread.laid_out(lock=lock, number=self._started + 1)
         start = python_api("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
-        return bool(start(self._serve, seat.ctypes.data) != -1)
+        return bool(start(self._serve, thread.ctypes.data) != -1)
 
     def _set(self, field: str, value: int) -> None:
         self._words[0, Pool.names.index(field)] = value
@@ -81,7 +81,7 @@ class ThreadPool:
         self._words[:] = 0
         self._set("main_thread", threading.main_thread().ident or 0)
         self._set("int_type", id(int))
-        self._seats = self._ready = self._modules = 0
+        self._started = self._ready = self._modules = 0
         self._openmp = None
 
 
@@ -111,7 +111,7 @@ def record(
         threads=threads,
         scratch_bytes=scratch,
         largest_claim=largest_claim or cells,
-        homes=1 if in_order else threads,
+        partitions=1 if in_order else threads,
     )
     return np.concatenate([header, np.asarray(words, np.int64)])
 

@@ -6,9 +6,9 @@ from gemmsmith import ir
 from gemmsmith.ir import Field, Int, Pointer, Struct
 
 MOST_THREADS = 256
-SEAT_BYTES = COUNTER_BYTES = 2 * ir.CACHE_LINE  # lines are fetched in pairs
+THREAD_BYTES = COUNTER_BYTES = 2 * ir.CACHE_LINE  # lines are fetched in pairs
 
-# The states of a seat. Only its own thread leaves IDLE for ASLEEP or OFFERED for BUSY.
+# The states of a pool thread. Only the thread itself leaves IDLE for ASLEEP or OFFERED for BUSY.
 IDLE, ASLEEP, OFFERED, BUSY = range(4)
 
 
@@ -20,7 +20,7 @@ class Launch(Struct):
     threads = Field()
     scratch_bytes = Field()
     largest_claim = Field()
-    homes = Field()  # the cells are in this many runs; with one, they are claimed in order
+    partitions = Field()  # each thread starts on its own run of cells; with one, they go in order
 
 
 class Entry(Struct):
@@ -42,35 +42,37 @@ class Job(Struct):
     python_state = Field()  # the caller's, while it has let go of the GIL
     next_signal_check = Field()
     cancelled = Field()
-    claimed = Field()  # for each home, how many of its cells are taken
+    claimed = Field()  # for each partition, how many of its cells are taken
     openmp = Field()
     running = Field()
 
 
 class Pool(Struct):
-    """The header of the pool, which is followed by a `Seat` for each of its threads."""
+    """The header of the pool, which is followed by a `PoolThread` for each thread."""
 
     in_use = Field()
-    seats = Field()
+    threads = Field()
     openmp = Field()  # if not null, the `OpenMP` that supplies the threads
     openmp_team = Field()
     main_thread = Field()  # the identity of the one thread on which Python handles signals
     int_type = Field()
 
-    def seat(self, index: Int) -> Seat:
-        return Seat(self.at + (index + 1) * SEAT_BYTES)
+    def thread(self, index: Int) -> PoolThread:
+        return PoolThread(self.at + (index + 1) * THREAD_BYTES)
 
 
 class OpenMP(Struct):
-    """The functions of one runtime. It never changes, so no caller can mix those of two."""
+    """The functions of one OpenMP runtime. Never changed, so no caller can mix those of two."""
 
     parallel = Field()
     thread_number = Field()
 
 
-class Seat(Struct):
+class PoolThread(Struct):
+    """Where a caller offers a job to one of the pool's threads."""
+
     state = Field()
-    place = Field()  # its thread's number
+    number = Field()  # counting the caller as 0
     job = Field()
     lock = Field()  # a PyThread lock, released to wake the thread
 
@@ -82,16 +84,17 @@ class Worker(Struct):
     buffers = Field()
     scratch = Field()
     job = Field()
-    fuel = Field()
-    refuel = Field()
+    countdown = Field()  # multiply-adds until the next check for Ctrl-C
+    check_cancelled = Field()  # the function that checks, and restarts the countdown
 
     def buffer(self, index: Int) -> Pointer:
         return (self.buffers.pointer() + index * ir.WORD).load_pointer()
 
-    def check_in(self, work: Int) -> None:
+    def poll(self, work: Int) -> None:
         """Account for some multiply-adds, and leave the kernel if the job has been cancelled."""
-        fuel = self.fuel.get() - work
-        self.fuel.set(fuel)
-        with ir.rarely(fuel < 0):
-            with ir.when(ir.call_address(self.refuel.pointer(), ir.I64, self.at.address) != 0):
+        countdown = self.countdown.get() - work
+        self.countdown.set(countdown)
+        with ir.rarely(countdown < 0):
+            is_cancelled = ir.call_address(self.check_cancelled.pointer(), ir.I64, self.at.address)
+            with ir.when(is_cancelled != 0):
                 ir.leave()

@@ -15,7 +15,7 @@ from gemmsmith.cpu.threads.protocol import (
     Job,
     OpenMP,
     Pool,
-    Seat,
+    PoolThread,
 )
 from gemmsmith.ir import I32, I64, PTR, Pointer, Value, branch, loop, repeat, when
 
@@ -25,7 +25,7 @@ _SPIN = 500_000
 
 def define(module: ir.Module) -> None:
     with ir.function(module, "serve", [PTR]) as (address,):
-        _serve(Seat(Pointer(address)))
+        _serve(PoolThread(Pointer(address)))
 
     with ir.function(module, "join_team", [PTR]) as (address,):
         job = Job(Pointer(address))
@@ -48,7 +48,7 @@ def share(pool: Pool, job: Job) -> None:
             job.openmp.set(pool.openmp.atomic_get())
             with branch(job.openmp.pointer().is_null) as (ours, theirs):
                 with ours:
-                    _share_with_seats(pool, job)
+                    _share_with_pool(pool, job)
                 with theirs:
                     team, no_flags = pool.openmp_team.get().to(I32), ir.constant(0, I32)
                     parallel = OpenMP(job.openmp.pointer()).parallel.pointer()
@@ -60,32 +60,33 @@ def share(pool: Pool, job: Job) -> None:
         jobs.take_part(job, 0)
 
 
-def _serve(seat: Seat) -> None:
+def _serve(thread: PoolThread) -> None:
     with repeat():
-        bedtime = jobs.clock() + _SPIN
+        deadline = jobs.clock() + _SPIN
         with repeat() as leave_if:
-            leave_if(seat.state.atomic_get() == OFFERED)
-            leave_if(jobs.clock() > bedtime)
+            leave_if(thread.state.atomic_get() == OFFERED)
+            leave_if(jobs.clock() > deadline)
             _pause()
-        with when(seat.state.replace(IDLE, ASLEEP)):
-            ir.call("PyThread_acquire_lock", I32, seat.lock.pointer().address, ir.constant(1, I32))
-        with when(seat.state.replace(OFFERED, BUSY)):
-            jobs.take_part(Job(seat.job.pointer()), seat.place.get())
-            seat.state.exchange(IDLE)
+        with when(thread.state.replace(IDLE, ASLEEP)):
+            lock = thread.lock.pointer().address
+            ir.call("PyThread_acquire_lock", I32, lock, ir.constant(1, I32))
+        with when(thread.state.replace(OFFERED, BUSY)):
+            jobs.take_part(Job(thread.job.pointer()), thread.number.get())
+            thread.state.exchange(IDLE)
 
 
-def _share_with_seats(pool: Pool, job: Job) -> None:
-    helpers = ir.lesser(job.threads.get() - 1, pool.seats.atomic_get())
+def _share_with_pool(pool: Pool, job: Job) -> None:
+    helpers = ir.lesser(job.threads.get() - 1, pool.threads.atomic_get())
     with loop(helpers) as index:
-        seat = pool.seat(index)
-        seat.job.set(job.at)
-        with when(seat.state.exchange(OFFERED) == ASLEEP):
-            ir.call("PyThread_release_lock", None, seat.lock.pointer().address)
+        thread = pool.thread(index)
+        thread.job.set(job.at)
+        with when(thread.state.exchange(OFFERED) == ASLEEP):
+            ir.call("PyThread_release_lock", None, thread.lock.pointer().address)
     jobs.take_part(job, 0)
     with loop(helpers) as index:
-        seat = pool.seat(index)
-        seat.state.replace(OFFERED, IDLE)  # a thread that is slow to wake is not waited for
-        _wait(job, lambda: seat.state.atomic_get() != BUSY)
+        thread = pool.thread(index)
+        thread.state.replace(OFFERED, IDLE)  # a thread that is slow to wake is not waited for
+        _wait(job, lambda: thread.state.atomic_get() != BUSY)
 
 
 def _wait(job: Job, is_over: Callable[[], Value]) -> None:

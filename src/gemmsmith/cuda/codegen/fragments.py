@@ -1,4 +1,4 @@
-"""How a warp's tile of the result is dealt out to its threads, and where a thread's part lies."""
+"""How a warp's tile is distributed among its threads, and where a thread's part lies."""
 
 from __future__ import annotations
 
@@ -73,8 +73,8 @@ class Fragments:
         room = ir.lesser(columns - left, _FAR).to(I32)
         return cls(nearest, has_row, left, tile.column_offsets, tile.lanes, room)
 
-    def afresh(self) -> Fragments:
-        return self if self.room is None else replace(self, room=warps.afresh(self.room))
+    def opaque_copy(self) -> Fragments:
+        return self if self.room is None else replace(self, room=warps.opaque_copy(self.room))
 
     def has_column(self, j: int, lane: int = 0) -> Value | bool:
         return self.room is None or self.room > self.offsets[j] + lane

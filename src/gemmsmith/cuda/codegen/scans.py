@@ -21,24 +21,24 @@ from gemmsmith.kernel.matrices import Matrix, coordinates
 from gemmsmith.kernel.scans import ScanProblem, Segments, store_sums
 
 SIDE = 16
-RELAY_SLOT = 16
+CARRY_BYTES = 16
 _ALL_LANES = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
 class ScanConfig:
-    """A block is one warp, which takes a `chunk` of a line. `relay` is as on the CPU."""
+    """A block takes a `chunk` of a line, and passes its total on through the `carry_buffer`."""
 
     architecture: Architecture
     problem: ScanProblem
     atom: Atom | None
     chunk: int
     chunks: int
-    relay: int | None
+    carry_buffer: int | None
 
 
 class _Unchecked(Segments):
-    """Whatever their ends hold, they stay within the line, and the last reaches its end."""
+    """Segments that stay within the line and cover it, whatever their `ends` hold."""
 
     def start(self, number: Int) -> Int:
         inside = ir.lesser(ir.greater(super().start(number), 0), self.length)
@@ -53,43 +53,43 @@ def scan_loop(config: ScanConfig, words: Sequence[Value], cell: Value) -> None:
     if config.architecture.overlaps_launches:
         warps.follow_previous_kernel()
     problem, how = config.problem, config.problem.how
-    if config.relay is not None:
-        cell = _ticket(buffer(config.relay))
+    if config.carry_buffer is not None:
+        cell = _ticket(buffer(config.carry_buffer))
     *batch, line, number = coordinates(cell, (0, *problem.shape[:-1], config.chunks))[1:]
     source, target = (view.matrix(buffer, batch).at(line, 0) for view in problem.all_views[:2])
     wide = ir.F64 if target.format.carried.is_float else I64
-    walk = Shuffles(source, target, wide, how.exclusive)
+    scanner = Shuffles(source, target, wide, how.exclusive)
     if isinstance(config.atom, TensorAtom):
-        walk = Triangles(source, target, F32, how.exclusive, config.atom)
+        scanner = Triangles(source, target, F32, how.exclusive, config.atom)
 
     ends = problem.ends.matrix(buffer, ()) if problem.ends else None
     kind = _Unchecked if ends else Segments
     segments = kind(problem.length, problem.segments, how.size, ends, how.reverse)
-    chunk = segments.chunk(number, config.chunk, is_in_step=config.relay is None)
+    chunk = segments.chunk(number, config.chunk, is_in_step=config.carry_buffer is None)
     first = ir.select(chunk.start == 0, 0, segments.number_at(chunk.start))
-    unfinished, carry = segments.number_at(chunk.stop), Variable(ir.constant(0, walk.type))
-    if config.relay is not None:
+    unfinished, carry = segments.number_at(chunk.stop), Variable(ir.constant(0, scanner.type))
+    if config.carry_buffer is not None:
         begun = ir.greater(segments.start(unfinished), chunk.start)
-        total = walk.total(Span(begun, chunk.stop - begun)).to(wide)
-        slot = buffer(config.relay) + (cell // config.chunks + 1) * RELAY_SLOT
-        carry.value = _pass_on(slot, number, total, begun == chunk.start).to(walk.type)
+        total = scanner.total(Span(begun, chunk.stop - begun)).to(wide)
+        slot = buffer(config.carry_buffer) + (cell // config.chunks + 1) * CARRY_BYTES
+        carry.value = _pass_on(slot, number, total, begun == chunk.start).to(scanner.type)
 
     stop = unfinished if how.totals else ir.lesser(unfinished + 1, segments.count)
     if (
-        isinstance(walk, Triangles)
+        isinstance(scanner, Triangles)
         and isinstance(how.size, int)
         and how.size
-        and config.relay is None
+        and config.carry_buffer is None
     ):
         with ir.loop(first, unfinished, step=SIDE) as top:
-            walk.short_segments(segments, chunk, top, how.totals)
+            scanner.short_segments(segments, chunk, top, how.totals)
         return
     with ir.loop(first, stop) as segment:
         part = segments.part_in(segment, chunk)
         if how.totals:
-            walk.keep(segment, carry.value + walk.total(part), warps.thread_number() == 0)
+            scanner.keep(segment, carry.value + scanner.total(part), warps.thread_number() == 0)
         else:
-            walk.scan(part, carry.value)
+            scanner.scan(part, carry.value)
         carry.value = 0
 
 
@@ -121,7 +121,7 @@ def _pass_on(slot: Pointer, number: Value, total: Value, continues: Value | bool
 
 @dataclass(frozen=True)
 class Shuffles:
-    """A value for each lane. Every lane gets what these methods give."""
+    """Scans by warp shuffles, with a value in each lane. Every lane gets these methods' results."""
 
     source: Matrix
     target: Matrix
@@ -132,7 +132,7 @@ class Shuffles:
         total = Variable(ir.constant(0, self.type))
         with ir.loop(span.start + warps.thread_number().to(I64), span.stop, step=WARP) as position:
             total.value += self.source.read(self.type, 0, position)
-        return warps.combined(total.value, operator.add, _ALL_LANES)
+        return warps.all_reduce(total.value, operator.add, _ALL_LANES)
 
     def scan(self, span: Span, carry: Value) -> Value:
         running, lane = Variable(carry), warps.thread_number().to(I64)
@@ -224,7 +224,7 @@ class Triangles(Shuffles):
 
     def _tile_total(self, tile: list[Value]) -> Value:
         upper, lower = self._row_totals(tile)
-        return warps.combined(upper + lower, operator.add, _ALL_LANES[2:])
+        return warps.all_reduce(upper + lower, operator.add, _ALL_LANES[2:])
 
     def _product(self, a: list[Value], b: list[Value]) -> list[list[Value]]:
         """Its left half and its right half."""
@@ -262,4 +262,4 @@ def _rows_of(part: Span) -> Lines:
 
 def _row_sums(halves: list[list[Value]]) -> list[Value]:
     own = [reduce(operator.add, halves[0][i : i + 2] + halves[1][i : i + 2]) for i in (0, 2)]
-    return [warps.combined(x, operator.add, _ALL_LANES[:2]) for x in own]
+    return [warps.all_reduce(x, operator.add, _ALL_LANES[:2]) for x in own]

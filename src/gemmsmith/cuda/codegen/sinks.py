@@ -10,8 +10,8 @@ from itertools import zip_longest
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
+from gemmsmith.cuda.codegen.accessors import Access, Accessor, ByValue, Direct
 from gemmsmith.cuda.codegen.fragments import Fragments, WarpTile
-from gemmsmith.cuda.codegen.ports import Access, ByValue, Direct, Port
 from gemmsmith.ir import I32, I64, Int, Pointer, Span, Type, Value, Variable, gpu
 from gemmsmith.kernel import operators
 from gemmsmith.kernel.epilogue import Epilogue, Fragment
@@ -35,12 +35,12 @@ REDUCTIONS = tuple(_MERGES)
 class Output:
     """One matrix of a problem's result, and how its epilogue reaches each view.
 
-    `words` has each buffer's address. Rows are reduced in splits of `stretch` columns, or whole.
+    `words` has each buffer's address. Rows are reduced in splits of `split_columns`, or whole.
     """
 
     problem: Problem
     accesses: Sequence[Access]
-    stretch: int | None
+    split_columns: int | None
     words: Sequence[Value]
     batch: Sequence[Int]
 
@@ -50,36 +50,36 @@ class Output:
 
 
 class ColumnStates:
-    """The reductions down the columns of a warp's tile. That is one stretch of each."""
+    """The reductions down the columns of a warp's tile. The tile is one split of each."""
 
     def __init__(self, output: Output, tile: WarpTile) -> None:
         self._output, self._tile = output, tile
         steps = (x for x in output.problem.epilogue.instructions if x.op == "accumulate")
         self._kinds, self._states = {}, {}
         for _, dtype, _, (kind, (number,)) in steps:
-            neutral = _neutral(kind, format_of(dtype).carried.vector(tile.lanes))
+            identity = _identity(kind, format_of(dtype).carried.vector(tile.lanes))
             self._kinds[number] = kind
-            self._states[number] = [Variable(neutral) for _ in tile.column_offsets]
+            self._states[number] = [Variable(identity) for _ in tile.column_offsets]
 
     def absorb(self, number: int, j: int, value: Value, exists: Value) -> None:
         state = self._states[number][j]
         merged = _merge(self._kinds[number], state.value, value)
         state.value = ir.select(exists, merged, state.value)
 
-    def store(self, stretch: Value, exists: Value, left: Int) -> None:
-        """As the states of this stretch of rows, if it `exists`."""
+    def store(self, split: Value, exists: Value, left: Int) -> None:
+        """Store them as the states of this split of the rows, if it `exists`."""
         output, tile = self._output, self._tile
         own = Fragments.of(tile, (0, left), Span(0, 1), output.problem.columns)
-        own = replace(own, rows=[stretch], has_row=[own.has_row[0] & exists])
+        own = replace(own, rows=[split], has_row=[own.has_row[0] & exists])
         for number, view in enumerate(output.problem.column_states):
             kind = self._kinds[number]
-            port = Direct(view.matrix(output.buffer, output.batch), own, is_vector=False)
+            accessor = Direct(view.matrix(output.buffer, output.batch), own, is_vector=False)
             for j, state in enumerate(self._states[number]):
                 lanes = (state.value[lane] for lane in range(tile.lanes))
                 merged = [
-                    warps.combined(x, partial(_merge, kind), tile.down_a_column) for x in lanes
+                    warps.all_reduce(x, partial(_merge, kind), tile.down_a_column) for x in lanes
                 ]
-                port.write(0, j, REDUCERS[kind].of_value(ir.join(merged), 0)[0])
+                accessor.write(0, j, REDUCERS[kind].of_value(ir.join(merged), 0)[0])
 
 
 @dataclass
@@ -87,7 +87,7 @@ class Sink:
     """The epilogue of the rows of one `group` in a warp's tile.
 
     A stage of the program is one pass over the fragments, which its reductions take as they come.
-    Loads run ahead in `spare_registers`. `staged` has the ports that go through shared memory.
+    Loads run ahead in `spare_registers`. `staged` has the accessors that use shared memory.
     """
 
     output: Output
@@ -96,14 +96,14 @@ class Sink:
     columns: ColumnStates
     spare_registers: int
     group: Int = 0
-    staged: Mapping[int, Port] = field(default_factory=dict)
+    staged: Mapping[int, Accessor] = field(default_factory=dict)
     exchange: Exchange | None = None
 
     def __post_init__(self) -> None:
         program = self.output.problem.epilogue
         self._stages = [*_stages(program.along), *_stages(program.after)]
         self._buffers: dict[int, _Registers] = {}
-        self._ports: dict[int, dict[int, Port]] = {}  # by the identity of their sweep
+        self._accessors: dict[int, dict[int, Accessor]] = {}  # by the identity of their sweep
 
     def prefetch(self) -> None:
         """Start the first loads, so that they arrive during the main loop."""
@@ -112,17 +112,17 @@ class Sink:
     def _prefetch(self, sweeps: Sequence[Sweep]) -> None:
         for sweep in sweeps:
             for number in sweep.views("load") if sweep.width is None else ():
-                self._port(sweep, number, self.fragments).prefetch()
+                self._accessor(sweep, number, self.fragments).prefetch()
 
     def take(self, planes: Sequence[Source]) -> None:
-        offsets, stretch = self.fragments.offsets, self.output.stretch
-        each = len(offsets) if stretch is None else max(stretch // offsets.step, 1)
+        offsets, split_columns = self.fragments.offsets, self.output.split_columns
+        each = len(offsets) if split_columns is None else max(split_columns // offsets.step, 1)
         for first in range(0, len(offsets), each):
             columns = range(len(offsets))[first : first + each]
             for (sweeps, reductions), later in zip_longest(self._stages, self._stages[1:]):
                 totals = self._run(sweeps, reductions, planes, columns)
-                if later and stretch is None:  # their loads arrive while the rows are merged
-                    self.fragments = self.fragments.afresh()
+                if later and split_columns is None:  # their loads arrive while the rows are merged
+                    self.fragments = self.fragments.opaque_copy()
                     self._prefetch(later[0])
                 for reduction, own in zip(reductions, totals, strict=True):
                     self._finish(reduction, own)
@@ -146,12 +146,12 @@ class Sink:
         totals: dict[tuple[Reduction, int], Value] = {}
         for j in columns if wide or reductions else ():
             for i in rows:
-                sums = partial(_accumulators, planes, i, j)
+                acc = partial(_accumulators, planes, i, j)
                 for epilogue in epilogues[i]:
-                    epilogue.finish(Fragment(j, fragments.lanes, None, sums))
+                    epilogue.finish(Fragment(j, fragments.lanes, None, acc))
                 for reduction in reductions:
                     (source,), kind = reduction.inputs, reduction.kind
-                    value = sums(source) if source < len(planes) else self._buffers[source][i, j]
+                    value = acc(source) if source < len(planes) else self._buffers[source][i, j]
                     value = self._existing(value, j, kind)
                     earlier = totals.get((reduction, i))
                     totals[reduction, i] = (
@@ -160,46 +160,47 @@ class Sink:
         return [[totals[reduction, i] for i in rows] for reduction in reductions]
 
     def _existing(self, value: Value, j: int, kind: str) -> Value:
-        lanes, neutral = range(self.fragments.lanes), _neutral(kind, value.type.scalar)
+        lanes, identity = range(self.fragments.lanes), _identity(kind, value.type.scalar)
         return ir.join(
-            [ir.select(self.fragments.has_column(j, x), value[x], neutral) for x in lanes]
+            [ir.select(self.fragments.has_column(j, x), value[x], identity) for x in lanes]
         )
 
     def _finish(self, reduction: Reduction, totals: list[Value]) -> None:
         """Every thread that has a part of a row gets its state."""
         merge = partial(_merge, reduction.kind)
         own = (reduce(merge, (x[lane] for lane in range(x.type.lanes))) for x in totals)
-        merged = [warps.combined(x, merge, self.tile.along_a_row) for x in own]
+        merged = [warps.all_reduce(x, merge, self.tile.along_a_row) for x in own]
         state = self._buffers[reduction.fields[0]] = _Registers(is_uniform=True)
         for i, value in enumerate(self.exchange(merged, merge) if self.exchange else merged):
             (state[i, 0],) = REDUCERS[reduction.kind].of_value(value, 0)
 
     def _once_for_each_row(self, j: int) -> Fragments:
-        """One value for each stretch of a row. The thread with its first column stores it."""
-        fragments, stretch = self.fragments, self.output.stretch
+        """One value for each split of a row. The thread with its first column stores it."""
+        fragments, split_columns = self.fragments, self.output.split_columns
         column = fragments.left + fragments.offsets[j]
-        number = column // stretch if stretch else ir.constant(0, I64)
-        is_first = (column == number * (stretch or 0)) & fragments.has_column(j)
+        number = column // split_columns if split_columns else ir.constant(0, I64)
+        is_first = (column == number * (split_columns or 0)) & fragments.has_column(j)
         has_row = [exists & is_first for exists in fragments.has_row]
         return Fragments(fragments.rows, has_row, number, range(1), 1, ir.constant(1, I32))
 
     def _epilogue(self, sweep: Sweep, fragments: Fragments, i: int) -> Epilogue:
-        if sweep.width is not None and not i:  # each stretch has places of its own
-            self._ports.pop(id(sweep), None)
+        if sweep.width is not None and not i:  # each split has places of its own
+            self._accessors.pop(id(sweep), None)
         used = sweep.views("load", "total", "store")
-        rows = {number: _Row(self._port(sweep, number, fragments), i) for number in used}
-        return Epilogue(sweep.instructions, rows, _Down(self.columns, fragments.has_row[i]))
+        rows = {number: _Row(self._accessor(sweep, number, fragments), i) for number in used}
+        reducer = _ColumnReducer(self.columns, fragments.has_row[i])
+        return Epilogue(sweep.instructions, rows, reducer)
 
-    def _port(self, sweep: Sweep, number: int, fragments: Fragments) -> Port:
-        problem, ports = self.output.problem, self._ports.setdefault(id(sweep), {})
+    def _accessor(self, sweep: Sweep, number: int, fragments: Fragments) -> Accessor:
+        problem, accessors = self.output.problem, self._accessors.setdefault(id(sweep), {})
         if number >= len(problem.views):
             buffer = problem.epilogue.windows[number - len(problem.views)].buffer
             return self._buffers.setdefault(buffer, _Registers())
-        if number not in ports:
-            ports[number] = self.staged.get(number) or self._direct(sweep, number, fragments)
-        return ports[number]
+        if number not in accessors:
+            accessors[number] = self.staged.get(number) or self._direct(sweep, number, fragments)
+        return accessors[number]
 
-    def _direct(self, sweep: Sweep, number: int, fragments: Fragments) -> Port:
+    def _direct(self, sweep: Sweep, number: int, fragments: Fragments) -> Accessor:
         output = self.output
         view, access = output.problem.views[number], output.accesses[number]
         if access == "by value":
@@ -212,7 +213,7 @@ class Sink:
         )
 
 
-class _Registers(dict[tuple[int, int], Value], Port):
+class _Registers(dict[tuple[int, int], Value], Accessor):
     """One of the program's buffers: a value for each fragment, or one for each row."""
 
     def __init__(self, is_uniform: bool = False) -> None:
@@ -227,31 +228,31 @@ class _Registers(dict[tuple[int, int], Value], Port):
 
 @dataclass(frozen=True)
 class _Row:
-    """A port as `Epilogue` sees it from row `i`. What it calls a column is a fragment's `j`."""
+    """An accessor as `Epilogue` sees it from row `i`. Its columns are the fragments' `j`."""
 
-    port: Port
+    accessor: Accessor
     i: int
 
     @property
     def has_uniform_rows(self) -> bool:
-        return self.port.has_uniform_rows
+        return self.accessor.has_uniform_rows
 
     def read(self, type: Type, row: Int, column: Int, count: Int | None = None) -> Value:
-        return self.port.read(type, self.i, _known(column))
+        return self.accessor.read(type, self.i, _known(column))
 
     def total(self, slices: Int, stride: Int, column: Int, lanes: int, count: Int | None) -> Value:
-        return self.port.total(slices, stride, self.i, _known(column))
+        return self.accessor.total(slices, stride, self.i, _known(column))
 
     def store(self, row: Int, column: Int, value: Value, count: Int | None = None) -> None:
-        self.port.write(self.i, _known(column), value)
+        self.accessor.write(self.i, _known(column), value)
 
     def store_pairs(self, column: Int, real: Value, imag: Value, count: Int | None) -> None:
         for plane, value in enumerate((real, imag)):
-            self.port.write(self.i, _known(column), value, plane)
+            self.accessor.write(self.i, _known(column), value, plane)
 
 
 @dataclass(frozen=True)
-class _Down:
+class _ColumnReducer:
     states: ColumnStates
     has_row: Value
 
@@ -285,12 +286,12 @@ def _known(column: Int) -> int:
 
 
 def _merge(kind: str, x: Value, y: Value) -> Value:
-    """In the values' own type. A stretch is short, so only its state needs to be wider."""
+    """In the values' own type. A split is short, so only its state needs to be wider."""
     return operators.apply(_MERGES[kind], x, y)
 
 
-def _neutral(kind: str, type: Type) -> Value:
-    """What changes no reduction of this kind."""
+def _identity(kind: str, type: Type) -> Value:
+    """The identity element of this kind of reduction."""
     lowest = -math.inf if type.is_float else -(type.kind == "i") << (type.bits - 1)
     highest = math.inf if type.is_float else lowest - 1
     return ir.constant({"sum": 0, "prod": 1, "max": lowest, "min": highest}[kind], type)

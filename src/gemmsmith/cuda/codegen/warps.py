@@ -35,7 +35,7 @@ def block_count() -> Value:
 
 
 def quad_place() -> tuple[Value, Value]:
-    """Which four of its warp a thread is among, and which of those. Fragments are laid out so."""
+    """The number of this thread's group of four lanes, and its number in that group."""
     return lane_number() >> 2, lane_number() & 3
 
 
@@ -48,23 +48,23 @@ def barrier() -> None:
     gpu.instruction("bar.sync", "0")
 
 
-def meet() -> None:
+def sync_warp() -> None:
     """A barrier for the lanes of one warp."""
     gpu.instruction("bar.warp.sync", "-1")
 
 
 def follow_previous_kernel() -> None:
-    """Wait until its writes can be read. Global memory must not be touched before this."""
+    """Wait until its writes are visible. Global memory must not be touched before this."""
     gpu.instruction("griddepcontrol.wait")
 
 
 def let_next_kernel_start(guard: Value) -> None:
-    """Once every block has said so, or ended. It then waits in `follow_previous_kernel`."""
+    """The next one starts once every block has called this or ended, and then waits for our end."""
     gpu.instruction("griddepcontrol.launch_dependents", guard=guard)
 
 
 def shuffled(x: Value, mode: str, lane: Int) -> Value:
-    """Another lane's `x`: at "idx" `lane`, that many "up", or at this one's number "bfly" it."""
+    """Another lane's `x`, by `shfl.sync` in the mode "idx", "up" or "bfly"."""
     if x.type.bits == 64:
         return ir.join([shuffled(x.view(U32)[i], mode, lane) for i in (0, 1)]).view(x.type)
     bits = x.view(x.type.unsigned)
@@ -74,13 +74,13 @@ def shuffled(x: Value, mode: str, lane: Int) -> Value:
     return moved.to(bits.type).view(x.type)
 
 
-def combined(x: Value, merge: Callable[[Value, Value], Value], distances: Iterable[int]) -> Value:
-    """One value from those of the lanes whose numbers differ in these bits. All of them get it."""
+def all_reduce(x: Value, merge: Callable[[Value, Value], Value], distances: Iterable[int]) -> Value:
+    """Merge the values of the lanes whose numbers differ in these bits. All get the result."""
     for distance in distances:
         x = merge(x, shuffled(x, "bfly", distance))
     return x
 
 
-def afresh(value: Value) -> Value:
-    """The same, though ptxas cannot tell. It would keep what it derives from it, and spill that."""
+def opaque_copy(value: Value) -> Value:
+    """A copy that ptxas cannot see through, so it recomputes what it would keep live and spill."""
     return shuffled(value, "idx", lane_number())

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gemmsmith.cuda.codegen.ampere.atoms import Atom, TensorAtom, atom_for
-from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, Multiplying
-from gemmsmith.cuda.codegen.ampere.loaders import Loading
+from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, TermConfig
+from gemmsmith.cuda.codegen.ampere.loaders import LoadConfig
 from gemmsmith.cuda.codegen.ampere.stages import StageLayout
 from gemmsmith.cuda.codegen.fragments import WarpTile
 from gemmsmith.cuda.codegen.warps import WARP
@@ -22,17 +22,17 @@ from gemmsmith.kernel.views import View
 from gemmsmith.kernel.work import Grid
 
 STAGES = 3
-"""Of the large tile, they fill the 48 KiB that a block can have without asking."""
+"""With the large tile, these fill the 48 KiB that a block can have without asking."""
 
 _SMALL, _LARGE = BlockTile(WarpTile(32, 32), 2, 2), BlockTile(WarpTile(64, 32), 2, 4)
 _REDUCING = BlockTile(WarpTile(16, 64, lanes=8, across=8), down=2, across=2, repeats=4)
 
-# A warp's part of the tile is one stretch of every reduction, so no warp waits for another.
+# A warp's part of the tile is one split of every reduction, so no warp waits for another.
 WITH_PRODUCTS = _SMALL.warp.rows, _SMALL.warp.columns
 STREAMING = _REDUCING.warp.rows * _REDUCING.repeats, _REDUCING.warp.columns
 
 _LONG_PROGRAM = 48
-"""Of more instructions, an element-wise kernel has only one copy, to keep its compile short."""
+"""An element-wise kernel with more instructions is not unrolled, to keep its compile short."""
 
 
 def plan(
@@ -49,19 +49,19 @@ def plan(
 
     def loading(
         view: View, rows: int, depth: int, size: int, format: Format, atom: Atom
-    ) -> Loading:
+    ) -> LoadConfig:
         is_along_k = view.column_stride == view.itemsize or not atom.can_transpose
         lines, count = (view, rows) if is_along_k else (view.T, depth)
         alignment = math.gcd(buffers.alignment(lines, count), unit * view.itemsize * is_along_k)
         layout = StageLayout(size, format.itemsize, is_along_k)
         if view.format is format and not view.scales and alignment >= max(view.itemsize, 4):
-            return Loading(layout, format, alignment // view.itemsize, "cyclic", "asynchronous")
+            return LoadConfig(layout, format, alignment // view.itemsize, "cyclic", "asynchronous")
         is_transposed = abs(lines.row_stride) < abs(lines.column_stride)
         vector = max(4 // format.itemsize, 1)
-        return Loading(layout, format, vector, "strided" if is_transposed else "cyclic", "plain")
+        return LoadConfig(layout, format, vector, "strided" if is_transposed else "cyclic", "plain")
 
     terms = tuple(
-        Multiplying(
+        TermConfig(
             atom,
             loading(a, problem.rows, depth, tile.rows, atom.a, atom),
             loading(b.T, problem.columns, depth, tile.columns, atom.b, atom),

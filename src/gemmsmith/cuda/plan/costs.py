@@ -38,7 +38,7 @@ _MEMORY_BYTES_PER_NS = 3110
 _REREAD_MISSES = 0.07
 """The share of an operand that has left L2 when another tile wants it."""
 
-# What bounds a stage: the tensor cores, for each sum; `wgmma` reading a line of shared memory;
+# What bounds a stage: the tensor cores, for each element; `wgmma` reading a line of shared memory;
 # TMA loading a line, or taking one from another block; and the round trip through the barriers.
 _SUM, _READ_LINE, _LOAD_LINE, _RECEIVE_LINE, _LEAST_STAGE = 0.0165, 0.63, 0.9, 1.32, 88
 _STRADDLING = 2.13

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from gemmsmith.cuda.codegen.accessors import Access
 from gemmsmith.cuda.codegen.hopper import wgmma
 from gemmsmith.cuda.codegen.hopper.config import (
     ITEMSIZE,
     LINE_BYTES,
     STAGE_DEPTH,
     WARP_ROWS,
-    Divisor,
+    FastDivmod,
     HopperConfig,
     Mapped,
     Pass,
-    SharedPlan,
+    SharedStorage,
     StagedOperand,
+    TileOrder,
     Tiling,
-    Walk,
 )
-from gemmsmith.cuda.codegen.ports import Access
 from gemmsmith.cuda.launches import SHARED_BYTES, TensorMap
 from gemmsmith.cuda.plan import ampere, costs
 from gemmsmith.cuda.plan.costs import Workload
@@ -34,10 +34,10 @@ from gemmsmith.kernel.views import View
 
 _MOST_STAGES = 16
 _ENOUGH_STAGES = 4
-"""Patches get more than the least room only while so many stages remain."""
-_MOST_PATCHED_VIEWS = 4
-_MOST_PATCHES = 4
-_RIVALS_SHOWN = 3
+"""Subtiles get more than the least room only while so many stages remain."""
+_MOST_STAGED_VIEWS = 4
+_MOST_SUBTILES = 4
+_ALTERNATIVES_SHOWN = 3
 
 _RESIDENT_BYTES = 16 << 20
 """An operand of this size stays in L2 while the other streams by."""
@@ -45,7 +45,7 @@ _BAND_ROWS = 2048
 
 
 class Choice(NamedTuple):
-    """Transposed, it computes B'A', which puts a weight on the 64-row side of `wgmma`."""
+    """Transposed, the kernel computes B'A', which puts a weight on the 64-row side of `wgmma`."""
 
     tiling: Tiling
     is_transposed: bool
@@ -108,37 +108,37 @@ class Planner:
     def plan(self, tuned: Choice | None = None) -> KernelPlan:
         ranked = self.ranked()
         least, choice = next((x for x in ranked if x[1] == tuned), ranked[0])
-        rivals = [(str(x), seconds / least) for seconds, x in ranked if x != choice]
+        alternatives = [(str(x), seconds / least) for seconds, x in ranked if x != choice]
         alone = choice._replace(tiling=choice.tiling._replace(cluster=(1, 1)))
         has_fallback = alone != choice and not self._holds_whole_rows
         return self.kernel(choice)._replace(
             fallback=self.kernel(alone) if has_fallback else None,
-            rivals=tuple(rivals[:_RIVALS_SHOWN]),
+            alternatives=tuple(alternatives[:_ALTERNATIVES_SHOWN]),
             is_tuned=choice == tuned,
         )
 
     def kernel(self, choice: Choice) -> KernelPlan:
-        problem, tiling, maps = (
-            self._oriented(choice.is_transposed),
-            choice.tiling,
-            list[TensorMap](),
-        )
+        problem, tiling = self._oriented(choice.is_transposed), choice.tiling
+        maps: list[TensorMap] = []
         passes = tuple(self._passes(problem, tiling, maps))
-        accesses = self._accesses(problem, tiling.patch_columns)
-        box = tiling.patch_columns, WARP_ROWS
+        accesses = self._accesses(problem, tiling.subtile_columns)
+        box = tiling.subtile_columns, WARP_ROWS
         mapped: list[Mapped | None] = [
             Lines(view, problem.shape).mapped(box, maps) if access == "TMA" else None
             for view, access in zip(problem.views, accesses, strict=True)
         ]
-        walk, shared = self._walk(problem, tiling), self._shared(problem, tiling, passes, accesses)
+        order, shared = (
+            self._order(problem, tiling),
+            self._shared(problem, tiling, passes, accesses),
+        )
         # The fewest clusters that take no more waves. Idle ones leave power and L2 to the rest.
-        waves = -(-walk.tiles // self._target.room_for(tiling.cluster_size))
-        blocks = -(-walk.tiles // waves) * tiling.cluster_size
+        waves = -(-order.tiles // self._target.room_for(tiling.cluster_size))
+        blocks = -(-order.tiles // waves) * tiling.cluster_size
         config = HopperConfig(
-            *(self._target.architecture, problem.for_any_size(), tiling, passes, walk, shared),
+            *(self._target.architecture, problem.for_any_size(), tiling, passes, order, shared),
             accesses=accesses,
             mapped=tuple(mapped),
-            stretch=problem.splits.columns if problem.reduces else None,
+            split_columns=problem.splits.columns if problem.reduces else None,
             # Otherwise the next kernel's blocks would all crowd onto the idle multiprocessors.
             overlaps_next=Runtime(
                 4 * blocks > 3 * self._target.room_for(1) and not self._slice_depth
@@ -201,24 +201,24 @@ class Planner:
             right = tuple(staged(b, problem.columns, depth, tiling.columns, down) for b in bs)
             yield Pass(a.format, left, right, tuple(planes), Runtime(-(-depth // STAGE_DEPTH)))
 
-    def _accesses(self, problem: Problem, patch_columns: int) -> tuple[Access, ...]:
-        """Matrices of 16-bit values go through patches. Wider values fill sectors as they are."""
+    def _accesses(self, problem: Problem, subtile_columns: int) -> tuple[Access, ...]:
+        """Matrices of 16-bit values go through subtiles. Wider ones fill sectors as they are."""
         buffers, stored = self._buffers, stored_views(problem)
         accesses = [buffers.direct_access(view, problem, lanes=2) for view in problem.views]
         wide = [sweep for sweep in problem.epilogue.sweeps if sweep.width is None]
         numbers = [number for op in ("store", "load") for x in wide for number in x.views(op)]
-        patched = 0
+        staged = 0
         for number in dict.fromkeys(x for x in numbers if x < len(accesses)):
             view = problem.views[number]
             is_plain = view.itemsize == ITEMSIZE and not view.scales and view.block == (1, 1)
             is_matrix = view.column_stride == ITEMSIZE and view.row_stride and problem.rows > 1
-            if not (is_plain and is_matrix and patch_columns >= 16 and problem.columns > 1):
+            if not (is_plain and is_matrix and subtile_columns >= 16 and problem.columns > 1):
                 continue
             # TMA writes whole groups of 16 bytes, even at the end of a line.
             spills_over = number in stored and problem.columns * ITEMSIZE % ALIGNED
             fits = Lines(view, problem.shape).fit_tma(buffers) and not spills_over
-            if (fits or number in stored) and patched < _MOST_PATCHED_VIEWS:
-                accesses[number], patched = "TMA" if fits else "shared memory", patched + 1
+            if (fits or number in stored) and staged < _MOST_STAGED_VIEWS:
+                accesses[number], staged = "TMA" if fits else "shared memory", staged + 1
         return tuple(accesses)
 
     def _shared(
@@ -227,28 +227,28 @@ class Planner:
         tiling: Tiling,
         passes: tuple[Pass, ...],
         accesses: tuple[Access, ...],
-    ) -> SharedPlan:
-        """Two patches for each view if there is room, then stages, and then more patches."""
-        patched = {i for i, access in enumerate(accesses) if access in ("TMA", "shared memory")}
-        outputs = len(patched & stored_views(problem))
-        letters = 2 * tiling.cluster_size * (self._holds_whole_rows and tiling.cluster_size > 1)
-        plan = SharedPlan(
+    ) -> SharedStorage:
+        """Two subtiles for each view if there is room, then stages, and then more subtiles."""
+        staged = {i for i, access in enumerate(accesses) if access in ("TMA", "shared memory")}
+        outputs = len(staged & stored_views(problem))
+        messages = 2 * tiling.cluster_size * (self._holds_whole_rows and tiling.cluster_size > 1)
+        plan = SharedStorage(
             stages=2,
             stage_bytes=max(x.nbytes for x in passes),
             warps=4 * tiling.consumers,
-            patch_bytes=tiling.patch_bytes,
-            output_patches=outputs,
-            inputs=len(patched) - outputs,
-            input_patches=1,
-            letters=letters,
+            subtile_bytes=tiling.subtile_bytes,
+            output_subtiles=outputs,
+            inputs=len(staged) - outputs,
+            input_subtiles=1,
+            messages=messages,
         )
         for name, most in (
             ("stages", _ENOUGH_STAGES),
-            ("input_patches", 2),
-            ("output_patches", 2 * outputs),
+            ("input_subtiles", 2),
+            ("output_subtiles", 2 * outputs),
             ("stages", _MOST_STAGES),
-            ("input_patches", _MOST_PATCHES),
-            ("output_patches", _MOST_PATCHES * outputs),
+            ("input_subtiles", _MOST_SUBTILES),
+            ("output_subtiles", _MOST_SUBTILES * outputs),
         ):
             while getattr(plan, name) < most:
                 larger = plan._replace(**{name: getattr(plan, name) + 1})
@@ -257,7 +257,7 @@ class Planner:
                 plan = larger
         return plan
 
-    def _walk(self, problem: Problem, tiling: Tiling) -> Walk:
+    def _order(self, problem: Problem, tiling: Tiling) -> TileOrder:
         """Along the rows if B stays in L2, and down the columns if A does."""
         height, width = tiling.rows * tiling.cluster[0], tiling.columns * tiling.cluster[1]
         down, across = -(-problem.rows // height), -(-problem.columns // width)
@@ -266,13 +266,13 @@ class Planner:
             band = 1
         else:
             band = min(max(_BAND_ROWS, _RESIDENT_BYTES // line) // height, down)
-        return Walk(
+        return TileOrder(
             Runtime(problem.matrices * down * across),
-            tuple(map(Divisor.of, problem.shape[1:-2])),
-            each=Divisor.of(down * across),
-            band=Divisor.of(band * across),
-            height=Divisor.of(band),
-            last_height=Divisor.of(down % band or band),
+            tuple(map(FastDivmod.of, problem.shape[1:-2])),
+            each=FastDivmod.of(down * across),
+            band=FastDivmod.of(band * across),
+            height=FastDivmod.of(band),
+            last_height=FastDivmod.of(down % band or band),
             whole_bands=Runtime(down // band),
             across=Runtime(across),
             slice_depth=Runtime(self._slice_depth) if self._slice_depth else None,

@@ -6,14 +6,14 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gemmsmith.cuda.codegen.accessors import Access
 from gemmsmith.cuda.codegen.kernels import KernelConfig
-from gemmsmith.cuda.codegen.ports import Access
 from gemmsmith.cuda.launches import TensorMap
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
 
 ALIGNED = 16
-"""No access cares about more."""
+"""The greatest alignment that any access needs."""
 
 
 class Scratch(NamedTuple):
@@ -23,7 +23,7 @@ class Scratch(NamedTuple):
 
 @dataclass
 class Buffers:
-    """How far past a multiple of `ALIGNED` each starts. The `scratch` that planners add is last.
+    """Each buffer's address modulo `ALIGNED`. The `scratch` that planners add comes last.
 
     Those `by_value` hold one number from the host.
     """
@@ -38,7 +38,7 @@ class Buffers:
         return len(self.remainders) - 1
 
     def alignment(self, view: View, rows: int) -> int:
-        """Of the start of every row. It is 1 unless the rows are contiguous."""
+        """The alignment that the start of every row has, or 1 if rows are not contiguous."""
         steps = [self.remainders[view.buffer] + view.offset, *view.strides[:-2], view.group_stride]
         if not (windows := view.windows):
             is_contiguous = view.column_stride == view.itemsize
@@ -61,7 +61,7 @@ class Buffers:
 class KernelPlan(NamedTuple):
     """One launch. If the device cannot schedule its clusters, its `fallback` runs instead.
 
-    `rivals` names the candidates that lost, with their estimated time over this one's.
+    `alternatives` names the candidates that lost, with their estimated time over this one's.
     """
 
     config: KernelConfig
@@ -72,7 +72,7 @@ class KernelPlan(NamedTuple):
     cluster_size: int = 1
     maps: tuple[TensorMap, ...] = ()
     fallback: KernelPlan | None = None
-    rivals: tuple[tuple[str, float], ...] = ()
+    alternatives: tuple[tuple[str, float], ...] = ()
     is_tuned: bool = False
 
 

@@ -18,7 +18,7 @@ from gemmsmith.cuda.targets import Target
 
 
 class Simulator(Device):
-    """Everything is done at once, so streams mean nothing to it."""
+    """A device that does everything at once, so it ignores streams."""
 
     def __init__(self, target: Target) -> None:
         self.name, self.ordinal, self.target = "cuda-sim", 0, target

@@ -96,7 +96,7 @@ def _compare(flags: Sequence[str], x: Array, y: Array, *other: Array) -> Any:
 
 
 def _convert(flags: Sequence[str], x: Array) -> Any:
-    """From a float to an integer it saturates, and NaN gives 0."""
+    """A float saturates on its way to an integer, and NaN gives 0."""
     target = next(dtype for dtype in map(dtype_of, flags) if dtype is not None)
     if flags[0] not in _ROUNDINGS:
         return x.astype(target)
@@ -152,7 +152,7 @@ def _extreme(flags: Sequence[str], x: Array, y: Array, name: str) -> Any:
 
 
 def _special(flags: Sequence[str], x: Array, function: Callable[..., Any]) -> Any:
-    """It is as good as NumPy's, even if it says that it is approximate."""
+    """As accurate as NumPy's function, even for the `approx` instructions."""
 
     def flushed(values: Array) -> Any:
         is_lost = "ftz" in flags and abs(values) < np.finfo(values.dtype).smallest_normal

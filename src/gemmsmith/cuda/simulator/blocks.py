@@ -1,6 +1,6 @@
 """Runs one cluster of blocks. Each goes on until all its threads wait, and then the next does.
 
-Within a block, threads that branch apart take turns, hindmost first, until they meet again.
+Within a block, threads that branch apart take turns, furthest behind first, until they meet again.
 """
 
 from __future__ import annotations
@@ -117,12 +117,8 @@ class Block:
         cluster: Sequence[Block],
         barriers: Sequence[Mbarriers],
     ) -> None:
-        kernel, self._program, self._number, self._cluster = (
-            program.kernel,
-            program,
-            number,
-            cluster,
-        )
+        self._program, self._number, self._cluster = program, number, cluster
+        kernel = program.kernel
         given = {name: x % (1 << 64) for name, x in zip(kernel.parameters, words, strict=True)}
         sizes = {"%ctaid.x": number, "%nctaid.x": launch.blocks, "%ntid.x": launch.threads}
         self.registers = Registers(launch.threads, kernel.names | given | sizes)
@@ -136,7 +132,7 @@ class Block:
         self._polls = self._arrivals = 0
 
     def run(self) -> bool:
-        """Until all its threads wait or have ended. Tells if any has moved."""
+        """Run until all threads wait or have ended. Tells if any has moved."""
         has_moved = False
         while found := self._next():
             self._advance(*found)

@@ -58,16 +58,18 @@ def stmatrix(statement: Statement, registers: Registers, shared: SharedMemory) -
 
 def mma(statement: Statement, registers: Registers) -> None:
     """A 16 x K matrix by a K x 8 one. The sum is rounded once."""
-    (results, a, b, c), (*_, sums, a_type, b_type, _) = statement.operands, statement.opcode
-    if not statement.opcode[3].startswith("m16n8") or sums not in ("f32", "s32"):
+    (results, a, b, c), (*_, accumulator, a_type, b_type, _) = statement.operands, statement.opcode
+    if not statement.opcode[3].startswith("m16n8") or accumulator not in ("f32", "s32"):
         raise SimulationError(f"the simulator does not know `{statement.text}`")
     left = _operand(registers, list(a), a_type, 16)
     right = _operand(registers, list(b), b_type, 8)
-    product, dtype = np.einsum("wmk,wnk->wmn", left, right), np.dtype(dtype_of(sums))
+    product, dtype = np.einsum("wmk,wnk->wmn", left, right), np.dtype(dtype_of(accumulator))
     for i, (result, addend) in enumerate(zip(results, c, strict=True)):
         own = product[:, _GROUP + 8 * (i >> 1), 2 * _IN_GROUP + (i & 1)].ravel()
         total = own + registers.read(addend, dtype)
-        registers.write(result, (total if sums == "f32" else total.astype(np.int64)).astype(dtype))
+        registers.write(
+            result, (total if accumulator == "f32" else total.astype(np.int64)).astype(dtype)
+        )
 
 
 def _operand(registers: Registers, names: list[str], type: str, rows: int) -> Array:

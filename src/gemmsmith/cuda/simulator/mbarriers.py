@@ -53,7 +53,7 @@ class Mbarrier:
 
 
 class Mbarriers:
-    """Those of one block. `cluster` has each block's, by rank. Public methods are instructions."""
+    """One block's mbarriers. `cluster` has each block's. Public methods are instructions."""
 
     def __init__(
         self, registers: Registers, shared: SharedMemory, cluster: Sequence[Mbarriers]
@@ -126,7 +126,7 @@ class Mbarriers:
         check_alignment(addresses := registers.address(place, is_short=True), rows.shape[1])
         barriers = registers.address(barrier, is_short=True).tolist()
         for address, row, counted_at in zip(addresses.tolist(), rows, barriers, strict=True):
-            (block, offset), (home, counter) = self.owner(address), self.owner(counted_at)
-            if home is not block:
+            (block, offset), (barriers_block, counter) = self.owner(address), self.owner(counted_at)
+            if barriers_block is not block:
                 raise SimulationError("an asynchronous store counts at another block's mbarrier")
             block.send(offset + np.arange(row.size), row, counter, None)

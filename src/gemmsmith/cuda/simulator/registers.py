@@ -77,7 +77,7 @@ class Registers:
         return np.stack([self.read(x, dtype_of(type)) for x in several(operand)], 1).view(np.uint8)
 
     def address(self, operand: Operand, is_short: bool = False) -> Array:
-        """Of `[base+offset]`. Those of shared memory are short."""
+        """The value of `[base+offset]`. Addresses of shared memory are short."""
         base, _, offset = str(operand).strip("[]").partition("+")
         addresses = self.read(base, np.uint64) + np.uint64(_literal(offset or "0") or 0)
         return np.asarray(addresses & np.uint64(0xFFFFFFFF) if is_short else addresses)

@@ -47,14 +47,14 @@ class _Box(NamedTuple):
     ends_unevenly: bool
 
     def places(self, start: int) -> Array:
-        """In shared memory."""
+        """Where the box's bytes lie in shared memory."""
         line_bytes = self.is_inside.shape[1]
         check_alignment(np.array([start]), 8 * line_bytes)
         return swizzled(start + np.arange(self.is_inside.size), line_bytes)
 
 
 class Tma:
-    """One block's. Each thread's stores hold their shared memory until it waits for their group."""
+    """One block's TMA. A store holds its shared memory until its thread waits for its group."""
 
     def __init__(self, registers: Registers, memory: GlobalMemory, barriers: Mbarriers) -> None:
         self._registers, self._memory, self._barriers = registers, memory, barriers

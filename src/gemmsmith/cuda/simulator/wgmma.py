@@ -59,12 +59,12 @@ class TensorCores:
 
     def _multiply(self, statement: Statement, group: int) -> _Product:
         """The sum is rounded once."""
-        registers, (*_, shape, sums, type, other) = self._registers, statement.opcode
+        registers, (*_, shape, accumulator, type, other) = self._registers, statement.opcode
         names, a, b, adds, *flags = statement.operands
         found = re.fullmatch(r"m64n(\d+)k16", shape)
         if (
             not found
-            or sums != "f32"
+            or accumulator != "f32"
             or type != other
             or isinstance(a, list)
             or flags[:2] != ["1"] * 2

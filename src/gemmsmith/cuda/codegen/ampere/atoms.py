@@ -1,6 +1,6 @@
-"""How a warp multiplies a stage: on tensor cores, or with one multiply-add for each sum.
+"""How a warp multiplies a stage: on tensor cores, or with one multiply-add for each element.
 
-Either way, of each 16 x 8 sums a thread holds rows g and g + 8 and columns 2t and 2t + 1, where
+Either way, of each 16 x 8 results a thread holds rows g and g + 8 and columns 2t and 2t + 1, where
 (g, t) is its `quad_place`.
 """
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen.ampere.stages import StageLayout
-from gemmsmith.cuda.codegen.warps import WARP, quad_place, thread_number
+from gemmsmith.cuda.codegen.warps import lane_number, quad_place
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.graph.dtypes import FLOAT32, INT32, DType
 from gemmsmith.ir import F32, I32, U32, Type, Value, Variable, gpu
@@ -32,7 +32,7 @@ _NAMES = {
 }
 
 
-class Staged(NamedTuple):
+class StagedTile(NamedTuple):
     """A warp's part of an operand in shared memory, from its `first` row or column on."""
 
     base: Value
@@ -65,14 +65,14 @@ class Atom:
 
     @property
     def period(self) -> int:
-        """After so many stages its sums are to be promoted, or never if this is 0."""
+        """After so many stages the accumulators are added to a running total. 0 for never."""
         return 16 if self.accumulator == F32 else 0
 
-    def multiply(self, a: Staged, b: Staged, accumulator: Accumulator) -> None:
+    def multiply(self, a: StagedTile, b: StagedTile, accumulator: Accumulator) -> None:
         g, t = quad_place()
         with ir.loop(a.layout.depth) as step:
 
-            def element(staged: Staged, row: Value) -> Value:
+            def element(staged: StagedTile, row: Value) -> Value:
                 return gpu.in_shared(staged.address(row, step.to(I32))).load(self.accumulator)
 
             columns = [
@@ -87,7 +87,7 @@ class Atom:
 
 @dataclass(frozen=True)
 class TensorAtom(Atom):
-    """`mma.sync` of 16 x 8 sums, over 32 bytes of K."""
+    """`mma.sync` of a 16 x 8 tile, over 32 bytes of K."""
 
     @property
     def depth(self) -> int:
@@ -95,13 +95,8 @@ class TensorAtom(Atom):
 
     @property
     def name(self) -> str:
-        sums, operands = (
-            "s32" if self.a.whole else "f32",
-            [_NAMES[x.name] for x in (self.a, self.b)],
-        )
-        return ".".join(
-            ["mma.sync.aligned", f"m16n8k{self.depth}", "row.col", sums, *operands, sums]
-        )
+        acc, a, b = "s32" if self.a.whole else "f32", _NAMES[self.a.name], _NAMES[self.b.name]
+        return f"mma.sync.aligned.m16n8k{self.depth}.row.col.{acc}.{a}.{b}.{acc}"
 
     @property
     def accumulator(self) -> Type:
@@ -115,7 +110,7 @@ class TensorAtom(Atom):
     def period(self) -> int:
         return 0
 
-    def multiply(self, a: Staged, b: Staged, accumulator: Accumulator) -> None:
+    def multiply(self, a: StagedTile, b: StagedTile, accumulator: Accumulator) -> None:
         for k in range(0, a.layout.depth, self.depth):
             squares = [
                 self._fragment(b, first, k) for first in range(0, 8 * len(accumulator[0]), 16)
@@ -129,13 +124,13 @@ class TensorAtom(Atom):
                     for total, value in zip(totals, added, strict=True):
                         total.value = value
 
-    def multiply_add(self, a: list[Value], b: list[Value], sums: list[Value]) -> list[Value]:
+    def multiply_add(self, a: list[Value], b: list[Value], acc: list[Value]) -> list[Value]:
         operands = ", ".join(map(gpu.registers, (4, 4, 2, 4)))
-        return gpu.instruction(self.name, operands, [self.accumulator] * 4, *a, *b, *sums)
+        return gpu.instruction(self.name, operands, [self.accumulator] * 4, *a, *b, *acc)
 
-    def _fragment(self, staged: Staged, first: int, k: int) -> list[Value]:
+    def _fragment(self, staged: StagedTile, first: int, k: int) -> list[Value]:
         """16 rows by `depth`, as four squares: down, then along K. Each lane points at one line."""
-        lane = thread_number() & (WARP - 1)
+        lane = lane_number()
         row, step = first + (lane & 8), k + (lane >> 4) * (self.depth // 2)
         if staged.layout.is_along_k:
             address, transposed = staged.address(row + (lane & 7), step), ""

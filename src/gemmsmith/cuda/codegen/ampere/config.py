@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gemmsmith.cuda.codegen.accessors import Access
 from gemmsmith.cuda.codegen.ampere.atoms import Atom
-from gemmsmith.cuda.codegen.ampere.loaders import Loading
+from gemmsmith.cuda.codegen.ampere.loaders import LoadConfig
 from gemmsmith.cuda.codegen.ampere.stages import STAGE_DEPTH_BYTES
 from gemmsmith.cuda.codegen.fragments import WarpTile
-from gemmsmith.cuda.codegen.ports import Access
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.kernel.problem import Problem
@@ -37,21 +37,21 @@ class BlockTile(NamedTuple):
         return WARP * self.down * self.across
 
 
-class Multiplying(NamedTuple):
+class TermConfig(NamedTuple):
     atom: Atom
-    a: Loading
-    b: Loading
+    a: LoadConfig
+    b: LoadConfig
 
 
 @dataclass(frozen=True)
 class AmpereConfig:
-    """With no `terms`, it has no use for shared memory: it only streams arrays to its epilogue."""
+    """With no `terms`, the kernel only streams arrays to its epilogue, without shared memory."""
 
     architecture: Architecture
     problem: Problem
     grid: Grid
     tile: BlockTile
-    terms: tuple[Multiplying, ...]
+    terms: tuple[TermConfig, ...]
     stages: int
     accesses: tuple[Access, ...]
 

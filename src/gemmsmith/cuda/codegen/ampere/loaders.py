@@ -1,4 +1,4 @@
-"""Fills a stage of shared memory. That is a job, which is divided into tasks among the threads.
+"""Fills a stage of shared memory. The threads divide that into tasks, of one vector each.
 
 A strategy says which thread takes which vector, a mechanism moves one, and a `StageLayout` says
 where it goes. None of the three knows the others.
@@ -18,10 +18,10 @@ from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.patches import Patches
 
 _MOST_TASKS_KEPT = 4
-"""With more, their addresses would crowd the sums out of the registers."""
+"""With more, their addresses would crowd the accumulators out of the registers."""
 
 
-class Loading(NamedTuple):
+class LoadConfig(NamedTuple):
     """A plan for one operand. A task moves `vector` elements, which are neighbours in the stage."""
 
     layout: StageLayout
@@ -50,7 +50,7 @@ def _strided(number: Value, lines: int, vectors: int) -> tuple[Value, Value]:
     return number & (lines - 1), number >> (lines.bit_length() - 1)
 
 
-def _asynchronous(loading: Loading, source: Matrix, count: Value, address: Value) -> None:
+def _asynchronous(loading: LoadConfig, source: Matrix, count: Value, address: Value) -> None:
     """The hardware fills what is not read with zeros."""
     size, itemsize = loading.vector * loading.format.itemsize, loading.format.itemsize
     at, exists = _first_element(source)
@@ -59,7 +59,7 @@ def _asynchronous(loading: Loading, source: Matrix, count: Value, address: Value
     gpu.instruction(opcode, f"[$], [$], {size}, $", (), address, at - ir.null(), read)
 
 
-def _plain(loading: Loading, source: Matrix, count: Value, address: Value) -> None:
+def _plain(loading: LoadConfig, source: Matrix, count: Value, address: Value) -> None:
     """Through registers, so it takes any alignment, and converts or dequantises on the way."""
     elements = []
     for i in range(loading.vector):
@@ -79,17 +79,17 @@ def _first_element(source: Matrix) -> tuple[Pointer, Value | bool]:
 
 
 STRATEGIES = {"cyclic": _cyclic, "strided": _strided}
-MECHANISMS: dict[str, Callable[[Loading, Matrix, Value, Value], None]] = {
+MECHANISMS: dict[str, Callable[[LoadConfig, Matrix, Value, Value], None]] = {
     "asynchronous": _asynchronous,
     "plain": _plain,
 }
 
 
-class Job:
+class TileLoader:
     """Loads `rows` rows of A, or of B transposed. Make it ahead of the K loop."""
 
     def __init__(
-        self, loading: Loading, source: Matrix, rows: Int, depth: Int, threads: int
+        self, loading: LoadConfig, source: Matrix, rows: Int, depth: Int, threads: int
     ) -> None:
         self.loading, self.source, self.rows, self.depth = loading, source, rows, depth
         lines, length = loading.layout.shape
@@ -126,5 +126,5 @@ def commit() -> None:
 
 
 def wait(but: int) -> None:
-    """Until all but so many of this thread's latest groups have arrived."""
+    """Wait until all but so many of this thread's latest groups have arrived."""
     gpu.instruction("cp.async.wait_group", str(but))

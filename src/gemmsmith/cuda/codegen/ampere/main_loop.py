@@ -13,9 +13,9 @@ from itertools import chain
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.ampere import depthwise, loaders
-from gemmsmith.cuda.codegen.ampere.atoms import Accumulator, Staged
-from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, Multiplying
-from gemmsmith.cuda.codegen.ampere.loaders import Job
+from gemmsmith.cuda.codegen.ampere.atoms import Accumulator, StagedTile
+from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, TermConfig
+from gemmsmith.cuda.codegen.ampere.loaders import TileLoader
 from gemmsmith.cuda.codegen.fragments import Fragments
 from gemmsmith.cuda.codegen.sinks import ColumnStates, Output, Sink, Source
 from gemmsmith.ir import F32, I32, I64, Int, Span, Type, Value, Variable, gpu, loop, when
@@ -43,11 +43,11 @@ def main_loop(config: AmpereConfig, words: Sequence[Value], cell: Value) -> None
                 planes.append(depthwise.source(a, b, depth, Type.of(problem.dtype), fragments))
                 continue
             a, b = a.at(item.rows.start, 0), b.at(0, item.columns.start).T
-            jobs = (
-                Job(config.terms[i].a, a, item.rows.size, depth, tile.threads),
-                Job(config.terms[i].b, b, item.columns.size, depth, tile.threads),
+            tile_loaders = (
+                TileLoader(config.terms[i].a, a, item.rows.size, depth, tile.threads),
+                TileLoader(config.terms[i].b, b, item.columns.size, depth, tile.threads),
             )
-            planes.append(_from_registers(_multiply(config, config.terms[i], jobs, shared)))
+            planes.append(_from_registers(_multiply(config, config.terms[i], tile_loaders, shared)))
         spare_registers = 8 if config.terms else 64
         Sink(output, tile.warp, fragments, columns, spare_registers, group.number).take(planes)
     columns.store(top // (tile.warp.rows * tile.repeats), top < problem.rows, left)
@@ -87,9 +87,12 @@ def _operands(output: Output, group: Group) -> Iterator[tuple[Matrix, Matrix, In
 
 
 def _multiply(
-    config: AmpereConfig, term: Multiplying, jobs: tuple[Job, Job], shared: Value
+    config: AmpereConfig,
+    term: TermConfig,
+    tile_loaders: tuple[TileLoader, TileLoader],
+    shared: Value,
 ) -> Accumulator:
-    (a, b), stages, tile = jobs, config.stages, config.tile.warp
+    (a, b), stages, tile = tile_loaders, config.stages, config.tile.warp
     zero, period = ir.constant(0, term.atom.accumulator), term.atom.period
     accumulator, promoted = (
         [[[Variable(zero), Variable(zero)] for _ in tile.column_offsets] for _ in tile.row_offsets]
@@ -108,12 +111,12 @@ def _multiply(
         warps.barrier()  # this turn's stage is whole, and everyone has finished with the last
         upcoming = turn + (stages - 1)
         with when(upcoming < turns):
-            for job, address in zip(jobs, stage(upcoming), strict=True):
-                job.run(address, upcoming * step)
+            for loader, address in zip(tile_loaders, stage(upcoming), strict=True):
+                loader.run(address, upcoming * step)
         loaders.commit()
         with when(turn >= 0):
             layouts = a.loading.layout, b.loading.layout
-            left, right = map(Staged, stage(turn), layouts, corner)
+            left, right = map(StagedTile, stage(turn), layouts, corner)
             term.atom.multiply(left, right, accumulator)
         if period:
             with when(turn & (period - 1) == period - 1):

@@ -21,21 +21,21 @@ class Barrier:
     address: Value
 
     def __getitem__(self, number: Int) -> Barrier:
-        """The one that lies so many further on."""
+        """The barrier that lies so many further on."""
         return Barrier(self.address + number * BARRIER_BYTES)
 
     def initialise(self, arrivals: int) -> None:
         gpu.instruction("mbarrier.init.shared::cta.b64", f"[$], {arrivals}", (), self.address)
 
     def wait(self, parity: Value) -> None:
-        """Until the latest phase of this parity has ended. A new barrier's phase 1 has."""
+        """Wait until the latest phase of this parity has ended. A new barrier's phase 1 has."""
         gpu.assembly(_WAIT, (), [self.address, parity])
 
     def arrive(self, guard: Value) -> None:
         gpu.instruction("mbarrier.arrive.shared::cta.b64", "_, [$]", (), self.address, guard=guard)
 
     def arrive_in(self, rank: Value, guard: Value) -> None:
-        """At the same barrier of another block of the cluster."""
+        """Arrive at the same barrier of another block of the cluster."""
         opcode, remote = "mbarrier.arrive.shared::cluster.b64", in_block(rank, self.address)
         gpu.instruction(opcode, "_, [$]", (), remote, guard=guard)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from gemmsmith.cuda.codegen.ports import Access
+from gemmsmith.cuda.codegen.accessors import Access
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.kernel.formats import Format
@@ -16,15 +16,15 @@ from gemmsmith.kernel.problem import Problem
 
 WARPGROUP = 4 * WARP
 SLAB_ROWS = 64
-"""Of one `wgmma`. Each warp of a warpgroup holds `WARP_ROWS` of them."""
+"""A slab is the rows of one `wgmma`. Each warp of a warpgroup holds `WARP_ROWS` of them."""
 WARP_ROWS = 16
 STAGE_DEPTH = 64
 """The steps of K in a stage, which fill one line of the widest swizzle."""
 LINE_BYTES = 128
 ITEMSIZE = 2
 BARRIER_BYTES = 8
-LETTER_BYTES = 128
-"""What a warp tells another block of its rows: 64 bits for each."""
+MESSAGE_BYTES = 128
+"""A warp's partial reductions, as it sends them to another block: 64 bits for each row."""
 
 
 class Tiling(NamedTuple):
@@ -54,7 +54,7 @@ class Tiling(NamedTuple):
 
     @property
     def slabs(self) -> int:
-        """How many of them one warpgroup holds."""
+        """How many slabs one warpgroup holds."""
         return self.rows // (SLAB_ROWS * self.sharing)
 
     @property
@@ -63,7 +63,7 @@ class Tiling(NamedTuple):
 
     @property
     def registers(self) -> tuple[int, int]:
-        """Those of a producer's thread, and of a consumer's."""
+        """How many registers a producer's thread has, and a consumer's."""
         return (32, 160) if self.consumers > 2 else (24, 240)
 
     @property
@@ -71,13 +71,13 @@ class Tiling(NamedTuple):
         return math.prod(self.cluster)
 
     @property
-    def patch_columns(self) -> int:
-        """A warp moves its rows between registers and shared memory in patches this wide."""
+    def subtile_columns(self) -> int:
+        """The epilogue stages a warp's rows in shared memory, in subtiles this wide."""
         return math.gcd(self.columns, LINE_BYTES // ITEMSIZE)
 
     @property
-    def patch_bytes(self) -> int:
-        return WARP_ROWS * self.patch_columns * ITEMSIZE
+    def subtile_bytes(self) -> int:
+        return WARP_ROWS * self.subtile_columns * ITEMSIZE
 
 
 class Mapped(NamedTuple):
@@ -97,7 +97,7 @@ class StagedOperand(NamedTuple):
     in boxes side by side. Either way, several blocks load a share of each box's lines.
 
     TMA takes three times as long over a line beyond the edge, so those are left as they were: no
-    sum that they reach is used. Along K, the map after the `array`'s has a box for the last lines.
+    result that they reach is used. Along K, the next map has a box for the last lines.
     """
 
     array: Mapped
@@ -150,7 +150,7 @@ class Pass(NamedTuple):
         return [0, *accumulate(operand.nbytes for operand in (self.a, *self.bs))]
 
 
-class Divisor(NamedTuple):
+class FastDivmod(NamedTuple):
     """To divide a number below 2^31 by `value`, multiply it and shift it."""
 
     value: int
@@ -158,12 +158,12 @@ class Divisor(NamedTuple):
     shift: int
 
     @classmethod
-    def of(cls, value: int) -> Divisor:
+    def of(cls, value: int) -> FastDivmod:
         shift = 31 + (value - 1).bit_length()
         return cls(Runtime(value), Runtime(-(-(1 << shift) // value)), Runtime(shift))
 
 
-class Walk(NamedTuple):
+class TileOrder(NamedTuple):
     """The order of the clusters' tiles: matrix by matrix, and in each in bands of rows, to suit L2.
 
     `batch` has all but its first size. A matrix has `each` tiles, and a band `band`. Bands are
@@ -172,47 +172,47 @@ class Walk(NamedTuple):
     """
 
     tiles: int
-    batch: tuple[Divisor, ...]
-    each: Divisor
-    band: Divisor
-    height: Divisor
-    last_height: Divisor
+    batch: tuple[FastDivmod, ...]
+    each: FastDivmod
+    band: FastDivmod
+    height: FastDivmod
+    last_height: FastDivmod
     whole_bands: int
     across: int
     slice_depth: int | None
 
 
-class SharedPlan(NamedTuple):
-    """What shared memory holds: the stages, and then for each consumer warp its own things.
+class SharedStorage(NamedTuple):
+    """What shared memory holds: the stages, and then for each consumer warp its own buffers.
 
-    A warp has `output_patches`, and `input_patches` for each of the epilogue's `inputs` that TMA
-    brings. It has `letters` from the blocks that hold the rest of its rows.
+    A warp has `output_subtiles`, and `input_subtiles` for each of the epilogue's `inputs` that TMA
+    brings. It gets `messages` from the blocks that hold the rest of its rows.
     """
 
     stages: int
     stage_bytes: int
     warps: int
-    patch_bytes: int
-    output_patches: int
+    subtile_bytes: int
+    output_subtiles: int
     inputs: int
-    input_patches: int
-    letters: int
+    input_subtiles: int
+    messages: int
 
     @property
-    def patches_at(self) -> int:
+    def subtiles_at(self) -> int:
         return self.stages * self.stage_bytes
 
     @property
-    def patches(self) -> int:
-        return self.output_patches + self.inputs * self.input_patches
+    def subtiles(self) -> int:
+        return self.output_subtiles + self.inputs * self.input_subtiles
 
     @property
-    def letters_at(self) -> int:
-        return self.patches_at + self.warps * self.patches * self.patch_bytes
+    def messages_at(self) -> int:
+        return self.subtiles_at + self.warps * self.subtiles * self.subtile_bytes
 
     @property
     def barriers_at(self) -> int:
-        return self.letters_at + self.warps * self.letters * LETTER_BYTES
+        return self.messages_at + self.warps * self.messages * MESSAGE_BYTES
 
     @property
     def pipeline_barriers(self) -> int:
@@ -221,7 +221,7 @@ class SharedPlan(NamedTuple):
 
     @property
     def warp_barriers(self) -> int:
-        return self.inputs * self.input_patches + 2 * bool(self.letters)
+        return self.inputs * self.input_subtiles + 2 * bool(self.messages)
 
     @property
     def barriers(self) -> int:
@@ -240,11 +240,11 @@ class HopperConfig:
     problem: Problem
     tiling: Tiling
     passes: tuple[Pass, ...]
-    walk: Walk
-    shared: SharedPlan
+    order: TileOrder
+    shared: SharedStorage
     accesses: tuple[Access, ...]
     mapped: tuple[Mapped | None, ...]
-    stretch: int | None
+    split_columns: int | None
     overlaps_next: int  # whether the next kernel may start while this one ends
     has_whole_tiles: bool  # along the rows; known only if the kernel holds them whole
     is_transposed: bool  # the problem is B'A' in place of AB

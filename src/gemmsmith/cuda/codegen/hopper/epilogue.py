@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from gemmsmith.cuda.codegen.accessors import Accessor
 from gemmsmith.cuda.codegen.fragments import Fragments, WarpTile
 from gemmsmith.cuda.codegen.hopper import tma
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
-from gemmsmith.cuda.codegen.hopper.config import LETTER_BYTES, SLAB_ROWS, WARP_ROWS, HopperConfig
+from gemmsmith.cuda.codegen.hopper.config import MESSAGE_BYTES, SLAB_ROWS, WARP_ROWS, HopperConfig
 from gemmsmith.cuda.codegen.hopper.exchange import Mailboxes
-from gemmsmith.cuda.codegen.hopper.patches import Loads, Outbox, Patches, Stores
 from gemmsmith.cuda.codegen.hopper.scheduler import Tile
-from gemmsmith.cuda.codegen.ports import Port
+from gemmsmith.cuda.codegen.hopper.subtiles import Loads, StoreRing, Stores, Subtiles
 from gemmsmith.cuda.codegen.sinks import ColumnStates, Output, Sink, Source
 from gemmsmith.ir import I64, Span, Value
 
@@ -27,22 +27,22 @@ class WarpMemory:
     def __init__(self, config: HopperConfig, shared: Value, warp: Value, rank: Value) -> None:
         plan, self._tiling = config.shared, config.tiling
         self._plan = plan
-        self._patches = shared + plan.patches_at + warp * (plan.patches * plan.patch_bytes)
+        self._subtiles = shared + plan.subtiles_at + warp * (plan.subtiles * plan.subtile_bytes)
         first = plan.pipeline_barriers + warp * plan.warp_barriers
         self._barriers = Barrier(shared + plan.barriers_at)[first]
         self.mailboxes = None
-        if plan.letters:
-            letters = shared + plan.letters_at + warp * (plan.letters * LETTER_BYTES)
-            barriers = self._barriers[plan.inputs * plan.input_patches]
-            self.mailboxes = Mailboxes(letters, barriers, rank, plan.letters // 2)
+        if plan.messages:
+            messages = shared + plan.messages_at + warp * (plan.messages * MESSAGE_BYTES)
+            barriers = self._barriers[plan.inputs * plan.input_subtiles]
+            self.mailboxes = Mailboxes(messages, barriers, rank, plan.messages // 2)
 
-    def for_outputs(self) -> Patches:
-        return Patches(self._patches, self._plan.output_patches, self._tiling)
+    def for_outputs(self) -> Subtiles:
+        return Subtiles(self._subtiles, self._plan.output_subtiles, self._tiling)
 
-    def for_input(self, number: int) -> tuple[Patches, Barrier]:
-        plan, first = self._plan, number * self._plan.input_patches
-        address = self._patches + (plan.output_patches + first) * plan.patch_bytes
-        return Patches(address, plan.input_patches, self._tiling), self._barriers[first]
+    def for_input(self, number: int) -> tuple[Subtiles, Barrier]:
+        plan, first = self._plan, number * self._plan.input_subtiles
+        address = self._subtiles + (plan.output_subtiles + first) * plan.subtile_bytes
+        return Subtiles(address, plan.input_subtiles, self._tiling), self._barriers[first]
 
 
 class TileEpilogue:
@@ -59,8 +59,8 @@ class TileEpilogue:
     ) -> None:
         self._config, self._memory, self._top, self._left = config, memory, top, tile.column
         batch, problem = [x.to(I64) for x in tile.batch], config.problem
-        self._output = Output(problem, config.accesses, config.stretch, words, batch)
-        self._outbox = Outbox(memory.for_outputs())
+        self._output = Output(problem, config.accesses, config.split_columns, words, batch)
+        self._ring = StoreRing(memory.for_outputs())
         self._planes = [x and tma.Plane.of(x, maps, tile.batch) for x in config.mapped]
         self._loads: dict[int, Loads] = {}
         loaded = [number for sweep in problem.epilogue.sweeps for number in sweep.views("load")]
@@ -87,7 +87,7 @@ class TileEpilogue:
         fragments = Fragments.of(tile, corner, Span(0, config.problem.rows), config.problem.columns)
         if config.has_whole_tiles:
             fragments = replace(fragments, room=None)
-        fragments = fragments.afresh() if slab else fragments
+        fragments = fragments.opaque_copy() if slab else fragments
         staged = {
             number: self._loads.get(number) or self._stores(number, top)
             for number, access in enumerate(config.accesses)
@@ -102,10 +102,10 @@ class TileEpilogue:
         spare = max((tiling.registers[1] - taken) // 2, 8)
         return Sink(output, tile, fragments, columns, spare, 0, staged, exchange)
 
-    def _stores(self, number: int, top: Value) -> Port:
-        output, outbox = self._output, self._outbox
+    def _stores(self, number: int, top: Value) -> Accessor:
+        output, ring = self._output, self._ring
         problem, view = output.problem, output.problem.views[number]
         if plane := self._planes[number]:
-            return Stores(view.format, outbox, self._left, partial(outbox.send, plane, top))
+            return Stores(view.format, ring, self._left, partial(ring.send, plane, top))
         matrix, shape = view.matrix(output.buffer, output.batch), (problem.rows, problem.columns)
-        return Stores(view.format, outbox, self._left, partial(outbox.copy, matrix, shape, top))
+        return Stores(view.format, ring, self._left, partial(ring.copy, matrix, shape, top))

@@ -7,7 +7,7 @@ from functools import reduce
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier, in_block
-from gemmsmith.cuda.codegen.hopper.config import LETTER_BYTES
+from gemmsmith.cuda.codegen.hopper.config import MESSAGE_BYTES
 from gemmsmith.cuda.codegen.sinks import Merge
 from gemmsmith.ir import I32, U64, AlignedPointer, Value, Variable, gpu
 
@@ -15,9 +15,9 @@ _SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b64"
 
 
 class Mailboxes:
-    """A warp has two, each with a barrier and room for a letter from each of so many `blocks`.
+    """A warp has two, each with a barrier and room for a message from each of so many `blocks`.
 
-    They take turns. No block can be two exchanges ahead, since each needs all the others' letters.
+    They take turns. No block can be two exchanges ahead, since each needs all the others' messages.
     """
 
     def __init__(self, address: Value, barriers: Barrier, rank: Value, blocks: int) -> None:
@@ -29,15 +29,17 @@ class Mailboxes:
         count, (quad, lane), type = self._count.value, warps.quad_place(), values[0].type
         self._count.value = count + 1
         barrier = self._barriers[count & 1]
-        box = self._address + (count & 1) * (self._blocks * LETTER_BYTES) + quad * 16
-        barrier.expect(self._blocks * LETTER_BYTES, warps.lane_number() == 0)
+        box = self._address + (count & 1) * (self._blocks * MESSAGE_BYTES) + quad * 16
+        barrier.expect(self._blocks * MESSAGE_BYTES, warps.lane_number() == 0)
         words = [value.view(type.unsigned).to(U64) for value in values]
         for first in range(0, self._blocks, 4):  # each lane of a quad writes to another block
             other = ir.lesser(lane + first, self._blocks - 1)
-            target = in_block(other, box + self._rank * LETTER_BYTES)
+            target = in_block(other, box + self._rank * MESSAGE_BYTES)
             inputs = target, *words, in_block(other, barrier.address)
             gpu.instruction(_SEND, "[$], {$, $}, [$]", (), *inputs, guard=other == lane + first)
         barrier.wait(count >> 1 & 1)
-        places = (gpu.in_shared(box + block * LETTER_BYTES) for block in range(self._blocks))
-        letters = [AlignedPointer(at.address).load(U64.vector(2)) for at in places]
-        return [reduce(merge, (x[i].to(type.unsigned).view(type) for x in letters)) for i in (0, 1)]
+        places = (gpu.in_shared(box + block * MESSAGE_BYTES) for block in range(self._blocks))
+        messages = [AlignedPointer(at.address).load(U64.vector(2)) for at in places]
+        return [
+            reduce(merge, (x[i].to(type.unsigned).view(type) for x in messages)) for i in (0, 1)
+        ]

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
-from gemmsmith.cuda.codegen.hopper.config import SharedPlan, Tiling
+from gemmsmith.cuda.codegen.hopper.config import SharedStorage, Tiling
 from gemmsmith.ir import I32, U32, Int, Value, Variable, gpu
 
 _WARPS = 4
-"""Of a warpgroup. One lane of each arrives for it."""
+"""In a warpgroup. One lane of each arrives at a barrier for its warp."""
 
 
 class Stage(NamedTuple):
@@ -28,14 +28,14 @@ class Pipeline:
     Each thread keeps its own place in the ring.
     """
 
-    def __init__(self, shared: Value, plan: SharedPlan, tiling: Tiling) -> None:
+    def __init__(self, shared: Value, plan: SharedStorage, tiling: Tiling) -> None:
         self._shared, self._plan, self._tiling = shared, plan, tiling
         self._full = Barrier(shared + plan.barriers_at)
         self._empty, self._turns = self._full[plan.stages], self._full[2 * plan.stages]
         self._index, self._phase, self._previous = (Variable(ir.constant(0, I32)) for _ in range(3))
 
     def initialise(self) -> None:
-        """Every barrier of the block, and then wait for the whole cluster.
+        """Initialise the block's barriers, and then wait for the whole cluster.
 
         The producer's first warp takes the pipeline's, and each of the consumers' takes its own.
         """
@@ -60,7 +60,7 @@ class Pipeline:
 
     @contextmanager
     def empty_stage(self, nbytes: Int) -> Iterator[Stage]:
-        """The next one, once it is released. The body must start loading so many bytes into it."""
+        """The next stage, once it is released. The body must start loading `nbytes` into it."""
         stage = self._stage
         self._empty[self._index.value].wait(self._phase.value ^ 1)
         stage.full.expect(nbytes)
@@ -76,7 +76,7 @@ class Pipeline:
 
     @contextmanager
     def filled_stage(self) -> Iterator[Value]:
-        """The address of the next one, once it is full."""
+        """The address of the next stage, once it is full."""
         self._stage.full.wait(self._phase.value)
         yield self._stage.address
         self._previous.value = self._index.value
@@ -91,7 +91,7 @@ class Pipeline:
             empty.arrive_in(ir.lesser(lane, size - 1), lane < size)
 
     def skip(self, steps: Value) -> None:
-        """The stages that the other consumer takes."""
+        """Skip the stages that the other consumer takes."""
         place = (self._index.value + steps.to(I32)).view(U32)
         self._index.value = (place % self._plan.stages).view(I32)
         self._phase.value ^= (place // self._plan.stages).view(I32) & 1

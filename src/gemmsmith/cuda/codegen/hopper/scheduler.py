@@ -1,4 +1,4 @@
-"""The tile scheduler. Each cluster stays on its multiprocessors, and takes every so many tiles."""
+"""The persistent tile scheduler. Of n clusters, each takes every nth tile."""
 
 from __future__ import annotations
 
@@ -47,33 +47,32 @@ class Scheduler:
         number = Variable(self._cluster + _unsigned(first) * self._clusters)
         round = Variable(ir.constant(0, I32))
         with ir.repeat() as leave_if:
-            leave_if(number.value >= _unsigned(self._config.walk.tiles))
+            leave_if(number.value >= _unsigned(self._config.order.tiles))
             yield self._tile(number.value, round.value)
             number.value += every * self._clusters
             round.value += 1
 
     def _tile(self, number: Value, round: Value) -> Tile:
-        """Within a band they run down first, so that those in flight share operands in L2.
+        """Within a band, tiles run down first, so that those in flight share operands in L2.
 
         Every other band runs backwards, and so starts with the columns that L2 still has.
         """
-        walk, tiling = self._config.walk, self._config.tiling
-        matrix, number = _divided(number, walk.each)
+        order, tiling = self._config.order, self._config.tiling
+        matrix, number = _divided(number, order.each)
         batch = [matrix] if len(self._config.problem.shape) > 2 else []
-        for size in reversed(walk.batch):
+        for size in reversed(order.batch):
             batch[:1] = _divided(batch[0], size)
-        band, number = _divided(number, walk.band)
-        heights = zip(walk.height, walk.last_height, strict=True)
-        is_whole = band < _unsigned(walk.whole_bands)
+        band, number = _divided(number, order.band)
+        heights = zip(order.height, order.last_height, strict=True)
+        is_whole = band < _unsigned(order.whole_bands)
         column, row = _divided(number, [ir.select(is_whole, *map(_unsigned, x)) for x in heights])
-        column = ir.select(band & 1 == 0, column, _unsigned(walk.across) - 1 - column)
-        row = (band * _unsigned(walk.height.value) + row).view(I32) * tiling.cluster[
-            0
-        ] + self.place[0]
+        column = ir.select(band & 1 == 0, column, _unsigned(order.across) - 1 - column)
+        row = band * _unsigned(order.height.value) + row
+        row = row.view(I32) * tiling.cluster[0] + self.place[0]
         column = column.view(I32) * tiling.cluster[1] + self.place[1]
-        k = _unsigned(0) if walk.slice_depth is None else batch[0] * _unsigned(walk.slice_depth)
+        k = _unsigned(0) if order.slice_depth is None else batch[0] * _unsigned(order.slice_depth)
         return Tile(
-            batch, row * tiling.rows, column * tiling.columns, k.view(I32), round, walk.slice_depth
+            batch, row * tiling.rows, column * tiling.columns, k.view(I32), round, order.slice_depth
         )
 
 

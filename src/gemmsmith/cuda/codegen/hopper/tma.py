@@ -49,12 +49,12 @@ class Plane(NamedTuple):
         gpu.instruction(opcode, operands, (), *inputs, guard=guard)
 
     def prefetch(self, position: Value, line: Value, guard: Value) -> None:
-        """Into L2."""
+        """Prefetch a box into L2."""
         box = self.map, position, line, self.number
         gpu.instruction("cp.async.bulk.prefetch.tensor.3d.L2.global", _BOX, (), *box, guard=guard)
 
     def store(self, source: Value, position: Value, line: Value, guard: Value) -> None:
-        """As a group of its own, for `wait_for_stores`."""
+        """Store a box as a group of its own, for `wait_for_stores`."""
         inputs = self.map, position, line, self.number, source
         opcode = f"{_COPY}.global.shared::cta.bulk_group"
         gpu.instruction(opcode, f"{_BOX}, [$]", (), *inputs, guard=guard)
@@ -71,5 +71,5 @@ def fence() -> None:
 
 
 def wait_for_stores(but: int) -> None:
-    """Until all but so many of this thread's latest stores have read their shared memory."""
+    """Wait until all but so many of this thread's latest stores have read their shared memory."""
     gpu.instruction("cp.async.bulk.wait_group.read", str(but))

@@ -1,6 +1,6 @@
 """The atom: a warpgroup multiplies 64 rows of A by up to 256 columns of B, from shared memory.
 
-It runs in the background. ptxas makes it wait if anything touches the accumulator before `wait`.
+`wgmma` is asynchronous. ptxas serialises it if anything touches the accumulator before `wait`.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def name(product: Pass) -> str:
 
 
 class Accumulator:
-    """A warpgroup's sums for one pass."""
+    """A warpgroup's accumulators for one pass."""
 
     def __init__(self, product: Pass, slabs: int) -> None:
         self._product, count = product, sum(b.size for b in product.bs) // 2
@@ -55,19 +55,19 @@ class Accumulator:
         gpu.instruction("wgmma.commit_group.sync.aligned")
 
     def wait(self, pending: int) -> None:
-        """Until only so many of the latest stages are still being multiplied."""
+        """Wait until only so many of the latest stages are still being multiplied."""
         gpu.instruction("wgmma.wait_group.sync.aligned", str(pending))
         for slab in () if pending else self._slabs:
             gpu.update("", "", slab)  # so that LLVM reads them only from here on
 
     def fragment(self, slab: int, term: int, i: int, j: int) -> Value:
-        """Of the B that is number `term` of this pass."""
+        """Fragment (i, j) of the product with this pass's B number `term`."""
         first = term * self._product.bs[0].size // 2 + 4 * j + 2 * i
         return ir.join([register.value for register in self._slabs[slab][first : first + 2]])
 
 
 def _descriptor(operand: StagedOperand, address: Value) -> Value:
-    """Its start, the distances between boxes and between groups of 8 lines, and its swizzle.
+    """An operand's start, its strides between boxes and groups of 8 lines, and its swizzle.
 
     All are in units of 16 bytes.
     """

@@ -1,4 +1,4 @@
-"""The ways by which a thread's epilogue reaches an array in global memory."""
+"""How a thread's epilogue reads and writes an array in global memory."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from gemmsmith.kernel.formats import Format
 from gemmsmith.kernel.matrices import Matrix, Spread, is_fixed
 
 Access = Literal["by value", "scalars", "vectors", "shared memory", "TMA"]
-"""How a view is reached. `Direct` serves scalars and vectors, and Hopper's patches the last two."""
+"""How a view is accessed. `Direct` does scalars and vectors, and `hopper.subtiles` the last two."""
 
 _WIDEST = 16
 _SLICES_AT_ONCE = (16, 4)
 """A split product's slices are loaded so many at a time, to hide the latency of memory."""
 
 
-class Port:
+class Accessor:
     """Reads or writes a thread's fragments. They come column by column, each from the top."""
 
     has_uniform_rows = False
@@ -39,7 +39,7 @@ class Port:
         raise NotImplementedError
 
 
-class ByValue(Port):
+class ByValue(Accessor):
     """One number from the host, which comes in place of its buffer's address."""
 
     has_uniform_rows = True
@@ -52,7 +52,7 @@ class ByValue(Port):
         return self._format.decode_as(self._word.to(stored.unsigned).view(stored), type)
 
 
-class Direct(Port):
+class Direct(Accessor):
     """Each thread loads and stores its own fragments. Loads run ahead by so many `registers`.
 
     With `is_vector`, each fragment is aligned, and exists whole or not at all.
@@ -102,7 +102,7 @@ class Direct(Port):
             store(at + plane * self._format.itemsize, ir.part(bits, lane, self._piece), exists)
 
     def _load(self, count: int) -> None:
-        """Have the first so many fragments on their way."""
+        """Issue the loads of the first `count` fragments, unless they have been issued."""
         count = min(count, self._distinct_rows * len(self._fragments.offsets))
         for number in range(len(self._loaded), count):
             j, i = divmod(number, self._distinct_rows)

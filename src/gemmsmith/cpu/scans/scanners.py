@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
-class Walk(ABC):
+class Scanner(ABC):
     """`source` and `target` have a row for each line. `sums` are rows with a value for each."""
 
     source: Matrix
@@ -37,15 +37,15 @@ class Walk(ABC):
 
     @abstractmethod
     def scan(self, span: Span, sums: Matrix) -> None:
-        """Store the running sums, starting from `sums`, which may be spoilt."""
+        """Store the running sums, starting from `sums`, which may be overwritten."""
 
     @abstractmethod
-    def keep(self, sums: Matrix, segment: Int) -> None:
+    def store_totals(self, sums: Matrix, segment: Int) -> None:
         """Store a segment's totals."""
 
 
 @dataclass(frozen=True)
-class Shifts(Walk):
+class Shifts(Scanner):
     """Along one line, inside vector registers."""
 
     def clear(self, sums: Matrix) -> None:
@@ -63,7 +63,7 @@ class Shifts(Walk):
     def scan(self, span: Span, sums: Matrix) -> None:
         prefixes.scan(self.source, self.target, span, sums.load(0, 0), self.exclusive, self.ahead)
 
-    def keep(self, sums: Matrix, segment: Int) -> None:
+    def store_totals(self, sums: Matrix, segment: Int) -> None:
         store_sums(self.target, segment, sums.load(0, 0))
 
     def scan_short(self, start: Int, size: int) -> None:
@@ -111,28 +111,28 @@ def _add_neighbours(vectors: list[Value]) -> Value:
 
 
 @dataclass(frozen=True)
-class SideBySide(Walk):
+class SideBySide(Scanner):
     """Each lane has a line of its own, so a scan is plain addition. Its cells can be long."""
 
-    check_in: Callable[[Int], None]
+    poll: Callable[[Int], None]
 
     def clear(self, sums: Matrix) -> None:
         with loop(self.lines, step=LANES) as line:
             sums.store(0, line, ir.constant(0, self.type.vector(LANES)))
 
     def add(self, span: Span, sums: Matrix) -> None:
-        self._walk(span, sums, stores=False)
+        self._run(span, sums, stores=False)
 
     def scan(self, span: Span, sums: Matrix) -> None:
-        self._walk(span, sums, stores=True)
+        self._run(span, sums, stores=True)
 
-    def keep(self, sums: Matrix, segment: Int) -> None:
+    def store_totals(self, sums: Matrix, segment: Int) -> None:
         def move(line: Int, count: Int | None) -> None:
             store_sums(self.target.T.at(segment, 0), line, sums.load(0, line, LANES), count)
 
         by_vectors(self.lines, move)
 
-    def _walk(self, span: Span, sums: Matrix, stores: bool) -> None:
+    def _run(self, span: Span, sums: Matrix, stores: bool) -> None:
         """A few positions at a time, which memory can deliver as so many streams."""
 
         def advance(line: Int, count: Int | None) -> None:
@@ -147,5 +147,5 @@ class SideBySide(Walk):
             sums.store(0, line, running.value)
 
         with blocks(span, ir.select(self.lines > LANES, _ROWS_AT_ONCE, 1024)) as few:
-            self.check_in(16 * few.size * self.lines)
+            self.poll(16 * few.size * self.lines)
             by_vectors(self.lines, advance)

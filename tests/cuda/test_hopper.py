@@ -11,7 +11,9 @@ import gemmsmith as gs
 from gemmsmith.cuda.codegen.hopper.config import Tiling
 from gemmsmith.cuda.plan import costs
 from gemmsmith.cuda.plan.hopper import Choice, Planner
+from gemmsmith.graph.operations import OPERATIONS
 from tests.cuda.families import BF16, F16, FAMILIES, HALF_PRODUCTS, centred, check, halves, layer
+from tests.graph.checks import applied
 from tests.support import assert_identical, normal, whole_numbers
 
 pytestmark = pytest.mark.usefixtures("hopper")
@@ -190,15 +192,18 @@ def test_the_fallback_runs_where_the_preferred_cluster_cannot(handle, device, fo
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_approximate_functions_round_as_the_precise_ones_do(handle, dtype):
+    quick = [operation for operation in OPERATIONS.values() if operation.approximate]
+    floors = [1e-14 * (operation.name == "gelu_tanh") for operation in quick]
+
     def activations(x):
-        return np.exp(x), gs.sigmoid(x), gs.silu(x), gs.gelu(x, "tanh")
+        return [applied(operation, x) for operation in quick]
 
     with np.errstate(all="ignore"):
         x = np.arange(0, 1 << 16, 1, np.uint16).view(dtype)
         wide, fused = x.astype(np.float64), gs.fuse(activations)
         found = fused(x)
         assert "ex2.approx" in handle.last_operation.source("ptx")
-        for one, exact, floor in zip(found, fused.reference(wide), [0, 0, 0, 1e-14], strict=True):
+        for one, exact, floor in zip(found, fused.reference(wide), floors, strict=True):
             bounds = [(exact * (1 + x) + floor * np.sign(x)).astype(dtype) for x in (-1e-5, 1e-5)]
             ends = [x.astype(np.float64) for x in (*bounds, exact.astype(dtype))]
             low, high, value = np.min(ends, 0) - floor, np.max(ends, 0) + floor, one.astype("f8")

@@ -7,9 +7,10 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.cuda.targets import TARGETS
-from gemmsmith.graph.operations import UFUNCS
+from gemmsmith.graph.operations import OPERATIONS
 from tests.conv.oracles import Geometry
 from tests.cuda.families import BF16, E4M3, F16, FAMILIES, HALF_PRODUCTS, check
+from tests.graph.checks import applied
 from tests.scans.oracles import expected, ragged_ends
 from tests.support import assert_identical, normal, slow, whole_numbers
 
@@ -174,19 +175,23 @@ def test_every_element_wise_operation_agrees_with_the_cpu(handle, dtype):
     if x.dtype.kind == "f":
         x, y[0] = x / 7, [np.nan, np.inf, -np.inf, 0, -0.0, 1e-7]
 
+    places = {}
+
     def everything(x, y):
         results = [x.astype(other) for other in ("i1", "i8", "f8", BF16, E4M3, "?")]
-        for ufunc in sorted(UFUNCS, key=str):
+        for operation in OPERATIONS.values():
             with suppress(TypeError):  # NumPy has no loop for this dtype, or it cannot be fused
-                result = ufunc(*[y, x][: ufunc.nin])
-                if ufunc.__name__ not in LACKING or result.dtype.kind != "f":
+                result = applied(operation, y, x)
+                if operation.name not in LACKING or result.dtype.kind != "f":
                     results.append(result)
+                    places[operation.name] = len(results) - 1
         return results
 
     fused = gs.fuse(everything)
     with gs.Handle():
         wanted = fused(x, y)
     assert len(wanted) > 50
-    for found, other in zip(fused(x, y), wanted, strict=True):
+    for place, (found, other) in enumerate(zip(fused(x, y), wanted, strict=True)):
         assert found.dtype == other.dtype
-        np.testing.assert_allclose(found.astype("f8"), other.astype("f8"), rtol=1e-6)
+        atol = GELU_ERROR[np.float32] * (place == places["gelu_tanh"])  # the CPU's bound
+        np.testing.assert_allclose(found.astype("f8"), other.astype("f8"), 1e-6, atol)

@@ -18,3 +18,18 @@ def assert_like_numpy(function, *args, runs=True):
 
 def _each(results):
     return results if isinstance(results, tuple | list) else [results]
+
+
+def assert_points_at(error, step, name, advice):
+    """A refusal has the name, the line of `step`, which is a lambda of `z`, and the advice."""
+    operation, place, source, way_out = str(error).splitlines()
+    assert operation.startswith(f"cannot fuse {name}")
+    assert place == f'  File "{step.__code__.co_filename}", line {step.__code__.co_firstlineno}'
+    assert "lambda z:" in source
+    assert advice in way_out
+
+
+def applied(operation, *args):
+    """A declared operation, on as many of these traced arrays as it takes."""
+    x, *others = args[: operation.arity]
+    return operation.ufunc(x, *others) if operation.ufunc else x.activated(operation, *others)

@@ -5,50 +5,104 @@ import operator
 
 import numpy as np
 import pytest
+from scipy import special
 
 import gemmsmith as gs
 from tests.api.layouts import unwritten
+from tests.graph.checks import assert_points_at
 from tests.support import assert_identical, whole_numbers
 
 X, W, BIAS = whole_numbers(13, 9), whole_numbers(9, 19), whole_numbers(19)
 PACKED = gs.pack(W.T)
 
+# A step, its name in the error, words of the way out, and that way out if it stays inside `fuse`.
 REFUSED = [
-    (lambda z: np.sort(z), "np.sort"),
-    (lambda z: np.linalg.inv(z), "np.linalg.inv"),
-    (lambda z: z.tolist(), ".tolist"),
-    (lambda z: np.spacing(z), "spacing"),
-    (lambda z: np.add(z, 1, where=z > 0), "where="),
-    (lambda z: np.where(z), "np.where"),
-    (lambda z: np.reshape(z, -1, order="F"), "order"),
-    (lambda z: z.reshape(-1, order="F"), "order"),
-    (lambda z: z.flatten("F"), "order"),
-    (lambda z: z if z[0, 0] > 0 else -z, "branch"),
-    (lambda z: max(z, 0), "np.maximum"),
-    (lambda z: math.exp(z[0, 0]), "Python number"),
-    (lambda z: np.asarray(z), "np.asarray"),
-    (lambda z: z[z > 0], "mask"),
-    (lambda z: z[[0, 1]], "indexing"),
-    (lambda z: operator.setitem(z, 0, 1), "assignment"),
-    (lambda z: (operator.iadd(z.T, 1), z + 1), "another view"),
-    (lambda z: z + BIAS, "not passed as an argument"),
-    (lambda z: BIAS * z, "not passed as an argument"),
-    (lambda z: z @ PACKED, "not passed as an argument"),
-    (lambda z: gs.matmul(z, W.T), "not passed as an argument"),
+    (lambda z: np.sort(z), "np.sort", "outside", None),
+    (lambda z: np.linalg.inv(z), "np.linalg.inv", "outside", None),
+    (lambda z: z.tolist(), ".tolist()", "outside", None),
+    (lambda z: z.strides, "the attribute .strides", "outside", None),
+    (lambda z: np.spacing(z), "np.spacing", "outside", None),
+    (lambda z: special.gammaln(z), "scipy.special.gammaln", "outside", None),
+    (lambda z: special.softmax(z), "np.asarray", "outside", None),
+    (lambda z: np.maximum.accumulate(z), "np.maximum.accumulate", "outside", None),
+    (lambda z: np.where(z), "np.where with these", "outside", None),
+    (lambda z: z.sum(initial=1), ".sum() with these", "outside", None),
+    (lambda z: np.reshape(z, -1, order="F"), "np.reshape with these", "outside", None),
+    (lambda z: np.linalg.norm(z, 2), "np.linalg.norm with ord=2", "outside", None),
+    (lambda z: np.linalg.norm(z, 1), "np.linalg.norm", "`sum`", lambda z: abs(z).sum(0).max()),
+    (lambda z: np.add(z, 1, where=z > 0), "np.add with `where=`", "np.where", None),
+    (lambda z: np.add(z, 1, order="C"), "np.add with `order=`", "Leave", lambda z: np.add(z, 1)),
+    (
+        lambda z: z.reshape(19, 13, order="F"),
+        ".reshape() with order='F'",
+        "x.T.reshape(shape[::-1]).T",
+        lambda z: z.T.reshape(13, 19).T,
+    ),
+    (lambda z: z.flatten("F"), ".flatten() with", "x.T.flatten()", lambda z: z.T.flatten()),
+    (lambda z: np.outer(z, z[0]), "np.outer", "ravel", lambda z: np.outer(z.ravel(), z[0])),
+    (lambda z: np.multiply.outer(z, z[0]), "np.multiply.outer", "*", lambda z: z[..., None] * z[0]),
+    (lambda z: z.T.dot(z[None]), ".dot() with", "@", lambda z: (z.T @ z[None]).swapaxes(0, 1)),
+    (
+        lambda z: z if z[0, 0] > 0 else -z,
+        "a branch",
+        "where",
+        lambda z: np.where(z[0, 0] > 0, z, -z),
+    ),
+    (lambda z: max(z[0, 0], 0), "a branch", "np.maximum", lambda z: np.maximum(z[0, 0], 0)),
+    (lambda z: math.fabs(z[0, 0]), "a conversion", "array functions", lambda z: np.fabs(z[0, 0])),
+    (lambda z: np.asarray(z), "np.asarray", "Leave", lambda z: z),
+    (lambda z: z[z > 0].sum(), "indexing", "where", lambda z: np.where(z > 0, z, 0).sum()),
+    (lambda z: z[[0, 1]], "indexing", "take_along", lambda z: np.take_along_axis(z, [[0], [1]], 0)),
+    (
+        lambda z: (operator.setitem(z, z > 0, 1), z)[1],
+        "an assignment",
+        "where",
+        lambda z: np.where(z > 0, 1, z),
+    ),
+    (
+        lambda z: (operator.iadd(z.T, 1), z + 1)[1],
+        "an array that was",
+        "z + y",
+        lambda z: z + 1 + 1,
+    ),
+    (
+        lambda z: operator.iadd((z * 1j).real, 1),
+        "np.add writing",
+        "1j",
+        lambda z: (1 + 1j * z).real,
+    ),
+    (lambda z: np.sin(z + 0j), "np.sin of complex", ".real", None),
+    (lambda z: z + 0j < 1, "`<` of complex", ".real", lambda z: (z + 0j).real < 1),
+    (lambda z: (z + 0j).max(), ".max() of complex", ".real", lambda z: (z + 0j).real.max()),
+    (lambda z: np.ptp(z + 0j), "np.ptp of complex", ".real", lambda z: np.ptp((z + 0j).real)),
+    (lambda z: np.clip(z + 0j, 0, 1), "np.clip of complex", ".real", None),
+    (lambda z: np.nan_to_num(z + 0j), "np.nan_to_num of complex", ".real", None),
+    (lambda z: gs.silu(z + 0j), "gs.silu of complex", ".real", None),
+    (lambda z: gs.topk(z + 0j, 2), "gs.topk of complex", ".real", None),
+    (
+        lambda z: 2 ** (z > 0).astype(int),
+        "`**` of integers",
+        "float",
+        lambda z: 2.0 ** (z > 0).astype(int),
+    ),
+    (lambda z: z + BIAS, "an array of shape (19,) that was not passed", "Pass it", None),
+    (lambda z: BIAS * z, "an array of shape (19,) that was not passed", "Pass it", None),
+    (lambda z: z @ PACKED, "an array of shape (19, 9) that was not passed", "Pass it", None),
+    (lambda z: gs.matmul(z, W.T), "an array of shape (19, 9) that was not passed", "Pass it", None),
 ]
 
 
-@pytest.mark.parametrize(("step", "cause"), REFUSED, ids=[cause for _, cause in REFUSED])
-def test_refusals(step, cause):
+@pytest.mark.parametrize(
+    ("step", "name", "advice", "instead"), REFUSED, ids=[x[1] for x in REFUSED]
+)
+def test_refusals(step, name, advice, instead):
     out = unwritten(13, 19)
     with pytest.raises(gs.FusionError) as caught:
         gs.fuse(lambda x, w: step(x @ w))(X, W, out=out)
-    operation, place, source, way_out = str(caught.value).splitlines()
-    assert cause in operation + way_out
-    assert __file__ in place
+    assert_points_at(caught.value, step, name, advice)
     assert np.isnan(out).all()
-    assert place.endswith(f"line {step.__code__.co_firstlineno}")
-    assert "lambda z:" in source
+    if instead:
+        np.testing.assert_array_equal(gs.fuse(instead).reference(X @ W), step(X @ W))
 
 
 def test_a_fusion_error_is_a_type_error():
@@ -69,6 +123,18 @@ def test_arguments_cannot_be_written(write):
     with pytest.raises(gs.FusionError, match="out="):
         gs.fuse(write)(x)
     assert_identical(x, X)
+
+
+def test_an_update_of_an_argument_goes_through_out():
+    def update(x):
+        x += 1
+        return x
+
+    x = X.copy()
+    with pytest.raises(gs.FusionError, match=r"fuse `\+=` writing into"):
+        gs.fuse(update)(x)
+    gs.fuse(lambda x: x + 1)(x, out=x)
+    assert_identical(x, X + 1)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from torch.testing._internal.opinfo import core
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gemmsmith as gs
+from gemmsmith.graph.operations import OPERATIONS
 
 NAMES = {
     *("matmul", "mm", "bmm", "mv", "dot", "addmm", "outer", "__rmatmul__"),
@@ -46,6 +47,11 @@ NAMES = {
         )
     ),
 }
+NAMES.update(
+    spelling.replace("F.", "nn.functional.")
+    for operation in OPERATIONS.values()
+    for spelling in operation.torch.split()
+)
 _OTHER_VARIANTS = ("decimals", "decomposed", "complex", "without_cudnn")
 OPERATORS = [
     op for op in op_db if op.name in NAMES and not op.variant_test_name.startswith(_OTHER_VARIANTS)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gemmsmith as gs
+from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.interop.torch.compiler import regions
 from tests.interop.models import TOKENS, bert, small
 
@@ -26,6 +27,23 @@ def names(monkeypatch):
 
 def compiled(model, **options):
     return torch.compile(model, backend="gemmsmith", fullgraph=True, **options)
+
+
+def test_each_activation_module_joins_its_product(names):
+    """Those of `torch.nn` whose names are in the table, with their gradients."""
+    declared = {name.replace("_", ""): name for name, x in OPERATIONS.items() if not x.ufunc}
+    modules = {declared[x.lower()]: getattr(nn, x)() for x in dir(nn) if x.lower() in declared}
+
+    def model(x, w):
+        return [module(x @ w) for module in modules.values()]
+
+    x, w = torch.randn(3, 4, requires_grad=True), torch.randn(4, 5)
+    with gs.Handle(provider="reference"):
+        results = [each(x, w) for each in (model, compiled(model), gs.fuse(model))]
+        found = [(y, torch.autograd.grad(sum(y).sum(), x)) for y in results]
+    torch.testing.assert_close(found[1:], [found[0]] * 2)
+    assert len(modules) >= 7
+    assert sorted(names[: len(modules)]) == sorted(f"fused_mm_{name}" for name in modules)
 
 
 def test_the_back_end_is_registered():

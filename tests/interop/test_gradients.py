@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 
 import gemmsmith as gs
-from gemmsmith.graph.operations import UFUNCS
+from gemmsmith.graph.operations import UFUNCS, activations
 
 ENDS = torch.tensor([2, 2, 5])
 
@@ -55,15 +55,15 @@ def test_gradcheck(case):
     assert gradcheck(function, leaves(*shapes), fast_mode=True)
 
 
-def test_every_slope():
+def test_every_derivative_on_kernels():
     def everything(x, y):
         x, y, z = np.abs(x) / 9 + 0.1, np.abs(y) + 0.6, x
         ufuncs = [ufunc for ufunc, operation in UFUNCS.items() if operation.derivatives]
         total = sum(
             f(x + (f is np.arccosh), y) if f.nin == 2 else f(x + (f is np.arccosh)) for f in ufuncs
         )
-        activations = gs.relu, gs.gelu, gs.silu, gs.sigmoid, gs.softplus, gs.erf, gs.hardswish
-        return total + sum(f(z) for f in activations) + gs.leaky_relu(z) + gs.gelu(z, "tanh")
+        total += sum(getattr(gs, name)(z) for name in activations.__all__)
+        return total + gs.gelu(z, "tanh")
 
     assert gradcheck(gs.fuse(everything), leaves((5,), (5,)))
 

@@ -93,22 +93,6 @@ def test_a_changed_number_and_a_nested_function():
         torch.testing.assert_close(outer(a), (a @ a).relu() * scale)
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda z: torch.sort(z), "torch's sort"),
-        (lambda z: z.item(), r"the tensor attribute \.item"),
-        (lambda z: F.dropout(z), "dropout in training"),
-        (lambda z: z + torch.ones(3), "not passed as an argument"),
-        (lambda z: z.add_(1), "a write into an array that the function did not make"),
-        (lambda z: z if z.sum() > 0 else -z, "a branch"),
-    ],
-)
-def test_what_cannot_be_fused(function, message):
-    with pytest.raises(gs.FusionError, match=message):
-        gs.fuse(function)(whole(3, 3))
-
-
 def test_odd_tensors():
     a = whole(3, 3)
     for odd in (a.to_sparse(), a.to("meta"), a.to(torch.float8_e4m3fnuz)):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.graph.operations import UFUNCS
 from tests.graph.checks import assert_like_numpy
 from tests.support import assert_identical
 
@@ -15,20 +16,9 @@ INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOATS = [np.dtype(np.float16), BF16, np.dtype(np.float32), np.dtype(np.float64)]
 DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
 
-EXACT = (
-    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "sqrt"),
-    *("negative", "positive", "absolute", "fabs", "sign", "square", "reciprocal", "conjugate"),
-    *("maximum", "minimum", "fmax", "fmin", "copysign", "heaviside"),
-    *("floor", "ceil", "trunc", "rint", "isnan", "isinf", "isfinite", "signbit"),
-    *("logical_and", "logical_or", "logical_xor", "logical_not"),
-    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
-)
-APPROXIMATE = (
-    *("cbrt", "hypot", "power", "exp", "exp2", "expm1", "logaddexp", "deg2rad", "rad2deg"),
-    *("log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
-    *("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
-)
+APPROXIMATE = [x.name for x in UFUNCS.values() if x.cost == "transcendental"]
+APPROXIMATE += ["deg2rad", "rad2deg"]
+EXACT = [x.name for x in UFUNCS.values() if x.name not in APPROXIMATE]
 EITHER_ZERO = ("maximum", "minimum", "fmax", "fmin")  # NumPy's choice depends on the CPU
 
 

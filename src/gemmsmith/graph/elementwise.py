@@ -10,7 +10,7 @@ import numpy as np
 
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INTEGERS, UINT64, DType
-from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.errors import FusionError, case_refusal
 from gemmsmith.graph.nodes import Node, Shape, constant, node, value_of
 from gemmsmith.graph.operations import OPERATIONS, UFUNCS, Operation
 
@@ -32,8 +32,12 @@ def broadcast(*shapes: Shape) -> Shape:
 
 def combine(op: str, args: Sequence[Node], dtype: DType) -> Node:
     if any(arg.dtype.kind == "c" for arg in args) and not _takes_complex(op):
-        raise refusal(f"{op} of complex values", "Apply it to `.real`, `.imag` or `abs()`.")
+        raise complex_refusal(OPERATIONS[op].known_as if op in OPERATIONS else op)
     return node(op, args, broadcast(*(arg.shape for arg in args)), dtype)
+
+
+def complex_refusal(operation: str) -> FusionError:
+    return case_refusal(operation, "of complex values", "Apply it to `.real`, `.imag` or `abs()`.")
 
 
 def _takes_complex(op: str) -> bool:
@@ -122,8 +126,9 @@ def _power(base: Node, exponent: Node, *, is_narrow: bool) -> Node:
     if dtype.kind == "i" and known is not None and known < 0:
         raise ValueError("integers to negative integer powers are not allowed")
     if dtype.kind == "i" and known is None:
-        raise refusal(
-            "a power of integers whose exponent may be negative",
+        raise case_refusal(
+            "np.power",
+            "of integers, with an exponent that may be negative",
             "Convert the base to a float type, or use a Python number as the exponent.",
         )
     return combine("power", [base, exponent], dtype)

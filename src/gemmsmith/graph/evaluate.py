@@ -11,7 +11,7 @@ import numpy as np
 from gemmsmith.graph.dtypes import carried, rank
 from gemmsmith.graph.nodes import Node, in_order, value_of
 from gemmsmith.graph.operations import OPERATIONS
-from gemmsmith.graph.states import ROUNDING
+from gemmsmith.graph.states import REDUCTIONS, Reduce
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -56,10 +56,7 @@ def _compute(node: Node, *args: Array) -> Any:
         case "complex":
             return np.ascontiguousarray(np.stack(args, axis=-1)).view(node.dtype)[..., 0]
         case "reduce":
-            kind, axis, size, field, block = node.detail
-            if block:
-                return _by_blocks(kind, axis, block, args[0])
-            return _state(kind, axis, size, *args)[field]
+            return _reduced(node.detail, *args)
         case "scan":
             return _by_segments(node, *args)
         case "spread":
@@ -135,55 +132,22 @@ def _by_segments(scan: Node, x: Array, ends: Array | None = None) -> Array:
     totals, exclusive, reverse, _, size, axis = scan.detail
     wide = np.promote_types(carried(scan.dtype), np.float64) if rank(scan.dtype) else scan.dtype
     result = np.zeros(scan.shape, wide)
-    values, sums = np.moveaxis(x.astype(wide), axis, 0), np.moveaxis(result, axis, 0)
+    values, outputs = np.moveaxis(x.astype(wide), axis, 0), np.moveaxis(result, axis, 0)
     stops = range(size, len(values) + size, size) if ends is None else ends.tolist()
     for number, (start, stop) in enumerate(pairwise([0, *stops])):
         if totals:
-            sums[number] = values[start:stop].sum(0, wide)
+            outputs[number] = values[start:stop].sum(0, wide)
             continue
-        terms, prefixes = (part[start:stop][:: -1 if reverse else 1] for part in (values, sums))
+        terms, prefixes = (part[start:stop][:: -1 if reverse else 1] for part in (values, outputs))
         prefixes[exclusive:] = terms.cumsum(0, wide)[: len(terms) - exclusive]
     return result
 
 
-def _by_blocks(kind: str, axis: int, block: int, x: Array) -> Any:
-    starts = np.arange(0, x.shape[axis], block)
-    if kind != "pairs":
-        return getattr(np, f"{kind}imum").reduceat(x, starts, axis)
-    places = 4 * (np.arange(x.shape[axis]) % 2)
-    return np.add.reduceat((x & 15) << places.reshape(-1, *[1] * (x.ndim - 1 - axis)), starts, axis)
-
-
-def _state(kind: str, axis: int, size: int, x: Array, *indices: Array) -> Sequence[Any]:
-    """The fields that `states` describes."""
-    along: dict[str, Any] = {"axis": axis, "keepdims": True}
-    rounds = x.dtype.kind in "fc" and kind in ROUNDING
-    wide = x.astype(np.promote_types(x.dtype, np.float64), copy=False) if rounds else x
-    match kind:
-        case "argmax" | "argmin":
-            return getattr(x, kind[3:])(**along), getattr(x, kind)(**along)
-        case "logsumexp":
-            peak = x.max(**along)
-            return peak, np.where(np.isfinite(peak), np.exp(wide - peak).sum(**along), 1)
-        case "moments":
-            mean = wide.mean(**along)
-            return np.full_like(mean, x.shape[axis]), mean, np.square(wide - mean).sum(**along)
-        case "largest" | "smallest":
-            order = np.argsort(x, axis, stable=True)
-            if kind == "largest":  # reversed twice, so that ties stay in order
-                order = (
-                    x.shape[axis]
-                    - 1
-                    - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
-                )
-            best = np.take(order, range(size), axis)
-            return np.take_along_axis(x, best, axis), best
-        case "take":
-            return [np.take_along_axis(x, indices[0], axis)]
-        case "scatter":
-            totals = np.zeros((*x.shape[:axis], size, *x.shape[axis + 1 :]), wide.dtype)
-            places: list[Array] = list(np.indices(x.shape, sparse=True))
-            places[axis] = indices[0]
-            np.add.at(totals, tuple(places), wide)
-            return [totals]
-    return [getattr(wide, kind)(**along)]
+def _reduced(how: Reduce, x: Array, *indices: Array) -> Any:
+    if how.block and how.kind in ("max", "min"):
+        extreme = np.maximum if how.kind == "max" else np.minimum
+        return extreme.reduceat(x, np.arange(0, x.shape[how.axis], how.block), how.axis)
+    kind = REDUCTIONS[how.kind]
+    if kind.rounds and rank(x.dtype):
+        x = x.astype(np.promote_types(x.dtype, np.float64), copy=False)
+    return kind.reference(x, how.axis, how.size, *indices)[how.field]

@@ -12,14 +12,14 @@ import numpy as np
 from gemmsmith.graph import dtypes, products, scans, states, views
 from gemmsmith.graph.dtypes import BOOL, INT64
 from gemmsmith.graph.elementwise import convert, real
-from gemmsmith.graph.errors import FusionError
+from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, constant, in_order, node
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced
 
 _MOST_COMPARED = 32
-"""So few indices in a row are compared with every column, which fuses with the work around it."""
+"""Up to this many indices in a row are compared with every column. Unlike a scatter, that fuses."""
 
 
 def detached(x: Node) -> Node:
@@ -69,7 +69,7 @@ def pulled_back(
 
 
 def _fitted(gradient: Any, x: Node) -> Any:
-    """Summed over the axes along which `x` was broadcast. A narrow float keeps its dtype."""
+    """The gradient in the dtype of `x`, summed over the axes along which `x` was broadcast."""
     extra = max(gradient.ndim - x.ndim, 0)
     sizes = zip(range(gradient.ndim - 1, -1, -1), reversed(x.shape), strict=False)
     axes = (*range(extra), *(i for i, size in sizes if size == 1 != gradient.shape[i]))
@@ -130,8 +130,9 @@ def _rule(y: Node, position: int, g: Any) -> Any:
             if getattr(derivative, "dtype", None) == BOOL:
                 return np.where(derivative, g, 0)
             return g if type(derivative) is int and derivative == 1 else g * _conjugated(derivative)
-    raise FusionError(
-        "quantising has no gradient\nDetach what is quantised, or call this under torch.no_grad()."
+    raise refusal(
+        "the backward pass of gs.quantize: quantising has no gradient",
+        "Detach what is quantised, or make the call under torch.no_grad().",
     )
 
 
@@ -174,22 +175,10 @@ def _of_scan(y: Node, g: Node) -> Node:
 def _of_reduction(y: Node, g: Any, x: Any, *indices: Any) -> Any:
     kind, axis, _, field, _ = y.detail
     state: list[Any] = [Traced(each) for each in states.fields_of(y)]
-    along: dict[str, Any] = {"axis": axis, "keepdims": True}
-    match kind:
-        case "sum":
-            return g
-        case "prod":
-            zeros, others = (x == 0).sum(**along), np.where(x == 0, 1, x).prod(**along)
-            return g * np.where(zeros > (x == 0), 0, others / np.where(x == 0, 1, x))
-        case "max" | "min":
-            wins = (x == state[0]) | (x != x)
-            return np.where(wins, g / wins.sum(**along).astype(g.dtype), 0)
-        case "logsumexp":  # the peak only shifts the sum, so it can count as a constant
-            return g.astype(dtypes.carried(x.dtype)) * np.exp(x - state[0]) if field else 0 * g
-        case "moments":
-            return 2 * g * (x - state[1]) if field == 2 else g * field / x.shape[axis]
-        case "scatter":
-            return Traced(states.take(g.node, indices[0].node, axis))
+    if rule := states.REDUCTIONS[kind].gradient:
+        return rule(g, x, state, field, axis)
+    if kind == "scatter":
+        return Traced(states.take(g.node, indices[0].node, axis))
     return _scattered(g, indices[0] if indices else state[1], axis, x.shape[axis])
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gemmsmith.graph import dtypes, elementwise, products, views
-from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.errors import case_refusal
 from gemmsmith.graph.nodes import constant
 from gemmsmith.graph.traced import FUNCTIONS, Traced, as_node, as_term
 
@@ -84,7 +84,7 @@ def nan_to_num(
     x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Any:
     if x.dtype.kind == "c":
-        raise refusal("np.nan_to_num of complex values", "Apply it to `.real` and `.imag`.")
+        raise elementwise.complex_refusal("np.nan_to_num")
     if not issubclass(x.dtype.type, np.floating):  # NumPy leaves ml_dtypes' floats alone too
         return x.copy()
     largest = float(np.finfo(x.dtype).max)
@@ -103,7 +103,8 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Traced:
 @stands_in_for(np.outer, (np.multiply, "outer"))
 def outer(a: Any, b: Any) -> Any:
     if np.ndim(a) != 1 or np.ndim(b) != 1:
-        raise refusal("an outer product of anything but two vectors", "Broadcast with `*`.")
+        way_out = "Flatten both with `.ravel()`, or broadcast them with `*`."
+        raise case_refusal("np.outer", "of anything but two vectors", way_out)
     return Traced(as_node(a))[:, None] * b
 
 
@@ -113,5 +114,6 @@ def dot(a: Any, b: Any) -> Any:
     if not left.ndim or not right.ndim:
         return Traced(left) * Traced(right)
     if left.ndim > 1 and right.ndim > 2:
-        raise refusal("np.dot with a stack of matrices on the right", "Use `@` for batches.")
+        way_out = "Use `@`, which multiplies matching matrices and puts the stack's axes first."
+        raise case_refusal("np.dot", "with a stack of matrices on the right", way_out)
     return Traced(products.matmul(left, right))

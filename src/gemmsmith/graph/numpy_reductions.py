@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmsmith.graph import dtypes, reductions, scans, views
 from gemmsmith.graph.dtypes import DType
-from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.errors import AFTERWARDS, refusal
 from gemmsmith.graph.numpy_functions import stands_in_for
 from gemmsmith.graph.reductions import Axis
 from gemmsmith.graph.traced import FUNCTIONS, Traced, as_node
@@ -117,7 +117,9 @@ def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> 
         return np.sqrt(np.square(magnitude).sum(axis, keepdims=keepdims))
     if of_vectors and ord in (1, np.inf):
         return (np.max if ord != 1 and x.size else np.sum)(magnitude, axis, keepdims=keepdims)
-    raise refusal(f"np.linalg.norm with ord={ord!r}", "Write it out with sum or max.")
+    is_spectral = not of_vectors and ord in (2, -2, "nuc")
+    way_out = AFTERWARDS if is_spectral else "Write it out with `abs`, `sum`, `max` or `min`."
+    raise refusal(f"np.linalg.norm with ord={ord!r}", way_out)
 
 
 @stands_in_for(np.take_along_axis)

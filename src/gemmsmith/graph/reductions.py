@@ -18,13 +18,6 @@ from gemmsmith.graph.nodes import VIEWS, Node, is_symbolic, node
 
 Axis: TypeAlias = int | Sequence[int] | None
 
-_OF_NOTHING = {
-    "sum": (0,),
-    "prod": (1,),
-    "logsumexp": (-math.inf, 1),
-    "moments": (0, math.nan, 0),
-}
-
 
 def dtype_of_total(dtype: DType) -> DType:
     return dtype if dtypes.rank(dtype) else UINT64 if dtype.kind == "u" else INT64
@@ -99,7 +92,7 @@ def _topk_of_all(kind: str, x: Node, k: int) -> list[Node]:
 
 
 def take_along_axis(x: Node, indices: Node, axis: int, wraps: bool = True) -> Node:
-    """Unless it `wraps`, a negative index is out of bounds."""
+    """With `wraps`, a negative index counts from the end. Otherwise it is out of bounds."""
     axis = normalize_axis_index(axis, x.ndim)
     if indices.dtype not in INTEGERS:
         raise IndexError(f"indices must be integers, not {indices.dtype}")
@@ -134,9 +127,9 @@ def _reduce(kind: str, x: Node, axis: Axis, keepdims: bool) -> list[Node]:
     """The state over several axes: the last is reduced, and the others are merged in turn."""
     axes = _axes(x, axis)
     if not _count(x, axis):
-        if kind not in _OF_NOTHING:
+        if (values := states.REDUCTIONS[kind].of_nothing) is None:
             raise ValueError(f"cannot take the {kind} over an empty axis of shape {x.shape}")
-        fields = zip(_OF_NOTHING[kind], states.field_dtypes(kind, x.dtype), strict=True)
+        fields = zip(values, states.field_dtypes(kind, x.dtype), strict=True)
         state = [_filled(value, dtype, x, axes, 1) for value, dtype in fields]
     elif _is_needless_reshape(x, axis):
         whole = _reduce(kind, x.args[0], None, keepdims=False)
@@ -157,7 +150,7 @@ def _reduce(kind: str, x: Node, axis: Axis, keepdims: bool) -> list[Node]:
 
 
 def _is_needless_reshape(x: Node, axis: Axis) -> bool:
-    """All its source's values are reduced, in the same order. A feature map is better reshaped."""
+    """Whether this reshape is reduced whole, so its source will do. A feature map keeps its own."""
     is_whole = x.op == "reshape" and _count(x, axis) == x.size
     return is_whole and not (x.ndim == 3 and convolutions.is_feature_map(x.args[0]))
 

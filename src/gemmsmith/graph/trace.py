@@ -11,7 +11,7 @@ import numpy as np
 
 import gemmsmith.graph.numpy_reductions  # noqa: F401  (registers the stand-ins)
 from gemmsmith.graph import tracing
-from gemmsmith.graph.errors import FusionError
+from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, in_order
 from gemmsmith.graph.traced import Traced, as_node, is_composite, kept_array
 
@@ -49,10 +49,8 @@ def trace(
         values = list(returned) if several else [returned]
         for value in values or [returned]:
             if not hasattr(value, "shape") and not isinstance(value, int | float | complex):
-                raise FusionError(
-                    f"cannot fuse {name}: it returned {value!r:.60}\n"
-                    "Return an array, or a flat tuple of arrays."
-                )
+                returns = f"{name}: it returned {value!r:.60}"
+                raise refusal(returns, "Return an array, or a flat tuple of arrays.")
         forms = [_as_results(value) for value in values]
         parts = [part for own, _ in forms for part in own]
         results = tuple(map(as_node, parts))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,7 +12,14 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gemmsmith.graph import dtypes, elementwise, products, tracing, views
 from gemmsmith.graph.elementwise import Term
-from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.errors import (
+    FusionError,
+    attribute_refusal,
+    case_refusal,
+    refusal,
+    respell,
+    spelled,
+)
 from gemmsmith.graph.nodes import Node, Shape, constant
 from gemmsmith.graph.operations import ALIASES, UFUNCS, Operation
 
@@ -55,7 +64,7 @@ class Traced(NDArrayOperatorsMixin):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` believes this, so a function takes the branch that it would really take."""
+        """What `isinstance` sees, so that a function takes the branch that it would really take."""
         kind = self._kind or self._findings.kind
         is_scalar = kind is np.ndarray and not self.shape and self._node.op != "input"
         return self.dtype.type if is_scalar else kind
@@ -122,11 +131,15 @@ class Traced(NDArrayOperatorsMixin):
 
     def reshape(self, *shape: Any, order: str = "C") -> Traced:
         if order != "C":
-            raise refusal(f"a reshape with order={order!r}", "Transpose before and after it.")
+            way_out = "For Fortran order, write `x.T.reshape(shape[::-1]).T`."
+            raise refusal(f".reshape() with order={order!r}", way_out)
         return self.viewed(views.reshape, _spread(shape))
 
     def flatten(self, order: str = "C") -> Traced:
-        return Traced(self.reshape(-1, order=order).node)
+        if order != "C":
+            way_out = "For Fortran order, write `x.T.flatten()`."
+            raise refusal(f".flatten() with order={order!r}", way_out)
+        return Traced(views.reshape(self.node, -1))
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Traced:
         wanted = dtypes.supported(dtype, "astype's result")
@@ -137,7 +150,7 @@ class Traced(NDArrayOperatorsMixin):
         return self
 
     def conj(self) -> Any:
-        """Unlike `np.conjugate`, it leaves booleans as they are."""
+        """Unlike `np.conjugate`, this leaves booleans as they are."""
         return np.conjugate(self) if self.dtype.kind == "c" else self
 
     conjugate = conj
@@ -169,57 +182,62 @@ class Traced(NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
-            return lambda *args, **kwargs: _METHODS[name](self, *args, **kwargs)
+            return partial(spelled, f".{name}()", _METHODS[name], self)
         if name == "unpack" and hasattr(self._kind, name):
             return self.copy
         if name.startswith("_") or not any(hasattr(x, name) for x in (np.ndarray, self.__class__)):
             raise AttributeError(f"an array has no attribute {name!r}")
-        raise refusal(f"the array attribute .{name}")
+        owner = np.ndarray if hasattr(np.ndarray, name) else self.__class__
+        raise attribute_refusal(owner, name)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if any(map(is_composite, inputs)) and "out" not in options:
             return NotImplemented
-        if method != "__call__":
-            return _stand_in((ufunc, method), f"np.{ufunc.__name__}.{method}", inputs, options)
-        (out,) = options.pop("out", None) or (None,)
-        dtype = options.pop("dtype", None)
-        if options:
-            way_out = "Use np.where or .astype for that."
-            raise refusal(f"np.{ufunc.__name__} with `{next(iter(options))}=`", way_out)
-        terms = [as_term(x) for x in inputs]
-        result = _call(ufunc, terms) if dtype is None else _call_for(dtype, ufunc, terms)
-        return Traced(result) if out is None else _overwrite(out, result)
+        try:
+            if method != "__call__":
+                return _stand_in((ufunc, method), inputs, options)
+            return _call_with_options(ufunc, [as_term(x) for x in inputs], **options)
+        except FusionError as error:
+            respell(error, _ufunc_name(ufunc) + ("" if method == "__call__" else f".{method}"))
+            raise
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
-        return _stand_in(function, name, args, kwargs)
+        try:
+            return _stand_in(function, args, kwargs)
+        except FusionError as error:
+            respell(error, f"{function.__module__.replace('numpy', 'np')}.{function.__name__}")
+            raise
 
     def __bool__(self) -> NoReturn:
         raise refusal(
             "a branch on an array's values (`if`, `while`, `and`, `or`, `max` or `min`)",
-            "The values are not known while tracing. Use np.where, np.maximum, `&` or `|`.",
+            "The values are not known while tracing. Use np.where, np.maximum, `&` or `|`, "
+            "or for tensors torch.where or `.clamp()`.",
         )
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise refusal("an assignment to part of an array", "Use np.where to make a new array.")
+        raise refusal(
+            "an assignment to part of an array (`x[...] = y`)",
+            "Make a new array with `where`, from a mask that is computed or passed as an argument.",
+        )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise refusal(
-            "a conversion of a traced value to a NumPy array",
-            "Leave out np.asarray or np.array, or call this code outside the fused function.",
+            "np.asarray or np.array of a traced value, here or in a function that this line calls",
+            "Leave that conversion out, or call this code outside the fused function.",
         )
 
     def __float__(self) -> NoReturn:
         raise refusal(
-            "a conversion of an array to a Python number",
-            "The values are not known while tracing. Use NumPy's functions, not `math`'s.",
+            "a conversion of an array to a Python number (`float`, `int` or a function of `math`)",
+            "The values are not known while tracing. Keep it as an array, and use array functions.",
         )
 
     __int__ = __index__ = __complex__ = __float__
 
 
 def _in_place(name: str) -> Callable[[Traced, Any], Any]:
-    """NumPy computes scalars, not arrays with no axes, and for those `s += y` is `s = s + y`."""
+    """A NumPy result with no axes is a scalar, for which `s += y` means `s = s + y`."""
 
     def update(self: Traced, other: Any) -> Any:
         is_scalar = not self.shape and self._node.op != "input"
@@ -277,11 +295,29 @@ def _spread(args: tuple[Any, ...]) -> Any:
     return args[0] if len(args) == 1 else args
 
 
+def _ufunc_name(ufunc: Any) -> str:
+    name = ufunc.__name__
+    for module, prefix in (("numpy", "np"), ("scipy.special", "scipy.special")):
+        if getattr(sys.modules.get(module), name, None) is ufunc:
+            return f"{prefix}.{name}"
+    return f"the ufunc {name}"
+
+
+def _call_with_options(
+    ufunc: Any, terms: list[Term], out: Any = (None,), dtype: Any = None, **others: Any
+) -> Traced:
+    for option in others:
+        way_out = "Use np.where." if option == "where" else "Leave it out; `.astype` converts."
+        raise case_refusal("a ufunc", f"with `{option}=`", way_out)
+    result = _call(ufunc, terms) if dtype is None else _call_for(dtype, ufunc, terms)
+    return Traced(result) if out[0] is None else _overwrite(out[0], result)
+
+
 def _call(ufunc: Any, terms: list[Term]) -> Node:
     if ufunc is np.matmul:
         return products.matmul(as_node(terms[0]), as_node(terms[1]))
     if not (operation := UFUNCS.get(ufunc) or ALIASES.get(ufunc.__name__)):
-        raise refusal(f"the ufunc {ufunc.__name__}")
+        raise refusal(_ufunc_name(ufunc))
     if operation.ufunc:
         return elementwise.apply(operation.ufunc, *terms)
     return elementwise.activation(operation, as_node(terms[0]), *terms[1:])
@@ -299,9 +335,9 @@ def _call_for(dtype: Any, ufunc: Any, terms: list[Term]) -> Node:
     return elementwise.convert(_call(ufunc, converted), wanted)
 
 
-def _stand_in(key: Any, name: str, args: Any, kwargs: Any) -> Any:
+def _stand_in(key: Any, args: Any, kwargs: Any) -> Any:
     if key not in FUNCTIONS:
-        raise refusal(name)
+        raise case_refusal("a NumPy function", "")
     try:
         return FUNCTIONS[key](*args, **kwargs)
     except TypeError as error:
@@ -309,18 +345,20 @@ def _stand_in(key: Any, name: str, args: Any, kwargs: Any) -> Any:
             raise
         # The call itself failed: NumPy's function has options that ours lacks.
         reason = str(error).rpartition("() ")[2]
-        raise refusal(f"{name} with these arguments ({reason})") from None
+        raise case_refusal("a NumPy function", f"with these arguments ({reason})") from None
 
 
 def _overwrite(out: Any, result: Node) -> Traced:
     """What `z += y` and a ufunc's `out=` do."""
     if not isinstance(out, Traced) or not out._memory.writable:
-        raise refusal(
-            "a write into an array that the function did not make",
+        raise case_refusal(
+            "an update",
+            "writing into an array that the function did not make",
             "Return the new value, and give the fused function `out=` to choose where it goes.",
         )
     if out._memory.is_complex and out.dtype.kind != "c":
-        raise refusal("a write into one part of a complex array", "Build a new array instead.")
+        way_out = "Build a new array, as `real + 1j * imag`."
+        raise case_refusal("an update", "writing into one part of a complex array", way_out)
     if not dtypes.can_store(result.dtype, out.dtype):
         raise TypeError(f"cannot store {result.dtype} values in place in a {out.dtype} array")
     out._node = views.broadcast_to(elementwise.convert(result, out.dtype), out.shape)

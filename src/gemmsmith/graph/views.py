@@ -130,6 +130,6 @@ def _plain_index(item: Any) -> Any:
     if isinstance(item, bool) or getattr(item, "shape", None) or not hasattr(item, "__index__"):
         raise refusal(
             "indexing with an array, a list or a mask",
-            "Use np.where for a mask, or index outside the fused function.",
+            "Use `where` for a mask, np.take_along_axis or `gather` for indices, or index outside.",
         )
     return operator.index(item)

@@ -14,7 +14,7 @@ _LONGEST_UNROLLED = 256
 
 
 def by_blocks(kind: str, block: int, piece: Piece, field: Matrix, size: Int) -> None:
-    """Take a piece of a row into a `field` of `size` values. `graph.states` lists the kinds."""
+    """Take a piece of a row into a `field` of `size` values."""
     if kind == "spread":
         _spread(block, piece, field, size)
     elif kind == "pairs":

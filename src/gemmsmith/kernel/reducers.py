@@ -1,4 +1,4 @@
-"""The code for each reduction to a single value. `graph.states` lists the fields of their states.
+"""The code for each reduction to a single value. `graph.states` declares their states.
 
 A reducer makes a state from one value or from a piece of a row, and merges two states. Merging
 works lane by lane, so it serves a row's pieces as scalars and a column's rows as vectors.

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from gemmsmith.graph import purity
-from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.errors import (
+    FusionError,
+    attribute_refusal,
+    case_refusal,
+    refusal,
+    respell,
+    spelled,
+)
 from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.operations import UFUNCS
 from gemmsmith.graph.traced import Traced
@@ -39,7 +46,7 @@ _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes NumPy's spel
 class Symbol(Tensor):
     """A traced array with a tensor's methods and promotion. NumPy's functions take it too.
 
-    It is a tensor only so as to pass for one: it has no memory, and every attribute is replaced.
+    The base class is only for `isinstance`: there is no memory, and every attribute is replaced.
     What is made under `torch.no_grad` is cut off from gradients where it is first used outside.
     """
 
@@ -83,14 +90,14 @@ class Symbol(Tensor):
             args, copy = args[:-1], args[-1]
         device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
         if memory_format not in (None, torch.preserve_format):
-            raise refusal(f"a conversion to {memory_format}")
+            raise refusal(f".to() for a conversion to {memory_format}")
         is_move = device is not None and not _is_same_device(device, torch.device(device_of_call()))
         if is_move and not _is_same_device(device, self.device):
-            raise refusal(f"a move from {self.device} to {device}")
+            raise case_refusal(".to()", f"for a move from {self.device} to {device}")
         return _apply(views.to, self, dtype, copy=copy)
 
     def type_as(self, other: Any) -> Any:
-        return self.to(other.device, other.dtype)
+        return spelled(".type_as()", self.to, other.device, other.dtype)
 
     def type(self, dtype: Any = None, non_blocking: bool = False) -> Any:
         if isinstance(dtype, torch.dtype):
@@ -98,48 +105,40 @@ class Symbol(Tensor):
         if dtype is None:
             home = "torch" if self.is_cpu else f"torch.{self.device.type}"
             return torch.empty(0, dtype=self.dtype, device="cpu").type().replace("torch", home)
-        return self.to(*_named_type(dtype))
+        return spelled(".type()", self.to, *_named_type(dtype))
 
     def astype(self, *args: Any, **kwargs: Any) -> Any:
         return _apply(Traced.astype, self, *args, **kwargs)
 
     @property
     def unpack(self) -> Any:
-        """Only one that stands for a `Packed` has it."""
+        """Present only on a symbol that stands for a `Packed`."""
         unpack = self._traced.unpack
         return lambda: wrapped(unpack())
 
     def _attribute(self, name: str) -> Any:
         method = getattr(Tensor, name)
         if method in FUNCTIONS:
-            return partial(_apply, FUNCTIONS[method], self)
+            return partial(spelled, f".{name}()", _apply, FUNCTIONS[method], self)
         if method in IN_PLACE:
-            return partial(_update, IN_PLACE[method], self)
+            return partial(spelled, f".{name}()", _update, IN_PLACE[method], self)
         if name in ("real", "imag"):
             return _apply(getattr(views, name), self)
         if name in ("T", "mT", "ndim", "H", "mH", "itemsize"):
             if name.endswith("H"):
                 return getattr(self.conj(), name.replace("H", "T"))
             return wrapped(getattr(self._as_operand(), name))
-        raise refusal(f"the tensor attribute .{name}")
+        raise attribute_refusal(Tensor, name)
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        options = dict(kwargs or {})
-        if not args and "input" in options:
-            args = (options.pop("input"),)
-        if function is torch.detach:
-            return args[0].detach()
-        if function in IN_PLACE:
-            return _update(IN_PLACE[function], *args, **options)
-        if function not in FUNCTIONS:
-            raise refusal(_described(function))
-        if options.pop("out", None) is not None:
-            raise refusal(f"{_described(function)} with `out=`", "Use its result.")
-        how = _update if options.pop("inplace", False) else _apply
-        return how(FUNCTIONS[function], *args, **options)
+        try:
+            return _call(function, args, dict(kwargs or {}))
+        except FusionError as error:
+            respell(error, _described(function))
+            raise
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -164,7 +163,7 @@ class Symbol(Tensor):
 
 
 def argument(traced: Traced, kind: type | None = None) -> Symbol:
-    """One that passes for a `kind` of tensor, or for the other operand that it is."""
+    """A symbol that `isinstance` takes for a `kind` of tensor, or for a `Packed` if it is one."""
     made = Symbol(traced)
     made._kind = kind or (Packed if traced._kind is Packed else Tensor)
     return made
@@ -187,11 +186,14 @@ def fixed(value: Any) -> Any:
 
 
 def _described(function: Any) -> str:
-    """Another library's function goes by its full name, which may end like one of PyTorch's."""
+    """As users write it. Another library's function has its full name, to tell it from torch's."""
     if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
         return f"the operator {function}"
-    home, name = getattr(function, "__module__", None) or "torch", function.__name__
-    return f"torch's {name}" if home.partition(".")[0] == "torch" else f"{home}.{name}"
+    home = getattr(function, "__module__", None) or "torch"
+    name = torch.overrides.resolve_name(function) or f"{home}.{function.__name__}"
+    if name.startswith("torch.Tensor."):
+        return f".{function.__name__}()"
+    return name.replace("torch.nn.functional.", "F.")
 
 
 def _is_same_device(wanted: torch.device, own: torch.device) -> bool:
@@ -207,6 +209,21 @@ def _named_type(kind: Any) -> tuple[str, torch.dtype]:
         if kind in (known, f"{known.__module__}.{known.__name__}") and not known.is_sparse:
             return "cuda" if known.is_cuda else "cpu", known.dtype
     raise TypeError(f"{kind!r} is not a type of dense tensor")
+
+
+def _call(function: Any, args: Any, options: dict[str, Any]) -> Any:
+    if not args and "input" in options:
+        args = (options.pop("input"),)
+    if function is torch.detach:
+        return args[0].detach()
+    if function in IN_PLACE:
+        return _update(IN_PLACE[function], *args, **options)
+    if function not in FUNCTIONS:
+        raise refusal(_described(function))
+    if options.pop("out", None) is not None:
+        raise refusal(f"{_described(function)} with `out=`", "Use its result.")
+    how = _update if options.pop("inplace", False) else _apply
+    return how(FUNCTIONS[function], *args, **options)
 
 
 def _apply(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -228,14 +245,15 @@ def _compute(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
         reason = str(error).rpartition("() ")[2]
-        raise refusal(f"a PyTorch function with these arguments ({reason})") from None
+        raise case_refusal("a PyTorch function", f"with these arguments ({reason})") from None
 
 
 def _update(function: Callable[..., Any], symbol: Symbol, /, *args: Any, **kwargs: Any) -> Symbol:
     with torch._C._DisableAutocast():
         result = _apply(function, symbol, *args, **kwargs)
     if result._is_detached != symbol._is_detached:
-        raise refusal("an update in place across `no_grad` or `detach`", "Make a new tensor.")
+        way_out = "Make a new tensor, as in `z = z + y`."
+        raise case_refusal("an update", "in place across `no_grad` or `detach`", way_out)
     if not torch.can_cast(result.dtype, symbol.dtype):
         raise TypeError(f"cannot store {result.dtype} values in place in a {symbol.dtype} tensor")
     symbol._traced.overwrite(converted(result._traced, symbol._traced.dtype).node)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import special
 
 import gemmsmith as gs
-from gemmsmith.graph.errors import refusal
+from gemmsmith.graph.errors import case_refusal
 from gemmsmith.interop.torch.functions.elementwise import add, rsqrt
 from gemmsmith.interop.torch.functions.products import by_channel, with_bias
 from gemmsmith.interop.torch.functions.table import stands_for
@@ -82,7 +82,8 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Any:
     if training:
-        raise refusal("batch norm in training", "It updates its statistics: do it outside.")
+        way_out = "Call `.eval()` on the model, or do this step outside the fused function."
+        raise case_refusal("F.batch_norm", "in training, when it updates its statistics", way_out)
     if running_mean is None or running_var is None or eps < 0:
         raise ValueError("batch_norm needs running statistics, and an `eps` that is not negative")
     if not input.size:
@@ -115,7 +116,8 @@ def dropout(input: Any, p: float = 0.5, training: bool = True) -> Any:
     if not 0 <= p <= 1:
         raise ValueError(f"dropout's probability is {p}, but must be from 0 to 1")
     if training and p:
-        raise refusal("dropout in training", "Pass a mask as an argument.")
+        way_out = "Call `.eval()` on the model, or multiply by a mask that is an argument."
+        raise case_refusal("F.dropout", "in training", way_out)
     return input
 
 

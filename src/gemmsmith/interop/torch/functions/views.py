@@ -38,7 +38,7 @@ def _listed(spread: Sequence[Any], named: Any) -> list[int]:
 @stands_for(torch.reshape, Tensor.reshape, Tensor.view)
 def reshape(input: Any, *sizes: Any, shape: Any = None, size: Any = None) -> Any:
     if any(isinstance(each, torch.dtype) for each in sizes):
-        raise refusal("a view of a tensor's bits as another dtype")
+        raise refusal(".view() of a tensor's bits as another dtype")
     return input.reshape(_listed(sizes, size if shape is None else shape))
 
 
@@ -144,7 +144,7 @@ def clone(input: Any) -> Any:
 
 @stands_for(Tensor.contiguous)
 def contiguous(input: Any) -> Any:
-    """It may be the tensor itself, so it counts as a view."""
+    """PyTorch may return the tensor itself, so this counts as a view."""
     return input[...]
 
 

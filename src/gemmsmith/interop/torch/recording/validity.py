@@ -32,11 +32,10 @@ _ARITY = {
     "where": 3,
 }
 _PREDICATES = {op for op, x in OPERATIONS.items() if x.dtypes in ("comparison", "predicate")}
-_SINGLE = ("sum", "prod", "max", "min", "argmax", "argmin", "logsumexp", "moments")
 
 
 def check_node(x: Node, what: str) -> None:
-    """Its arguments have passed."""
+    """Raise unless the node is valid, given that its arguments are."""
     is_shape = type(x.shape) is tuple and len(x.shape) <= _MOST_AXES and _are_counts(*x.shape)
     if not is_shape or math.prod(filter(None, x.shape)) >= _LARGEST:
         raise ValueError(f"{what} cannot have shape {x.shape!r:.60}")
@@ -61,7 +60,7 @@ def check_program(program: Program) -> None:
 
 
 def _can_read(x: Node, position: int, format: Format) -> bool:
-    """Anything but these reads an unpacked copy."""
+    """Only products and "dequantize" read packed panels. Other nodes get an unpacked copy."""
     coded = format if format.bits == 4 else None
     if x.op == "dequantize" and not position:
         return x.detail.format is coded and x.detail.paired is None
@@ -85,7 +84,7 @@ def _along(x: Node, axis: Any, size: int) -> Shape:
 def _is_elementwise(x: Node) -> bool:
     if len(x.args) != _ARITY[x.op] or x.shape != broadcast(*(arg.shape for arg in x.args)):
         return False
-    elementwise.combine(x.op, x.args, x.dtype)  # it refuses what complex numbers lack
+    elementwise.combine(x.op, x.args, x.dtype)  # raises for unsupported complex values
     *conditions, given = dict.fromkeys(arg.dtype for arg in x.args)
     if x.op in ("encode", "decode"):
         wanted = (FLOAT32, UINT8) if x.op == "encode" else (UINT8, FLOAT32)
@@ -163,7 +162,7 @@ def _is_part(part: Shape, steps: tuple[Any, ...], whole: Shape) -> bool:
 
 
 def _are_ends(ends: Node, groups: int) -> bool:
-    """Their values are checked at each call."""
+    """Only the shape and dtype: the values are checked at each call."""
     return ends.shape == (groups,) and (not groups or ends.dtype in INTEGERS)
 
 
@@ -224,16 +223,17 @@ def _is_reduction(y: Node, x: Node, indices: Node | None = None) -> bool:
     kind, axis, size, field, block = y.detail
     if not _are_counts(size, field, block) or y.shape != _along(x, axis, size):
         return False
-    length = x.shape[axis]
-    if not length or not size or y.dtype != states.field_dtypes(kind, x.dtype)[field]:
+    length, declared = x.shape[axis], states.REDUCTIONS[kind]
+    if not length or not size or y.dtype != declared.fields(x.dtype)[field]:
         return False
-    if x.dtype.kind == "c" and kind not in ("sum", "take", "scatter"):
+    if x.dtype.kind == "c" and not declared.takes_complex:
         return False
     if block:
         is_known = kind in ("max", "min") or (kind, block, x.dtype) == ("pairs", 2, UINT8)
         return is_known and not indices and size == -(-length // block)
     if indices is None:
-        return size <= length if kind in ("largest", "smallest") else kind in _SINGLE and size == 1
+        is_single = not declared.is_selection and size == 1
+        return size <= length if kind in ("largest", "smallest") else is_single
     wanted = {"take": y.shape, "scatter": x.shape}[kind]
     fits = indices.ndim == x.ndim and broadcast(indices.shape, wanted) == wanted
     return fits and indices.dtype == INT64 and indices.shape[axis] == wanted[axis]

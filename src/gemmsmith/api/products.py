@@ -11,7 +11,6 @@ from numpy import empty
 from numpy.typing import DTypeLike
 
 from gemmsmith.api.fused import named
-from gemmsmith.cpu.plan.forms import SMALLEST_TRIANGLE
 from gemmsmith.cpu.threads.pool import the_pool
 from gemmsmith.dispatch.handle import active, current
 from gemmsmith.graph import dtypes, elementwise, products, views
@@ -19,6 +18,7 @@ from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Node, constant
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced, as_node, as_term
+from gemmsmith.kernel.problem import SMALLEST_TRIANGLE
 from gemmsmith.operands import dynamo
 from gemmsmith.operands.arrays import Array, as_array, as_output, as_resident, is_on_gpu
 from gemmsmith.operands.base import OPERATIONS

@@ -12,6 +12,9 @@ from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.program import Program
 from gemmsmith.kernel.views import View
 
+SMALLEST_TRIANGLE = 48
+"""With fewer rows, nothing is gained by computing only one triangle of `x @ x.T`."""
+
 
 class Term(NamedTuple):
     """One of a kernel's products, `a @ b`, with an accumulator of its own. `depth` is its K."""

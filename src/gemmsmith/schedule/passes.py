@@ -9,11 +9,11 @@ from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.schedule.complex_planes import lower_complex
 from gemmsmith.schedule.fusion.kernels import fuse_into_kernels
+from gemmsmith.schedule.fusion.policy import FusionPolicy
 from gemmsmith.schedule.implicit_gemm import lower_convolutions
 from gemmsmith.schedule.limits import check_chain_length
 from gemmsmith.schedule.operand_casts import drop_operand_casts
 from gemmsmith.schedule.packed_inputs import NeedsUnpacking, PackedInputs, check_groups_along_k
-from gemmsmith.schedule.policy import FusionPolicy
 from gemmsmith.schedule.slice_pushdown import push_down_slices
 from gemmsmith.schedule.split_k import split_k
 from gemmsmith.schedule.split_precision import split_precision

@@ -25,13 +25,10 @@ from gemmsmith.cpu.plan.tile_sizes import (
     usual_tiling,
 )
 from gemmsmith.cpu.targets import Target
-from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.problem import SMALLEST_TRIANGLE, Problem
 from gemmsmith.kernel.views import View
 
 MOST_ROWS_IN_PLACE = 8 * TALLEST
-
-SMALLEST_TRIANGLE = 48
-"""With fewer rows, the tiles on the diagonal are most of a symmetric product."""
 
 
 def candidates(

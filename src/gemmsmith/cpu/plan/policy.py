@@ -10,7 +10,7 @@ from gemmsmith.graph.nodes import Node
 from gemmsmith.graph.states import ROUNDING
 from gemmsmith.kernel.problem import ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
-from gemmsmith.schedule.policy import FusionPolicy
+from gemmsmith.schedule.fusion.policy import FusionPolicy
 from gemmsmith.schedule.split_k import even_slices
 
 _LONGEST_WHOLE_ROW = 1 << 18

@@ -20,7 +20,7 @@ from gemmsmith.graph.rounding import is_rounded
 from gemmsmith.kernel.operators import APPROXIMATE, UNBOUNDED
 from gemmsmith.kernel.problem import ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
-from gemmsmith.schedule.policy import FusionPolicy
+from gemmsmith.schedule.fusion.policy import FusionPolicy
 from gemmsmith.schedule.split_k import even_slices
 
 _SMALL_WEIGHT = 1 << 20

@@ -13,11 +13,10 @@ from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.traced import unpassed_array
 from gemmsmith.interop.torch import eager
 from gemmsmith.interop.torch.eager import Arguments
-from gemmsmith.interop.torch.recording.programs import Unrecordable
 from gemmsmith.interop.torch.symbols import unwrapped, wrapped
 from gemmsmith.interop.torch.tensors import to_tensor
 from gemmsmith.interop.torch.twins import twin
-from gemmsmith.interop.torch.watchers import has_values, is_recorded
+from gemmsmith.interop.torch.watchers import Unrecordable, has_values, is_recorded
 from gemmsmith.operands.foreign import map_tree
 
 

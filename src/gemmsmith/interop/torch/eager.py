@@ -15,11 +15,16 @@ from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch import shortcuts
 from gemmsmith.interop.torch.autocast import modes
 from gemmsmith.interop.torch.autograd import recorded, refuse_tangents
-from gemmsmith.interop.torch.recording.programs import Unrecordable
 from gemmsmith.interop.torch.symbols import Symbol
 from gemmsmith.interop.torch.tensors import check_dense, new_tensors, to_array, to_tensor
 from gemmsmith.interop.torch.twins import Conjugated, marked, twin
-from gemmsmith.interop.torch.watchers import has_values, is_plain, is_recorded, is_watched
+from gemmsmith.interop.torch.watchers import (
+    Unrecordable,
+    has_values,
+    is_plain,
+    is_recorded,
+    is_watched,
+)
 from gemmsmith.operands.arrays import read_only
 from gemmsmith.operands.foreign import map_tree
 

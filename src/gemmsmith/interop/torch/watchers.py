@@ -47,3 +47,7 @@ def has_values(tensor: Tensor) -> bool:
     if is_wrapper or tensor.is_meta or torch._is_functional_tensor(tensor):
         return False
     return tensor.layout is not torch.strided or _has_storage(tensor)
+
+
+class Unrecordable(NotImplementedError):
+    """A call that only eager PyTorch can make. `torch.compile` breaks its graph there."""

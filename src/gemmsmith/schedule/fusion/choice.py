@@ -12,7 +12,7 @@ from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, frame, is_inlined
-from gemmsmith.schedule.policy import FusionPolicy
+from gemmsmith.schedule.fusion.policy import FusionPolicy
 
 
 def next_group(

@@ -24,8 +24,8 @@ from gemmsmith.schedule.fusion.chunks import chunk_outputs
 from gemmsmith.schedule.fusion.group import FusionGroup
 from gemmsmith.schedule.fusion.lowering import Partial, lower
 from gemmsmith.schedule.fusion.outputs import outputs_of
+from gemmsmith.schedule.fusion.policy import FusionPolicy
 from gemmsmith.schedule.packed_inputs import PackedInputs, require_plain
-from gemmsmith.schedule.policy import FusionPolicy
 from gemmsmith.schedule.steps import IndexCheck, Temporary, Work
 
 

@@ -31,13 +31,12 @@ from gemmsmith.interop.torch.recording.programs import (
     Order,
     Outline,
     Program,
-    Unrecordable,
     hint,
     order_of,
 )
 from gemmsmith.interop.torch.symbols import fixed
 from gemmsmith.interop.torch.tensors import check_dense, to_array, to_tensor
-from gemmsmith.interop.torch.watchers import has_values
+from gemmsmith.interop.torch.watchers import Unrecordable, has_values
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.operands import arguments
 from gemmsmith.operands.foreign import map_tree

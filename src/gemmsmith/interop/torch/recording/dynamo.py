@@ -24,9 +24,8 @@ from torch._dynamo.variables.base import AttributeMutationNew
 from gemmsmith.api.fused import Fused
 from gemmsmith.graph.purity import Proof, is_constant, proved
 from gemmsmith.interop.torch.recording import capture
-from gemmsmith.interop.torch.recording.programs import Unrecordable
 from gemmsmith.interop.torch.symbols import fixed
-from gemmsmith.interop.torch.watchers import is_recorded
+from gemmsmith.interop.torch.watchers import Unrecordable, is_recorded
 from gemmsmith.operands import arguments, dynamo
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)

@@ -42,10 +42,6 @@ class Program:
                 yield x.args[1], x.args[0].shape[x.detail.axis]
 
 
-class Unrecordable(NotImplementedError):
-    """A call that only eager PyTorch can make. `torch.compile` breaks its graph there."""
-
-
 @dataclass(frozen=True, eq=False)
 class Outline:
     """What a trace may know of a tensor. Its `values` are there only if it has any."""

@@ -11,6 +11,7 @@ import torch
 
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Node, Shape, in_order
+from gemmsmith.interop.torch.watchers import Unrecordable
 from gemmsmith.operands.arrays import Array
 
 TENSOR, HOST = "tensor", "host"

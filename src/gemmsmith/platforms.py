@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 SIGPIPE: int = getattr(signal, "SIGPIPE", 13)
+HAS_JITLINK = sys.platform != "win32"  # llvmlite refuses it there
 
 # What generated code needs to know of the system's C library.
 MONOTONIC_CLOCK: int | None = getattr(time, "CLOCK_MONOTONIC", None)  # Windows has none

@@ -10,19 +10,21 @@ from typing import Any
 
 from llvmlite import binding as llvm
 
+from gemmsmith import platforms
+
 _serial_numbers = itertools.count()
 
 
 @cache
 def _linker() -> Any:
-    """JITLink, because it puts all of an object's sections in one mapping.
+    """JITLink where there is one, because it puts all of an object's sections in one mapping.
 
     Code reaches its constants by offsets of 32 bits or so. llvmlite's default linker maps each
     section by itself, and aborts the process if they land further apart than that.
     """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return immortal(llvm.create_lljit_compiler(use_jit_link=True))
+    return immortal(llvm.create_lljit_compiler(use_jit_link=platforms.HAS_JITLINK))
 
 
 def load(code: bytes, exports: Sequence[str], imports: Sequence[str] = ()) -> dict[str, int]:

@@ -22,6 +22,7 @@ __all__ = [
     "gelu",
     "hardswish",
     "leaky_relu",
+    "mish",
     "relu",
     "sigmoid",
     "silu",
@@ -209,5 +210,41 @@ GELU_TANH = Operation(
     approximate=lambda x: ir.math.approximate.gelu_tanh(x),
     is_gated=True,
     approximate_gate=lambda x: ir.math.approximate.gelu_gate(x),
+    tolerates_rounding=True,
+)
+
+
+def mish(x: Any) -> Any:
+    """`x * tanh(softplus(x))`. As in PyTorch, minus infinity gives NaN."""
+    return x.activated(MISH)
+
+
+def _lower_mish(x: Value) -> Value:
+    """With e = exp(x), the gate is 1 - 2 / d, and also e (1 - (e^2 + e) / d), for d = e^2 + 2e + 2.
+
+    Each sign of x takes the form whose fraction is small, which damps that fraction's errors.
+    """
+    scaled = ir.math.precise_exp(x, 64)  # e itself is subnormal sooner than x e is
+    e, is_negative = scaled * 2.0**-64, x < 0
+    fraction = select(is_negative, ir.multiply_add(e, e, e), 2) / ir.multiply_add(e, e + 2, 2)
+    lead = select(is_negative, x * scaled, x)
+    y = ir.multiply_add(-lead, fraction, lead)
+    y = ir.copysign(select(is_negative, y * 2.0**-64, y), x)
+    vanishes = x < -ir.math.exponential.SATURATION[x.type.bits]
+    return select(x > 20, x, select(vanishes, x * 0, y))  # the gate is then 1, or 0
+
+
+def _mish_derivative(y: Any, x: Any) -> Any:
+    gate = np.tanh(softplus(x))
+    return gate + x * sigmoid(x) * (1 - gate * gate)
+
+
+MISH = Operation(
+    name="mish",
+    reference=lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    lower=_lower_mish,
+    derivatives=[_mish_derivative],
+    torch="F.mish aten.mish.default",
+    cost="transcendental",
     tolerates_rounding=True,
 )

@@ -67,7 +67,7 @@ GLOBAL = "global scale"
 
 
 def rescaled(x: Node, scale: Node) -> Node:
-    """A "dequantize" node times one number, which a product can apply to its sums instead."""
+    """A "dequantize" node times one number, which a product can apply after accumulating."""
     return node("multiply", [x, scale], x.shape, x.dtype, GLOBAL)
 
 
@@ -87,7 +87,7 @@ def with_dtype(x: Node, dtype: DType) -> Node:
 
 
 def transposed(x: Node) -> Node:
-    """With its last two axes exchanged. Codes stay codes."""
+    """`x` with its last two axes exchanged. A quantised operand stays quantised."""
     if not is_quantized(x):
         return views.swapaxes(x, -2, -1)
     x, scales = unscaled(x)

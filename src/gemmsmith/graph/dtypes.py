@@ -18,7 +18,7 @@ _NUMPYS_OWN = {
     dtype: dtype for dtype in (BOOL, *INTEGERS, FLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128)
 }
 
-# Known by name, because importing ml_dtypes can take a second. Whoever has such an array has paid.
+# Known by name, because importing ml_dtypes can take a second. Whoever has such an array did so.
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _FROM_ML_DTYPES = ("bfloat16", *_FLOAT8)
 
@@ -78,13 +78,13 @@ def carried(dtype: DType) -> DType:
 
 
 def of_product(a: DType | None, b: DType | None, depth: int) -> DType:
-    """That of a sum of `depth` products.
+    """The dtype of a sum of `depth` products.
 
-    None stands for a quantised operand, which like FP8 takes the type of a proper float.
+    None stands for a quantised operand, which like FP8 takes the type of the other, wider float.
     """
     if a is None or b is None or is_float8(a) or is_float8(b):
-        proper = (x for x in (a, b) if x is not None and rank(x) and not is_float8(x))
-        return next(proper, FLOAT32)
+        wider = (x for x in (a, b) if x is not None and rank(x) and not is_float8(x))
+        return next(wider, FLOAT32)
     if a in INTEGERS and b in INTEGERS and a.itemsize == b.itemsize == 1:
         largest = math.prod(255 if x.kind == "u" else 128 for x in (a, b))
         return INT32 if depth * largest < 2**31 else INT64

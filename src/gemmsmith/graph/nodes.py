@@ -93,7 +93,7 @@ def constant(value: Any, dtype: DType) -> Node:
 
 
 def is_symbolic(size: Any) -> bool:
-    """Whether it is a size that PyTorch leaves open. To take its value would fix it."""
+    """Whether this is a dynamic size of PyTorch's. Taking its value would make it static."""
     return type(size).__name__ == "SymInt"
 
 

@@ -28,7 +28,7 @@ import numpy as np
 from gemmsmith.graph.traced import FUNCTIONS
 
 _MOST_VALUES = 256
-"""A proof gives up after so many, and never walks a large container."""
+"""A proof gives up after this many values, and never walks a large container."""
 
 _MISSING = object()
 _IMMUTABLE: set[type] = {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range}
@@ -57,7 +57,7 @@ trust(classes=[np.ndarray])
 
 
 def is_constant(value: Any) -> bool:
-    """Whether it needs no proof: it cannot change, and reads nothing that can."""
+    """Whether a value needs no proof: it cannot change, and reads nothing that can."""
     kind = type(value)
     if kind in _IMMUTABLE or id(value) in _TRUSTED or isinstance(value, np.dtype):
         return True
@@ -100,7 +100,7 @@ def _is_stored(owner: Any, name: str) -> bool:
 
 
 def _is_bare(function: Any) -> bool:
-    """Whether nobody has hung attributes on it."""
+    """Whether the function has no public attributes."""
     return all(name.startswith("_") for name in vars(function))
 
 
@@ -113,7 +113,7 @@ class _Size(NamedTuple):
 
 
 class Proof:
-    """It holds while each mapping's name, and each owner's attribute, has the same value."""
+    """The dictionary entries and attributes that a function reads, with the values they had."""
 
     def __init__(self) -> None:
         self.entries: list[tuple[Mapping[str, Any], str, Any]] = []
@@ -140,7 +140,7 @@ class Proof:
         return value
 
     def _reached_from(self, value: Any) -> Iterator[Any]:
-        """All that its use could read. That is `_MISSING` if it is of no known kind."""
+        """All that using a value could read, or `_MISSING` if its kind is unknown."""
         kind = type(value)
         if issubclass(kind, tuple) and len(value) <= _MOST_VALUES:
             yield from (kind, *value)
@@ -174,7 +174,7 @@ class Proof:
             yield None if is_tested and id(value) in _CLASSES else value
 
     def _followed(self, value: Any, path: Iterable[str | tuple[Any]]) -> Any:
-        """As far as the path only looks things up. Nothing else of what it passes can be read."""
+        """Follow a path while it only looks things up, which reads nothing else of the owners."""
         for step in path:
             if isinstance(step, tuple) and type(value) is dict:
                 value = self._entry(value, step[0])
@@ -190,7 +190,7 @@ class Proof:
 
 
 def proved(values: Iterable[Any]) -> Proof | None:
-    """For a function, and those of its arguments that are not arrays."""
+    """A proof for a function and its arguments other than arrays, or None if there is none."""
     proof, seen = Proof(), set[int]()
     pending = [value for value in values if not is_constant(value)]
     try:
@@ -223,7 +223,7 @@ _TEST = _Read(True, "isinstance", ())
 
 @lru_cache(maxsize=1024)
 def _reads(code: CodeType, outer: frozenset[str]) -> frozenset[_Read] | None:
-    """None if it does anything else with a name: imports, stores, or looks at private attributes.
+    """The outside variables that code reads. None if it imports, stores or uses private names.
 
     The variables in `outer` are those of the closure of the function that is being proved.
     """

@@ -17,7 +17,7 @@ _SHALLOW = 256
 """Up to this K, a product is computed again as quickly as it is written and read back."""
 
 _MOST_TIMES_A_RESULT = 4
-"""What is larger was fused so that it would never be stored."""
+"""A larger product is not saved: it was fused so that it would never be stored."""
 
 
 def worth_saving(results: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:
@@ -40,7 +40,7 @@ def worth_saving(results: Sequence[Node], gradients: Sequence[Node]) -> list[Nod
 
 
 def _sum_that_reads(value: Node, readers: Sequence[Node | None]) -> Node | None:
-    """Its only reader, if that adds something to it. Then no gradient needs the value itself."""
+    """The value's only reader, if that is a sum. No gradient then needs the value itself."""
     only, *others = readers
     if only is None or others or only.op not in ("add", "subtract"):
         return None
@@ -50,7 +50,7 @@ def _sum_that_reads(value: Node, readers: Sequence[Node | None]) -> Node | None:
 def as_kept(value: Node, results: Sequence[Node], gradients: Sequence[Node]) -> Node:
     """A narrow value stays wide, as the forward pass had it, unless rounding cannot matter.
 
-    It always can in float16, which may overflow.
+    Rounding can always matter in float16, which may overflow.
     """
     needed, later = set(in_order(gradients)), {value}
     for node in in_order(results):

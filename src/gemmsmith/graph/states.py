@@ -37,8 +37,8 @@ class ReductionKind(NamedTuple):
     """The state in NumPy, from the values, the axis, the state's size and any indices."""
 
     gradient: Callable[..., Any] | None = None
-    """That of the values, in traced NumPy, from a field's gradient, the values, the state, that
-    field's number and the axis. None if it only moves values, so its indices route the gradient."""
+    """The values' gradient in traced NumPy, from a field's gradient, the values, the state, that
+    field's number and the axis. None if values are only moved, so that indices route gradients."""
 
     merge: Callable[[Sequence[Node], Reduce, int], State] | None = None
     """For the function `merge`. None if the states' only field is simply reduced again."""

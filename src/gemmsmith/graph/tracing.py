@@ -1,4 +1,4 @@
-"""What the trace in progress has learnt of real arrays, which later calls must bear out."""
+"""What the trace in progress has assumed of real arrays, which must hold for later calls too."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Findings:
     """`ends` holds the last value of each array of group ends, since shapes depend on it.
 
     Those that are `unread` live on a GPU or have no values yet, and their last value is taken to be
-    their axis's length. Computed values pass for arrays of this `kind`.
+    their axis's length. `isinstance` takes computed values for arrays of this `kind`.
     """
 
     ends: dict[Node, int] = field(default_factory=dict)
@@ -54,7 +54,7 @@ def recording(arrays: Sequence[Any], kind: type = np.ndarray) -> Iterator[Findin
 
 
 def count_operation() -> Findings:
-    """Gives those of the trace that it belongs to."""
+    """Count towards the current trace's limit, and give that trace's findings."""
     findings = found[0] if (found := _current.get(None)) else Findings()
     findings.operations += 1
     if findings.operations > MOST_OPERATIONS:
@@ -75,7 +75,7 @@ def use_ends(ends: Node, groups: int | None, length: int | None) -> int:
     if any(node.op == "matmul" for node in in_order([ends])):
         raise refusal("`ends` that depend on a product", "Compute them in an earlier call.")
     findings, arrays = _current.get()
-    if ends.size and _is_out_of_reach(ends) and (length is not None or ends in findings.unread):
+    if ends.size and _cannot_be_read(ends) and (length is not None or ends in findings.unread):
         last = findings.ends.setdefault(ends, length or 0)
         if length not in (None, last):
             raise ValueError(f"the same `ends` cannot end at both {last} and {length}")
@@ -85,7 +85,7 @@ def use_ends(ends: Node, groups: int | None, length: int | None) -> int:
     return last
 
 
-def _is_out_of_reach(x: Node) -> bool:
+def _cannot_be_read(x: Node) -> bool:
     _, arrays = _current.get()
     sources = (arrays[node.detail] for node in in_order([x]) if node.op == "input")
     return device_of(x) != "cpu" or any(hasattr(array, "is_outline") for array in sources)

@@ -72,7 +72,7 @@ class Ambient(Value):
 
 
 def opaque(record: Record) -> Record:
-    """With ambient values read now, so that calls which differ only in them share a subroutine."""
+    """Read ambient values now, so that calls which differ only in them share a subroutine."""
     return map_leaves(record, lambda x: Value(x.ll, x.type) if isinstance(x, Ambient) else x)
 
 

@@ -160,7 +160,7 @@ class Pointer:
 
 
 class AlignedPointer(Pointer):
-    """Its address is a multiple of the size of the whole vector that is there, or of 16."""
+    """An address that is a multiple of the size of the vector that is there, or of 16."""
 
     def _align(self, type: Type) -> int:
         return min(type.itemsize * type.lanes, 16)

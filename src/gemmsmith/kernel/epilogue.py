@@ -22,11 +22,11 @@ class Fragment:
     column: Int
     lanes: int
     count: Int | None
-    sums: Callable[[int], Value]
+    accumulator: Callable[[int], Value]
 
 
 class Operand(Protocol):
-    """What a sweep reads or writes: a `Matrix`, or on a GPU, a way to one."""
+    """What a sweep reads or writes: a `Matrix`, or on a GPU, one thread's access to it."""
 
     @property
     def has_uniform_rows(self) -> bool: ...
@@ -41,7 +41,7 @@ class Operand(Protocol):
     def store_pairs(self, column: Int, real: Value, imag: Value, count: Int | None) -> None: ...
 
 
-class Downwards(Protocol):
+class ColumnStates(Protocol):
     """The states of the reductions down the columns, as one row sees them."""
 
     def absorb(
@@ -59,11 +59,11 @@ class Epilogue:
         self,
         instructions: Sequence[Instruction],
         matrices: Sequence[Operand] | Mapping[int, Operand],
-        downwards: Downwards | None = None,
+        column_states: ColumnStates | None = None,
     ) -> None:
         self._instructions = instructions
         self._matrices = matrices
-        self._downwards = downwards
+        self._column_states = column_states
         self._along_row: dict[int, Value] = {}
         for position, step in enumerate(instructions):
             if step.op == "load" and matrices[step.detail].has_uniform_rows:
@@ -84,7 +84,7 @@ class Epilogue:
                 continue
             args = [values[i] for i in step.inputs]
             if step.op == "accumulator":
-                values[position] = fragment.sums(step.detail)
+                values[position] = fragment.accumulator(step.detail)
             elif step.op == "load":
                 type = _type(step).vector(lanes)
                 values[position] = self._matrices[step.detail].read(type, 0, column, count)
@@ -97,9 +97,9 @@ class Epilogue:
             elif step.op == "store":
                 self._matrices[step.detail].store(0, column, args[0].splat(lanes), count)
             elif step.op == "accumulate":
-                assert self._downwards is not None
+                assert self._column_states is not None
                 kind, fields = step.detail
-                self._downwards.absorb(kind, fields, args[0].splat(lanes), fragment)
+                self._column_states.absorb(kind, fields, args[0].splat(lanes), fragment)
             else:
                 values[position] = operators.generate(step, *args)
 

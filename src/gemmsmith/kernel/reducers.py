@@ -78,7 +78,7 @@ class Piece:
 def _each_nan(piece: Piece, total: Value) -> Iterator[Value]:
     """Run the body for the position of each NaN, last first.
 
-    Quick comparisons pass over NaN. The piece's `total` shows it, and adding runs on other units.
+    The quick comparisons ignore NaN, but it shows in the piece's `total`, which is cheap to keep.
     """
     with ir.rarely(total != total), loop(piece.columns.size) as step:
         position = piece.columns.size - 1 - step
@@ -170,11 +170,11 @@ class Position(Reducer):
         bests, total = Variable(first.splat(lanes)), Variable(piece.constant(0).splat(lanes))
         groups = Variable(ir.constant(0, ir.I32.vector(lanes)))
 
-        def note(x: Value, start: Int, shown: Value) -> None:
+        def note(x: Value, start: Int, summand: Value) -> None:
             wins = x > bests.value if self.op == "maximum" else x < bests.value
             groups.value = select(wins, ir.as_value(start).to(ir.I32), groups.value)
             bests.value = better(x, bests.value)
-            total.value += shown
+            total.value += summand
 
         whole = size & -wide
         with loop(whole, step=wide) as start:

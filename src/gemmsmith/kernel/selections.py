@@ -42,12 +42,12 @@ class Top:
         with blocks(Span(0, piece.columns.size), wide) as group:
             root, x = self._get(0), piece.load(group.start, wide)
             loses = x <= root.value if self.largest else x >= root.value
-            hopefuls = Variable(select(root.column == _VACANT, -1, ir.lane_bits(~loses)))
+            candidates = Variable(select(root.column == _VACANT, -1, ir.lane_bits(~loses)))
             with repeat() as leave_if:
-                leave_if(hopefuls.value == 0)
-                lane = ir.lowest_bit(hopefuls.value)
+                leave_if(candidates.value == 0)
+                lane = ir.lowest_bit(candidates.value)
                 leave_if(lane >= group.size)
-                hopefuls.value &= hopefuls.value - 1
+                candidates.value &= candidates.value - 1
                 position = group.start + lane
                 entry = _Entry(piece.load(position), piece.columns.start + position)
                 with when(self._is_worse(self._get(0), entry)):

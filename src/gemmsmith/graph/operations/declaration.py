@@ -65,10 +65,10 @@ class Operation:
     """Quicker float32 code from a GPU's approximate instructions, for a 16-bit result."""
 
     is_gated: bool = False
-    """It is `x * gate(x)`, and takes the limit of 0 at minus infinity, where PyTorch gives NaN."""
+    """For `x * gate(x)` that takes its limit of 0 at minus infinity, where PyTorch gives NaN."""
 
     approximate_gate: Lowering | None = None
-    """That gate alone, so that PyTorch's form need not take the limit and then undo it."""
+    """The gate alone, so that PyTorch's form need not take the limit and then undo it."""
 
     calls_c_library: bool = False
     """The code for floats calls the C library for huge arguments. A GPU has no such library."""

@@ -14,7 +14,7 @@ from gemmsmith.ir import Value, select
 
 
 def _function(ufunc: np.ufunc, *derivatives: Formula, **others: Any) -> Operation:
-    """One whose code is its namesake in `ir.math`."""
+    """Declares a ufunc whose code is the function of the same name in `ir.math`."""
 
     def lower(*args: Value) -> Value:
         return getattr(ir.math, ufunc.__name__)(*args)  # type: ignore[no-any-return]

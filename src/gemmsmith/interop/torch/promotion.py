@@ -25,7 +25,7 @@ _OF_FLOATS = frozenset(
 """The ufuncs whose PyTorch counterparts turn integers into the default float type."""
 
 _ROUNDED_FIRST = frozenset(getattr(np, name) for name in (*COMPARISONS, "remainder", "fmod"))
-"""These are discontinuous, so it matters that PyTorch rounds an operand to the common type."""
+"""Discontinuous ufuncs, for which it matters that PyTorch rounds operands to the common type."""
 
 
 def is_number(x: Any) -> bool:

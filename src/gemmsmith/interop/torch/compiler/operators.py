@@ -50,7 +50,7 @@ def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
 def _batch_norm(
     x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float
 ) -> Any:
-    """Outside training, its other two results are empty."""
+    """Outside training, the other two results are empty."""
     return (
         layers.batch_norm(x, mean, variance, weight, bias, False, momentum, eps),
         mean[:0],
@@ -78,9 +78,9 @@ FOLLOWERS: Table = {
     aten._native_batch_norm_legit_no_training.default: _batch_norm,
     operator.getitem: operator.getitem,
 }
-"""These join the product whose result they read."""
+"""Operators that join the product whose result they read."""
 
 OPERAND_VIEWS: Table = {aten.t.default: views.t}
-"""These cost nothing inside a region, and a call of their own outside."""
+"""Views that cost nothing inside a region, and a call of their own outside."""
 
 OPERATORS = PRODUCTS | FOLLOWERS | OPERAND_VIEWS

@@ -44,7 +44,7 @@ def fuse(graph: fx.Graph) -> None:
 
 
 def is_fusible(node: fx.Node) -> bool:
-    """Whether it traces, to the shapes and dtypes that PyTorch gives."""
+    """Whether a node can be traced, with the shapes and dtypes that PyTorch gives."""
     if node.op != "call_function" or node.target not in OPERATORS:
         return False
     if node.target is QUANTIZED_LINEAR:
@@ -160,7 +160,7 @@ def _trace(graph: fx.Graph, *arguments: Any) -> Any:
 
 
 def _order(example: torch.Tensor) -> tuple[int, ...]:
-    """Its axes, from the innermost in memory."""
+    """A tensor's axes, from the innermost in memory."""
     steps = [(_hint(x), _hint(y)) for x, y in zip(example.stride(), example.shape, strict=True)]
     return tuple(sorted(range(example.ndim), key=steps.__getitem__))
 

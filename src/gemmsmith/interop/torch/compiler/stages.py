@@ -87,7 +87,7 @@ def _split(module: fx.GraphModule) -> fx.GraphModule | None:
 
 
 def _tracked(node: fx.Node) -> list[torch.Tensor]:
-    """Its tensors that have gradients. An update in place gives the very tensor that it changes."""
+    """A node's tensors that need gradients. An update in place gives the tensor it changes."""
     example = node.meta.get("example_value")
     values = example if isinstance(example, tuple | list) else [example]
     return [x for x in values if isinstance(x, torch.Tensor) and x.requires_grad]

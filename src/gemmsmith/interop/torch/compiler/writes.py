@@ -18,7 +18,7 @@ _TO_LISTS = {
 
 
 def remove_idle_dropout(module: fx.GraphModule) -> None:
-    """It gives the tensor itself. AOTAutograd would make a copy, which later writes would miss."""
+    """Idle dropout returns its input. AOTAutograd would copy it, and later writes would be lost."""
     for node in list(module.graph.nodes):
         if node.target is F.dropout or node.target is torch.dropout:
             given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
@@ -29,7 +29,7 @@ def remove_idle_dropout(module: fx.GraphModule) -> None:
 
 
 def loses_a_gradient(module: fx.GraphModule) -> bool:
-    """Its backward pass can skip a `torch._foreach_mul_`, or the like, of computed tensors."""
+    """Whether the backward pass may skip a `torch._foreach_mul_`, or the like, in this graph."""
     return any(
         getattr(source.meta.get("example_value"), "grad_fn", None) is not None
         for node in module.graph.nodes

@@ -1,4 +1,4 @@
-"""PyTorch's own function objects, each with what stands in for it. A namesake is not among them."""
+"""What stands in for each of PyTorch's functions. The keys are objects, since names can clash."""
 
 from __future__ import annotations
 

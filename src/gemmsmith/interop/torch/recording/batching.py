@@ -15,7 +15,7 @@ class _OneByOne(Exception):
 
 
 def batched(program: Program, is_batched: Sequence[bool], size: int) -> Program | None:
-    """These inputs, and all results, get a new first axis. None if they cannot."""
+    """The program with a new first axis on the batched inputs and all results, if possible."""
     made = {
         x: replace(x, shape=(size, *x.shape))
         for x, has_axis in zip(program.inputs, is_batched, strict=True)

@@ -79,7 +79,7 @@ def _plain(value: Any, sizes: dict[Any, Any]) -> Any:
 
 
 def read(text: str, sizes: Sequence[Any]) -> Program:
-    """It is safe to run. With symbolic sizes it cannot run, and only its form is checked."""
+    """A program that is safe to run. With symbolic sizes it cannot run, so less is checked."""
     damaged = "the program of this gemmsmith operator is damaged"
     if not (head := re.match(r"gemmsmith (\d{1,9}) [0-9a-f]{8} ", text)):
         raise ValueError(f"{damaged}: it has no format version")

@@ -51,7 +51,7 @@ def whole(function, backend="aot_eager"):
         "fake": "conv_last",
         "meta": "layer experts",
         "grad": "layer quantized",
-        "vmap_first": "gated loss conv",
+        "vmap_first": "gated loss conv complex",
         "vmap_last": "experts",
         "functionalize": "matmul",
         "subclass": "layer",

@@ -104,6 +104,10 @@ class _Arguments:
         self._plain = map_tree(given, self._converted)
 
     def _converted(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_conj():
+            # The program conjugates, which saves a copy. The gradient that reaches the caller's
+            # `conj` is then a lazy conjugate too, so they cancel: `vmap` cannot take one's `imag`.
+            return twins.Conjugated(self._converted(value.conj()))
         if isinstance(value, Tensor):
             self.given_tensors[len(self.arrays)] = value
             kind, value = self._kind(value), _outline(value, self._is_fixed)

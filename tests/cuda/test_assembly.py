@@ -109,9 +109,13 @@ def test_float32_stays_float32():
     assert "mma" not in planned("float32", "sm_90").source("ptx")
 
 
-def test_aligned_pairs_are_stored_as_vectors():
+def test_aligned_pairs_are_stored_as_vectors(resident):
     a, out = np.ones((64, 64), np.float16), np.ones((64, 66), np.float32)
     multiply = gs.fuse(lambda a: (a @ a).astype(np.float32))
     stores = r"st\.global\.(v2|b64)"
-    assert re.search(stores, multiply.plan(a, target="sm_90", out=out[:, :64]).source("ptx"))
-    assert not re.search(stores, multiply.plan(a, target="sm_90", out=out[:, 1:65]).source("ptx"))
+    assert re.search(
+        stores, multiply.plan(resident(a), target="sm_90", out=resident(out[:, :64])).source("ptx")
+    )
+    assert not re.search(
+        stores, multiply.plan(resident(a), target="sm_90", out=resident(out[:, 1:65])).source("ptx")
+    )

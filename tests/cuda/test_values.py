@@ -148,27 +148,6 @@ def test_a_whole_scan_is_one_launch_with_wide_carries(handle):
     assert "blocks   3," in str(handle.last_operation)
 
 
-@pytest.mark.parametrize(
-    ("function", "named"),
-    [
-        (lambda z: z.argmax(1), "argmax"),
-        (lambda z: gs.topk(z, 2), "topk"),
-        (lambda z: gs.topk(z.reshape(1, 64), 24), "topk"),
-        (lambda z: gs.logsumexp(z, 1), "logsumexp"),
-        (lambda z: z.var(0), "var"),
-        (np.sin, "np.sin"),
-        (lambda z: z % 2, "np.remainder"),
-        (lambda z: gs.quantize(z, "int8", block=(1, 4)), "quantize"),
-        (lambda z: gs.quantize(z, "int8", block=(4, 1)), "quantize"),
-        (lambda z: np.take_along_axis(z, z.astype(int)[:, :1], 1), "take_along_axis"),
-        (lambda z: gs.cumsum(z, method="matmul"), "method 'matmul'"),
-    ],
-)
-def test_what_it_lacks_raises_an_error_that_says_so(handle, function, named):
-    with pytest.raises(gs.FusionError, match=f"the CUDA back end lacks {named}"):
-        gs.fuse(lambda a: function(a @ a))(whole_numbers(8, 8))
-
-
 @pytest.mark.parametrize("dtype", ["f4", "f2", "i4", *slow("f8", "i1", "u2", "i8", "?")])
 def test_every_element_wise_operation_agrees_with_the_cpu(handle, dtype):
     x, y = ((10 * normal(3, 6, seed=seed)).astype(np.int8).astype(dtype) for seed in range(2))

@@ -15,7 +15,7 @@ _PRINTER = Printer(("llvm", "asm"), lambda launch, form: "", lambda graph: ("", 
 
 
 class _Reference(Backend):
-    support = Support("NumPy")
+    support = Support("reference", lacks={}, remarks={})
     takes_addresses = False
 
     def plan(self, request: Request) -> Plan:

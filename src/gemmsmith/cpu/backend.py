@@ -31,7 +31,7 @@ _BURST_SECONDS = 0.002
 @dataclass(frozen=True)
 class CpuBackend(Backend):
     target: Target
-    support = Support("CPU")
+    support = Support("CPU", lacks={}, remarks={})
 
     def panel_width(self, dtype: DType) -> int:
         """That of the tiles which multiply it. Types below 32 bits accumulate in 32."""

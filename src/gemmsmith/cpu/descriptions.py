@@ -50,12 +50,12 @@ def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
     tuned = " (tuned)" if step.is_tuned else ""
     yield "threads", f"{step.threads}, over {config.grid.cells} cells{tuned}"
     yield "scratch", f"{step.scratch_bytes:,} bytes for each thread"
-    for rival in step.alternatives:
-        if isinstance(rival, Rejection):
-            yield "lost", f"{rival.name}: {rival.reason}"
+    for other in step.alternatives:
+        if isinstance(other, Rejection):
+            yield "lost", f"{other.name}: {other.reason}"
         else:
-            ratio = rival.cycles / choice.cycles
-            yield "lost", f"{rival.name}: estimated to take {ratio:.2f} times as long"
+            ratio = other.cycles / choice.cycles
+            yield "lost", f"{other.name}: estimated to take {ratio:.2f} times as long"
 
 
 PRINTER = Printer(("llvm", "asm"), _source, _describe)

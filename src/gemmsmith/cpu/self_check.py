@@ -1,4 +1,4 @@
-"""Tries each dot-product instruction against its portable twin, before a kernel first uses it."""
+"""Tries each dot-product instruction against its emulation, before a kernel first uses it."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ def faulty(kernels: Sequence[object], target: Target) -> list[DotProduct]:
 
 @cache
 def is_sound(instruction: DotProduct, target: Target) -> bool:
-    """Whether this CPU gives the twin's sums. If it does not, this warns, once."""
+    """Whether this CPU gives the emulation's results. If it does not, this warns, once."""
     generate = partial(_generate, instruction, target)
     kernel = code.addresses(("check", instruction, target), generate, ["kernel"])["kernel"]
     inputs = _samples(instruction, (3, _TRIALS, target.vector_bytes))
-    real, twin = np.zeros_like(inputs[:2])
+    real, emulated = np.zeros_like(inputs[:2])
     record = pool.record(kernel, _TRIALS, 1, 0, [])
-    pool.the_pool().launch(record, pool.workspace(0), *inputs, real, twin)
-    if not (agrees := np.array_equal(real, twin)):
+    pool.the_pool().launch(record, pool.workspace(0), *inputs, real, emulated)
+    if not (agrees := np.array_equal(real, emulated)):
         warnings.warn(
             f"this CPU's {instruction.name} instruction disagrees with gemmsmith's portable code, "
             "so products will do without it",
@@ -47,7 +47,7 @@ def is_sound(instruction: DotProduct, target: Target) -> bool:
 
 
 def _samples(instruction: DotProduct, shape: tuple[int, int, int]) -> pool.Array:
-    """The bytes of `x`, `y` and the sums, whose results are exact however they are added up."""
+    """The bytes of `x`, `y` and the accumulator. Their sums are exact in any order."""
     numbers = np.arange(np.prod(shape), dtype=np.uint32).reshape(shape) * np.uint32(2654435761)
     noise = ((numbers ^ numbers >> 15) * np.uint32(2246822519) >> 24).astype(np.uint8)
     if instruction.accumulator.is_float:
@@ -66,13 +66,13 @@ def _generate(instruction: DotProduct, target: Target) -> ir.Module:
     with ir.function(module, "kernel", [ir.PTR, ir.I64, ir.I64]) as (context, first, stop):
         with ir.loop(first, stop) as trial:
             worker, offset = Worker(ir.Pointer(context)), trial * target.vector_bytes
-            x, y, sums, real, twin = (worker.buffer(i) + offset for i in range(5))
+            x, y, acc, real, emulated = (worker.buffer(i) + offset for i in range(5))
             words = ir.U32.vector(lanes)
             operands = (
                 x.load(words),
                 y.load(words),
-                sums.load(instruction.accumulator.vector(lanes)),
+                acc.load(instruction.accumulator.vector(lanes)),
             )
             real.store(instruction(*operands))
-            twin.store(instruction.emulate(*operands))
+            emulated.store(instruction.emulate(*operands))
     return module

@@ -10,16 +10,15 @@ from gemmsmith.backend import tuning
 from gemmsmith.backend.interface import Backend, Executable, Race
 from gemmsmith.backend.plans import Plan
 from gemmsmith.backend.requests import Request
-from gemmsmith.backend.support import Support
 from gemmsmith.cuda import trials
 from gemmsmith.cuda.descriptions import PRINTER
 from gemmsmith.cuda.plan.hopper import Choice
 from gemmsmith.cuda.plan.policy import fusion_policy
 from gemmsmith.cuda.plan.steps import StepPlanner
-from gemmsmith.cuda.plan.support import check_graph
 from gemmsmith.cuda.runtime.devices import ALIGNMENT, Device
 from gemmsmith.cuda.runtime.driver import Gpu
 from gemmsmith.cuda.runtime.executable import CudaExecutable
+from gemmsmith.cuda.support import SUPPORT
 from gemmsmith.cuda.targets import Target
 from gemmsmith.schedule.passes import schedule
 
@@ -35,7 +34,7 @@ class CudaBackend(Backend):
 
     target: Target
     device: Device | None = None
-    support = Support("CUDA")
+    support = SUPPORT
     saves_products = True
 
     def plan(self, request: Request) -> Plan:
@@ -70,7 +69,6 @@ class CudaBackend(Backend):
 
     def _planner(self, request: Request) -> StepPlanner:
         graph, is_uniform = request.graph, request.limits.is_uniform
-        check_graph(graph)
         policy = fusion_policy(self.target, is_uniform, {graph.inputs[i] for i in request.packed})
         steps = schedule(graph, request.inputs, request.results, policy)
         return StepPlanner(steps, self.target, request)

@@ -6,12 +6,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from gemmsmith.backend.support import Unsupported
 from gemmsmith.dispatch.cache import CallCache
 from gemmsmith.dispatch.calls import Call
 from gemmsmith.dispatch.outputs import Outputs
 from gemmsmith.dispatch.settings import Settings
-from gemmsmith.graph import dtypes
-from gemmsmith.graph.errors import FusionError
+from gemmsmith.graph import dtypes, tracing
+from gemmsmith.graph.errors import FusionError, case_refusal
+from gemmsmith.graph.nodes import Node, in_order
 from gemmsmith.graph.purity import proved
 from gemmsmith.graph.trace import Graph, trace
 from gemmsmith.operands.arguments import contents, describe, substitute, values_in
@@ -66,7 +68,10 @@ class Function:
         graph = self._trace(given, arrays, latest.graph if latest else None)
         call: Call | None = self._calls.get(known := (key, graph.inputs, graph.identity))
         if call is None:
-            call = Call(graph, self._name, given, arrays, outs, settings)
+            try:
+                call = Call(graph, self._name, given, arrays, outs, settings)
+            except Unsupported as error:
+                raise self._blamed(error, given, arrays, graph) from None
             self._calls.keep(known, call)
         call.proof = proof
         if call is not latest:
@@ -83,6 +88,24 @@ class Function:
         for number, array in enumerate(() if like else arrays, 1):
             dtypes.supported(array.dtype, f"array argument {number} of {self._name}")
         return trace(on_arrays, arrays, self._name, like)
+
+    def _blamed(
+        self, error: Unsupported, given: Given, arrays: list[Any], graph: Graph
+    ) -> Exception:
+        """Trace again, and refuse as the node is made, so that the error has the user's line."""
+        seen: set[Node] = set()
+
+        def refuse(made: Node) -> None:
+            seen.update(in_order([made], stop=seen.__contains__))
+            if error.node in seen:
+                raise case_refusal(*error.parts)
+
+        try:
+            with tracing.watching(refuse):
+                self._trace(given, arrays, graph)
+        except FusionError as found:
+            return found
+        return FusionError(*error.args)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         """A trace gets copies of lists and dictionaries, so a change to one would be lost."""

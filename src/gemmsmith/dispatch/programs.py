@@ -59,6 +59,7 @@ class Program(Launcher):
         is_staged: bool = False,
     ) -> None:
         backend, memory = backend_for(settings, [*arrays, *outs])
+        backend.support.check(graph)
         inputs = [_layout(backend, memory, buffer, x) for buffer, x in enumerate(arrays)]
         if outs and not is_staged:
             self.layouts = [memory.layout(buffer, x) for buffer, x in enumerate(outs, len(arrays))]

@@ -52,6 +52,8 @@ class Traced(NDArrayOperatorsMixin):
 
     def __init__(self, node: Node, memory: _Memory | None = None) -> None:
         self._findings = tracing.count_operation()
+        if self._findings.watch:
+            self._findings.watch(node)
         self._node = node
         self._memory = memory or _Memory(node, writable=True)
         self._writes_seen = self._memory.writes

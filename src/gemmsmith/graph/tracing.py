@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -32,6 +32,7 @@ class Findings:
     kind: type = np.ndarray
     operations: int = 0
     is_finished: bool = False
+    watch: Callable[[Node], None] | None = None
 
     def hold_for(self, arrays: Sequence[Any]) -> bool:
         """Whether the trace serves these arrays too. Raises if their ends are not valid."""
@@ -40,11 +41,22 @@ class Findings:
 
 
 _current: ContextVar[tuple[Findings, Sequence[Any]]] = ContextVar("tracing")
+_watch: ContextVar[Callable[[Node], None] | None] = ContextVar("watch", default=None)
+
+
+@contextmanager
+def watching(watch: Callable[[Node], None]) -> Iterator[None]:
+    """A trace inside this calls `watch` with each value that the function makes."""
+    token = _watch.set(watch)
+    try:
+        yield
+    finally:
+        _watch.reset(token)
 
 
 @contextmanager
 def recording(arrays: Sequence[Any], kind: type = np.ndarray) -> Iterator[Findings]:
-    findings = Findings(kind=kind)
+    findings = Findings(kind=kind, watch=_watch.get())
     token = _current.set((findings, arrays))
     try:
         yield findings

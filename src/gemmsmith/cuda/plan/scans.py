@@ -8,7 +8,6 @@ from gemmsmith.cuda.codegen.ampere.atoms import TensorAtom
 from gemmsmith.cuda.codegen.scans import CARRY_BYTES, ScanConfig
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan, Scratch
-from gemmsmith.cuda.plan.support import lacks
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.scans import LONGEST_SHORT, ScanProblem
@@ -19,8 +18,6 @@ _CHUNK = 4096
 def plan(problem: ScanProblem, architecture: Architecture, buffers: Buffers) -> KernelPlan:
     format, (_, _, _, method, size, _) = problem.source.format, problem.how
     is_narrow = format.name in ("float16", "bfloat16") and problem.target.format.bits <= 32
-    if method == "matmul" and not is_narrow:
-        raise lacks(f"method 'matmul' for a scan of {format}, which its tensor cores would round")
     atom = TensorAtom(format, format) if is_narrow and method != "simd" else None
 
     lines, chunk = math.prod(problem.shape[:-1]), _CHUNK

@@ -9,8 +9,8 @@ from gemmsmith.cuda.codegen.hopper.config import Tiling
 from gemmsmith.cuda.plan import ampere, hopper, scans
 from gemmsmith.cuda.plan.hopper import Choice
 from gemmsmith.cuda.plan.kernels import Buffers
-from gemmsmith.cuda.plan.support import check_problem, lacks
 from gemmsmith.cuda.targets import Target
+from gemmsmith.graph.errors import refusal
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.scans import ScanProblem
 from gemmsmith.schedule.steps import Schedule, Step
@@ -30,7 +30,6 @@ class StepPlanner:
             kernels = [scans.plan(work, architecture, buffers)]
         else:
             assert isinstance(work, Problem)
-            check_problem(work)
             if hopper.takes(work):
                 planner = hopper.Planner(work, self._target, buffers)
                 kernel = planner.plan(choice or self._tuned(work))
@@ -39,7 +38,7 @@ class StepPlanner:
                 is_uniform = self._request.limits.is_uniform
                 kernels = [ampere.plan(work, architecture, buffers, is_uniform)]
         if (blocks := max(kernel.blocks for kernel in kernels)) > _MOST_BLOCKS:
-            raise lacks(f"a launch of {blocks} blocks")
+            raise refusal(f"a result that needs {blocks:,} blocks of a GPU", "Compute it in parts.")
         return StepPlan(kernels, buffers.scratch)
 
     def choices(self, step: Step) -> list[Choice]:

@@ -16,7 +16,7 @@ SUPPORT = Support(
         "wide triangles": 'Tensor cores would round its values. Use method="auto".',
     },
     remarks={
-        "products": "On [tensor cores](cuda.md#products), for narrow types and TF32",
+        "products": "On [tensor cores](cuda.md#instructions), for narrow types and TF32",
         "quantized": "Copied to the GPU at each call, and multiplied without tensor cores",
     },
 )

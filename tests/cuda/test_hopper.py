@@ -157,6 +157,14 @@ def test_what_lies_past_an_operands_edge_is_not_read(handle, resident):
     assert "1 kernel," in shown(handle)
 
 
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_plain_product_takes_a_scale_for_each_group_of_rows(handle, batch):
+    def scaled(a, b, scales, ends):
+        return (a @ b) * gs.per_group(scales, ends)
+
+    check(scaled, *halves((*batch, 80, 64), (*batch, 64, 64), (3, 1)), np.array([5, 30, 80]))
+
+
 def test_heads_that_interleave_are_read_in_place(handle):
     q, k = (x.transpose(0, 2, 1, 3) for x in halves((2, 24, 3, 16), (2, 40, 3, 16)))
     check(lambda q, k, bias: q @ k.mT + bias, q, k, whole_numbers(3, 24, 40, dtype=F16))

@@ -52,8 +52,9 @@ def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()
         return [*range(each, depth, each), depth]
 
     def rules(seeds: Sequence[Node], columns: int) -> FusionRules:
-        longest = _extents(seeds, target, is_uniform).whole_row
-        return FusionRules(scans=False, finishes_rows=columns <= longest)
+        extents = _extents(seeds, target, is_uniform)
+        finishes_rows, is_wgmma = columns <= extents.whole_row, extents.rows == WARP_ROWS
+        return FusionRules(scans=False, finishes_rows=finishes_rows, adopts_groups=not is_wgmma)
 
     def split_reductions(group: FusionGroup, _: bool) -> tuple[FusionGroup, ReductionSplits]:
         extents = _extents(group.seeds, target, is_uniform)

@@ -23,6 +23,7 @@ class FusionRules:
     scans: bool = True
     finishes_rows: bool = True  # otherwise it begins row reductions, and a later kernel ends them
     holds_whole_rows: bool = True  # so that work on every column can follow a row reduction
+    adopts_groups: bool = True  # it can cut its rows into groups only for a `per_group`'s sake
 
 
 @dataclass

@@ -188,6 +188,8 @@ class _Lowering:
         domain, axis = self._group.domain, repeat.detail
         if repeat.shape[axis] != domain[-2] or axes[axis] not in (None, len(domain) - 2):
             return False
+        if self._cut is None and not self._group.rules.adopts_groups:
+            return False
         cut = self._cut_by("rows", repeat.args[1])
         self._cut = self._cut or cut
         return self._cut == cut

@@ -5,6 +5,7 @@ import operator
 
 import numpy as np
 import pytest
+import torch
 from scipy import special
 
 import gemmsmith as gs
@@ -160,3 +161,15 @@ def test_a_failed_trace_spoils_nothing():
         with pytest.raises(ZeroDivisionError):
             fused(X, W, 0)
     assert_identical(fused(X, W, 2), X @ W / 2)
+
+
+@pytest.mark.parametrize("library", [np, torch], ids=lambda x: x.__name__)
+@pytest.mark.parametrize("call", [lambda x: gs.matmul(x, x, out=x), lambda x: gs.cumsum(x, out=x)])
+def test_out_inside_a_fused_function_is_named(library, call):
+    with pytest.raises(gs.FusionError, match="`out=` on a call inside a fused function"):
+        gs.fuse(call)(library.ones((4, 4)))
+
+
+def test_a_function_of_pytorch_is_not_named_by_an_alias():
+    with pytest.raises(gs.FusionError, match=r"fuse torch\.mm with `out=`"):
+        gs.fuse(lambda x: torch.mm(x, x, out=x))(torch.ones(4, 4))

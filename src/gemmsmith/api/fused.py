@@ -13,9 +13,10 @@ from gemmsmith.dispatch.groups import Group, run_together
 from gemmsmith.dispatch.handle import Handle, active, current
 from gemmsmith.dispatch.outputs import Outputs
 from gemmsmith.dispatch.tuner import tune
-from gemmsmith.graph.errors import FusionError, refusal
+from gemmsmith.graph.errors import FusionError
 from gemmsmith.operands import dynamo
 from gemmsmith.operands.arguments import InsideTrace
+from gemmsmith.operands.arrays import inner_out_refusal
 from gemmsmith.operands.foreign import Foreign, adapter_among, adapter_of
 
 
@@ -162,4 +163,4 @@ def named(name: str, fn: Callable[..., Any]) -> Fused:
 
 def _refuse_inner_out(out: Any) -> None:
     if out is not None:
-        raise refusal("`out=` on a call inside a fused function", "Give it to the outer call.")
+        raise inner_out_refusal()

@@ -37,7 +37,11 @@ def combine(op: str, args: Sequence[Node], dtype: DType) -> Node:
 
 
 def complex_refusal(operation: str) -> FusionError:
-    return case_refusal(operation, "of complex values", "Apply it to `.real`, `.imag` or `abs()`.")
+    return case_refusal(
+        operation,
+        "of complex values",
+        "Do this step outside, or write it with `.real`, `.imag`, `np.exp` and `np.log`.",
+    )
 
 
 def _takes_complex(op: str) -> bool:

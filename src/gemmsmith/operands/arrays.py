@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gemmsmith.graph import dtypes
+from gemmsmith.graph.errors import FusionError, refusal
 from gemmsmith.graph.nodes import Shape
+from gemmsmith.graph.traced import Traced
 from gemmsmith.operands.foreign import adapter_of, is_foreign, refuse_foreign
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -98,7 +100,13 @@ def read_only(value: Any) -> Any:
     return value
 
 
+def inner_out_refusal() -> FusionError:
+    return refusal("`out=` on a call inside a fused function", "Give it to the outer call.")
+
+
 def as_output(out: Any) -> Any:
+    if type(out) is Traced:
+        raise inner_out_refusal()
     refuse_foreign(out)
     if is_on_gpu(out):
         return as_resident(out, "`out`")

@@ -9,7 +9,6 @@ import torch
 
 from gemmsmith.api.fused import Fused
 from gemmsmith.backend.plans import Plan
-from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.traced import unpassed_array
 from gemmsmith.interop.torch import eager
 from gemmsmith.interop.torch.eager import Arguments
@@ -17,6 +16,7 @@ from gemmsmith.interop.torch.symbols import unwrapped, wrapped
 from gemmsmith.interop.torch.tensors import to_tensor
 from gemmsmith.interop.torch.twins import twin
 from gemmsmith.interop.torch.watchers import Unrecordable, has_values, is_recorded
+from gemmsmith.operands.arrays import inner_out_refusal
 from gemmsmith.operands.foreign import map_tree
 
 
@@ -26,7 +26,7 @@ def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
     given = Arguments(args, kwargs, fused=fused, read_all=False)
     if given.is_traced:
         if given.pairs or out is not None:
-            raise unpassed_array(given.pairs[0][0].shape) if given.pairs else refusal("`out=`")
+            raise unpassed_array(given.pairs[0][0].shape) if given.pairs else inner_out_refusal()
         if fused._subject is None:
             return wrapped(fused(*unwrapped(args), **unwrapped(kwargs)))
         return fused._function(*args, **kwargs)

@@ -193,6 +193,9 @@ def _described(function: Any) -> str:
     name = torch.overrides.resolve_name(function) or f"{home}.{function.__name__}"
     if name.startswith("torch.Tensor."):
         return f".{function.__name__}()"
+    own = function.__name__  # `name` may be an alias, as `spmm` is of `mm`
+    if name.startswith("torch.") and vars(torch).get(own) is function:
+        return f"torch.{own}"
     return name.replace("torch.nn.functional.", "F.")
 
 

@@ -252,9 +252,16 @@ def softplus(input: Any, beta: float = 1, threshold: float = 20) -> Any:
     return np.where(steep > threshold, input, soft if beta == 1 else div(soft, beta))
 
 
+@cache
+def _takes_integers(operation: Operation) -> bool:
+    """What only `torch.nn.functional` has takes none, unless PyTorch composes it in Python."""
+    if any("." not in spelling for spelling in operation.torch.split()):
+        return True
+    return not hasattr(torch.ops.aten, operation.name)
+
+
 def _activation(operation: Operation, input: Any, *args: Any, **kwargs: Any) -> Any:
-    """What only `torch.nn.functional` has takes no integers. The others convert them."""
-    if all("." in spelling for spelling in operation.torch.split()):
+    if not _takes_integers(operation):
         floats(input, operation.name)
     y = getattr(activations, operation.name)(*promoted(input, to_float=True), *args, **kwargs)
     if operation.is_gated:

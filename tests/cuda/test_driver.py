@@ -266,8 +266,8 @@ def test_mistakes(fake):
         gs.matmul(a, B)
     with pytest.raises(ValueError, match="no device cuda:3"):
         gs.Handle(device="cuda:3")
-    with pytest.raises(TypeError, match="is on a GPU"):
-        gs.pack(a)
+    with pytest.raises(ValueError, match="one device, not cuda:0 and cuda:1"):
+        gs.matmul(a, gs.pack(fake.array(B, 1)))
     a.__cuda_array_interface__["data"] = (a.__cuda_array_interface__["data"][0], True)
     with pytest.raises(ValueError, match="read-only"):
         gs.matmul(fake.array(A), fake.array(B), out=a)

@@ -239,3 +239,5 @@ _gemm = named("gemm", _trace_gemm)
 _known = _matmul._calls.get
 _layouts: Callable[[Any, Any], object] = operator.is_  # any key will do until there is a shortcut
 OPERATIONS["matmul"] = matmul
+OPERATIONS["unpack"] = named("unpack", lambda x: x)
+OPERATIONS["negative"] = named("negative", lambda x: -x)

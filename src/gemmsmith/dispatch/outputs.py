@@ -36,7 +36,7 @@ class Outputs(NamedTuple):
         for entry in entries:
             if isinstance(entry, Planar) and entry._is_conjugated:
                 raise ValueError("`out` is a conjugated view, which cannot be written")
-            arrays += [entry.real, entry.imag] if isinstance(entry, Planar) else [entry]
+            arrays += [entry._real, entry._imag] if isinstance(entry, Planar) else [entry]
         return cls(list(map(as_output, arrays)), tuple(isinstance(e, Planar) for e in entries))
 
     def describe(self) -> object:

@@ -73,12 +73,12 @@ class Program(Launcher):
             settings.limits,
             list(map(memory.remainder, (*arrays, *(() if is_staged else outs)))),
             frozenset(buffer for buffer, x in enumerate(arrays) if _is_number(x)),
-            frozenset(buffer for buffer, x in enumerate(arrays) if type(x) is Panels),
+            frozenset(buffer for buffer, x in enumerate(arrays) if getattr(x, "is_packed", False)),
             is_staged,
         )
         written = range(len(inputs), len(inputs) + len(self.layouts))
         super().__init__(backend, memory, backend.plan(self.request), written)
-        self._readers = _readers(self.request, self.plan)
+        self._readers = _readers(self.request, self.plan, arrays)
 
     def run(self, handle: Handle, arrays: list[Any], outs: Sequence[Any] = ()) -> list[Any]:
         """The new results as the memory made them, or `outs`."""
@@ -106,11 +106,13 @@ def _is_number(array: Any) -> bool:
     return type(array) is np.ndarray and array.size == 1 and array.dtype.kind != "c"
 
 
-def _readers(request: Request, plan: Plan) -> list[tuple[int, Callable[[Any], Any]]]:
+def _readers(
+    request: Request, plan: Plan, arrays: Sequence[Any]
+) -> list[tuple[int, Callable[[Any], Any]]]:
     """The inputs that are not handed over as they are, each with what gives its buffer."""
     unpacked = plan.schedule.unpacked if plan.schedule else ()
     readers: dict[int, Callable[[Any], Any]] = dict.fromkeys(plan.by_value, _bits)
-    for buffer in request.packed:
+    for buffer in (i for i in request.packed if type(arrays[i]) is Panels):
         is_read = request.inputs[buffer].panel_width and buffer not in unpacked
         readers[buffer] = attrgetter("memory") if is_read else Panels.unpack
     return list(readers.items())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from gemmsmith.backend.interface import Backend
@@ -64,7 +64,9 @@ def device_for(settings: Settings, operands: Sequence[Any]) -> Any:
     """The handle's device, which must be where the operands are that are not on the host."""
     name, homes = settings.device, {array.device for array in filter(is_on_gpu, operands)}
     if name == "cuda-sim":
-        homes.add(_simulator())
+        from gemmsmith.cuda.simulator import shared_simulator
+
+        homes.add(shared_simulator())
     elif settings.gpu and not (homes and name == "cuda"):
         homes.add(settings.gpu)
     if len(homes) > 1 or name == "cpu":
@@ -73,10 +75,3 @@ def device_for(settings: Settings, operands: Sequence[Any]) -> Any:
             f"the arrays and the handle must have one device, not {' and '.join(names)}"
         )
     return homes.pop()
-
-
-@cache
-def _simulator() -> Any:
-    from gemmsmith.cuda.simulator import Simulator
-
-    return Simulator(gpu_targets.TARGETS["sm_90"])

@@ -43,8 +43,17 @@ def as_array(value: Any, what: str) -> Array:
     return array.astype(dtypes.supported(array.dtype, what), copy=False)
 
 
+def as_array_anywhere(value: Any, what: str) -> Any:
+    """`as_array`, but any library's array on a GPU stays there, as one of ours."""
+    if adapter := adapter_of(value):
+        value = adapter.as_array(value, what)
+    return as_resident(value, what)
+
+
 def kept(array: Any) -> Any:
     """For an array that outlives the call. A tensor whose memory it shares can no longer move."""
+    if hasattr(type(array), "kept"):
+        return array.kept()
     owner = array
     while type(owner) is np.ndarray:
         owner = owner.base

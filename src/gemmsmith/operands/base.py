@@ -13,11 +13,12 @@ from gemmsmith.graph.nodes import Shape
 from gemmsmith.operands.arrays import Array, read_only
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}
-"""`matmul` and `dequantize`, which operands' methods call. `api` defines them and adds them."""
+"""Those that operands' methods call, such as `matmul`. `api` defines them and adds them."""
 
 
 class Operand(NDArrayOperatorsMixin):
     _CALLED: ClassVar[str]
+    _on_gpu: tuple[object, list[Any]] | None = None  # its key and buffers in a shortcut
 
     @property
     def shape(self) -> Shape:
@@ -32,7 +33,7 @@ class Operand(NDArrayOperatorsMixin):
         return math.prod(self.shape)
 
     def _plain(self) -> Any:
-        """The values that this stands for, in a new array."""
+        """The values that this stands for, in a new array on the host."""
         raise NotImplementedError
 
     def __len__(self) -> int:

@@ -20,6 +20,9 @@ class Streams(NamedTuple):
 class Memory:
     """The host's, in which NumPy's arrays are used where they are. A GPU's overrides this."""
 
+    is_resident = False
+    """Whether new results stay on a GPU."""
+
     def holds(self, array: Any) -> bool:
         """Whether kernels reach the array without a copy."""
         return True

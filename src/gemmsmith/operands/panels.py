@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +16,11 @@ from gemmsmith.ir import CACHE_LINE
 from gemmsmith.kernel.formats import Format, format_of
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.operands.arrays import Array
+from gemmsmith.operands.packing import PackedArray
 
 
-class Panels:
+class Panels(PackedArray):
     """A copy of some values. With a `format`, they are its codes, one to a byte."""
-
-    stands_for: ClassVar[type]  # `Packed`, which is what a traced function sees
 
     def __init__(self, values: Array, format: Format | None = None) -> None:
         self._describe(values.shape, values.dtype, format)

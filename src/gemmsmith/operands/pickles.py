@@ -14,6 +14,7 @@ from gemmsmith.graph.traced import Traced
 from gemmsmith.kernel.formats import Scheme
 from gemmsmith.operands import wrapping
 from gemmsmith.operands.arrays import as_array
+from gemmsmith.operands.devices import is_resident
 from gemmsmith.operands.schemes import UINT8, Blocks, Parts
 
 VERSION = 1
@@ -42,9 +43,9 @@ def reading(
 
 
 def array(state: dict[str, Any], key: str) -> Any:
-    """`copy.copy` comes this way too, so inside a fused function the array may be traced."""
+    """`copy.copy` comes this way too, so the array may be traced, or on a GPU."""
     value = state[key]
-    if isinstance(value, Traced):
+    if isinstance(value, Traced) or is_resident(value):
         return value
     if not isinstance(value, np.ndarray):
         raise TypeError(f"`{key}` is a {type(value).__name__}, not an array")

@@ -9,9 +9,10 @@ import numpy as np
 from gemmsmith.graph import dtypes, elementwise
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.traced import Traced, as_node
-from gemmsmith.operands import dynamo
-from gemmsmith.operands.arrays import as_array, kept
+from gemmsmith.operands import devices, dynamo
+from gemmsmith.operands.arrays import as_array_anywhere, kept
 from gemmsmith.operands.base import OPERATIONS, Operand
+from gemmsmith.operands.devices import is_resident, on_host, shown
 
 
 class Planar(Operand):
@@ -26,17 +27,24 @@ class Planar(Operand):
         self._is_conjugated = False
         if self._real.shape != self._imag.shape:
             raise ValueError(f"the planes' shapes {self._real.shape} and {self._imag.shape} differ")
+        devices.home_of((self._real, self._imag), "the planes")
         kinds = [plane.dtype.newbyteorder("=") for plane in (self._real, self._imag)]
         if kinds[0] != kinds[1] or not dtypes.is_float(kinds[0]):
             raise TypeError(f"the planes must have one float dtype, not {kinds[0]} and {kinds[1]}")
 
     @property
     def real(self) -> Any:
-        return self._real
+        return shown(self._real)
 
     @property
     def imag(self) -> Any:
-        return -self._imag if self._is_conjugated else self._imag
+        if not self._is_conjugated:
+            return shown(self._imag)
+        return OPERATIONS["negative"](self._imag) if is_resident(self._imag) else -self._imag
+
+    @property
+    def device(self) -> str:
+        return devices.device_of(self._real)
 
     @property
     def shape(self) -> Shape:
@@ -73,11 +81,12 @@ class Planar(Operand):
         return other
 
     def _joined(self) -> Any:
-        """The same values as one complex array, or while tracing as one traced array."""
+        """As one complex array on the host, or while tracing as one traced array."""
         if isinstance(self._real, Traced) or isinstance(self._imag, Traced):
             return Traced(elementwise.complex_from(as_node(self.real), as_node(self.imag)))
         joined = np.empty(self.shape, self.dtype)
-        joined.real, joined.imag = self.real, self.imag
+        real, imag = on_host(self._real), on_host(self._imag)
+        joined.real, joined.imag = real, -imag if self._is_conjugated else imag
         return joined
 
     _plain = _joined
@@ -104,7 +113,7 @@ def planar_if_complex(value: Any) -> Any:
 
 def _plane(value: Any, what: str) -> Any:
     """A byte-swapped array is kept as it is, since a result may be written to it."""
-    return value if type(value) in (Traced, np.ndarray) else kept(as_array(value, what))
+    return value if type(value) in (Traced, np.ndarray) else kept(as_array_anywhere(value, what))
 
 
 def _joined(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,12 +11,17 @@ from numpy.typing import DTypeLike
 from gemmsmith.graph import coding, dtypes, elementwise, states
 from gemmsmith.graph.coding import Coding
 from gemmsmith.graph.dtypes import FLOAT32, DType
+from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, Shape, constant, node
 from gemmsmith.graph.traced import Traced, as_node
-from gemmsmith.operands import dynamo, pickles, wrapping
-from gemmsmith.operands.arrays import Array, kept, read_only
+from gemmsmith.operands import devices, dynamo, pickles, wrapping
+from gemmsmith.operands.arrays import Array, as_array_anywhere, kept, read_only
 from gemmsmith.operands.base import OPERATIONS, Operand
+from gemmsmith.operands.devices import is_resident, on_host, shown
 from gemmsmith.operands.schemes import E8M0, UINT8, Block, Blocks, Parts, decoded, scheme_named
+
+if TYPE_CHECKING:
+    from gemmsmith.operands.gpu.weights import Home
 
 
 class Quantized(Operand):
@@ -42,6 +47,8 @@ class Quantized(Operand):
         global_scale: Any = 1.0,
     ) -> None:
         scheme = self._scheme = scheme_named(format)
+        values, scales, zero_points = given = wrapping.borrowed((values, scales, zero_points))
+        home = devices.home_of(given, "the arrays of a quantised one")
         codes = wrapping.codes_of(values, scheme, "`values`")
         if codes.ndim < 2:
             raise ValueError(f"`values` has shape {codes.shape}, but needs at least two axes")
@@ -55,10 +62,16 @@ class Quantized(Operand):
             wrapping.full_shape(zeros.shape, self._blocks, "`zero_points`")
         self._paired: int | None = None
         if scheme.element.bits == 4 and not isinstance(codes, Traced):
+            codes = on_host(codes)
             self._paired = -2 if abs(codes.strides[-2]) < abs(codes.strides[-1]) else -1
             codes = wrapping.paired(codes.swapaxes(self._paired, -1)).swapaxes(self._paired, -1)
         overall = wrapping.global_scale_of(global_scale)
-        self._parts = Parts(kept(codes), kept(scales), kept(zeros), overall)
+        arrays = [codes, scales, zeros]
+        if home is None:
+            overall = on_host(overall)
+        else:
+            arrays = [home.as_it_is(x) if type(x) is np.ndarray else x for x in arrays]
+        self._parts = Parts(*map(kept, (*arrays, overall)))
 
     @classmethod
     def _of(cls, format: str, blocks: Blocks, paired: int | None, parts: Parts) -> Quantized:
@@ -92,6 +105,35 @@ class Quantized(Operand):
         return FLOAT32
 
     @property
+    def device(self) -> str:
+        return devices.device_of(self._parts.codes)
+
+    @dynamo.eager
+    def to(self, device: Any) -> Quantized:
+        """The same values on a device, laid out once as the right operand of a product.
+
+        `device` is "cpu", "cuda", "cuda:N", "cuda-sim" or a `torch.device`.
+        """
+        if self._is_traced:
+            raise refusal("`.to()` on a quantised array", "Move it before the call.")
+        home = devices.home_named(device)
+        return self._on_host() if home is None else self._laid_out(home, is_packed=False)
+
+    def _on_host(self) -> Quantized:
+        if not is_resident(self._parts.codes):
+            return self
+        return self._with(Parts(*map(on_host, self._parts)))
+
+    def _laid_out(self, home: Home, is_packed: bool) -> Quantized:
+        (codes, *others, overall), paired = self._parts, self._paired
+        if self._scheme.element.bits == 4 and paired != -2:
+            codes, paired = wrapping.paired(self._codes_in_bytes().mT).mT, -2
+        others = [None if part is None else home.along_n(part) for part in others]
+        overall = None if overall is None else np.array(on_host(overall))
+        parts = Parts._make((home.along_k(codes, is_packed), *others, overall))
+        return self._of(self.format, self._blocks, paired, parts)
+
+    @property
     def nbytes(self) -> int:
         return sum(part.size * part.dtype.itemsize for part in self._parts[:3] if part is not None)
 
@@ -99,9 +141,9 @@ class Quantized(Operand):
     def values(self) -> Any:
         element, codes = self._scheme.element, self._parts.codes
         if element.bits != 4:
-            return codes
+            return shown(codes)
         if not isinstance(codes, Traced):
-            return read_only(element.reference(self._codes_in_bytes().view(UINT8)))
+            return self._beside(read_only(element.reference(self._codes_in_bytes().view(UINT8))))
         dtype = np.dtype(f"{element.carried.kind}{element.carried.itemsize}")
         return Traced(node("dequantize", [codes.node], self.shape, dtype, self._coding))
 
@@ -109,17 +151,26 @@ class Quantized(Operand):
     def scales(self) -> Any:
         scales = self._parts.scales
         if scales.dtype != UINT8:
-            return scales
-        return decoded(scales.node, E8M0) if isinstance(scales, Traced) else E8M0.reference(scales)
+            return shown(scales)
+        if isinstance(scales, Traced):
+            return decoded(scales.node, E8M0)
+        return self._beside(E8M0.reference(on_host(scales)))
+
+    def _beside(self, values: Array) -> Any:
+        """What was decoded on the host, on this one's device."""
+        home = devices.home_of(self._parts[:1], "")
+        return values if home is None else shown(home.as_it_is(values))
 
     @property
     def zero_points(self) -> Any:
-        return self._parts.zeros
+        return shown(self._parts.zeros)
 
     @property
     def global_scale(self) -> Any:
         scale = self._parts.global_scale
-        return 1.0 if scale is None else scale if isinstance(scale, Traced) else float(scale)
+        if scale is None:
+            return 1.0
+        return scale if isinstance(scale, Traced) else float(on_host(scale))
 
     @property
     def mT(self) -> Quantized:
@@ -180,7 +231,8 @@ class Quantized(Operand):
     def _joined(self) -> Any:
         return Traced(self._node()) if self._is_traced else self.dequantize()
 
-    _plain = _joined
+    def _plain(self) -> Any:
+        return self._on_host()._joined()
 
     def _as_results(self) -> tuple[list[Any], Callable[[Iterator[Any]], Quantized]]:
         """The arrays that a fused function must return, and what puts them together again."""
@@ -192,13 +244,14 @@ class Quantized(Operand):
         present = [part is not None for part in parts]
 
         def assemble(results: Iterator[Any]) -> Quantized:
-            arrays = (np.asarray(next(results)) if there else None for there in present)
+            found = (next(results) if there else None for there in present)
+            arrays = (x if x is None else kept(as_array_anywhere(x, "a result")) for x in found)
             return Quantized._of(format, blocks, paired, Parts(*arrays))
 
         return [part for part in parts if part is not None], assemble
 
     def __bool__(self) -> bool:
-        return bool(self._joined())
+        return bool(self._plain())
 
     def __getitem__(self, key: Any) -> Any:
         """Matrices picked from a stack stay quantised. Any other part is dequantised."""
@@ -206,7 +259,10 @@ class Quantized(Operand):
             return self._joined()[key]
 
         def picked(part: Any) -> Any:
-            return np.broadcast_to(part, (len(self), *part.shape[1:]))[key]
+            shape = (len(self), *part.shape[1:])
+            return (
+                part.broadcast_to(shape) if is_resident(part) else np.broadcast_to(part, shape)
+            )[key]
 
         parts = self._each_matrix(picked)
         blocks = Blocks((*parts.codes.shape[:-2], *self.shape[-2:]), self.block)
@@ -240,8 +296,9 @@ class Quantized(Operand):
         self._scheme, self._blocks, self._paired = scheme, blocks, state["paired_axis"]
 
     def __repr__(self) -> str:
-        return f"Quantized(shape={self.shape}, format={self.format!r}, block={self.block})"
+        where = f", device={self.device!r}" if is_resident(self._parts.codes) else ""
+        return f"Quantized(shape={self.shape}, format={self.format!r}, block={self.block}{where})"
 
 
 def _joined(value: Any) -> Any:
-    return value._joined() if isinstance(value, Quantized) else value
+    return value._plain() if isinstance(value, Quantized) else value

@@ -11,9 +11,21 @@ from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.graph.traced import Traced, is_composite
 from gemmsmith.kernel.formats import FORMATS, Scheme
-from gemmsmith.operands.arrays import Array, as_array
+from gemmsmith.operands.arrays import Array, as_array_anywhere, is_on_gpu
+from gemmsmith.operands.devices import is_resident, on_host
 from gemmsmith.operands.foreign import is_foreign
 from gemmsmith.operands.schemes import E8M0, UINT8, Blocks, nearest_codes
+
+
+def borrowed(given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With one of our arrays for each that is on a GPU."""
+    return tuple(as_array_anywhere(x, "an array") if _is_on_gpu(x) else x for x in given)
+
+
+def _is_on_gpu(value: Any) -> bool:
+    if is_foreign(value):
+        return not is_composite(value) and getattr(value, "is_cuda", False)
+    return is_on_gpu(value)
 
 
 def real_array(value: Any, what: str) -> Any:
@@ -21,14 +33,17 @@ def real_array(value: Any, what: str) -> Any:
     name = str(getattr(value, "dtype", ""))
     if (format := FORMATS.get(name)) and format.bits == 4:
         value = value.astype(f"{format.carried.kind}{format.carried.itemsize}")
-    array = value if isinstance(value, Traced) else as_array(value, what)
+    array = value if isinstance(value, Traced) else as_array_anywhere(value, what)
     if array.dtype.kind == "c":
         raise TypeError(f"{what} has dtype {array.dtype}, but only real numbers are quantised")
     return array
 
 
 def codes_of(values: Any, scheme: Scheme, what: str) -> Any:
-    """A code for each value, in a byte. Traced values cannot be checked, so they are rounded."""
+    """A code for each value, in a byte. Traced values cannot be checked, so they are rounded.
+
+    Here and below, an array on a GPU stays there only if it needs no change.
+    """
     element, values = scheme.element, real_array(values, what)
     if values.dtype.name in scheme.code_dtypes:
         return values
@@ -36,6 +51,7 @@ def codes_of(values: Any, scheme: Scheme, what: str) -> Any:
         is_byte = element.bits == 4 and element.whole and values.dtype.kind in "iu"
         is_code = is_byte and values.itemsize == 1
         return values if is_code else nearest_codes(element, values.astype("float32"))
+    values = on_host(values)
     with np.errstate(all="ignore"):
         if element.whole:
             codes = held = values.astype(np.int8 if element.whole[0] else np.uint8, copy=False)
@@ -57,7 +73,7 @@ def scales_of(scales: Any, scheme: Scheme) -> Any:
     array = real_array(scales, "`scales`")
     if array.dtype == UINT8 and scheme.scaling.method == "power of two":
         raise TypeError(f"`scales` has dtype uint8; if those are exponents, view it as {E8M0.name}")
-    return array if dtypes.is_float(array.dtype) else array.astype(np.float64)
+    return array if dtypes.is_float(array.dtype) else on_host(array).astype(np.float64)
 
 
 def global_scale_of(scale: Any) -> Any:
@@ -65,7 +81,7 @@ def global_scale_of(scale: Any) -> Any:
     array = real_array(float(scale) if issubclass(type(scale), Real) else scale, "`global_scale`")
     if array.size != 1:
         raise ValueError(f"`global_scale` must be one number, but has shape {array.shape}")
-    if isinstance(array, Traced):
+    if isinstance(array, Traced) or is_resident(array):
         return array.reshape(())
     return None if array.item() == 1 else np.array(array.item(), np.float64)
 

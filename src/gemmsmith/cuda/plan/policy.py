@@ -14,7 +14,7 @@ from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
 from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.elementwise import combine, convert
-from gemmsmith.graph.nodes import Node, constant, in_order, node, value_of, with_args
+from gemmsmith.graph.nodes import VIEWS, Node, constant, in_order, node, value_of, with_args
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.rounding import is_rounded
 from gemmsmith.kernel.operators import APPROXIMATE, UNBOUNDED
@@ -40,7 +40,7 @@ def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()
     """K is split unasked unless `is_uniform`, or B is one of the inputs that the user `packed`."""
 
     def k_slices(product: Node, is_packed: bool) -> Sequence[int]:
-        may_choose = not (is_uniform or is_packed or product.args[1] in packed)
+        may_choose = not (is_uniform or is_packed or _source(product.args[1]) in packed)
         if is_uniform or not _suits_wgmma(product, target):
             return even_slices(product, is_packed, may_choose)
         *batch, rows, columns = product.shape
@@ -70,6 +70,13 @@ def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()
         rules=rules,
         split_reductions=split_reductions,
     )
+
+
+def _source(operand: Node) -> Node:
+    """The array of which it is a view, or whose codes it decodes."""
+    while operand.op in (*VIEWS, "dequantize"):
+        operand = operand.args[0]
+    return operand
 
 
 def _suits_wgmma(product: Node, target: Target) -> bool:

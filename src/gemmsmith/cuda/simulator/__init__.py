@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from gemmsmith.cuda.simulator import tma
 from gemmsmith.cuda.simulator.blocks import Program, run_cluster
 from gemmsmith.cuda.simulator.memory import GlobalMemory
 from gemmsmith.cuda.simulator.parser import parse
-from gemmsmith.cuda.targets import Target
+from gemmsmith.cuda.targets import TARGETS, Target
 
 
 class Simulator(Device):
@@ -76,6 +76,12 @@ class Simulator(Device):
         address = self.memory.allocate(len(data))
         self.upload(address, np.frombuffer(data, np.uint8), 0)
         return address
+
+
+@cache
+def shared_simulator() -> Simulator:
+    """The device "cuda-sim"."""
+    return Simulator(TARGETS["sm_90"])
 
 
 @lru_cache(maxsize=64)

@@ -25,6 +25,7 @@ from gemmsmith.graph.trace import Graph
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.tensors import new_tensors
 from gemmsmith.operands.arguments import Travelling
+from gemmsmith.operands.devices import is_resident
 
 
 class _Forward(NamedTuple):
@@ -86,7 +87,9 @@ class _Recorded(torch.autograd.Function):
 
 
 def _as_it_is(array: Any) -> Travelling:
-    """Autograd cannot see a later write to a NumPy array, so the backward pass gets a copy."""
+    """Autograd cannot see a later write to an array of ours, so the backward pass gets a copy."""
+    if is_resident(array):
+        return Travelling(array.copy() if array.role and array.is_writable else array)
     may_change = type(array) is np.ndarray and (array.flags.writeable or array.nbytes < 1 << 16)
     return Travelling(array.copy(order="K") if may_change else array)
 

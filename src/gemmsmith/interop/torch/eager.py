@@ -126,7 +126,8 @@ def as_array(value: Any, what: str) -> Any:
     check_dense(value)
     refuse_tangents([value])
     if not is_recorded() and has_values(value):
-        return to_array(value.resolve_conj().resolve_neg())
+        plain = value.resolve_conj().resolve_neg()
+        return to_array(plain.detach() if plain.is_cuda else plain)  # `.data` may be assigned to
     is_wrapper = type(value) is not torch.Tensor and not isinstance(value, FakeTensor)
     if is_wrapper and value.is_cpu and not is_watched():  # its own dispatch gives its values
         copy = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value)

@@ -49,6 +49,16 @@ class _Torch(Library):
     def results(self, arrays: Sequence[DeviceArray]) -> list[Any]:
         return [array.owner for array in arrays]
 
+    def shown(self, array: DeviceArray) -> Any:
+        """No tensor has negative strides, so a reversed view stays one of ours."""
+        if min(array.strides, default=0) < 0:
+            return array
+        owner: Any = array.owner
+        storage, size = owner.untyped_storage(), array.dtype.itemsize
+        offset = (array.address - storage.data_ptr()) // size if array.size else 0
+        blank = torch.empty(0, dtype=torch_dtype(array.dtype), device=owner.device)
+        return blank.set_(storage, offset, array.shape, [step // size for step in array.strides])
+
 
 def _as_torchs(device: Device, stream: int) -> torch.cuda.Stream:
     if isinstance(owner := getattr(stream, "owner", None), torch.cuda.Stream):

@@ -6,7 +6,7 @@ Making arrays of them takes longer than a language model's smaller layers do.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,10 @@ from gemmsmith.interop.torch.tensors import CPU, maker
 from gemmsmith.operands import arguments
 from gemmsmith.operands.arrays import is_on_gpu
 from gemmsmith.operands.foreign import Foreign
+from gemmsmith.operands.packed import Packed
+from gemmsmith.operands.quantized import Quantized
+
+_WEIGHTS = (Packed, Quantized)
 
 
 class Shortcut:
@@ -93,13 +97,32 @@ def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:
             buffers.append(address)
         elif arg is None:
             key.append(None)
+        elif found := (kind in _WEIGHTS and arg._on_gpu) or _describe_other(arg):
+            key.append(found[0])
+            buffers += found[1]
         else:
-            others: list[Any] = []
-            try:
-                key.append(arguments.describe(arg, others))
-            except (Foreign, arguments.InsideTrace):
-                return None
-            if any(map(is_on_gpu, others)):  # another library's, which may have a stream of its own
-                return None
-            buffers += others
+            return None
     return tuple(key)
+
+
+def _describe_other(arg: Any) -> tuple[object, list[Any]] | None:
+    """Its key and its buffers. A weight on a GPU remembers them, since it never moves."""
+    arrays: list[Any] = []
+    try:
+        key = arguments.describe(arg, arrays)
+    except (Foreign, arguments.InsideTrace):
+        return None
+    resident = list(filter(is_on_gpu, arrays))
+    if not all(x.is_ready_for_torch for x in resident):  # it may have a stream of its own
+        return None
+    buffers = [x.address if is_on_gpu(x) else x for x in arrays]
+    if not (resident and type(arg) in _WEIGHTS):
+        return key, buffers
+    arg._on_gpu = found = _token(key), buffers
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _token(key: object) -> object:
+    """Stands for a long key, and is quicker to hash and to compare."""
+    return object()

@@ -15,7 +15,6 @@ from gemmsmith.dispatch.programs import Program
 from gemmsmith.graph import dtypes
 from gemmsmith.interop.torch.dtypes import numpy_dtype, torch_dtype
 from gemmsmith.kernel.layout import Layout
-from gemmsmith.operands.arrays import is_on_gpu
 from gemmsmith.operands.memory import HOST
 
 CPU = torch.device("cpu")
@@ -86,7 +85,7 @@ def maker(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:
 
 def new_tensors(program: Program, handle: Handle, arrays: list[Any]) -> list[Any]:
     """Run a program. Its results are in PyTorch's own memory, since NumPy's cannot be resized."""
-    if program.memory is not HOST and any(map(is_on_gpu, arrays)):
+    if program.memory.is_resident:
         return program.memory.results(program.run(handle, arrays))
     results = [maker(layout, CPU)() for layout in program.layouts]
     is_direct = program.memory is HOST and program.backend.takes_addresses

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -16,10 +17,21 @@ from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Shape
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.operands.gpu import dlpack
+from gemmsmith.operands.packing import PackedArray
 
 Array = np.ndarray[Any, Any]
 
 _BYTE = np.dtype(np.uint8)
+_BASIC = (int, slice, type(None), type(...))
+
+
+class Role(IntEnum):
+    """Why we hold an array. Each promises what those before it do."""
+
+    ARGUMENT = 0  # for one call, or as its result
+    WRAPPED = 1  # as part of a `Quantized` or a `Planar`, for many calls
+    LAID_OUT = 2  # by `to`. Its values have arrived, and it has no say in the kind of a result
+    PACKED = 3  # as a `Packed`, so a row's bits must not depend on how many rows there are
 
 
 class Library:
@@ -46,7 +58,12 @@ class Library:
 
     def lend(self, array: DeviceArray, stream: int) -> None:
         """One of its arrays is about to be used on another stream than its own."""
-        array.device.follow(array.stream, stream)
+        if array.role < Role.LAID_OUT:
+            array.device.follow(array.ready_on, stream)
+
+    def shown(self, array: DeviceArray) -> Any:
+        """One of its own arrays, in the same memory as any view of one that it made or lent."""
+        return array
 
     def results(self, arrays: Sequence[DeviceArray]) -> list[Any]:
         """What the caller gets for some that `empty` made, once their kernels are launched."""
@@ -82,7 +99,7 @@ class _Allocation:
 class DeviceArray:
     """Pass it to another library by DLPack or `__cuda_array_interface__`, or to `np.asarray`.
 
-    Its values are ready in the order of `stream`. `owner` keeps its memory.
+    Its values are ready in the order of the stream `ready_on`. `owner` keeps its memory.
     """
 
     device: Device
@@ -94,10 +111,21 @@ class DeviceArray:
     owner: object
     library: Library = OURS
     is_writable: bool = True
+    role: Role = Role.ARGUMENT
 
     @property
     def stands_for(self) -> type:
-        return self.library.kind()
+        return PackedArray.stands_for if self.is_packed else self.library.kind()
+
+    @property
+    def is_packed(self) -> bool:
+        return self.role is Role.PACKED
+
+    @property
+    def ready_on(self) -> int:
+        """One that outlives a call follows its library's current stream, as its own arrays do."""
+        is_fixed = self.role is Role.ARGUMENT or self.library is OURS
+        return self.stream if is_fixed else self.library.stream(self.device)
 
     @property
     def ndim(self) -> int:
@@ -127,7 +155,56 @@ class DeviceArray:
     @property
     def description(self) -> object:
         """All of it that a plan depends on."""
-        return self.device, self.library, self.shape, self.strides, self.dtype, self.address % 16
+        layout = self.shape, self.strides, self.dtype, self.address % 16
+        return self.device, self.library, self.role, *layout
+
+    @property
+    def T(self) -> DeviceArray:
+        return self._viewed(self.shadow.T)
+
+    @property
+    def mT(self) -> DeviceArray:
+        return self._viewed(self.shadow.mT)
+
+    def __getitem__(self, key: Any) -> DeviceArray:
+        """Only a view can be taken, since the shadow must never be read."""
+        keys = key if type(key) is tuple else (key,)
+        if not all(type(x) in _BASIC or isinstance(x, np.integer) for x in keys):
+            raise TypeError(f"an array on {self.device} takes only integers and slices as indices")
+        return self._viewed(self.shadow[keys if ... in keys else (*keys, ...)])
+
+    def reshape(self, shape: Shape) -> DeviceArray:
+        layout = Layout(0, self.dtype, self.shape, self.strides).reshaped(shape)
+        if layout is None or math.prod(shape) != self.size:
+            raise ValueError(f"{self} has no view of shape {shape}")
+        return replace(self, shape=shape, strides=layout.strides)
+
+    def broadcast_to(self, shape: Shape) -> DeviceArray:
+        return self._viewed(np.broadcast_to(self.shadow, shape))
+
+    def _viewed(self, view: Array) -> DeviceArray:
+        offset = view.ctypes.data - (self.address or 1) if view.size else 0
+        return replace(self, address=self.address + offset, shape=view.shape, strides=view.strides)
+
+    def in_role(self, role: Role) -> DeviceArray:
+        return replace(self, role=role)
+
+    @property
+    def is_ready_for_torch(self) -> bool:
+        """Whether a kernel on PyTorch's current stream may read it, with nothing done first."""
+        is_torchs = hasattr(self.owner, "record_stream")
+        return self.role >= Role.LAID_OUT or (self.role is Role.WRAPPED and is_torchs)
+
+    def packed(self) -> DeviceArray:
+        return self.in_role(Role.PACKED)
+
+    def kept(self) -> DeviceArray:
+        return self if self.role else self.in_role(Role.WRAPPED)
+
+    def wait(self) -> None:
+        """Until its values have arrived."""
+        if self.size:
+            self.device.download(self.address, 1, self.ready_on)
 
     def upload(self, values: Array) -> None:
         """Fill a new array. Any gaps between its elements are written too."""
@@ -138,11 +215,27 @@ class DeviceArray:
             self.device.upload(self.address + low, data, self.stream)
 
     def copy(self) -> DeviceArray:
+        """With the same strides. A part of an operand stays one, but is no longer packed."""
         layout, (low, high) = Layout(0, self.dtype, self.shape, self.strides), self.reach
-        other = OURS.like(self.device, layout, self.stream)
+        stream, library = self.ready_on, self.library if self.role else OURS
+        other = library.like(self.device, layout, stream)
         if self.size:
-            self.device.copy(other.address + low, self.address + low, high - low, self.stream)
+            self.device.copy(other.address + low, self.address + low, high - low, stream)
+        if self.role >= Role.LAID_OUT:
+            other.wait()
+        other.role = min(self.role, Role.LAID_OUT)
+        other.is_writable = self.role < Role.LAID_OUT
         return other
+
+    def __copy__(self) -> DeviceArray:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> DeviceArray:
+        return self.copy()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """It loads as a NumPy array."""
+        return np.asarray(self).copy(order="K").__reduce_ex__(protocol)
 
     def _among(self, data: Bytes) -> Array:
         return np.ndarray(self.shape, self.dtype, data, -self.reach[0], self.strides)
@@ -153,7 +246,7 @@ class DeviceArray:
         if not self.size:
             return np.empty(self.shape, dtype or self.dtype)
         low, high = self.reach
-        data = self.device.download(self.address + low, high - low, self.stream)
+        data = self.device.download(self.address + low, high - low, self.ready_on)
         return np.asarray(self._among(data), dtype)
 
     @property
@@ -164,7 +257,7 @@ class DeviceArray:
             "strides": self.strides,
             "typestr": self.dtype.str,
             "data": (self.address if self.size else 0, not self.is_writable),
-            "stream": int(self.stream) or 1,
+            "stream": int(self.ready_on) or 1,
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -186,8 +279,8 @@ class DeviceArray:
             how = "without a copy" if wanted == host else "at all"
             raise BufferError(f"an array on {self.device} cannot go to DLPack's {wanted} {how}")
         array = self.copy() if copy else self
-        if stream != -1:
-            self.device.follow(self.stream, stream or 0)
+        if stream != -1 and self.role < Role.LAID_OUT:
+            self.device.follow(self.ready_on, stream or 0)
         return dlpack.export(array.shadow, self.dtype, here, max_version, is_copy=bool(copy))
 
     def __repr__(self) -> str:

@@ -40,6 +40,9 @@ class _CuPy(Library):
     def results(self, arrays: Sequence[DeviceArray]) -> list[Any]:
         return [array.owner for array in arrays]
 
+    def shown(self, array: DeviceArray) -> Any:
+        return sys.modules["cupy"].from_dlpack(replace(array, is_writable=True))
+
 
 def _as_cupys(stream: int) -> Any:
     kind, owner = sys.modules["cupy"].cuda.Stream, getattr(stream, "owner", None)

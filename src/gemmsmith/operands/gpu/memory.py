@@ -10,7 +10,7 @@ import numpy as np
 
 from gemmsmith.cuda.runtime.devices import Device
 from gemmsmith.kernel.layout import Layout
-from gemmsmith.operands.gpu.arrays import OURS, DeviceArray, Library
+from gemmsmith.operands.gpu.arrays import OURS, DeviceArray, Library, Role
 from gemmsmith.operands.memory import Memory, Streams
 
 
@@ -18,17 +18,21 @@ from gemmsmith.operands.memory import Memory, Streams
 class GpuMemory(Memory):
     """Arrays on the host are copied to the device and, if they are written, back again.
 
-    New results stay on the device if any operand `is_resident` there.
+    New results stay on the device if the call `is_resident` there: if any operand is, but for a
+    weight that was laid out there and meets arrays from the host.
     """
 
     device: Device
     library: Library
-    is_resident: bool
+    is_resident: bool = False
 
     @classmethod
     def of(cls, device: Any, operands: Sequence[Any]) -> GpuMemory:
         """There is no `device` if only a plan is wanted."""
-        libraries = [array.library for array in operands if type(array) is DeviceArray]
+        resident = [array for array in operands if type(array) is DeviceArray]
+        libraries = [array.library for array in resident if array.role < Role.LAID_OUT]
+        if not libraries and not any(map(_is_data_on_host, operands)):
+            libraries = [array.library for array in resident]
         return cls(device, next((x for x in libraries if x is not OURS), OURS), bool(libraries))
 
     def holds(self, array: Any) -> bool:
@@ -58,7 +62,7 @@ class GpuMemory(Memory):
         placed, returning, is_written = list(arrays), [], set(written)
         for position, array in enumerate(arrays):
             if type(array) is DeviceArray:
-                if array.stream != stream:
+                if array.ready_on != stream:
                     array.library.lend(array, stream)
             elif type(array) is not int:  # the bits of a number that is passed by value
                 copy = placed[position] = self.library.like(
@@ -88,6 +92,9 @@ class RoundTrip(Memory):
 
     gpu: GpuMemory
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_resident", self.gpu.is_resident)
+
     def holds(self, array: Any) -> bool:
         return not self.gpu.holds(array)
 
@@ -95,11 +102,18 @@ class RoundTrip(Memory):
         return self.gpu.result_layout(preferred)
 
     def results(self, arrays: list[Any]) -> list[Any]:
+        if not self.is_resident:
+            return arrays
         layouts = [self.layout(0, array) for array in arrays]
         copies = self.gpu.new(layouts, self.gpu.library.stream(self.gpu.device))
         for copy, array in zip(copies, arrays, strict=True):
             copy.upload(array)
         return self.gpu.results(copies)
+
+
+def _is_data_on_host(array: Any) -> bool:
+    """Numbers and `ends` go with any device, and so say nothing of where results are wanted."""
+    return type(array) is np.ndarray and array.ndim > (array.dtype.kind in "iu")
 
 
 def _uploaded(buffer: int, array: Any) -> Layout:

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._guards import detect_fake_mode
@@ -27,6 +26,7 @@ from gemmsmith.interop.torch.dtypes import numpy_dtype
 from gemmsmith.interop.torch.recording import library, text
 from gemmsmith.interop.torch.recording.programs import (
     HOST,
+    PACKED,
     TENSOR,
     Order,
     Outline,
@@ -39,6 +39,7 @@ from gemmsmith.interop.torch.tensors import check_dense, to_array, to_tensor
 from gemmsmith.interop.torch.watchers import Unrecordable, has_values
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.operands import arguments
+from gemmsmith.operands.devices import is_resident, on_host, shown
 from gemmsmith.operands.foreign import map_tree
 from gemmsmith.operands.panels import Panels
 from gemmsmith.schedule.orders import new_results
@@ -132,7 +133,10 @@ class _Arguments:
     @property
     def storage(self) -> Iterator[str]:
         for x in self.arrays:
-            yield TENSOR if type(x) is Outline else x.format.name if type(x) is Panels else HOST
+            if is_resident(x):
+                yield PACKED if x.is_packed else TENSOR
+            else:
+                yield TENSOR if type(x) is Outline else x.format.name if type(x) is Panels else HOST
 
     def trace(self) -> Graph:
         return twins.twin(self._fused)._trace(self._plain, self.arrays)
@@ -153,15 +157,31 @@ class _Arguments:
 
 def constant_tensor(array: Any) -> Tensor:
     """It shares the array's memory if it can, and is the same tensor each time."""
-    values = array.memory if type(array) is Panels else array
-    if type(values) is not np.ndarray:
-        raise Unrecordable("another library's GPU array cannot be recorded; pass a tensor")
-    if any(step < 0 or step % values.itemsize for step in values.strides):
-        values = values.copy()
-    key = values.ctypes.data, values.shape, values.strides, values.dtype
     with _disable_current_modes(), _untraced(), torch.inference_mode(False):
         with torch._C._DisableFuncTorch():
-            return _constants.setdefault(key, to_tensor(values))
+            tensor = _of_resident(array) if is_resident(array) else _of_host_array(array)
+            key = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            return _constants.setdefault(key, tensor)
+
+
+def _of_resident(array: Any) -> Tensor:
+    """Only the parts of our own operands can be recorded."""
+    if not array.role or min(array.strides, default=0) < 0:
+        raise Unrecordable("another library's GPU array cannot be recorded; pass a tensor")
+    if isinstance(array.owner, Tensor):
+        return shown(array)  # type: ignore[no-any-return]
+    if str(array.device) != "cuda-sim":
+        return torch.from_dlpack(replace(array, is_writable=True))  # type: ignore[attr-defined]
+    if array.is_writable:
+        raise Unrecordable("an array on the simulator cannot be recorded unless `to` laid it out")
+    return to_tensor(on_host(array))  # type: ignore[no-any-return]
+
+
+def _of_host_array(array: Any) -> Tensor:
+    values = array.memory if type(array) is Panels else array
+    if any(step < 0 or step % values.itemsize for step in values.strides):
+        values = values.copy()
+    return to_tensor(values)  # type: ignore[no-any-return]
 
 
 @contextmanager

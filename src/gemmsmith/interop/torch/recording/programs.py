@@ -14,7 +14,7 @@ from gemmsmith.graph.nodes import Node, Shape, in_order
 from gemmsmith.interop.torch.watchers import Unrecordable
 from gemmsmith.operands.arrays import Array
 
-TENSOR, HOST = "tensor", "host"
+TENSOR, PACKED, HOST = "tensor", "packed", "host"
 Order = tuple[int, ...]
 
 
@@ -22,8 +22,9 @@ Order = tuple[int, ...]
 class Program:
     """`orders` has each result's axes, from the outermost in memory. Sizes may be symbolic.
 
-    An input's `storage` is `TENSOR`; `HOST` for an array that goes with tensors of any device;
-    or the name of the format whose panels its tensor holds.
+    An input's `storage` is `TENSOR`; `PACKED` for one that holds a `Packed` of a GPU; `HOST` for an
+    array that goes with tensors of any device; or the name of the format whose panels its tensor
+    holds.
     """
 
     name: str

@@ -18,7 +18,7 @@ from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch import eager
 from gemmsmith.interop.torch.dtypes import torch_dtype
 from gemmsmith.interop.torch.recording import text
-from gemmsmith.interop.torch.recording.programs import HOST, TENSOR, Order, Program
+from gemmsmith.interop.torch.recording.programs import HOST, PACKED, TENSOR, Order, Program
 from gemmsmith.interop.torch.tensors import to_array
 from gemmsmith.kernel.formats import FORMATS
 from gemmsmith.kernel.layout import Layout
@@ -46,7 +46,7 @@ def check_operands(program: Program, operands: Sequence[Tensor]) -> None:
     for number, (x, wanted, storage) in enumerate(
         zip(operands, program.inputs, program.storage, strict=True), 1
     ):
-        if storage in (TENSOR, HOST) and (x.shape, x.dtype) != (
+        if storage in (TENSOR, PACKED, HOST) and (x.shape, x.dtype) != (
             wanted.shape,
             torch_dtype(wanted.dtype),
         ):
@@ -63,7 +63,7 @@ def device_of(program: Program, operands: Sequence[Tensor]) -> torch.device:
     devices = {
         tensor.device
         for tensor, x, storage in zip(operands, program.inputs, program.storage, strict=True)
-        if storage == TENSOR and not (tensor.is_cpu and (x in ends or not x.ndim))
+        if storage in (TENSOR, PACKED) and not (tensor.is_cpu and (x in ends or not x.ndim))
     }
     if len(devices) > 1:
         names = " and ".join(sorted(map(str, devices)))
@@ -102,11 +102,16 @@ def _argument(tensor: Tensor, x: Node, storage: str) -> Any:
     if storage == HOST:
         array = to_array(tensor.cpu())
         return Travelling(array) if array.ndim else array
+    if storage == PACKED and tensor.is_cuda:
+        return to_array(tensor).packed()
     version = 0 if tensor.is_inference() else tensor._version
     if (known := _repacked.get(tensor)) and known[0] == version:
         return known[1]
     memory = to_array(tensor.cpu())
-    panels = Panels.around(memory, x.shape, x.dtype, FORMATS[storage])
+    if storage == PACKED:  # the program has been moved from a GPU
+        panels = Panels(memory)
+    else:
+        panels = Panels.around(memory, x.shape, x.dtype, FORMATS[storage])
     if panels.memory is not memory:
         _repacked[tensor] = version, panels
     return panels

@@ -18,7 +18,7 @@ from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.scans import Scan
 from gemmsmith.graph.states import Reduce
-from gemmsmith.interop.torch.recording.programs import HOST, TENSOR, Program
+from gemmsmith.interop.torch.recording.programs import HOST, PACKED, TENSOR, Program
 from gemmsmith.kernel.formats import FORMATS, Format
 from gemmsmith.operands.schemes import E8M0, UINT8
 from gemmsmith.schedule.convolutions import for_channels_last
@@ -48,7 +48,11 @@ def check_program(program: Program) -> None:
         if not _are_counts(*order) or sorted(order) != list(range(result.ndim)):
             raise ValueError(f"{order} is not an order of {result.ndim} axes")
     stored = zip(program.inputs, program.storage, strict=True)
-    packed = {x: FORMATS[name] for x, name in stored if name not in (TENSOR, HOST)}
+    packed = {x: FORMATS[name] for x, name in stored if name not in (TENSOR, PACKED, HOST)}
+    if any(
+        x.ndim < 2 and y == PACKED for x, y in zip(program.inputs, program.storage, strict=True)
+    ):
+        raise ValueError("a packed input must have two axes or more")
     for x, format in packed.items():
         is_coded = format.bits == 4 and x.dtype.name in ("int8", "uint8")
         if x.ndim < 2 or not (is_coded or format.name == dtypes.real_part(x.dtype).name):

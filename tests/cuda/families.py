@@ -102,10 +102,10 @@ FAMILIES = {
     ),
     "depthwise": (lambda x, w: gs.conv(x, w, groups=5), whole(2, 5, 6, 7), whole(5, 1, 3, 3)),
     "element-wise": (lambda x, y: np.where(x > 0, x * y, -1), whole(37, 5), whole(5)),
-    "scan of float16": scan(F16, 9000),
+    "scan of float16": scan(F16, 9000, method="matmul"),
     "scan of bfloat16 by 16": scan(BF16, 700, segment_size=16),
     "totals of float16": scan(F16, 9000, gs.segment_sum, segment_size=5000),
-    "scan of float32": scan("f4", 4200, exclusive=True),
+    "scan of float32": scan("f4", 9000, exclusive=True),
     "totals of int8": scan("i1", 80, gs.segment_sum, ends=ENDS.tolist()),
 }
 

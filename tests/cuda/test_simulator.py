@@ -103,9 +103,22 @@ def test_a_fault_in_the_hopper_pipeline(handle, hopper, spoil, monkeypatch, old,
 
 
 def test_a_block_that_waits_for_a_later_one(handle, spoil):
-    spoil("st.release.*", "")
+    spoil(".*st.relaxed.*", "")
     with pytest.raises(SimulationError, match="deadlock"):
-        gs.fuse(gs.cumsum)(np.ones(5000, np.float16))
+        gs.fuse(gs.cumsum)(np.ones(9000, np.float32))
+
+
+def test_blocks_start_in_no_order_and_only_a_few_at_a_time(handle, spoil):
+    spoil(r"atom.global.add.u64 (%rd\d+),.*", r"cvt.u64.u32 \1, %ctaid.x;")  # no tickets
+    with pytest.raises(SimulationError, match="deadlock"):
+        gs.fuse(gs.cumsum)(np.ones(50_000))
+
+
+def test_the_halves_of_a_relaxed_vector_arrive_apart(handle, spoil):
+    """The spoilt kernel trusts the whole of a state once it has seen the first half's mark."""
+    spoil(r"ld.relaxed.*\{(%rd\d+), (%rd\d+)\}.*", r"\g<0> or.b64 \2, \2, 4294967296;")
+    x = np.ones(50_000)
+    assert not np.array_equal(gs.fuse(gs.cumsum)(x), x.cumsum())
 
 
 def test_bank_conflicts_are_counted_without_the_swizzle(handle, ampere, monkeypatch):

@@ -11,7 +11,6 @@ from gemmsmith.graph.operations import OPERATIONS
 from tests.conv.oracles import Geometry
 from tests.cuda.families import BF16, E4M3, F16, FAMILIES, HALF_PRODUCTS, check
 from tests.graph.checks import applied
-from tests.scans.oracles import expected, ragged_ends
 from tests.support import assert_identical, normal, slow, whole_numbers
 
 LACKING = ("sin", "cos", "tan", "fmod", "remainder", "floor_divide")
@@ -129,23 +128,6 @@ def test_convolution_and_its_gradients(handle, layout):
         layout, F16
     )
     Geometry((1, 3, 9), (3, 1, 3), {"groups": 3, "dilation": 2}).check(layout)
-
-
-@pytest.mark.parametrize("dtype", [F16, np.float32])
-@pytest.mark.parametrize("size", [3, 16, 48, 256, 300, "ragged"])
-def test_segments(handle, dtype, size):
-    x = whole_numbers(2, 530, dtype=dtype)
-    x[1, [20, 300]] = np.inf, np.nan
-    cut = {"ends": ragged_ends(530, 100)} if size == "ragged" else {"segment_size": size}
-    for options in ({}, {"exclusive": True, "reverse": True}):
-        assert_identical(gs.cumsum(x, 1, **options, **cut), expected(x, 1, **options, **cut))
-    assert_identical(gs.segment_sum(x, 1, **cut), expected(x, 1, totals=True, **cut))
-
-
-def test_a_whole_scan_is_one_launch_with_wide_carries(handle):
-    assert gs.cumsum(np.ones(12_288, F16))[[5999, -1]].tolist() == [6000, 12_288]
-    assert "1 kernel," in str(handle.last_operation)
-    assert "blocks   3," in str(handle.last_operation)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2", "i4", *slow("f8", "i1", "u2", "i8", "?")])

@@ -10,6 +10,7 @@ from gemmsmith.cuda.codegen import kernels
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig
 from gemmsmith.cuda.codegen.hopper import wgmma
 from gemmsmith.cuda.codegen.hopper.config import HopperConfig
+from gemmsmith.cuda.codegen.scans.config import ScanConfig
 from gemmsmith.cuda.plan.kernels import KernelPlan
 from gemmsmith.jit import cache, compiler
 
@@ -36,6 +37,7 @@ def _details(kernel: KernelPlan) -> _Details:
         yield from _of_ampere(config)
     else:
         yield "method", kernel.family
+        yield from _of_scan(config)
     if isinstance(config, HopperConfig | AmpereConfig):
         yield "epilogue", "; ".join(epilogue_of(config.problem))
         yield "arrays", ", ".join(config.accesses)
@@ -64,6 +66,16 @@ def _of_ampere(config: AmpereConfig) -> _Details:
         yield "atom", f"{atom.name}, over {config.stages} stages"
         for side, (_, format, vector, strategy, mechanism) in zip("AB", loadings, strict=True):
             yield f"loads {side}", f"{mechanism}, {strategy}, {vector * format.itemsize} bytes"
+
+
+def _of_scan(config: ScanConfig) -> _Details:
+    tile, repeats = config.tile, config.walk.repeats
+    yield "tile", f"{tile.lines} x {tile.span}, in runs of {tile.run}; {repeats or 1} to a block"
+    for name, access in [("loads", config.loads), ("stores", config.stores)]:
+        direction = "across" if access.is_across else "along"
+        yield name, f"{'vectors' if access.is_vector else 'scalars'}, {direction} the lines"
+    if config.state_buffer is not None:
+        yield "carries", f"by look-back over {config.walk.chunks} chunks"
 
 
 PRINTER = Printer(("llvm", "ptx"), _source, _describe)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ import numpy as np
 from gemmsmith.backend.interface import Backend
 from gemmsmith.backend.requests import Limits, Request
 from gemmsmith.cuda.runtime.driver import Gpu
-from gemmsmith.graph import convolutions, dtypes, products
+from gemmsmith.graph import convolutions, dtypes, products, scans
 from gemmsmith.graph.evaluate import evaluate
 from gemmsmith.graph.products import Product
+from gemmsmith.graph.scans import Scan
 from gemmsmith.graph.trace import trace
 from gemmsmith.graph.traced import Traced
 from gemmsmith.kernel.layout import Layout
@@ -73,8 +75,9 @@ def _trial(family: str) -> tuple[Any, ...]:
         return np.random.default_rng(shape).integers(0, 3, shape).astype(dtypes.named(dtype))
 
     if family.startswith("scan"):
-        x = values("float16" if "tensor" in family else "float32", 9000)
-        return lambda x: np.cumsum(x, dtype=np.float32), x
+        dtype, method = ("float16", "matmul") if "tensor" in family else ("float32", "simd")
+        scan = partial(scans.scan, axis=0, ends=None, dtype=dtypes.FLOAT32, how=Scan(method=method))
+        return lambda x: Traced(scan(x.node)), values(dtype, 20_000)
     if family == "convolution":
         return _convolved, values("float16", 1, 8, 9, 7), values("float16", 5, 8, 3, 3)
     if family == "reduction":

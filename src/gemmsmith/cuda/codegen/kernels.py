@@ -11,7 +11,8 @@ from gemmsmith.cuda.codegen.ampere import main_loop as ampere
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig
 from gemmsmith.cuda.codegen.hopper import main_loop as hopper
 from gemmsmith.cuda.codegen.hopper.config import HopperConfig
-from gemmsmith.cuda.codegen.scans import ScanConfig, scan_loop
+from gemmsmith.cuda.codegen.scans.config import ScanConfig
+from gemmsmith.cuda.codegen.scans.main_loop import scan_loop
 from gemmsmith.graph.errors import FusionError
 from gemmsmith.ir import I64, WORD, Pointer, Value, gpu
 from gemmsmith.jit import cache

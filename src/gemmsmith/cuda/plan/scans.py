@@ -1,34 +1,157 @@
-"""Plans a scan: its method, and the chunks that its warps take."""
+"""Plans a scan: its tile, how that is moved, and what passes between its blocks.
+
+The order of summation follows from the tile and the walk, so only `_access` looks at alignment.
+"""
 
 from __future__ import annotations
 
 import math
 
 from gemmsmith.cuda.codegen.ampere.atoms import TensorAtom
-from gemmsmith.cuda.codegen.scans import CARRY_BYTES, ScanConfig
+from gemmsmith.cuda.codegen.scans.config import (
+    PIECE,
+    STATE_BYTES,
+    VECTOR_BYTES,
+    Access,
+    Cuts,
+    ScanConfig,
+    Tile,
+    Walk,
+)
+from gemmsmith.cuda.codegen.scans.look_back import COUNTER_BYTES, state_count
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan, Scratch
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.kernel.parameters import Runtime
-from gemmsmith.kernel.scans import LONGEST_SHORT, ScanProblem
+from gemmsmith.kernel.scans import ScanProblem
+from gemmsmith.kernel.views import View
 
-_CHUNK = 4096
+THREADS = 256
+RUN_BYTES = 128
+"""At 3 TB/s, each of an H100's SMs starts on 11 KiB a microsecond. Four to six tiles of 32 KiB
+let each take over 10 microseconds to arrive, look back and leave.
+"""
+
+MOST_STATE_BYTES = 32 << 20
+"""Where a state for each tile would take more, a block takes several tiles."""
+
+MANY_STRIPS = 4096
+"""So many fill a GPU several times over, if each is one block's work."""
+
+_LONGEST_RUN = 64  # a bit for each value fits in a word
+_FEWEST_PARTS = 4  # and so children of a node in the look-back
+_CACHE_LINE = 128
 
 
 def plan(problem: ScanProblem, architecture: Architecture, buffers: Buffers) -> KernelPlan:
-    format, (_, _, _, method, size, _) = problem.source.format, problem.how
-    is_narrow = format.name in ("float16", "bfloat16") and problem.target.format.bits <= 32
-    atom = TensorAtom(format, format) if is_narrow and method != "simd" else None
-
-    lines, chunk = math.prod(problem.shape[:-1]), _CHUNK
-    has_carries = problem.length > chunk and not 0 < size <= chunk
-    if 0 < size <= chunk:
-        chunk -= chunk % (size * (LONGEST_SHORT if size <= LONGEST_SHORT else 1))
-    chunks = -(-(problem.segments * size if size and not has_carries else problem.length) // chunk)
-    carry_buffer = (
-        buffers.add(Scratch(CARRY_BYTES * (lines + 1), is_zeroed=True)) if has_carries else None
+    atom, tile = _atom(problem), _tile(problem)
+    walk, is_carried = _walk(problem, tile)
+    strips = math.prod(problem.shape[:-2]) * walk.strips
+    state_buffer, states = None, 0
+    if is_carried and walk.chunks > 1:
+        states = Runtime(state_count(walk.chunks, tile.parts))
+        nbytes = COUNTER_BYTES + strips * tile.lines * states * STATE_BYTES
+        state_buffer = buffers.add(Scratch(nbytes, is_zeroed=True))
+    loads, stores = (_access(x, tile, walk, buffers) for x in problem.all_views[:2])
+    config = ScanConfig(
+        architecture,
+        problem.for_any_size(),
+        atom,
+        tile,
+        loads,
+        Access() if problem.how.totals else stores,
+        _cuts(problem, tile, walk),
+        walk,
+        state_buffer,
+        states,
     )
-    sizes = Runtime(chunk), Runtime(chunks), carry_buffer
-    config = ScanConfig(architecture, problem.for_any_size(), atom, *sizes)
     family = "scan on tensor cores" if atom else "scan by shuffles"
-    return KernelPlan(config, family, lines * chunks, WARP)
+    return KernelPlan(config, family, strips * walk.chunks, tile.threads, config.shared_bytes)
+
+
+def _atom(problem: ScanProblem) -> TensorAtom | None:
+    """Plain additions already keep up with memory, so "auto" gains nothing from tensor cores."""
+    format = problem.source.format
+    return TensorAtom(format, format) if problem.how.method == "matmul" else None
+
+
+def _tile(problem: ScanProblem) -> Tile:
+    """It takes several lines if they are neighbours in memory, or too short to fill it."""
+    is_sparse = problem.how.totals and _grain(problem, PIECE) == PIECE
+    views = [problem.source] if is_sparse else [problem.source, problem.target]
+    widest = max(view.itemsize for view in views)
+    run = min(max(RUN_BYTES // widest, PIECE), _LONGEST_RUN)
+    most = _power_of_two(problem.shape[-2])
+    if most == 1:
+        return Tile(THREADS, 1, run)
+    run = min(run, max(_power_of_two(problem.length), PIECE))
+    parts = min(_power_of_two(-(-problem.length // run)), THREADS)
+    lines = THREADS // parts
+    if any(map(_is_across, views)):
+        lines = max(lines, min(max(_CACHE_LINE // widest, WARP), THREADS // _FEWEST_PARTS))
+    lines = min(lines, most)
+    return Tile(min(max(lines * parts, WARP), THREADS), lines, run)
+
+
+def _walk(problem: ScanProblem, tile: Tile) -> tuple[Walk, bool]:
+    """Also whether any segment runs on from one tile into the next.
+
+    Reversed lines are cut from their far end, where their memory and their segments start.
+    """
+    length, step = problem.length, tile.span
+    is_carried = length > step
+    if is_carried and not problem.ends:
+        spare = step % math.lcm(problem.how.size, VECTOR_BYTES)
+        if spare <= step // 4:
+            step, is_carried = step - spare, False
+    tiles, strips = -(-length // step), -(-problem.shape[-2] // tile.lines)
+    repeats = 1
+    if is_carried:
+        all_strips = math.prod(problem.shape[:-2]) * strips
+        room = MOST_STATE_BYTES // (all_strips * tile.lines * STATE_BYTES)
+        leaves = room * (tile.parts - 1) // tile.parts
+        is_busy = tile.lines > 1 and all_strips >= MANY_STRIPS
+        repeats = tiles if is_busy else -(-tiles // max(leaves, 1))
+    lead = Runtime(-length % step) if problem.how.reverse else 0
+    sizes = Runtime(strips), Runtime(tiles), Runtime(step), lead, Runtime(-(-tiles // repeats))
+    return Walk(*sizes, Runtime(repeats) if repeats > 1 else None), is_carried
+
+
+def _cuts(problem: ScanProblem, tile: Tile, walk: Walk) -> Cuts:
+    size, grain = problem.how.size, _grain(problem, tile.run)
+    if problem.ends or problem.segments == 1:
+        return Cuts(grain, "block", is_whole=not problem.ends)
+    shortfall = -problem.length % size if problem.how.reverse else 0
+    pattern = sum(1 << i for i in range(0, _LONGEST_RUN, size))
+    numbers = Runtime((shortfall - walk.lead) % size), Runtime(pattern - (pattern >> 63 << 64))
+    if tile.run % size == 0:
+        return Cuts(grain, "thread", False, *numbers)
+    return Cuts(grain, "block" if tile.warp_parts * tile.run % size else "warp", False, *numbers)
+
+
+def _grain(problem: ScanProblem, run: int) -> int:
+    if problem.ends:
+        return 1
+    return next(x for x in (run, PIECE, 1) if problem.segments == 1 or problem.how.size % x == 0)
+
+
+def _access(view: View, tile: Tile, walk: Walk, buffers: Buffers) -> Access:
+    lanes, stride = VECTOR_BYTES // view.itemsize, view.column_stride
+    if tile.lines > 1 and _is_across(view):
+        # A few lines fill a warp's request only if it takes them at several positions.
+        return Access(lanes if tile.lines >= WARP // 2 else 1, is_across=True)
+    is_flipped = stride == -view.itemsize
+    corner = buffers.remainders[view.buffer] + view.offset - walk.lead * stride
+    edge = corner + view.itemsize * is_flipped
+    is_aligned = math.gcd(VECTOR_BYTES, edge, *view.strides[:-1]) == VECTOR_BYTES
+    if is_aligned and abs(stride) == view.itemsize:
+        return Access(lanes, is_vector=True, is_flipped=is_flipped)
+    return Access(is_flipped=is_flipped)
+
+
+def _is_across(view: View) -> bool:
+    return 0 < abs(view.row_stride) < abs(view.column_stride)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -11,7 +11,8 @@ import numpy as np
 from gemmsmith.cuda.launches import SHARED_BYTES, Launch
 from gemmsmith.cuda.runtime.devices import Bytes, Device, Launcher
 from gemmsmith.cuda.simulator import tma
-from gemmsmith.cuda.simulator.blocks import Program, run_cluster
+from gemmsmith.cuda.simulator.blocks import Block, Program, run_cluster
+from gemmsmith.cuda.simulator.interleaving import Interleaving
 from gemmsmith.cuda.simulator.memory import GlobalMemory
 from gemmsmith.cuda.simulator.parser import parse
 from gemmsmith.cuda.targets import TARGETS, Target
@@ -24,6 +25,7 @@ class Simulator(Device):
         self.name, self.ordinal, self.target = "cuda-sim", 0, target
         self.memory = GlobalMemory()
         self.bank_conflicts: int = 0
+        self.interleaving = Interleaving()
         self._lock = threading.RLock()
 
     def allocate(self, size: int, stream: int) -> int:
@@ -60,14 +62,25 @@ class Simulator(Device):
         return launcher if has_room and launch.shared_bytes <= SHARED_BYTES else None
 
     def run(self, ptx: str, launch: Launch, parameters: Sequence[int | bytes]) -> None:
-        """Clusters run one at a time, and last first, since a GPU promises no order."""
+        """Clusters run one at a time, and last first, since a GPU promises no order.
+
+        Blocks that wait for one another run interleaved instead.
+        """
         program = _prepared(ptx)
         with self._lock:
             words = [x if isinstance(x, int) else self._record(x) for x in parameters]
+
+            def block(number: int) -> Block:
+                return Block(program, self.memory, words, launch, number, [], [])
+
             try:
+                if program.is_interleaved:
+                    self.bank_conflicts += self.interleaving.run(block, launch.blocks, self.memory)
+                    return
                 for first in reversed(range(0, launch.blocks, launch.cluster_size)):
                     self.bank_conflicts += run_cluster(program, self.memory, words, launch, first)
             finally:
+                self.memory.posted.clear()
                 for word, given in zip(words, parameters, strict=True):
                     if isinstance(given, bytes):
                         self.memory.free(word)

@@ -14,7 +14,7 @@ from gemmsmith.cuda.simulator import arithmetic, collectives
 from gemmsmith.cuda.simulator.mbarriers import Mbarriers
 from gemmsmith.cuda.simulator.memory import GlobalMemory
 from gemmsmith.cuda.simulator.parser import Kernel, SimulationError, Statement
-from gemmsmith.cuda.simulator.registers import Array, Registers
+from gemmsmith.cuda.simulator.registers import Array, Registers, several
 from gemmsmith.cuda.simulator.shared import SharedMemory
 from gemmsmith.cuda.simulator.tma import Tma
 from gemmsmith.cuda.simulator.transfers import Transfers
@@ -22,8 +22,6 @@ from gemmsmith.cuda.simulator.wgmma import WARPGROUP, TensorCores
 
 _JUMPS = ("bra", "ret", "exit")
 _DONE = 1 << 30
-_MOST_POLLS = 100
-"""Clusters run one at a time, so one that keeps waiting for another will wait for ever."""
 
 _Action = Callable[["Block"], None]
 
@@ -36,6 +34,10 @@ class Program:
         self.actions = [_action(statement) for statement in kernel.statements]
         self.together = [_together(statement) for statement in kernel.statements]
         self.waits = {i for i, x in enumerate(kernel.statements) if _waits(x)}
+        self.is_interleaved = any(x.opcode[1:3] == ["relaxed", "gpu"] for x in kernel.statements)
+        self.pauses = {
+            i for i, x in enumerate(kernel.statements) if self.is_interleaved and _pauses(x)
+        }
         collective = (i for i, count in enumerate(self.together) if count != 1)
         self.meetings = {*kernel.names.values(), *collective}
 
@@ -54,6 +56,11 @@ def _together(statement: Statement) -> int:
 
 def _waits(statement: Statement) -> bool:
     return statement.opcode[1:2] == ["try_wait"] or statement.opcode[1:3] == ["cluster", "wait"]
+
+
+def _pauses(statement: Statement) -> bool:
+    """Whether other blocks may run after it."""
+    return statement.opcode[0] == "atom" or statement.opcode[1:3] == ["relaxed", "gpu"]
 
 
 def _action(statement: Statement) -> _Action:
@@ -80,6 +87,8 @@ def _action(statement: Statement) -> _Action:
             return Block.arrive
         case ["bar" | "barrier", *_]:
             return lambda block: block.shared.barrier()
+        case ["nanosleep", *_]:
+            return lambda block: None
         case ["trap"]:
             return Block.trap
         case ["fence" | "griddepcontrol" | "prefetch" | "setmaxnreg" | "bra" | "ret" | "exit", *_]:
@@ -129,12 +138,14 @@ class Block:
         self.tma = Tma(self.registers, memory, self.barriers)
         self.tensor_cores = TensorCores(self.registers, self.shared)
         self._places = np.zeros(launch.threads, np.intp)
-        self._polls = self._arrivals = 0
+        self._arrivals = 0
+        self._polled = b""
+        self._is_paused = self.is_spinning = False
 
     def run(self) -> bool:
-        """Run until all threads wait or have ended. Tells if any has moved."""
-        has_moved = False
-        while found := self._next():
+        """Run until all threads wait or have ended, or some pause. Tells if any has moved."""
+        has_moved = self._is_paused = self.is_spinning = False
+        while not self._is_paused and (found := self._next()):
             self._advance(*found)
             has_moved = True
         if (self._places == _DONE).all():
@@ -189,17 +200,29 @@ class Block:
                 return
             if len(registers.active):
                 self._execute(statement, program.actions[place])
+                if place in program.pauses:
+                    self._pause(statement)
             place += 1
+            if self._is_paused:
+                self._places[threads] = place
+                return
             is_apart = threads is not registers.threads
             if place in program.waits or (is_apart and place in program.meetings):
                 self._places[threads] = place
                 return
 
+    def _pause(self, statement: Statement) -> None:
+        """A block spins if it has read the same values from the same places twice running."""
+        polled = b""
+        if statement.opcode[0] == "ld":
+            results, place = statement.operands
+            values = [self.registers.read(x, np.uint64) for x in several(results)]
+            polled = np.stack([self.registers.address(place), *values]).tobytes()
+        self._is_paused, self.is_spinning = True, bool(polled) and polled == self._polled
+        self._polled = polled
+
     def _execute(self, statement: Statement, action: _Action) -> None:
         try:
-            self._polls += statement.opcode[:2] == ["ld", "acquire"]
-            if self._polls > _MOST_POLLS:
-                raise SimulationError("deadlock: it waits for a block that has yet to start")
             action(self)
         except SimulationError as error:
             raise SimulationError(

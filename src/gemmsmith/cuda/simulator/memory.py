@@ -20,6 +20,7 @@ class GlobalMemory:
     def __init__(self) -> None:
         self._allocations: dict[int, Bytes] = {}
         self._count = 0
+        self.posted: list[tuple[Array, Array]] = []  # relaxed stores that no load can see yet
 
     def allocate(self, size: int) -> int:
         self._count = self._count % (1 << 22) + 1
@@ -47,6 +48,15 @@ class GlobalMemory:
     def write(self, addresses: Array, rows: Array) -> None:
         data, places = self._locate(addresses, rows.shape[1])
         data[places] = rows
+
+    def post(self, addresses: Array, rows: Array, size: int) -> None:
+        """A write, of which each element of this size waits to be delivered."""
+        self._locate(addresses, rows.shape[1])
+        for start in range(0, rows.shape[1], size):
+            self.posted.append((addresses + np.uint64(start), rows[:, start : start + size]))
+
+    def deliver(self, number: int) -> None:
+        self.write(*self.posted.pop(number))
 
     def _locate(self, addresses: Array, size: int) -> tuple[Array, Array]:
         low = int(addresses.min())

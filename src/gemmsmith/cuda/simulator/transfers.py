@@ -45,6 +45,8 @@ class Transfers:
         addresses, is_shared = self._locate(statement, place, rows.shape[1])
         if is_shared:
             self._shared.write(registers.active, addresses, rows)
+        elif statement.opcode[1:3] == ["relaxed", "gpu"]:
+            self._memory.post(addresses, rows, rows.shape[1] // len(several(sources)))
         else:
             self._memory.write(addresses, rows)
 

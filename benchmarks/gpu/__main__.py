@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 import gemmsmith as gs
-from benchmarks.gpu import startup, timing
+from benchmarks.gpu import scans, startup, timing
 from benchmarks.gpu.answers import check
 from benchmarks.gpu.rows import GROUPS, Function, Row, normal
 from benchmarks.report import Report, verdict
 
+GROUPS["scan"] = scans.ROWS
 NAMES = [*GROUPS, "startup", *(row.name for rows in GROUPS.values() for row in rows)]
 
 
@@ -33,7 +34,7 @@ def graphed(call: timing.Call) -> timing.Call:
 def race(row: Row, rounds: int, compiles: bool) -> dict[str, float]:
     torch.manual_seed(0)
     operands = [x.requires_grad_(row.trains) for x in row.operands()]
-    functions = {"gemmsmith": gs.fuse(row.function), "eager": row.function}
+    functions = {"gemmsmith": gs.fuse(row.ours or row.function), "eager": row.function}
     peers = {name: make for name, make in row.peers.items() if compiles or "compile" not in name}
     functions |= {name: make(*operands) for name, make in peers.items()}
     if row.trains:

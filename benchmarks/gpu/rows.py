@@ -27,6 +27,7 @@ class Row:
     is_on_host: bool = False
     trains: bool = False
     is_graphed: bool = False
+    ours: Function | None = None  # fused instead of `function`
 
 
 def normal(*shape: int, scale: float = 1, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

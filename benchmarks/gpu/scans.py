@@ -20,6 +20,7 @@ def _row(name: str, target: float, *shape: int, axis: int = -1, method: str = "a
     function, ours = partial(along, axis=axis), partial(gs.cumsum, axis=axis, method=method)
 
     def operands() -> list[torch.Tensor]:
+        torch.compiler.reset()  # after eight compiles of one function, it would run eagerly
         return [normal(*shape, dtype=dtype)]
 
     return Row(name, target, function, operands, compiled(function), ours=ours)

@@ -45,12 +45,10 @@ def cut_by(size, length):
     return {"ends": ragged_ends(length, 100)} if size == "ragged" else {"segment_size": size}
 
 
-@pytest.mark.parametrize(
-    ("dtype", "method"),
-    [(F16, "matmul"), *[pytest.param(x, "auto", marks=pytest.mark.slow) for x in (F16, "f4")]],
-)
-@pytest.mark.parametrize("size", [16, "ragged", *slow(3, 48, 256, 300)])
-def test_segments(handle, dtype, method, size):
+@pytest.mark.parametrize("kind", [(F16, "matmul"), *slow((F16, "auto"), ("f4", "auto"))])
+@pytest.mark.parametrize("size", [16, *slow(3, 48, 256, 300, "ragged")])
+def test_segments(handle, kind, size):
+    dtype, method = kind
     x = whole_numbers(2, 530, dtype=dtype)
     x[1, [20, 300]] = np.inf, np.nan
     check(x, 1, method=method, **cut_by(size, 530))
@@ -90,26 +88,15 @@ def test_totals_are_carried_wide(handle):
 
 
 @pytest.mark.parametrize(
-    ("source", "target"),
+    "dtypes",
     [
-        ("?", None),
-        ("f8", F16),
-        *[
-            pytest.param(*pair, marks=pytest.mark.slow)
-            for pair in [
-                ("i1", None),
-                ("u2", "u1"),
-                ("i4", "i4"),
-                ("i4", "f4"),
-                ("u8", None),
-                ("c8", None),
-                (E4M3, F16),
-                (F16, E4M3),
-            ]
-        ],
+        *[("?", None), ("f8", F16)],
+        *slow(("i1", None), ("u2", "u1"), ("i4", "i4"), ("i4", "f4"), ("u8", None)),
+        *slow(("c8", None), (E4M3, F16), (F16, E4M3)),
     ],
 )
-def test_dtypes(handle, small, source, target):
+def test_dtypes(handle, small, dtypes):
+    source, target = dtypes
     check(whole_numbers(1100, dtype=source), dtype=target, segment_size=1050)
 
 
@@ -127,9 +114,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("size", [None, *slow(16, 70, "ragged")])
-@pytest.mark.parametrize(
-    "layout", ["columns", "short lines", *slow(*[*LAYOUTS][1:3], *[*LAYOUTS][4:])]
-)
+@pytest.mark.parametrize("layout", ["columns", *slow(*list(LAYOUTS)[1:])])
 def test_any_axis_and_layout(handle, small, resident, layout, size):
     view, axis = LAYOUTS[layout]
     x = view(whole_numbers(400, 320, dtype=F16))
@@ -214,20 +199,10 @@ def test_the_workspace_is_bounded(shape):
     assert plan.workspace_bytes < 33 << 20
 
 
-@pytest.mark.parametrize(
-    ("dtype", "method", "size"),
-    [
-        ("f4", "auto", None),
-        (F16, "auto", 16),
-        (F16, "auto", 65_536),
-        *[
-            pytest.param(F16, method, size, marks=pytest.mark.slow)
-            for method in ("auto", "matmul")
-            for size in (256, 1000)
-        ],
-    ],
-)
-def test_large_scans_move_vectors_and_spill_nothing(dtype, method, size, tmp_path):
+@pytest.mark.parametrize("kind", [(F16, "auto"), *slow((F16, "matmul"), ("f4", "auto"))])
+@pytest.mark.parametrize("size", [None, 16, *slow(256, 1000, 65_536)])
+def test_large_scans_move_vectors_and_spill_nothing(kind, size, tmp_path):
+    dtype, method = kind
     plan = fused(method=method).plan(huge(LARGE, dtype=dtype), segment_size=size, target="sm_90")
     ptx = plan.source("ptx")
     assert "cp.async.cg" in ptx and "st.global.v4" in ptx

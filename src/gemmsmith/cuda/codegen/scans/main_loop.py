@@ -67,9 +67,8 @@ class _Chunk:
             sizes = *problem.shape[1:-2], walk.chunks, walk.strips
             *outer, self._number, strip = coordinates(cell, sizes)
             batch, top = [0, *outer], strip * lines
-            self._strip = strip + (
-                cell // (walk.chunks * walk.strips) * walk.strips if outer else 0
-            )
+            matrix = cell // (walk.chunks * walk.strips) if outer else 0
+            self._strip = matrix * walk.strips + strip
         self._lines = ir.lesser(problem.shape[-2] - top, lines)
         self._source = problem.source.matrix(buffer, batch).at(top, 0)
         self._target = problem.target.matrix(buffer, batch).at(top, 0)

@@ -1,9 +1,11 @@
+import re
 import shutil
 from dataclasses import replace
 
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.cuda.plan.hopper import Choice, Planner
 from gemmsmith.cuda.runtime import bindings, driver
 from gemmsmith.cuda.targets import TARGETS
 from gemmsmith.dispatch.cache import CallCache
@@ -69,6 +71,25 @@ def hopper(device, retarget):
     if not device.target.architecture.has_wgmma:
         pytest.skip("this GPU has no wgmma")
     retarget(device.target._replace(clusters=(2, 1, 1, 1, 1, 1, 1, 1)))
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def choose(tiling, is_transposed=False):
+        monkeypatch.setattr(Planner, "ranked", lambda _: [(1.0, Choice(tiling, is_transposed))])
+
+    return choose
+
+
+@pytest.fixture
+def uses(handle):
+    """Checks that the latest call ran so many kernels, one of them with this `wgmma`."""
+
+    def check(opcode, kernels=1):
+        plan = handle.last_operation
+        assert re.search(rf"wgmma\S*{opcode}", str(plan)) and len(plan.launches) == kernels, plan
+
+    return check
 
 
 @pytest.fixture

@@ -174,9 +174,10 @@ class FakeDriver:
     @documented()
     def cuTensorMapEncodeTiled(self, type, rank, at, shape, strides, box, steps, _, swizzle, a, b):
         shape, strides, box = (tuple(map(int, x)) for x in (shape, strides, box))
-        assert swizzle.name.endswith(f"_{2 * box[0]}B")
+        size = int(type.name[-2:].lstrip("T")) // 8
+        assert swizzle.name.endswith(f"_{size * box[0]}B")
         made = real.CUtensorMap()
-        ctypes.memmove(made.getPtr(), tma.encoded(at, shape, strides, box[:2]), 128)
+        ctypes.memmove(made.getPtr(), tma.encoded(at, shape, strides, box[:2], size), 128)
         return made
 
     @documented()

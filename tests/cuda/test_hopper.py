@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import gemmsmith as gs
 from gemmsmith.cuda.codegen.hopper.config import Tiling
 from gemmsmith.cuda.plan import costs
-from gemmsmith.cuda.plan.hopper import Choice, Planner
 from gemmsmith.graph.operations import OPERATIONS
 from tests.cuda.families import BF16, F16, FAMILIES, HALF_PRODUCTS, centred, check, halves, layer
 from tests.graph.checks import applied
@@ -22,14 +21,6 @@ COOPERATIVE, PINGPONG = Tiling(128, 64, 2), Tiling(128, 64, 2, is_pingpong=True)
 on_gpu_only = pytest.mark.parametrize(
     "handle", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
-
-
-@pytest.fixture
-def force(monkeypatch):
-    def choose(tiling, is_transposed=False):
-        monkeypatch.setattr(Planner, "ranked", lambda _: [(1.0, Choice(tiling, is_transposed))])
-
-    return choose
 
 
 def operands(m, n, k, orders="CF", dtype=F16):

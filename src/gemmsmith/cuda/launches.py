@@ -9,10 +9,11 @@ SHARED_BYTES = 227 * 1024
 
 
 class TensorMap(NamedTuple):
-    """How TMA sees an array of 16-bit values: planes of lines, each of which is contiguous.
+    """How TMA sees an array: planes of lines, each of which is contiguous.
 
     `shape` and `box` list the values along a line, the lines, and then the planes. `strides` has
     the bytes between lines, and between planes. In shared memory, a box's lines are swizzled.
+    Values of 4 bytes are float32, and are rounded to TF32 on their way.
     """
 
     buffer: int
@@ -20,17 +21,24 @@ class TensorMap(NamedTuple):
     shape: tuple[int, int, int]
     strides: tuple[int, int]
     box: tuple[int, int]
+    itemsize: int = 2
 
     @property
     def promotion(self) -> int:
         """How many bytes L2 is to fetch at a time. More than the boxes use would be wasted."""
-        return 256 if self.box[0] == 64 and self.strides[0] % 256 == 0 else 128
+        return (
+            256
+            if (self.box[0] * self.itemsize == 128 or self.itemsize == 1)
+            and self.strides[0] % 256 == 0
+            else 128
+        )
 
     @property
     def nbytes(self) -> int:
         """From its first value to its last."""
         length, lines, planes = self.shape
-        return 2 * length + (lines - 1) * self.strides[0] + (planes - 1) * self.strides[1]
+        reach = (lines - 1) * self.strides[0] + (planes - 1) * self.strides[1]
+        return self.itemsize * length + reach
 
 
 class Launch(NamedTuple):

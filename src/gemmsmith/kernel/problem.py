@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -34,6 +34,14 @@ class Cut(NamedTuple):
     ends: View
     groups: int
     unit: int = 1  # every group is known to start at a multiple of this
+    slice_depth: int = 0  # the length of all groups but the last, if that is known and they agree
+
+
+def slice_depth(ends: Sequence[int]) -> int:
+    """The `Cut.slice_depth` of constant ends."""
+    each, last = (ends[0], ends[-1]) if len(ends) > 1 else (0, 0)
+    is_even = each > 0 and len(ends) == -(-last // each)
+    return each if is_even and list(ends[:-1]) == list(range(each, last, each)) else 0
 
 
 class ReductionSplits(NamedTuple):
@@ -128,7 +136,7 @@ class Problem:
         """A batch of equal matrices with as much work as these ragged groups, for estimates."""
         if self.cut is None:
             return self
-        axis, _, groups, _ = self.cut
+        axis, _, groups, *_ = self.cut
         if axis == "depth":
             terms = tuple(term._replace(depth=-(-term.depth // groups)) for term in self.terms)
             return replace(self, terms=terms, cut=None)
@@ -161,7 +169,7 @@ class Problem:
             shape=tuple(map(Runtime, self.shape)),
             terms=tuple(term._replace(depth=Runtime(term.depth)) for term in self.terms),
             splits=ReductionSplits(*(length and Runtime(length) for length in self.splits)),
-            cut=self.cut and self.cut._replace(groups=Runtime(self.cut.groups), unit=1),
+            cut=self.cut and Cut(self.cut.axis, self.cut.ends, Runtime(self.cut.groups)),
             slices=1,
             is_repeated=False,
         ).with_views(View.generalised)

@@ -36,12 +36,14 @@ def split_precision(roots: Sequence[Node]) -> list[Node]:
 def _in_pieces(product: Node) -> Node:
     formats = TF32_PIECES if "tf32" in product.detail.algorithm else BFLOAT16_PIECES
     (a, b), ends = (_pieces(x, formats) for x in product.args[:2]), product.args[2:]
-    how = product.detail._replace(algorithm=None)
+    pairs = _CORRECTIONS[product.detail.algorithm]
+    # A product with no corrections keeps its name, since a back end may round its operands itself.
+    how = product.detail._replace(algorithm=None) if pairs else product.detail
 
     def times(i: int, j: int) -> Node:
         return node(product.op, [a[i], b[j], *ends], product.shape, FLOAT32, how)
 
-    leading, pairs = times(0, 0), _CORRECTIONS[product.detail.algorithm]
+    leading = times(0, 0)
     rest = [times(i, j) for i, j in pairs if i < len(a) and j < len(b)]
     if not rest:
         return leading

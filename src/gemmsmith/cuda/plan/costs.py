@@ -9,7 +9,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gemmsmith.cuda.codegen.hopper.config import LINE_BYTES, SLAB_ROWS, Tiling
+from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES, Atom
+from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, Tiling
 from gemmsmith.cuda.targets import Target
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.kernel.problem import Problem
@@ -30,6 +31,12 @@ MENU = [
     *(Tiling(64, columns, 1) for columns in (192, 128, 96, 64, 32, 16)),
     *(Tiling(192, columns, 3) for columns in (192, 96)),
 ]
+PROMOTING_MENU = [
+    *(tiling for tiling in MENU if not tiling.is_pingpong),
+    *(Tiling(256, 128, 2), Tiling(128, 192, 2), Tiling(128, 32, 2)),
+    *(Tiling(192, columns, 3) for columns in (64, 32, 16)),
+]
+"""Consumers that promote must all work at once, to keep the tensor cores busy."""
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
 
 _LAUNCH, _CLUSTER_LAUNCH, _FIRST_LINE = 4090, 390, 3.8
@@ -51,6 +58,11 @@ _EPILOGUE, _INSTRUCTION, _SCATTERED, _EXCHANGE = 144, 0.0044, 0.128, 914
 _LONE_WARPGROUP = 1.51
 """One warpgroup cannot hide the latency of its own instructions."""
 
+# Estimated from instruction counts, and not fitted: the wait at the end of a period, promoting one
+# column of a slab, and decoding a slab's stage.
+_PERIOD, _PROMOTE_COLUMN, _DECODE = 50, 0.45, 170
+_DECODING_REGISTERS = 56
+
 
 class Workload(NamedTuple):
     """All that the model knows of a problem. Each pass has so many Bs, and so many stages of K.
@@ -67,9 +79,22 @@ class Workload(NamedTuple):
     scattered: int = 0
     unit: int = 64
     holds_whole_rows: bool = False
-    is_split: bool = False
+    is_split: bool = False  # or ragged: its tiles differ in their number of stages
     straddles: bool = False  # an operand's lines each lie across two lines of L2
     reduces_columns: bool = False
+    periods: int = 0  # in a stage, if it promotes
+    a_bytes: int = LINE_BYTES  # of each row in a stage
+    b_bytes: int = LINE_BYTES
+    scale_columns: int = 0  # how many share a scale that changes along K, if there is one
+    ragged: str | None = None  # the axis whose size is only the groups' mean
+
+    def multiplied_by(self, atom: Atom) -> Workload:
+        return self._replace(
+            periods=atom.period and atom.depth // atom.period,
+            a_bytes=atom.depth * (atom.codes or atom.a).bits // 8,
+            b_bytes=atom.depth * atom.b.itemsize,
+            unit=max(self.unit, 16 * atom.is_integer),
+        )
 
     @classmethod
     def of(cls, problem: Problem, passes: tuple[tuple[int, int], ...]) -> Workload:
@@ -96,9 +121,11 @@ def widest(planes: int) -> int:
 
 
 def tilings(work: Workload, target: Target) -> Iterator[Tiling]:
-    for tiling in MENU:
+    for tiling in PROMOTING_MENU if work.periods else MENU:
         columns = tiling.columns * widest(work.planes) // WIDEST
         if not columns or columns % work.unit or (tiling.is_pingpong and work.is_split):
+            continue
+        if work.periods and not _has_room_to_promote(work, tiling, columns):
             continue
         keeps_states = work.holds_whole_rows or work.reduces_columns
         if keeps_states and tiling.slabs * tiling.columns > WIDEST:  # it would spill
@@ -109,13 +136,20 @@ def tilings(work: Workload, target: Target) -> Iterator[Tiling]:
                 yield found
 
 
+def _has_room_to_promote(work: Workload, tiling: Tiling, columns: int) -> bool:
+    registers = (work.planes * tiling.slabs + 1) * columns // 2
+    if work.scale_columns % columns:  # each column has this stage's scale, the next, and an address
+        registers += 5 * columns // 4
+    if work.b_bytes > LINE_BYTES:
+        registers += (_DECODING_REGISTERS + 4 * work.periods) * tiling.slabs
+    return registers <= (192 if tiling.consumers < 3 else 120)
+
+
 def seconds(work: Workload, tiling: Tiling, target: Target) -> float:
     (down, across), size = tiling.cluster, tiling.cluster_size
-    tall, wide = (
-        -(-work.rows // (tiling.rows * down)),
-        -(-work.columns // (tiling.columns * across)),
-    )
-    tiles = work.matrices * tall * wide
+    tall = _tiles(work.rows, tiling.rows * down, work.ragged == "rows")
+    wide = _tiles(work.columns, tiling.columns * across, work.ragged == "columns")
+    tiles = math.ceil(work.matrices * tall * wide)
     waves = -(-tiles // target.room_for(size))
     crowding = -(-tiles // waves) * size / target.room_for(1)
 
@@ -129,7 +163,7 @@ def seconds(work: Workload, tiling: Tiling, target: Target) -> float:
 
     a = work.rows * (1 + _REREAD_MISSES * min(wide - 1, 3))
     b = work.columns * (1 + _REREAD_MISSES * min(tall - 1, 3))
-    nbytes = sum((a + bs * b) * steps for bs, steps in work.passes) * LINE_BYTES
+    nbytes = sum((a * work.a_bytes + bs * b * work.b_bytes) * steps for bs, steps in work.passes)
     nbytes += work.rows * work.columns * work.epilogue_bytes
     streaming = work.matrices * nbytes / _MEMORY_BYTES_PER_NS
 
@@ -143,22 +177,37 @@ def merge_seconds(partial_sums: int) -> float:
     return 1e-9 * (_MERGE_LAUNCH + 4 * partial_sums / _MERGE_BYTES_PER_NS)
 
 
+def _tiles(length: int, size: int, is_ragged: bool) -> float:
+    """On average, a ragged group's last tile is half empty."""
+    return max(length / size + 0.5, 1) if is_ragged else -(-length // size)
+
+
 def _lines(work: Workload, tiling: Tiling, bs: int) -> tuple[int, int]:
     """Of A and of the Bs, in a stage."""
-    return min(tiling.rows, work.rows), min(tiling.columns, work.columns) * bs
+    return min(tiling.rows, work.rows), min(
+        tiling.columns, work.columns
+    ) * bs * work.b_bytes // LINE_BYTES
 
 
 def _stage(work: Workload, tiling: Tiling, bs: int, crowding: float) -> float:
     (a, b), (down, across), width = _lines(work, tiling, bs), tiling.cluster, bs * tiling.columns
+    width *= work.b_bytes // LINE_BYTES
     own = a / across + b / down
     requests = own * (_STRADDLING if work.straddles else 1)
     bounds = [
         _SUM * tiling.rows * width,
         _READ_LINE * (tiling.rows // SLAB_ROWS) * (SLAB_ROWS + width),
         _LOAD_LINE * requests + _RECEIVE_LINE * (a + b - own),
-        _LEAST_STAGE,
+        _promoting(work, tiling, width) if work.periods else _LEAST_STAGE,
     ]
     return _overlapped(bounds, sharpness=9.4) + _CROWDED_LINE * crowding * requests
+
+
+def _promoting(work: Workload, tiling: Tiling, width: int) -> float:
+    """One consumer's stage, in which nothing overlaps."""
+    periods = work.periods * (_PERIOD + _PROMOTE_COLUMN * tiling.columns)
+    decoding = _DECODE * (work.b_bytes > LINE_BYTES)
+    return _LEAST_STAGE + tiling.slabs * (_SUM * SLAB_ROWS * width + periods + decoding)
 
 
 def _epilogue(work: Workload, tiling: Tiling) -> float:

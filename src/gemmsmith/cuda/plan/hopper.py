@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gemmsmith.cuda.codegen.accessors import Access
 from gemmsmith.cuda.codegen.hopper import wgmma
+from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
 from gemmsmith.cuda.codegen.hopper.config import (
     ITEMSIZE,
-    LINE_BYTES,
-    STAGE_DEPTH,
     WARP_ROWS,
     FastDivmod,
     HopperConfig,
@@ -23,9 +23,10 @@ from gemmsmith.cuda.codegen.hopper.config import (
     Tiling,
 )
 from gemmsmith.cuda.launches import SHARED_BYTES, TensorMap
-from gemmsmith.cuda.plan import ampere, costs
+from gemmsmith.cuda.plan import atoms, costs
 from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, KernelPlan, stored_views
+from gemmsmith.cuda.plan.operands import lines_of, make_loadable, with_groups_as_batch
 from gemmsmith.cuda.plan.tensor_maps import Lines
 from gemmsmith.cuda.targets import Target
 from gemmsmith.kernel.parameters import Runtime
@@ -42,6 +43,8 @@ _ALTERNATIVES_SHOWN = 3
 _RESIDENT_BYTES = 16 << 20
 """An operand of this size stays in L2 while the other streams by."""
 _BAND_ROWS = 2048
+
+Ragged = Literal["rows", "columns", "depth"] | None
 
 
 class Choice(NamedTuple):
@@ -66,38 +69,24 @@ class Planner:
 
     def __init__(self, problem: Problem, target: Target, buffers: Buffers) -> None:
         self._target, self._buffers = target, buffers
-        self.copies: list[KernelPlan] = []
-        problem, self._slice_depth = replace(problem, cut=None), problem.cut and problem.cut.unit
-        problem, loadable = problem.with_unit_strides(), dict[Lines, View]()
-
-        def operand(view: View, rows: int, depth: int) -> View:
-            if (lines := Lines(view, (*problem.shape[:-2], rows, depth))) not in loadable:
-                loadable[lines] = self._loadable(lines)
-            return loadable[lines]
-
-        terms = (
-            x._replace(
-                a=operand(x.a, problem.rows, x.depth), b=operand(x.b.T, problem.columns, x.depth).T
-            )
-            for x in problem.terms
-        )
-        self._problem = replace(problem, terms=tuple(terms))
-
-    def _loadable(self, lines: Lines) -> View:
-        if lines.fit_tma(self._buffers) or lines.T.fit_tma(self._buffers):
-            return lines.view
-        is_transposed = 0 < abs(lines.view.row_stride) < abs(lines.view.column_stride)
-        is_transposed &= lines.shape[-2] >= STAGE_DEPTH  # shorter lines would be mostly padding
-        copy, problem = (lines.T if is_transposed else lines).copied(self._buffers)
-        self.copies.append(ampere.plan(problem, self._target.architecture, self._buffers, False))
-        return copy.view.T if is_transposed else copy.view
+        atom, self._must_swap = atoms.of_term(problem.terms[0], problem.dtype)
+        self._depth, cut, self._slice_depth = atom.depth, problem.cut, 0
+        if cut and cut.axis == "depth" and cut.slice_depth and cut.slice_depth % atom.depth == 0:
+            problem, self._slice_depth = replace(problem, cut=None), cut.slice_depth
+        elif problem.is_ragged:
+            problem = with_groups_as_batch(problem)
+        problem = problem.with_unit_strides()
+        self._problem, self.copies = make_loadable(problem, atom, target.architecture, buffers)
+        self._orientations = [self._must_swap]
+        if not (atom.codes or problem.reduces):
+            self._orientations.append(True)
 
     def ranked(self) -> list[tuple[float, Choice]]:
         """The choices that give the same bits, with their estimated seconds. The best is first."""
         found = [
             (costs.seconds(work, tiling, self._target), Choice(tiling, is_transposed))
-            for is_transposed in (False, True)[: 1 if self._problem.reduces else 2]
-            for work in [self._workload(self._oriented(is_transposed))]
+            for is_transposed in self._orientations
+            for work in [self._workload(self._oriented(is_transposed), self._ragged(is_transposed))]
             for tiling in costs.tilings(work, self._target)
         ]
         found.sort()
@@ -120,20 +109,25 @@ class Planner:
     def kernel(self, choice: Choice) -> KernelPlan:
         problem, tiling = self._oriented(choice.is_transposed), choice.tiling
         maps: list[TensorMap] = []
-        passes = tuple(self._passes(problem, tiling, maps))
-        accesses = self._accesses(problem, tiling.subtile_columns)
+        ragged = self._ragged(choice.is_transposed)
+        passes = tuple(self._passes(problem, tiling, ragged, maps))
+        accesses = self._accesses(problem, tiling.subtile_columns, ragged)
         box = tiling.subtile_columns, WARP_ROWS
         mapped: list[Mapped | None] = [
-            Lines(view, problem.shape).mapped(box, maps) if access == "TMA" else None
+            Lines(view, problem.shape).mapped(box, maps, ragged == "rows")
+            if access == "TMA"
+            else None
             for view, access in zip(problem.views, accesses, strict=True)
         ]
         order, shared = (
-            self._order(problem, tiling),
+            self._order(problem, tiling, ragged),
             self._shared(problem, tiling, passes, accesses),
         )
         # The fewest clusters that take no more waves. Idle ones leave power and L2 to the rest.
-        waves = -(-order.tiles // self._target.room_for(tiling.cluster_size))
-        blocks = -(-order.tiles // waves) * tiling.cluster_size
+        room = self._target.room_for(tiling.cluster_size)
+        waves = -(-order.tiles // room)
+        clusters = min(order.tiles, room) if ragged else -(-order.tiles // waves)
+        blocks = clusters * tiling.cluster_size
         config = HopperConfig(
             *(self._target.architecture, problem.for_any_size(), tiling, passes, order, shared),
             accesses=accesses,
@@ -156,55 +150,85 @@ class Planner:
     def _oriented(self, is_transposed: bool) -> Problem:
         return self._problem.transposed() if is_transposed else self._problem
 
+    def _ragged(self, is_transposed: bool) -> Ragged:
+        axis = self._problem.cut and self._problem.cut.axis
+        return "columns" if axis == "rows" and is_transposed else axis
+
     def _sharing_a(self, problem: Problem) -> list[list[int]]:
-        """The terms of each pass."""
+        """The terms of each pass. One that promotes has a pass to itself."""
         groups: dict[object, list[int]] = {}
         for plane, (a, b, depth) in enumerate(problem.terms):
-            key = a, depth, self._is_along_k(problem, b.T, problem.columns, depth)
+            atom = atoms.of_term(problem.terms[plane], problem.dtype).atom
+            is_along_k = self._is_along_k(problem, b.T, problem.columns, depth)
+            key = plane if atom.period else (a, depth, atom, is_along_k)
             groups.setdefault(key, []).append(plane)
         return list(groups.values())
 
     def _is_along_k(self, problem: Problem, view: View, rows: int, depth: int) -> bool:
-        return Lines(view, (*problem.shape[:-2], rows, depth)).fit_tma(self._buffers)
+        is_cut = problem.cut is not None and problem.cut.axis == "depth"
+        return not is_cut and lines_of(problem, view, rows, depth).fit_tma(self._buffers)
 
-    def _steps(self, depth: int) -> int:
-        return -(-(self._slice_depth or depth) // STAGE_DEPTH)
-
-    def _workload(self, problem: Problem) -> Workload:
+    def _workload(self, problem: Problem, ragged: Ragged) -> Workload:
         groups, terms = self._sharing_a(problem), problem.terms
-        passes = tuple((len(planes), self._steps(terms[planes[0]].depth)) for planes in groups)
+        count = problem.cut.groups if problem.cut else 1
+        depths = (self._slice_depth or terms[x[0]].depth for x in groups)
+        depths = (-(-depth // count) if ragged == "depth" else depth for depth in depths)
+        passes = tuple((len(x), -(-k // self._depth)) for x, k in zip(groups, depths, strict=True))
         is_along_k = all(self._is_along_k(problem, b.T, problem.columns, k) for _, b, k in terms)
         unit = costs.SPLIT_COLUMNS if problem.reduces else 8 if is_along_k else 32
         strides = (max(x.strides[-2:]) for term in terms for x in term[:2])
-        return Workload.of(problem, passes)._replace(
+        blocks = [b.scales.block[1] for _, b, _ in terms if b.scales and b.scales.column_stride]
+        work = Workload.of(problem, passes)._replace(
             unit=unit,
-            is_split=bool(self._slice_depth),
+            is_split=bool(self._slice_depth or ragged),
             straddles=any(x % LINE_BYTES for x in strides) and not self._holds_whole_rows,
+            scale_columns=math.gcd(*blocks, bool(blocks) and ragged == "columns"),
+            ragged=ragged,
         )
+        if ragged in ("rows", "columns"):
+            length = getattr(work, ragged)
+            work = work._replace(matrices=min(count, length), **{ragged: -(-length // count)})
+        return work.multiplied_by(atoms.of_term(terms[0], problem.dtype).atom)
 
-    def _passes(self, problem: Problem, tiling: Tiling, maps: list[TensorMap]) -> Iterator[Pass]:
-        def staged(view: View, rows: int, depth: int, size: int, sharers: int) -> StagedOperand:
-            lines = Lines(view, (*problem.shape[:-2], rows, depth))
-            is_along_k = lines.fit_tma(self._buffers)
-            operand = StagedOperand(Mapped(0, ()), size, Runtime(rows), is_along_k, sharers)
-            length, height = operand.box
-            array = (lines if is_along_k else lines.T).mapped((length, height), maps)
-            if is_along_k:
-                lines.mapped((length, rows % height or height), maps)
+    def _passes(
+        self, problem: Problem, tiling: Tiling, ragged: Ragged, maps: list[TensorMap]
+    ) -> Iterator[Pass]:
+        def staged(view: View, side: int, depth: int) -> StagedOperand:
+            """`side` is 0 for A, and 1 for B."""
+            count, size = problem.shape[side - 2], tiling[side]
+            assert isinstance(size, int)
+            lines = lines_of(problem, view, count, depth)
+            is_along_k = self._is_along_k(problem, view, count, depth)
+            operand = StagedOperand(
+                *(Mapped(0, ()), size, Runtime(count), is_along_k, tiling.cluster[1 - side]),
+                depth=self._depth // view.block[1],
+                itemsize=view.itemsize,
+                has_pairs=view.block[1] == 2,
+            )
+            (length, height), is_ragged = (
+                operand.box,
+                ragged in ("depth", ("rows", "columns")[side]),
+            )
+            array = (lines if is_along_k else lines.T).mapped((length, height), maps, is_ragged)
+            if is_along_k and not is_ragged:
+                lines.mapped((length, count % height or height), maps)
             return operand._replace(array=array)
 
-        down, across = tiling.cluster
         for planes in self._sharing_a(problem):
-            a, _, depth = problem.terms[planes[0]]
-            left = staged(a, problem.rows, depth, tiling.rows, across)
-            bs = (problem.terms[plane].b.T for plane in planes)
-            right = tuple(staged(b, problem.columns, depth, tiling.columns, down) for b in bs)
-            yield Pass(a.format, left, right, tuple(planes), Runtime(-(-depth // STAGE_DEPTH)))
+            a, _, depth = term = problem.terms[planes[0]]
+            left = staged(a, 0, depth)
+            right = tuple(staged(problem.terms[plane].b.T, 1, depth) for plane in planes)
+            atom, steps = atoms.of_term(term, problem.dtype).atom, -(-depth // self._depth)
+            yield Pass(atom, left, right, tuple(planes), Runtime(steps))
 
-    def _accesses(self, problem: Problem, subtile_columns: int) -> tuple[Access, ...]:
+    def _accesses(
+        self, problem: Problem, subtile_columns: int, ragged: Ragged
+    ) -> tuple[Access, ...]:
         """Matrices of 16-bit values go through subtiles. Wider ones fill sectors as they are."""
         buffers, stored = self._buffers, stored_views(problem)
         accesses = [buffers.direct_access(view, problem, lanes=2) for view in problem.views]
+        if ragged == "columns":  # a group may start at any address
+            return tuple("scalars" if access == "vectors" else access for access in accesses)
         wide = [sweep for sweep in problem.epilogue.sweeps if sweep.width is None]
         numbers = [number for op in ("store", "load") for x in wide for number in x.views(op)]
         staged = 0
@@ -257,17 +281,22 @@ class Planner:
                 plan = larger
         return plan
 
-    def _order(self, problem: Problem, tiling: Tiling) -> TileOrder:
+    def _order(self, problem: Problem, tiling: Tiling, ragged: Ragged) -> TileOrder:
         """Along the rows if B stays in L2, and down the columns if A does."""
-        height, width = tiling.rows * tiling.cluster[0], tiling.columns * tiling.cluster[1]
-        down, across = -(-problem.rows // height), -(-problem.columns // width)
-        line = (self._slice_depth or problem.depth) * ITEMSIZE
-        if problem.columns * problem.accumulators * line <= _RESIDENT_BYTES:
+        sizes = tiling.rows * tiling.cluster[0], tiling.columns * tiling.cluster[1]
+        way = -1 if ragged == "columns" else 1
+        (height, width), (rows, columns) = sizes[::way], problem.shape[-2:][::way]
+        down, across = -(-rows // height), -(-columns // width)
+        line = (self._slice_depth or problem.depth) * problem.terms[0].b.itemsize
+        if columns * problem.accumulators * line <= _RESIDENT_BYTES:
             band = 1
         else:
             band = min(max(_BAND_ROWS, _RESIDENT_BYTES // line) // height, down)
+        tiles = problem.matrices * down * across
+        if ragged in ("rows", "columns"):  # at most; each group may end in a tile of its own
+            tiles = (down + min(problem.matrices, rows - 1)) * across
         return TileOrder(
-            Runtime(problem.matrices * down * across),
+            Runtime(tiles),
             tuple(map(FastDivmod.of, problem.shape[1:-2])),
             each=FastDivmod.of(down * across),
             band=FastDivmod.of(band * across),
@@ -276,4 +305,5 @@ class Planner:
             whole_bands=Runtime(down // band),
             across=Runtime(across),
             slice_depth=Runtime(self._slice_depth) if self._slice_depth else None,
+            ragged=ragged,
         )

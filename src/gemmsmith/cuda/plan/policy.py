@@ -7,16 +7,15 @@ from collections.abc import Container, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, STAGE_DEPTH, WARP_ROWS
-from gemmsmith.cuda.plan import ampere, costs
+from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS
+from gemmsmith.cuda.plan import ampere, atoms, costs
 from gemmsmith.cuda.plan.costs import Workload
-from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
+from gemmsmith.cuda.plan.scales import scale_results
 from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.elementwise import combine, convert
 from gemmsmith.graph.nodes import VIEWS, Node, constant, in_order, node, value_of, with_args
 from gemmsmith.graph.operations import OPERATIONS
-from gemmsmith.graph.rounding import is_rounded
 from gemmsmith.kernel.operators import APPROXIMATE, UNBOUNDED
 from gemmsmith.kernel.problem import ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
@@ -41,29 +40,42 @@ def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()
 
     def k_slices(product: Node, is_packed: bool) -> Sequence[int]:
         may_choose = not (is_uniform or is_packed or _source(product.args[1]) in packed)
-        if is_uniform or not _suits_wgmma(product, target):
+        if (match := match_of([product])) is None:
             return even_slices(product, is_packed, may_choose)
         *batch, rows, columns = product.shape
-        depth = product.args[0].shape[-1]
-        steps, count = -(-depth // STAGE_DEPTH), product.detail.split_k
+        depth, stage = product.args[0].shape[-1], match.atom.depth
+        steps, count = -(-depth // stage), product.detail.split_k
         if count is None and may_choose:
-            count = _best_split(math.prod(batch), rows, columns, steps, target)
-        each = -(-steps // (count or 1)) * STAGE_DEPTH
+            count = _best_split(math.prod(batch), rows, columns, steps, match, target)
+        each = -(-steps // (count or 1)) * stage
         return [*range(each, depth, each), depth]
 
+    def match_of(seeds: Sequence[Node]) -> atoms.Match | None:
+        """The `wgmma` that serves all these products. Lists take the `cp.async` kernel."""
+        if is_uniform or seeds[0].op != "matmul":
+            return None
+        first, *others = (atoms.of_node(seed, target) for seed in seeds)
+        return first if all(other == first for other in others) else None
+
     def rules(seeds: Sequence[Node], columns: int) -> FusionRules:
-        extents = _extents(seeds, target, is_uniform)
-        finishes_rows, is_wgmma = columns <= extents.whole_row, extents.rows == WARP_ROWS
-        return FusionRules(scans=False, finishes_rows=finishes_rows, adopts_groups=not is_wgmma)
+        match = match_of(seeds)
+        return FusionRules(
+            reduces=match is None or _can_reduce(seeds, match),
+            scans=False,
+            finishes_rows=columns <= _extents(seeds, match, target).whole_row,
+            adopts_groups=match is None,
+        )
 
     def split_reductions(group: FusionGroup, _: bool) -> tuple[FusionGroup, ReductionSplits]:
-        extents = _extents(group.seeds, target, is_uniform)
+        extents = _extents(group.seeds, match := match_of(group.seeds), target)
+        if match and group.seeds[0].detail.cut == "rows" and group.column_reductions:
+            group = group.regrown(reduces=False)  # its tiles start wherever a group does
         if group.reduced and group.domain[-1] > extents.reduced_row and not group.needs_whole_rows:
             group = group.regrown(finishes_rows=False)
         return group, ReductionSplits(extents.rows, None if group.reduced else extents.columns)
 
     return FusionPolicy(
-        rewrite=_approximate_narrow_results,
+        rewrite=lambda roots: _approximate_narrow_results(scale_results(roots)),
         k_slices=k_slices,
         max_products=4,
         max_accumulator_bytes=16,  # a thread's accumulators then take at most 128 registers
@@ -79,34 +91,19 @@ def _source(operand: Node) -> Node:
     return operand
 
 
-def _suits_wgmma(product: Node, target: Target) -> bool:
-    """Whether the operands are plain 16-bit floats, and K is whole or in equal slices."""
-    a, b, *ends = product.args
-    depth = a.shape[-1]
-    if ends:
-        known = value_of(ends[0]).tolist() if ends[0].op == "constant" else []
-        each = known[0] if product.detail.cut == "depth" and len(known) > 1 else 0
-        if each <= 0 or each % STAGE_DEPTH or known != [*range(each, depth, each), depth]:
-            return False
-    return (
-        target.architecture.has_wgmma
-        and a.dtype == b.dtype
-        and a.dtype.name in ("float16", "bfloat16")
-        and all(is_rounded(x) and x.op != "dequantize" for x in (a, b))
-        and dtypes.carried(product.dtype) == dtypes.FLOAT32
-        and product.size > 0
-        and 0 < depth <= LONGEST_AXIS
-        and max(*product.shape, math.prod(product.shape[:-2])) <= LONGEST_AXIS
-    )
+def _can_reduce(seeds: Sequence[Node], match: atoms.Match) -> bool:
+    """Scales, decoding and a second promoted product take the registers that a reduction needs."""
+    has_scales = any(x.op == "dequantize" for seed in seeds for x in seed.args)
+    return not (match.atom.period and (has_scales or match.atom.codes or len(seeds) > 1))
 
 
-def _extents(seeds: Sequence[Node], target: Target, is_uniform: bool) -> _Extents:
+def _extents(seeds: Sequence[Node], match: atoms.Match | None, target: Target) -> _Extents:
     first = seeds[0]
-    is_streaming = first.op != "matmul" or first.detail.is_depthwise
-    if is_streaming or is_uniform or not all(_suits_wgmma(seed, target) for seed in seeds):
+    if match is None:
+        is_streaming = first.op != "matmul" or first.detail.is_depthwise
         rows, columns = ampere.STREAMING if is_streaming else ampere.WITH_PRODUCTS
         return _Extents(rows, columns, whole_row=columns, reduced_row=columns)
-    widest = costs.widest(len(seeds))
+    widest = costs.widest(len(seeds) + bool(match.atom.period))
     largest = max(size for size in range(1, LARGEST_CLUSTER + 1) if target.room_for(size))
     keeps_all_busy = first.size >= SLAB_ROWS * widest * target.room_for(1) // 4
     is_small = max(first.shape[-2:]) * first.args[0].shape[-1] <= _SMALL_WEIGHT
@@ -115,7 +112,9 @@ def _extents(seeds: Sequence[Node], target: Target, is_uniform: bool) -> _Extent
 
 
 @lru_cache(maxsize=1024)
-def _best_split(matrices: int, rows: int, columns: int, steps: int, target: Target) -> int:
+def _best_split(
+    matrices: int, rows: int, columns: int, steps: int, match: atoms.Match, target: Target
+) -> int:
     """The number of slices of K that the cost model finds fastest for this shape."""
     fill = target.room_for(1) / (matrices * -(-rows // 128) * -(-columns // costs.WIDEST))
     if fill < 0.5 or steps < 8:
@@ -135,7 +134,9 @@ def _best_split(matrices: int, rows: int, columns: int, steps: int, target: Targ
             work._replace(unit=16),
             work._replace(rows=columns, columns=rows, unit=16, scattered=1),
         )
-        least = min(costs.seconds(x, y, target) for x in works for y in costs.tilings(x, target))
+        possible = [works[match.must_swap]] if match.atom.codes else works
+        atomic = (x.multiplied_by(match.atom) for x in possible)
+        least = min(costs.seconds(x, y, target) for x in atomic for y in costs.tilings(x, target))
         return least + (count > 1) * costs.merge_seconds(size * count)
 
     counts = {1, 2, 3, 4, 6, 8, *(int(fill / share) for share in (1, 2, 4))}

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmsmith.cuda.codegen.hopper.config import ITEMSIZE, LINE_BYTES, Mapped
+from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
+from gemmsmith.cuda.codegen.hopper.config import Mapped
 from gemmsmith.cuda.launches import TensorMap
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, Scratch
 from gemmsmith.graph.dtypes import FLOAT32
@@ -22,7 +23,6 @@ LONGEST_AXIS = 2**31 - 4096
 """Coordinates have 32 bits and a sign, and a cluster's tiles may reach past the edge."""
 
 _LONGEST_STRIDE = 2**40
-_BITS = np.dtype(np.uint16)
 
 
 class Lines(NamedTuple):
@@ -38,21 +38,29 @@ class Lines(NamedTuple):
     def fit_tma(self, buffers: Buffers) -> bool:
         view, (*_, lines, length) = self
         return (
-            view.itemsize == ITEMSIZE
-            and buffers.alignment(view, lines) == ALIGNED
-            and (lines == 1 or length * ITEMSIZE <= view.row_stride < _LONGEST_STRIDE)
+            buffers.alignment(view, lines) == ALIGNED
+            and (lines == 1 or length * view.itemsize <= view.row_stride < _LONGEST_STRIDE)
             and all(0 <= step < _LONGEST_STRIDE for step in self._batch_strides)
             and self._planes <= LONGEST_AXIS
         )
 
-    def mapped(self, box: tuple[int, int], maps: list[TensorMap]) -> Mapped:
-        """Add its tensor map to the list."""
+    def mapped(
+        self, box: tuple[int, int], maps: list[TensorMap], is_ragged: bool = False
+    ) -> Mapped:
+        """Add its tensor map to the list. It has no batch if groups cut its lines."""
         view, (*_, lines, length) = self
-        line_stride = view.row_stride if lines > 1 else _rounded_up(length * ITEMSIZE, ALIGNED)
-        strides = line_stride, self._plane_stride or line_stride
-        maps.append(
-            TensorMap(view.buffer, view.offset, (length, lines, self._planes), strides, box)
+        line_stride = view.row_stride if lines > 1 else _rounded_up(length * view.itemsize, ALIGNED)
+        if is_ragged:
+            start, shape = view.offset - lines * line_stride, (length, lines, lines + 1)
+            maps.append(
+                TensorMap(view.buffer, start, shape, (line_stride,) * 2, box, view.itemsize)
+            )
+            return Mapped(len(maps) - 1, (), Runtime(lines))
+        strides, shape = (
+            (line_stride, self._plane_stride or line_stride),
+            (length, lines, self._planes),
         )
+        maps.append(TensorMap(view.buffer, view.offset, shape, strides, box, view.itemsize))
         steps = (Runtime(step // strides[1]) for step in self._batch_strides)
         return Mapped(len(maps) - 1, tuple(steps))
 
@@ -60,12 +68,13 @@ class Lines(NamedTuple):
         """The same values in new scratch, and the kernel that puts them there."""
         view, (*batch, lines, length) = self
         batch = [size if step else 1 for size, step in zip(batch, view.strides, strict=False)]
-        unit = LINE_BYTES if length * ITEMSIZE >= 4 * LINE_BYTES else ALIGNED
-        sizes = *batch, lines, _rounded_up(length * ITEMSIZE, unit)
+        unit = LINE_BYTES if length * view.itemsize >= 4 * LINE_BYTES else ALIGNED
+        sizes = *batch, lines, _rounded_up(length * view.itemsize, unit)
         steps = [math.prod(sizes[i + 1 :]) * (sizes[i] > 1) for i in range(len(sizes) - 1)]
-        copy = View(buffers.add(Scratch(math.prod(sizes))), view.format, (*steps, ITEMSIZE))
-        views = tuple(replace(x, format=format_of(_BITS)) for x in (view, copy))
-        sweep = Sweep(None, (Instruction("load", _BITS), Instruction("store", _BITS, (0,), 1)))
+        copy = View(buffers.add(Scratch(math.prod(sizes))), view.format, (*steps, view.itemsize))
+        bits = np.dtype(f"u{view.itemsize}")
+        views = tuple(replace(x, format=format_of(bits)) for x in (view, copy))
+        sweep = Sweep(None, (Instruction("load", bits), Instruction("store", bits, (0,), 1)))
         work = (*batch, lines, length), FLOAT32, (), views, Program((sweep,)), (), ReductionSplits()
         return Lines(copy, self.shape), Problem(*work).simplified()
 

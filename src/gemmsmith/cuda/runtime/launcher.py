@@ -16,6 +16,8 @@ from gemmsmith.ir.gpu import RECORD_BYTES
 _STAND_IN = 1 << 32
 """A tensor map's address until its first launch."""
 
+_TYPES = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}
+
 
 def configured(launch: Launch, overlaps: bool) -> Any:
     """With `overlaps`, the kernel may start while the one before it ends, and must wait itself."""
@@ -95,7 +97,7 @@ def _encoded(map: TensorMap, place: int) -> Any:
     driver = bindings.driver()
     encoded = call(
         "cuTensorMapEncodeTiled",
-        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TYPES[map.itemsize]}"),
         len(map.shape),
         _STAND_IN,
         [driver.cuuint64_t(size) for size in map.shape],
@@ -103,7 +105,7 @@ def _encoded(map: TensorMap, place: int) -> Any:
         [driver.cuuint32_t(size) for size in (*map.box, 1)],
         [driver.cuuint32_t(1)] * len(map.shape),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * map.box[0]}B"),
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{map.itemsize * map.box[0]}B"),
         getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{map.promotion}B"),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
@@ -113,5 +115,7 @@ def _encoded(map: TensorMap, place: int) -> Any:
 
 def _flags(map: TensorMap, place: int) -> ctypes.c_uint64 | None:
     """Drivers up to 13.1 may set a bit that is wrong for a small array. CUTLASS clears it too."""
-    is_affected = map.nbytes < 128 << 10 and call("cuDriverGetVersion") <= 13010
+    is_affected = (
+        map.nbytes + min(map.offset, 0) < 128 << 10 and call("cuDriverGetVersion") <= 13010
+    )
     return ctypes.c_uint64.from_address(place + WORD) if is_affected else None

@@ -1,4 +1,4 @@
-"""Bulk tensor copies, through tensor maps of three axes and 16-bit values."""
+"""Bulk tensor copies, through tensor maps of three axes."""
 
 from __future__ import annotations
 
@@ -16,12 +16,16 @@ from gemmsmith.cuda.simulator.parser import Operand, SimulationError, Statement
 from gemmsmith.cuda.simulator.registers import Registers
 from gemmsmith.cuda.simulator.shared import swizzled
 
-_MAP = struct.Struct("<Q8x3Q2Q2Q56x")
+_MAP = struct.Struct("<q8x3Q2Q2QQ48x")
 """A real one is opaque, so this layout is the simulator's own."""
 
 
 def encoded(
-    address: int, shape: tuple[int, int, int], strides: tuple[int, int], box: tuple[int, int]
+    address: int,
+    shape: tuple[int, int, int],
+    strides: tuple[int, int],
+    box: tuple[int, int],
+    itemsize: int,
 ) -> bytes:
     """A tensor map, if it keeps the rules of `cuTensorMapEncodeTiled`."""
     rules = {
@@ -31,12 +35,12 @@ def encoded(
             0 < x < 2**40 and not x % 16 for x in strides
         ),
         "a box of at most 256 lines as long as a swizzle": 0 < box[1] <= 256
-        and box[0] in (16, 32, 64),
+        and box[0] * itemsize in (32, 64, 128),
     }
     for rule, holds in rules.items():
         if not holds:
             raise SimulationError(f"a tensor map needs {rule}")
-    return _MAP.pack(address, *shape, *strides, *box)
+    return _MAP.pack(address, *shape, *strides, *box, itemsize)
 
 
 class _Box(NamedTuple):
@@ -45,6 +49,7 @@ class _Box(NamedTuple):
     addresses: Array
     is_inside: Array
     ends_unevenly: bool
+    is_tf32: bool
 
     def places(self, start: int) -> Array:
         """Where the box's bytes lie in shared memory."""
@@ -87,6 +92,8 @@ class Tma:
             values = np.zeros(box.is_inside.shape, np.uint8)
             if box.addresses.size:
                 values[box.is_inside] = self._memory.read(box.addresses, 1)[:, 0]
+            if box.is_tf32:
+                values = _rounded_to_tf32(values.view(np.uint32)).view(np.uint8)
             if masks[i] >> len(own.cluster) or (mask and not masks[i]):
                 raise SimulationError(f"a multicast's mask is {masks[i]:#b}")
             blocks = [block for rank, block in enumerate(own.cluster) if masks[i] >> rank & 1]
@@ -114,10 +121,17 @@ class Tma:
         )
         for map, (position, line, plane) in zip(maps, corners, strict=True):
             fields = _MAP.unpack(self._memory.span(map, _MAP.size).tobytes())
-            address, length, lines, planes, line_stride, plane_stride, width, height = fields
-            check_alignment(np.array([2 * position]), 16)
-            along, down = 2 * position + np.arange(2 * width), line + np.arange(height)[:, None]
-            is_inside = (along >= 0) & (along < 2 * length) & (down >= 0) & (down < lines)
+            address, length, lines, planes, line_stride, plane_stride, width, height, size = fields
+            check_alignment(np.array([size * position]), 16)
+            along = size * position + np.arange(size * width)
+            down = line + np.arange(height)[:, None]
+            is_inside = (along >= 0) & (along < size * length) & (down >= 0) & (down < lines)
             is_inside &= 0 <= plane < planes
             addresses = address + plane * plane_stride + down * line_stride + along
-            yield _Box(addresses[is_inside], is_inside, length % 8 != 0)
+            yield _Box(addresses[is_inside], is_inside, size * length % 16 != 0, size == 4)
+
+
+def _rounded_to_tf32(bits: Array) -> Array:
+    """To nearest, with ties to even. NaN stays NaN."""
+    rounded = (bits + 0xFFF + (bits >> 13 & 1)) & np.uint32(0xFFFFE000)
+    return np.where(np.isnan(bits.view(np.float32)), np.uint32(0x7FFFE000), rounded)

@@ -14,7 +14,7 @@ from gemmsmith.graph.states import fields_of
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.patches import Windows
-from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term
+from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term, slice_depth
 from gemmsmith.kernel.program import SCANS, Instruction
 from gemmsmith.kernel.views import View
 from gemmsmith.schedule.fusion import quantized
@@ -196,8 +196,11 @@ class _Lowering:
 
     def _cut_by(self, axis: Literal["rows", "depth"], ends: Node) -> Cut:
         layout = self._place(ends)
-        unit = math.gcd(*value_of(ends)[:-1].tolist()) if ends.op == "constant" else 1
-        return Cut(axis, replace(View.of(layout), strides=(0, *layout.strides)), ends.size, unit)
+        view = replace(View.of(layout), strides=(0, *layout.strides))
+        if ends.op != "constant":
+            return Cut(axis, view, ends.size)
+        known = value_of(ends).tolist()
+        return Cut(axis, view, ends.size, math.gcd(*known[:-1]), slice_depth(known))
 
     def _by_group(self, layout: Layout, axis: int, axes: Axes) -> View:
         """A view whose `axis` is indexed by the number of the ragged group."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gemmsmith.cuda.codegen.accessors import Access
+from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES, Atom
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.targets import Architecture
-from gemmsmith.kernel.formats import Format
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem
 
@@ -18,10 +18,8 @@ WARPGROUP = 4 * WARP
 SLAB_ROWS = 64
 """A slab is the rows of one `wgmma`. Each warp of a warpgroup holds `WARP_ROWS` of them."""
 WARP_ROWS = 16
-STAGE_DEPTH = 64
-"""The steps of K in a stage, which fill one line of the widest swizzle."""
-LINE_BYTES = 128
 ITEMSIZE = 2
+"""Of the matrices that an epilogue stages in shared memory."""
 BARRIER_BYTES = 8
 MESSAGE_BYTES = 128
 """A warp's partial reductions, as it sends them to another block: 64 bits for each row."""
@@ -62,11 +60,6 @@ class Tiling(NamedTuple):
         return (1 + self.consumers) * WARPGROUP
 
     @property
-    def registers(self) -> tuple[int, int]:
-        """How many registers a producer's thread has, and a consumer's."""
-        return (32, 160) if self.consumers > 2 else (24, 240)
-
-    @property
     def cluster_size(self) -> int:
         return math.prod(self.cluster)
 
@@ -84,17 +77,23 @@ class Mapped(NamedTuple):
     """An array behind one of the kernel's tensor maps.
 
     The plane of a matrix is the sum of its batch coordinates, each times its step.
+
+    If groups cut its `ragged_lines`, TMA must stop at each group's end, which no map knows. So the
+    map starts that many lines before the array, has that many lines, and has a plane for each
+    line. Plane p then ends just before the array's line p.
     """
 
     map: int
     plane_steps: tuple[int, ...]
+    ragged_lines: int | None = None
 
 
 class StagedOperand(NamedTuple):
     """A stage has `size` of the `extent` rows of A, or columns of B. So many `sharers` need it.
 
-    If it `is_along_k`, that is one box with a line for each. Otherwise each step of K is a line,
-    in boxes side by side. Either way, several blocks load a share of each box's lines.
+    Each has `depth` elements along K, as TMA counts them: if it `has_pairs`, those are bytes of
+    two codes. If it `is_along_k`, each is a line, and K may take several boxes. Otherwise each step
+    of K is a line, in boxes side by side. Several blocks may load a share of each box's lines.
 
     TMA takes three times as long over a line beyond the edge, so those are left as they were: no
     result that they reach is used. Along K, the next map has a box for the last lines.
@@ -105,18 +104,33 @@ class StagedOperand(NamedTuple):
     extent: int
     is_along_k: bool
     sharers: int
+    depth: int
+    itemsize: int
+    has_pairs: bool = False
+
+    @property
+    def row_bytes(self) -> int:
+        return self.depth * self.itemsize
 
     @property
     def nbytes(self) -> int:
-        return self.size * LINE_BYTES
+        return self.size * self.row_bytes
 
     @property
     def line_length(self) -> int:
-        return STAGE_DEPTH if self.is_along_k else math.gcd(self.size, STAGE_DEPTH)
+        return math.gcd(self.depth if self.is_along_k else self.size, LINE_BYTES // self.itemsize)
+
+    @property
+    def line_bytes(self) -> int:
+        return self.line_length * self.itemsize
 
     @property
     def lines(self) -> int:
-        return self.size if self.is_along_k else STAGE_DEPTH
+        return self.size if self.is_along_k else self.depth
+
+    @property
+    def boxes(self) -> int:
+        return self.nbytes // (self.lines * self.line_bytes)
 
     @property
     def shares(self) -> int:
@@ -134,11 +148,15 @@ class Pass(NamedTuple):
     All of K is so many `steps` of one stage each.
     """
 
-    format: Format
+    atom: Atom
     a: StagedOperand
     bs: tuple[StagedOperand, ...]
     planes: tuple[int, ...]
     steps: int
+
+    @property
+    def columns(self) -> int:
+        return sum(b.size for b in self.bs)
 
     @property
     def nbytes(self) -> int:
@@ -169,6 +187,9 @@ class TileOrder(NamedTuple):
     `batch` has all but its first size. A matrix has `each` tiles, and a band `band`. Bands are
     `height` tiles tall, but for those from number `whole_bands` on. With a `slice_depth`, the first
     batch axis counts the slices of a split K.
+
+    Along a `ragged` axis, the problem's cut gives groups, and the first batch axis counts those. If
+    that is the rows or the columns, each group has tiles of its own, and "down" runs along it.
     """
 
     tiles: int
@@ -180,6 +201,7 @@ class TileOrder(NamedTuple):
     whole_bands: int
     across: int
     slice_depth: int | None
+    ragged: Literal["rows", "columns", "depth"] | None = None
 
 
 class SharedStorage(NamedTuple):
@@ -248,3 +270,10 @@ class HopperConfig:
     overlaps_next: int  # whether the next kernel may start while this one ends
     has_whole_tiles: bool  # along the rows; known only if the kernel holds them whole
     is_transposed: bool  # the problem is B'A' in place of AB
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """How many a producer's thread has, and a consumer's. Finding groups takes a few more."""
+        if self.tiling.consumers > 2:
+            return 32, 160
+        return (40, 232) if self.order.ragged else (24, 240)

@@ -60,8 +60,9 @@ class TileEpilogue:
         self._config, self._memory, self._top, self._left = config, memory, top, tile.column
         batch, problem = [x.to(I64) for x in tile.batch], config.problem
         self._output = Output(problem, config.accesses, config.split_columns, words, batch)
+        self._bounds = tile.bounds(config)
         self._ring = StoreRing(memory.for_outputs())
-        self._planes = [x and tma.Plane.of(x, maps, tile.batch) for x in config.mapped]
+        self._planes = [x and tma.Plane.of(x, maps, tile) for x in config.mapped]
         self._loads: dict[int, Loads] = {}
         loaded = [number for sweep in problem.epilogue.sweeps for number in sweep.views("load")]
         for number, plane in enumerate(self._planes):
@@ -84,7 +85,7 @@ class TileEpilogue:
     def _sink(self, slab: int) -> Sink:
         config, output, top = self._config, self._output, self._top + slab * SLAB_ROWS
         tile, corner = WarpTile(WARP_ROWS, config.tiling.columns), (top.to(I64), self._left.to(I64))
-        fragments = Fragments.of(tile, corner, Span(0, config.problem.rows), config.problem.columns)
+        fragments = Fragments.of(tile, corner, Span(0, self._bounds[0]), self._bounds[1])
         if config.has_whole_tiles:
             fragments = replace(fragments, room=None)
         fragments = fragments.opaque_copy() if slab else fragments
@@ -99,13 +100,13 @@ class TileEpilogue:
         taken = (
             tiling.slabs * tiling.columns * config.problem.accumulators // 2 + _EPILOGUE_REGISTERS
         )
-        spare = max((tiling.registers[1] - taken) // 2, 8)
+        spare = max((config.registers[1] - taken) // 2, 8)
         return Sink(output, tile, fragments, columns, spare, 0, staged, exchange)
 
     def _stores(self, number: int, top: Value) -> Accessor:
         output, ring = self._output, self._ring
-        problem, view = output.problem, output.problem.views[number]
+        view = output.problem.views[number]
         if plane := self._planes[number]:
             return Stores(view.format, ring, self._left, partial(ring.send, plane, top))
-        matrix, shape = view.matrix(output.buffer, output.batch), (problem.rows, problem.columns)
+        matrix, shape = view.matrix(output.buffer, output.batch), self._bounds
         return Stores(view.format, ring, self._left, partial(ring.copy, matrix, shape, top))

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
-from gemmsmith.cuda.codegen.hopper.config import ITEMSIZE, LINE_BYTES, STAGE_DEPTH, StagedOperand
+from gemmsmith.cuda.codegen.hopper.config import StagedOperand
 from gemmsmith.cuda.codegen.hopper.scheduler import Tile
 from gemmsmith.cuda.codegen.hopper.tma import Plane
-from gemmsmith.ir import I32, Value
+from gemmsmith.ir import I32, Int, Value
 
 
 class TileLoad:
@@ -28,26 +28,39 @@ class TileLoad:
         sharers: Value,
     ) -> None:
         length, lines = operand.box
-        self._operand, self._first, self._k, self._line = operand, first, tile.k, share * lines
+        self._operand, self._first, self._line = operand, first, share * lines
+        self._k = tile.k >> 1 if operand.has_pairs else tile.k
         self._blocks = sharers if operand.sharers > 1 else None
-        self._plane = Plane.of(operand.array, maps, tile.batch)
-        inside = ir.lesser(ir.greater(ir.as_value(operand.extent).to(I32) - first, 0), operand.size)
-        if operand.is_along_k:
+        self._plane = Plane.of(operand.array, maps, tile)
+        if tile.is_padding is not None:  # a plane that does not exist reads as zeros
+            self._plane = self._plane._replace(
+                number=ir.select(tile.is_padding, -1, self._plane.number)
+            )
+        inside: Int = ir.lesser(
+            ir.greater(ir.as_value(operand.extent).to(I32) - first, 0), operand.size
+        )
+        if operand.is_along_k and operand.array.ragged_lines is not None:
+            inside, self._has_box = operand.size, [share < operand.shares] * operand.boxes
+        elif operand.is_along_k:
             map = ir.select(
                 self._line + lines <= inside, self._plane.map, maps[operand.array.map + 1]
             )
-            self._plane, self._has_box = self._plane._replace(map=map), [self._line < inside]
+            self._plane = self._plane._replace(map=map)
+            self._has_box = [self._line < inside] * operand.boxes
         else:
             inside = (inside + (length - 1)) & -length
             starts = range(0, operand.size, length)
             self._has_box = [(share < operand.shares) & (inside > start) for start in starts]
-        self.nbytes = inside * LINE_BYTES
+        self.nbytes = inside * operand.row_bytes
 
     def start(self, address: Value, step: Value, full: Barrier) -> None:
-        length, k = self._operand.line_length, self._k + step * STAGE_DEPTH
+        operand = self._operand
+        length, k = operand.line_length, self._k + step * operand.depth
         for number, has_box in enumerate(self._has_box):
-            position, line = (
-                (k, self._first) if self._operand.is_along_k else (self._first + number * length, k)
-            )
-            target = address + number * length * LINE_BYTES + self._line * (length * ITEMSIZE)
+            if operand.is_along_k:
+                position, line = k + number * length if number else k, self._first
+            else:
+                position, line = self._first + number * length, k
+            box = number * operand.lines * operand.line_bytes
+            target = address + box + self._line * operand.line_bytes
             self._plane.load(target, position, line + self._line, full, self._blocks, has_box)

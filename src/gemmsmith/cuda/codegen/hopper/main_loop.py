@@ -13,8 +13,8 @@ from functools import partial, reduce
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.hopper import tma
+from gemmsmith.cuda.codegen.hopper.accumulators import Accumulator, PromotedAccumulator
 from gemmsmith.cuda.codegen.hopper.config import (
-    LINE_BYTES,
     SLAB_ROWS,
     WARP_ROWS,
     HopperConfig,
@@ -22,21 +22,21 @@ from gemmsmith.cuda.codegen.hopper.config import (
 from gemmsmith.cuda.codegen.hopper.epilogue import TileEpilogue, WarpMemory
 from gemmsmith.cuda.codegen.hopper.loads import TileLoad
 from gemmsmith.cuda.codegen.hopper.pipeline import Pipeline
+from gemmsmith.cuda.codegen.hopper.scales import TileScales
 from gemmsmith.cuda.codegen.hopper.scheduler import Scheduler, Tile
-from gemmsmith.cuda.codegen.hopper.wgmma import Accumulator
 from gemmsmith.cuda.codegen.sinks import Source
 from gemmsmith.ir import I32, Value, gpu
 
 
 def main_loop(config: HopperConfig, maps: Sequence[Value], words: Sequence[Value]) -> None:
-    shared, warp, scheduler = gpu.shared_memory(), warps.warp_number(), Scheduler(config)
+    shared, warp, scheduler = gpu.shared_memory(), warps.warp_number(), Scheduler(config, words)
     with ir.when(warp == 3), ir.when(warps.is_elected()):
         for map in maps:
             tma.prefetch_map(map)
     pipeline = Pipeline(shared, config.shared, config.tiling)
     pipeline.initialise()
     warps.follow_previous_kernel()
-    registers = config.tiling.consumers > 1 and config.tiling.registers  # else all have plenty
+    registers = config.tiling.consumers > 1 and config.registers  # else all have plenty
     # In this order ptxas puts the producer first, so the first load waits for no distant code.
     with ir.branch(warp >= 4) as (consumer, producer):
         with consumer:
@@ -44,7 +44,7 @@ def main_loop(config: HopperConfig, maps: Sequence[Value], words: Sequence[Value
                 gpu.instruction("setmaxnreg.inc.sync.aligned.u32", str(registers[1]))
             memory = WarpMemory(config, shared, warp - 4, scheduler.place[1])
             epilogue = partial(TileEpilogue, config, maps, words, memory)
-            _consume(config, pipeline, scheduler, warp - 4, epilogue)
+            _consume(config, words, pipeline, scheduler, warp - 4, epilogue)
         with producer:
             if registers:
                 gpu.instruction("setmaxnreg.dec.sync.aligned.u32", str(registers[0]))
@@ -73,6 +73,7 @@ def _produce(
 
 def _consume(
     config: HopperConfig,
+    words: Sequence[Value],
     pipeline: Pipeline,
     scheduler: Scheduler,
     warp: Value,
@@ -85,22 +86,20 @@ def _consume(
     if takes_turns:
         pipeline.skip(consumer * steps)
     with scheduler.tiles(consumer, 2) if takes_turns else scheduler.tiles() as tile:
-        epilogue = begin_epilogue(tile, tile.row + top + (warp & 3) * WARP_ROWS)
-        accumulators = [Accumulator(product, tiling.slabs) for product in config.passes]
+        first_row = tile.row + top + (warp & 3) * WARP_ROWS
+        epilogue = begin_epilogue(tile, first_row)
+        accumulators = [
+            PromotedAccumulator(x, tiling.slabs, top, TileScales(config, x, words, tile, first_row))
+            if x.atom.period
+            else Accumulator(x, tiling.slabs, top)
+            for x in config.passes
+        ]
         if takes_turns:
             pipeline.wait_for_turn(consumer, tile.round)
         for product, accumulator in zip(config.passes, accumulators, strict=True):
-            a, b = top * LINE_BYTES, product.a.nbytes
-            with pipeline.filled_stage() as stage:
-                accumulator.multiply(stage + a, stage + b, adds=False)
-            with ir.loop(1, tile.steps(product)), pipeline.filled_stage() as stage:
-                accumulator.multiply(stage + a, stage + b, adds=True)
-                accumulator.wait(pending=1)
-                pipeline.release_previous()
-            if takes_turns and accumulator is accumulators[-1]:
-                pipeline.pass_turn(consumer)
-            accumulator.wait(pending=0)
-            pipeline.release_previous()
+            is_last = takes_turns and accumulator is accumulators[-1]
+            issued = partial(pipeline.pass_turn, consumer) if is_last else lambda: None
+            accumulator.run(pipeline, partial(tile.steps, product), issued)
         if takes_turns:
             pipeline.skip(steps)
         epilogue.take(partial(_planes, config, accumulators))

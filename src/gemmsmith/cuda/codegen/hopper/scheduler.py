@@ -4,39 +4,54 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
-from gemmsmith.cuda.codegen.hopper.config import STAGE_DEPTH, HopperConfig, Pass
-from gemmsmith.ir import I32, U32, U64, Int, Value, Variable
-
-_STEP_BITS = STAGE_DEPTH.bit_length() - 1
+from gemmsmith.cuda.codegen.hopper.config import HopperConfig, Pass
+from gemmsmith.ir import I32, I64, U32, U64, Int, Pointer, Value, Variable, gpu
 
 
 class Tile(NamedTuple):
-    """Its matrix, its first row, column and step of K, and how many this thread has had before."""
+    """Its matrix, its first row, column and step of K, and how many this thread has had before.
+
+    In a ragged group, `stop` is where that ends. A tile that `is_padding` lies past the last group,
+    or has none of K, so its product is zero.
+    """
 
     batch: list[Value]
     row: Value
     column: Value
     k: Value
     round: Value
-    slice_depth: Int | None
+    most_depth: Int | None = None  # of its slice or its group, if K is cut
+    stop: Value | None = None
+    is_padding: Value | None = None
 
     def steps(self, product: Pass) -> Value:
-        steps = ir.as_value(product.steps).to(I32)
-        if self.slice_depth is None:
-            return steps
-        most = ir.as_value(self.slice_depth).to(I32) >> _STEP_BITS
-        return ir.lesser(steps - (self.k >> _STEP_BITS), most)
+        steps, bits = ir.as_value(product.steps).to(I32), product.atom.depth.bit_length() - 1
+        if self.most_depth is not None:
+            most = ir.as_value(self.most_depth).to(I32)
+            if self.stop is None:
+                return ir.lesser(steps - (self.k >> bits), most >> bits)
+            steps = (most + (product.atom.depth - 1)) >> bits
+        return steps if self.is_padding is None else ir.select(self.is_padding, 1, steps)
+
+    def bounds(self, config: HopperConfig) -> tuple[Int, Int]:
+        """Where the rows and the columns that it may write end."""
+        rows, columns = config.problem.shape[-2:]
+        if self.stop is None or config.order.ragged == "depth":
+            return rows, columns
+        stop = self.stop.to(I64)
+        return (stop, columns) if config.order.ragged == "rows" else (rows, stop)
 
 
 class Scheduler:
     """`place` is this block's row and column in its cluster, whose ranks run down first."""
 
-    def __init__(self, config: HopperConfig) -> None:
-        self._config, size = config, config.tiling.cluster_size
+    def __init__(self, config: HopperConfig, words: Sequence[Value]) -> None:
+        self._config, self._words, size = config, words, config.tiling.cluster_size
         block, down = _unsigned(warps.block_number()), config.tiling.cluster[0]
         self._cluster, self._clusters = block // size, _unsigned(warps.block_count()) // size
         self.place = (block % size % down).view(I32), (block % size // down).view(I32)
@@ -46,9 +61,15 @@ class Scheduler:
         """Run the body for this block's tiles, or for `every` so many of them."""
         number = Variable(self._cluster + _unsigned(first) * self._clusters)
         round = Variable(ir.constant(0, I32))
+        is_ragged = self._config.order.ragged in ("rows", "columns")
+        groups = _Groups(self._config, self._words) if is_ragged else None
         with ir.repeat() as leave_if:
-            leave_if(number.value >= _unsigned(self._config.order.tiles))
-            yield self._tile(number.value, round.value)
+            if groups:
+                leave_if(~groups.find(number.value))
+                yield groups.tile(number.value, round.value, self.place)
+            else:
+                leave_if(number.value >= _unsigned(self._config.order.tiles))
+                yield self._tile(number.value, round.value)
             number.value += every * self._clusters
             round.value += 1
 
@@ -68,12 +89,92 @@ class Scheduler:
         column, row = _divided(number, [ir.select(is_whole, *map(_unsigned, x)) for x in heights])
         column = ir.select(band & 1 == 0, column, _unsigned(order.across) - 1 - column)
         row = band * _unsigned(order.height.value) + row
-        row = row.view(I32) * tiling.cluster[0] + self.place[0]
-        column = column.view(I32) * tiling.cluster[1] + self.place[1]
+        row = (row.view(I32) * tiling.cluster[0] + self.place[0]) * tiling.rows
+        column = (column.view(I32) * tiling.cluster[1] + self.place[1]) * tiling.columns
+        if order.ragged == "depth":
+            group, depth = batch[0].view(I32), self._config.problem.depth
+            before = _end(self._config, self._words, ir.greater(group - 1, 0), 0, depth)
+            start = ir.select(group == 0, 0, before)
+            stop = _end(self._config, self._words, group, start, depth)
+            return Tile(batch, row, column, start, round, stop - start, stop, start == stop)
         k = _unsigned(0) if order.slice_depth is None else batch[0] * _unsigned(order.slice_depth)
+        return Tile(batch, row, column, k.view(I32), round, order.slice_depth)
+
+
+class _Groups:
+    """A thread's place among ragged groups. Its tiles come in order, so it only moves forwards.
+
+    What lies past the last end is one more group.
+    """
+
+    def __init__(self, config: HopperConfig, words: Sequence[Value]) -> None:
+        assert config.problem.cut is not None
+        self._config, self._words = config, words
+        self._axis = axis = int(config.order.ragged == "columns")
+        self._sizes = config.tiling.rows, config.tiling.columns
+        self._height = self._sizes[axis] * config.tiling.cluster[axis]
+        self._count = ir.as_value(config.problem.cut.groups).to(I32)
+        self._number = Variable(ir.constant(-1, I32))
+        self._start, self._stop = (Variable(ir.constant(0, I32)) for _ in range(2))
+        self._first_tile, self._stop_tile = (Variable(_unsigned(0)) for _ in range(2))
+
+    def find(self, tile: Value) -> Value:
+        """Move to the group that has the tile of this number. False if there is none."""
+        config, length = self._config, self._config.problem.shape[self._axis - 2]
+        with ir.repeat() as leave_if:
+            leave_if((tile < self._stop_tile.value) | (self._number.value == self._count))
+            self._number.value += 1
+            self._start.value, self._first_tile.value = self._stop.value, self._stop_tile.value
+            end = _end(config, self._words, self._nearest, self._start.value, length)
+            self._stop.value = ir.select(self._is_padding, ir.as_value(length).to(I32), end)
+            self._stop_tile.value += self._down * _unsigned(config.order.across)
+        return tile < self._stop_tile.value
+
+    def tile(self, number: Value, round: Value, place: tuple[Value, Value]) -> Tile:
+        """A group's tiles run in bands, like a matrix's."""
+        order, cluster, axis = self._config.order, self._config.tiling.cluster, self._axis
+        band, number = _divided(number - self._first_tile.value, order.band)
+        top = band * _unsigned(order.height.value)
+        height = ir.lesser(self._down - top, _unsigned(order.height.value))
+        steps = [top + number % height, number // height][:: 1 - 2 * axis]
+        corner = [
+            (step.view(I32) * blocks + own) * size
+            for step, blocks, own, size in zip(steps, cluster, place, self._sizes, strict=True)
+        ]
+        corner[axis] += self._start.value
+        zero, stop = ir.constant(0, I32), self._stop.value
         return Tile(
-            batch, row * tiling.rows, column * tiling.columns, k.view(I32), round, order.slice_depth
+            [self._nearest], corner[0], corner[1], zero, round, None, stop, self._is_padding
         )
+
+    @property
+    def _is_padding(self) -> Value:
+        return self._number.value == self._count
+
+    @property
+    def _nearest(self) -> Value:
+        return ir.lesser(self._number.value, self._count - 1)
+
+    @property
+    def _down(self) -> Value:
+        return (
+            _unsigned(self._stop.value - self._start.value) + (self._height - 1)
+        ) // self._height
+
+
+def buffer(words: Sequence[Value], number: Int) -> Pointer:
+    assert isinstance(number, int)
+    return gpu.in_global(words[number])
+
+
+def _end(
+    config: HopperConfig, words: Sequence[Value], group: Value, least: Int, most: Int
+) -> Value:
+    """A group's end. No host has checked it, so it is held within these bounds."""
+    assert config.problem.cut is not None
+    ends = config.problem.cut.ends.matrix(partial(buffer, words), ())
+    end = ends.load(0, group.to(I64)).to(I64)
+    return ir.lesser(ir.greater(end, ir.as_value(least).to(I64)), most).to(I32)
 
 
 def _divided(number: Value, divisor: Sequence[Int]) -> tuple[Value, Value]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gemmsmith import ir
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
 from gemmsmith.cuda.codegen.hopper.config import Mapped
+from gemmsmith.cuda.codegen.hopper.scheduler import Tile
 from gemmsmith.ir import I32, U16, Value, gpu
 
 _COPY = "cp.async.bulk.tensor.3d"
@@ -22,11 +23,16 @@ class Plane(NamedTuple):
 
     map: Value
     number: Value
+    shift: Value | None = None  # from a line of a ragged array to that of its map
 
     @classmethod
-    def of(cls, array: Mapped, maps: Sequence[Value], batch: Sequence[Value]) -> Plane:
+    def of(cls, array: Mapped, maps: Sequence[Value], tile: Tile) -> Plane:
+        if array.ragged_lines is not None and tile.stop is not None:
+            return cls(
+                maps[array.map], tile.stop, ir.as_value(array.ragged_lines).to(I32) - tile.stop
+            )
         number = ir.constant(0, I32)
-        for coordinate, step in zip(batch, array.plane_steps, strict=True):
+        for coordinate, step in zip(tile.batch, array.plane_steps, strict=True):
             number += coordinate.to(I32) * ir.as_value(step).to(I32)
         return cls(maps[array.map], number)
 
@@ -42,7 +48,7 @@ class Plane(NamedTuple):
         """With a mask of `blocks`, the box lands in each, and counts at each one's barrier."""
         opcode = f"{_COPY}.shared::cluster.global.mbarrier::complete_tx::bytes"
         operands = f"[$], {_BOX}, [$]"
-        inputs = [target, self.map, position, line, self.number, barrier.address]
+        inputs = [target, *self._box(position, line), barrier.address]
         if blocks is not None:
             opcode, operands = f"{opcode}.multicast::cluster", f"{operands}, $"
             inputs.append(blocks.to(U16))
@@ -50,15 +56,18 @@ class Plane(NamedTuple):
 
     def prefetch(self, position: Value, line: Value, guard: Value) -> None:
         """Prefetch a box into L2."""
-        box = self.map, position, line, self.number
+        box = self._box(position, line)
         gpu.instruction("cp.async.bulk.prefetch.tensor.3d.L2.global", _BOX, (), *box, guard=guard)
 
     def store(self, source: Value, position: Value, line: Value, guard: Value) -> None:
         """Store a box as a group of its own, for `wait_for_stores`."""
-        inputs = self.map, position, line, self.number, source
+        inputs = *self._box(position, line), source
         opcode = f"{_COPY}.global.shared::cta.bulk_group"
         gpu.instruction(opcode, f"{_BOX}, [$]", (), *inputs, guard=guard)
         gpu.instruction("cp.async.bulk.commit_group")
+
+    def _box(self, position: Value, line: Value) -> tuple[Value, ...]:
+        return self.map, position, line if self.shift is None else line + self.shift, self.number
 
 
 def prefetch_map(map: Value) -> None:

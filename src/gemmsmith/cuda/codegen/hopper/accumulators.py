@@ -1,0 +1,114 @@
+"""A consumer's accumulators for one pass, and how it runs a tile's stages through them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from gemmsmith import ir
+from gemmsmith.cuda.codegen.hopper import wgmma
+from gemmsmith.cuda.codegen.hopper.config import Pass
+from gemmsmith.cuda.codegen.hopper.decoding import Decoder
+from gemmsmith.cuda.codegen.hopper.pipeline import Pipeline
+from gemmsmith.cuda.codegen.hopper.scales import TileScales
+from gemmsmith.ir import F32, Value, Variable
+
+
+class Accumulator:
+    """The tensor cores add all of K into these. `top` is the warpgroup's first row in the tile."""
+
+    def __init__(self, product: Pass, slabs: int, top: Value) -> None:
+        self._product, self._top = product, top
+        self._slabs = [wgmma.new_slab(product) for _ in range(slabs)]
+
+    def run(
+        self, pipeline: Pipeline, steps: Callable[[], Value], issued: Callable[[], None]
+    ) -> None:
+        """Multiply each stage as it fills, and release it once the next one is under way.
+
+        `issued` is called when the last stage's instructions have been.
+        """
+        a, b = self._top * self._product.a.row_bytes, self._product.a.nbytes
+        with pipeline.filled_stage() as stage:
+            self._multiply(stage + a, stage + b, adds=False)
+        with ir.loop(1, steps()), pipeline.filled_stage() as stage:
+            self._multiply(stage + a, stage + b, adds=True)
+            wgmma.wait(self._slabs, pending=1)
+            pipeline.release_previous()
+        issued()
+        wgmma.wait(self._slabs)
+        pipeline.release_previous()
+
+    def _multiply(self, a: Value, b: Value, adds: bool) -> None:
+        product, (left, right) = self._product, (self._product.a, self._product.bs[0])
+        a, b = wgmma.descriptor(left, a), wgmma.descriptor(right, b)
+        wgmma.fence()
+        for k in range(0, product.atom.depth, product.atom.step):
+            for number, slab in enumerate(self._slabs):
+                own = wgmma.advanced(a, left, k, number), wgmma.advanced(b, right, k)
+                wgmma.multiply(product, slab, *own, adds=adds or k > 0)
+        wgmma.commit()
+
+    def fragment(self, slab: int, term: int, i: int, j: int) -> Value:
+        """Fragment (i, j) of the product with this pass's B number `term`."""
+        first = term * self._product.bs[0].size // 2 + 4 * j + 2 * i
+        return ir.join([register.value for register in self._slabs[slab][first : first + 2]])
+
+
+class PromotedAccumulator(Accumulator):
+    """The tensor cores add one period of K for one slab. That is then scaled and added to these.
+
+    While one consumer promotes, the others keep the tensor cores busy.
+    """
+
+    def __init__(self, product: Pass, slabs: int, top: Value, scales: TileScales) -> None:
+        self._product, self._top, self._scales = product, top, scales
+        zero = ir.constant(0, F32)
+        self._slabs = [[Variable(zero) for _ in range(product.columns // 2)] for _ in range(slabs)]
+        self._recent = wgmma.new_slab(product)
+
+    def run(
+        self, pipeline: Pipeline, steps: Callable[[], Value], issued: Callable[[], None]
+    ) -> None:
+        atom = self._product.atom
+        periods = [(slab, k) for slab in range(len(self._slabs)) for k in self._starts]
+        with ir.loop(steps()) as step:
+            self._scales.advance(step)
+            with pipeline.filled_stage() as stage:
+                decoder = atom.codes and Decoder(atom, self._product.a, stage, self._top)
+                for slab, k in periods:
+                    self._multiply_period(stage, slab, k, decoder or None)
+                    if (slab, k) != periods[-1]:
+                        self._promote(slab, k)
+            pipeline.release_previous()
+            self._promote(*periods[-1])
+        issued()
+
+    @property
+    def _starts(self) -> range:
+        return range(0, self._product.atom.depth, self._product.atom.period)
+
+    def _multiply_period(
+        self, stage: Value, slab: int, first: int, decoder: Decoder | None
+    ) -> None:
+        product, atom, (right,) = self._product, self._product.atom, self._product.bs
+        b = wgmma.descriptor(right, stage + product.a.nbytes)
+        for k in range(first, first + atom.period, atom.step):
+            a: Value | Sequence[Value]
+            if decoder:
+                a = decoder.fragment(slab, k, self._scales)
+            else:
+                start = wgmma.descriptor(product.a, stage + self._top * product.a.row_bytes)
+                a = wgmma.advanced(start, product.a, k, slab)
+            if decoder or k == first:
+                wgmma.fence()
+            wgmma.multiply(product, self._recent, a, wgmma.advanced(b, right, k), adds=k > first)
+        wgmma.commit()
+        wgmma.wait([self._recent])
+
+    def _promote(self, slab: int, k: int) -> None:
+        for number, (total, recent) in enumerate(zip(self._slabs[slab], self._recent, strict=True)):
+            scale = self._scales.of_accumulator(slab, number, k)
+            value = recent.value.to(F32)
+            total.value = (
+                total.value + value if scale is None else ir.multiply_add(value, scale, total.value)
+            )

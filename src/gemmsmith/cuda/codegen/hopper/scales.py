@@ -1,0 +1,127 @@
+"""The scales and zero points that a consumer's thread needs. They load one stage ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+from gemmsmith import ir
+from gemmsmith.cuda.codegen import warps
+from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, HopperConfig, Pass
+from gemmsmith.cuda.codegen.hopper.scheduler import Tile, buffer
+from gemmsmith.ir import F32, I32, I64, U32, AlignedPointer, Int, Pointer, Value, Variable
+from gemmsmith.kernel.matrices import is_fixed
+from gemmsmith.kernel.views import View
+
+
+class _Blocks:
+    """One value for each of some lines of an operand, and each block of K in a stage.
+
+    The view's rows are the lines, and its columns are K.
+    """
+
+    def __init__(
+        self, view: View, origin: Pointer, lines: Sequence[Value], k: Value, depth: Int, stage: int
+    ) -> None:
+        self._view, self._k, self._depth, self._stage = view, k, depth, stage
+        self._starts = [origin + _block_of(line, view.block[0]) * view.row_stride for line in lines]
+        self._block = min(view.block[1], stage) if _changes_along_k(view) else stage
+        self._upcoming = [list(map(Variable, x)) for x in self._loaded(ir.constant(0, I32))]
+        self._values: list[list[Value]] = []
+
+    def advance(self, step: Value) -> None:
+        """Take this stage's values, and start loading the next one's."""
+        decode = self._view.format.decode_as
+        self._values = [[decode(x.value, F32) for x in line] for line in self._upcoming]
+        if _changes_along_k(self._view):
+            for line, loaded in zip(self._upcoming, self._loaded(step.to(I32) + 1), strict=True):
+                for variable, bits in zip(line, loaded, strict=True):
+                    variable.value = bits
+
+    def at(self, line: int, k: int) -> Value:
+        return self._values[line][k // self._block]
+
+    def _loaded(self, step: Value) -> list[list[Value]]:
+        view, last = self._view, ir.as_value(self._depth).to(I32) - 1
+        starts = (self._k + step * self._stage + k for k in range(0, self._stage, self._block))
+        offsets = [
+            _block_of(ir.lesser(k, last), view.block[1]) * view.column_stride for k in starts
+        ]
+        return [
+            [AlignedPointer((start + x).address).load(view.format.stored) for x in offsets]
+            for start in self._starts
+        ]
+
+
+class TileScales:
+    """For one pass over a tile, in a warp whose rows start at `top`."""
+
+    def __init__(
+        self, config: HopperConfig, product: Pass, words: Sequence[Value], tile: Tile, top: Value
+    ) -> None:
+        a, b, depth = config.problem.terms[product.planes[0]]
+        self._atom, self._is_padding, (quad, lane) = (
+            product.atom,
+            tile.is_padding,
+            warps.quad_place(),
+        )
+        height, width = (ir.as_value(size).to(I32) for size in tile.bounds(config))
+        rows = [
+            top + quad + (slab * SLAB_ROWS + 8 * i)
+            for slab in range(config.tiling.slabs)
+            for i in (0, 1)
+        ]
+        self._is_one_column = bool(b.scales) and has_one_scale(b.scales, product.columns, config)
+        columns = [
+            tile.column + 2 * lane + (j + i) for j in range(0, product.columns, 8) for i in (0, 1)
+        ]
+
+        def blocks(view: View | None, lines: Sequence[Value], extent: Value) -> _Blocks | None:
+            if view is None:
+                return None
+            batch = [x.to(I64) for x in tile.batch]
+            origin = view.matrix(partial(buffer, words), batch).origin
+            nearest = [ir.lesser(line, extent - 1) for line in lines]
+            return _Blocks(view, origin, nearest, tile.k, depth, product.atom.depth)
+
+        self._rows, self._zeros = blocks(a.scales, rows, height), blocks(a.zeros, rows, height)
+        self._columns = blocks(b.T.scales, [tile.column] if self._is_one_column else columns, width)
+        self._product = cache(self._scale)
+
+    def advance(self, step: Value) -> None:
+        self._product.cache_clear()
+        for blocks in filter(None, (self._rows, self._zeros, self._columns)):
+            blocks.advance(step)
+
+    def of_codes(self, slab: int, i: int, k: int) -> tuple[Value | None, Value | None]:
+        """The zero point and the scale to decode a row of A with."""
+        zero = self._zeros.at(2 * slab + i, k) if self._zeros else None
+        return zero, self._product(2 * slab + i, 0, k) if self._atom.scales_codes else None
+
+    def of_accumulator(self, slab: int, register: int, k: int) -> Value | None:
+        if self._atom.scales_codes or not (self._rows or self._columns):
+            return None
+        is_shared = self._is_one_column or not self._columns
+        column = 0 if is_shared else register // 4 * 2 + register % 2
+        return self._product(2 * slab + register // 2 % 2 if self._rows else 0, column, k)
+
+    def _scale(self, row: int, column: int, k: int) -> Value:
+        pairs = (self._rows, row), (self._columns, column)
+        first, *other = (blocks.at(line, k) for blocks, line in pairs if blocks)
+        scale = first * other[0] if other else first
+        return scale if self._is_padding is None else ir.select(self._is_padding, 0, scale)
+
+
+def has_one_scale(scales: View | None, columns: int, config: HopperConfig) -> bool:
+    """Whether all the columns of a tile share each of B's scales."""
+    assert scales is not None
+    is_aligned = config.order.ragged != "columns"
+    return is_fixed(scales.column_stride, 0) or (is_aligned and scales.block[1] % columns == 0)
+
+
+def _changes_along_k(view: View) -> bool:
+    return not is_fixed(view.column_stride, 0)
+
+
+def _block_of(position: Value, block: int) -> Value:
+    return (position.view(U32) // block).to(I64)

@@ -1,0 +1,76 @@
+"""Finds the `wgmma` for a product: in a graph for the policy, and in a problem for the planner."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from gemmsmith.cuda.codegen.hopper.atoms import TF32, Atom, Operand, atom_for
+from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
+from gemmsmith.cuda.targets import Target
+from gemmsmith.graph import dtypes
+from gemmsmith.graph.nodes import Node, value_of
+from gemmsmith.graph.rounding import is_rounded
+from gemmsmith.kernel.formats import format_of
+from gemmsmith.kernel.problem import Term, slice_depth
+from gemmsmith.kernel.views import View
+
+
+class Match(NamedTuple):
+    """If it `must_swap`, B is the operand to decode, so the kernel must compute B'A'."""
+
+    atom: Atom
+    must_swap: bool
+
+
+def of_node(product: Node, target: Target) -> Match | None:
+    left, right, *ends = product.args
+    depth, how = left.shape[-1], product.detail
+    sizes = depth, *product.shape, math.prod(product.shape[:-2])
+    if not (target.architecture.has_wgmma and all(0 < size <= LONGEST_AXIS for size in sizes)):
+        return None
+    a, b = _from_node(left, -1), _from_node(right, -2)
+    found = a and b and _either_way(a, b, dtypes.carried(product.dtype))
+    if not found or how.is_depthwise or (found.atom.a is TF32 and how.algorithm != "tf32"):
+        return None  # TMA rounds to TF32 in its own way, which the lesser pieces would not match
+    if how.cut == "depth" and (found.atom.period or not found.atom.can_transpose):
+        each = slice_depth(value_of(ends[0]).tolist()) if ends[0].op == "constant" else 0
+        return found if each and each % found.atom.depth == 0 else None
+    return found
+
+
+def of_term(term: Term, accumulator: dtypes.DType) -> Match:
+    """For a product that `of_node` has accepted."""
+    found = _either_way(_from_view(term.a), _from_view(term.b.T), accumulator)
+    assert found is not None
+    return found
+
+
+def _either_way(a: Operand, b: Operand, accumulator: dtypes.DType) -> Match | None:
+    if atom := atom_for(a, b, accumulator):
+        return Match(atom, False)
+    return (atom := atom_for(b, a, accumulator)) and Match(atom, True)
+
+
+def _from_node(x: Node, k: int) -> Operand | None:
+    """`k` is K's axis."""
+    if x.op != "dequantize":
+        is_stored = x.op != "patches" and (is_rounded(x) or not dtypes.is_float(x.dtype))
+        return Operand(format_of(x.dtype)) if is_stored else None
+    (codes, *others), coding = x.args, x.detail
+    format: Any = coding.format or format_of(codes.dtype)
+    if (format.bits == 4) != (coding.paired == k) or not (coding.format or _from_node(codes, k)):
+        return None
+    if not others:
+        return Operand(format)
+    block = coding.block[k] if any(part.shape[k] > 1 for part in others) else 0
+    scales = coding.scale_format or format_of(others[0].dtype)
+    return Operand(format, scales, block, len(others) > 1)
+
+
+def _from_view(view: View) -> Operand:
+    """Its columns are K."""
+    if view.scales is None:
+        return Operand(view.format)
+    block = view.scales.block[1] if any(x.column_stride for x in view.parts[1:]) else 0
+    return Operand(view.format, view.scales.format, block, view.zeros is not None)

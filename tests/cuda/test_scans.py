@@ -121,6 +121,12 @@ def test_any_axis_and_layout(handle, small, resident, layout, size):
     check(x, axis, place=resident, **cut_by(size, x.shape[axis]))
 
 
+@pytest.mark.parametrize("form", ["back", *slow("forward", "totals")])
+def test_small_matrices_share_a_block(handle, form):
+    check(whole_numbers(50, 10, 4), 1, [form])
+    assert "blocks   1," in str(handle.last_operation)
+
+
 @pytest.mark.parametrize("size", ["ragged", *slow(None, 333)])
 @pytest.mark.parametrize(("setting", "value"), [("MOST_STATE_BYTES", 1100), ("MANY_STRIPS", 1)])
 def test_blocks_that_take_several_tiles(handle, small, monkeypatch, setting, value, size):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import itemgetter
 
 from gemmsmith import ir
 from gemmsmith.graph.nodes import Node
@@ -78,6 +79,17 @@ class ScanProblem:
         is_alike = replace(self.source, buffer=target) == self.target
         is_ends = self.ends is not None and self.ends.buffer == source
         return is_alike and self.source.buffer == source and not is_ends and not self.how.totals
+
+    def lengthened(self) -> ScanProblem:
+        """With a batch axis folded into the lines, if they continue one another along any."""
+        rank = len(self.shape)
+        for axis in range(1, rank - 2):
+            last = itemgetter(*[*range(axis), *range(axis + 1, rank - 1), axis, rank - 1])
+            source, target = (replace(x, strides=last(x.strides)) for x in self.all_views[:2])
+            moved = replace(self, shape=last(self.shape), source=source, target=target)
+            if merged := moved._without(rank - 2):
+                return merged
+        return self
 
     def _merged(self) -> ScanProblem:
         """With as few axes as possible. Lines that lie end to end become segments of one."""

@@ -44,6 +44,8 @@ _CACHE_LINE = 128
 
 
 def plan(problem: ScanProblem, architecture: Architecture, buffers: Buffers) -> KernelPlan:
+    if problem.length * problem.shape[-2] < THREADS * PIECE:  # too little for a block
+        problem = problem.lengthened()
     atom, tile = _atom(problem), _tile(problem)
     walk, is_carried = _walk(problem, tile)
     strips = math.prod(problem.shape[:-2]) * walk.strips

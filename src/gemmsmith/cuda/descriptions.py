@@ -54,6 +54,8 @@ def _of_hopper(config: HopperConfig, kernel: KernelPlan) -> _Details:
         yield "atom", f"{atom}, over {config.shared.stages} stages filled by TMA"
     fallback = "1 x 1" if kernel.fallback else "none"
     yield "cluster", "{} x {} preferred; fallback {}".format(*tiling.cluster, fallback)
+    if run := config.order.run_columns:
+        yield "runs", f"of {run} columns{', with staggered consumers' * config.is_staggered}"
     if depth := config.order.slice_depth:
         yield "split-K", f"{config.problem.shape[0]} slices of {depth}"
 

@@ -35,6 +35,8 @@ class Node:
     | "tied"        | (its first argument; the others get gradients of zero through it)    |
     | "repeat"      | the axis along which its values repeat, up to its second argument    |
     | "total"       | (the sum, in order, of the slices of a split product)                |
+    | "gather"      | the axis of a "take" that reads its values from memory, one by one   |
+    | "scatter"     | the axis of a "scatter" in which each element looks for its values   |
     | "reduce"      | a `states.Reduce`                                                    |
     | "scan"        | a `scans.Scan`                                                       |
     | "spread"      | a `states.Reduce`; each value is repeated for its block              |
@@ -68,7 +70,7 @@ VIEWS = frozenset({"axes", "slice", "reshape"})
 _STRUCTURAL = VIEWS | {
     *("input", "constant", "size", "matmul", "reduce", "checked"),
     *("repeat", "total", "spread", "dequantize", "scan"),
-    *("conv", "patches", "assemble", "tied"),
+    *("conv", "patches", "assemble", "tied", "gather", "scatter"),
 }
 _interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 

@@ -8,7 +8,16 @@ from functools import wraps
 from typing import Any, ParamSpec
 
 from gemmsmith.ir.memory import Pointer
-from gemmsmith.ir.module import Function, Module, builder, building, current, in_prologue, signature
+from gemmsmith.ir.module import (
+    Function,
+    Module,
+    builder,
+    building,
+    current,
+    in_prologue,
+    machine_is,
+    signature,
+)
 from gemmsmith.ir.records import Record, map_leaves
 from gemmsmith.ir.types import PTR, Type
 from gemmsmith.ir.values import Number, Value, as_value
@@ -80,11 +89,15 @@ def subroutine(generate: Callable[Parameters, None]) -> Callable[Parameters, Non
     """Make a generator's code a function of its own, with its own registers.
 
     Run-time values among the arguments, however deep in records, become its parameters. Calls
-    that agree on everything else share one copy of the code.
+    that agree on everything else share one copy of the code. On a GPU each has its own, inline,
+    since a call would serialise the tensor cores.
     """
 
     @wraps(generate)
     def generate_call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
+        if machine_is("nvptx64"):
+            generate(*args, **kwargs)
+            return
         passed = [context().address]
 
         def note(leaf: Any) -> object:

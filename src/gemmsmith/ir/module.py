@@ -116,3 +116,7 @@ def machine_is(family: str) -> bool:
 
 def machine_has(trait: str) -> bool:
     return trait in current().module.machine.traits
+
+
+def has_c_library() -> bool:
+    return not machine_is("nvptx64")

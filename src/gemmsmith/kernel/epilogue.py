@@ -12,7 +12,8 @@ from gemmsmith.kernel import operators
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.program import Instruction
 
-_EFFECTS = ("store", "accumulate")
+_LOOKUPS = ("gather", "scatter")
+_FOR_EACH_ELEMENT = ("store", "accumulate", *_LOOKUPS)
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,12 @@ class ColumnStates(Protocol):
     ) -> None: ...
 
 
+class Lookups(Protocol):
+    """Generates "gather" and "scatter", for a back end whose policy asks for them."""
+
+    def generate(self, step: Instruction, args: Sequence[Value], fragment: Fragment) -> Value: ...
+
+
 class Epilogue:
     """Generates a sweep for fragments of the row at which `matrices` start.
 
@@ -60,10 +67,12 @@ class Epilogue:
         instructions: Sequence[Instruction],
         matrices: Sequence[Operand] | Mapping[int, Operand],
         column_states: ColumnStates | None = None,
+        lookups: Lookups | None = None,
     ) -> None:
         self._instructions = instructions
         self._matrices = matrices
         self._column_states = column_states
+        self._lookups = lookups
         self._along_row: dict[int, Value] = {}
         for position, step in enumerate(instructions):
             if step.op == "load" and matrices[step.detail].has_uniform_rows:
@@ -71,7 +80,9 @@ class Epilogue:
             elif step.op == "constant":
                 self._along_row[position] = _constant(step)
             elif (
-                step.inputs and step.op not in _EFFECTS and self._along_row.keys() >= {*step.inputs}
+                step.inputs
+                and step.op not in _FOR_EACH_ELEMENT
+                and self._along_row.keys() >= {*step.inputs}
             ):
                 args = [self._along_row[i] for i in step.inputs]
                 self._along_row[position] = operators.generate(step, *args)
@@ -100,6 +111,9 @@ class Epilogue:
                 assert self._column_states is not None
                 kind, fields = step.detail
                 self._column_states.absorb(kind, fields, args[0].splat(lanes), fragment)
+            elif step.op in _LOOKUPS:
+                assert self._lookups is not None
+                values[position] = self._lookups.generate(step, args, fragment)
             else:
                 values[position] = operators.generate(step, *args)
 

@@ -21,6 +21,9 @@ class Instruction(NamedTuple):
     | "total"       | a position as for "load", how many slices to add, and their stride      |
     | "constant"    | the bits of its value                                                   |
     | "accumulate"  | a kind of reduction, and where its fields are among the `column_states` |
+    | "gather"      | a view, a stride and a length; it reads as many strides on as its input |
+    | "scatter"     | a view and a stride for values, and for indices; a view whose offsets   |
+    |               | are the elements' own indices; and how many values there are            |
     | anything else | element-wise, as in the graph                                           |
     """
 
@@ -43,7 +46,10 @@ class Sweep(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """Reduces `width` values of a row. `inputs` and `fields` are positions among the buffers."""
+    """Reduces `width` values of a row. `inputs` and `fields` are positions among the buffers.
+
+    With `targets`, positions among the views, it stores the fields there itself.
+    """
 
     kind: str
     width: int | None
@@ -51,6 +57,7 @@ class Reduction(NamedTuple):
     inputs: tuple[int, ...]
     fields: tuple[int, ...]
     block: int = 0
+    targets: tuple[int, ...] = ()
 
 
 class Buffer(NamedTuple):

@@ -33,9 +33,9 @@ class Top:
     size: Int
 
     def begin(self) -> None:
-        worst = _worst(self.values.format.carried, self.largest)
+        vacant = worst(self.values.format.carried, self.largest)
         with loop(self.size) as place:
-            self._put(place, _Entry(worst, ir.as_value(_VACANT)))
+            self._put(place, _Entry(vacant, ir.as_value(_VACANT)))
 
     def absorb(self, piece: Piece) -> None:
         wide = min(4 * piece.lanes, 64)
@@ -52,6 +52,14 @@ class Top:
                 entry = _Entry(piece.load(position), piece.columns.start + position)
                 with when(self._is_worse(self._get(0), entry)):
                     _replace_root(self, entry, self.size)
+
+    def worst(self) -> tuple[Value, Value, Value]:
+        """The root's value, its column, and whether it is vacant."""
+        root = self._get(0)
+        return root.value, root.column, root.column == _VACANT
+
+    def replace_worst(self, value: Value, column: Value) -> None:
+        _replace_root(self, _Entry(value, column), self.size)
 
     def end(self) -> None:
         """Sort the heap, best first."""
@@ -93,7 +101,7 @@ def _sorts_before(x: Value, y: Value) -> Value:
     return ~(x >= y) & (x == x)
 
 
-def _worst(type: Type, largest: bool) -> Value:
+def worst(type: Type, largest: bool) -> Value:
     if type.is_float:
         return ir.constant(-math.inf if largest else math.nan, type)
     lowest = -(2 ** (type.bits - 1)) if type.kind == "i" else 0

@@ -50,6 +50,7 @@ def _run_passes(
     roots = drop_operand_casts(roots)
     roots = split_precision(roots)
     roots = lower_convolutions(roots, stored)
+    roots = policy.lower_selections(roots, stored)
     packed = PackedInputs(stored)
     check_groups_along_k(roots, packed)
     roots = push_down_slices(roots, packed)

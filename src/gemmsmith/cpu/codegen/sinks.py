@@ -222,7 +222,7 @@ class _Row:
         return self.buffers[buffer].itemsize
 
     def _reduce(self, reduction: Reduction, begins: Value, ends: Value) -> None:
-        kind, width, size, inputs, fields, block = reduction
+        kind, width, size, inputs, fields, block, _ = reduction
         values, *indices = (self.buffers[buffer] for buffer in inputs)
         state = [self.buffers[buffer] for buffer in fields]
         columns = self.place.columns if width is None else Span(0, width)

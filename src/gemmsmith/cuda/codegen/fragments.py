@@ -62,6 +62,7 @@ class Fragments:
     offsets: range
     lanes: int
     room: Value | None  # how many columns exist from `left` on, unless all do
+    top: Value | None = None  # the first row, even if that does not exist
 
     @classmethod
     def of(cls, tile: WarpTile, corner: tuple[Int, Int], rows: Span, columns: Int) -> Fragments:
@@ -71,7 +72,7 @@ class Fragments:
         nearest = [ir.lesser(ir.greater(row, rows.start), rows.stop - 1) for row in own]
         has_row = [row == near for row, near in zip(own, nearest, strict=True)]
         room = ir.lesser(columns - left, _FAR).to(I32)
-        return cls(nearest, has_row, left, tile.column_offsets, tile.lanes, room)
+        return cls(nearest, has_row, left, tile.column_offsets, tile.lanes, room, top)
 
     def opaque_copy(self) -> Fragments:
         return self if self.room is None else replace(self, room=warps.opaque_copy(self.room))

@@ -65,13 +65,18 @@ def let_next_kernel_start(guard: Value) -> None:
 
 def shuffled(x: Value, mode: str, lane: Int) -> Value:
     """Another lane's `x`, by `shfl.sync` in the mode "idx", "up" or "bfly"."""
-    if x.type.bits == 64:
-        return ir.join([shuffled(x.view(U32)[i], mode, lane) for i in (0, 1)]).view(x.type)
+    if x.type.bits > 32:
+        words = [x.view(U32)[i] for i in range(x.type.bits // 32)]
+        return ir.join([shuffled(word, mode, lane) for word in words]).view(x.type)
     bits = x.view(x.type.unsigned)
     operands = f"$, $, $, {0 if mode == 'up' else WARP - 1}, -1"
     inputs = bits.to(U32), ir.as_value(lane).to(I32)
     (moved,) = gpu.instruction(f"shfl.sync.{mode}.b32", operands, [U32], *inputs)
     return moved.to(bits.type).view(x.type)
+
+
+def any_lane(holds: Value) -> Value:
+    return gpu.instruction("vote.sync.any.pred", "$, $, -1", [BOOL], holds)[0]
 
 
 def all_reduce(x: Value, merge: Callable[[Value, Value], Value], distances: Iterable[int]) -> Value:

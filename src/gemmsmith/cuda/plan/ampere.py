@@ -13,7 +13,10 @@ from gemmsmith.cuda.codegen.ampere.stages import StageLayout
 from gemmsmith.cuda.codegen.fragments import WarpTile
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan, stored_views
+from gemmsmith.cuda.plan.splits import Extents, Runs, with_lists_in_registers
 from gemmsmith.cuda.targets import Architecture
+from gemmsmith.graph.dtypes import carried
+from gemmsmith.graph.nodes import Node
 from gemmsmith.ir import map_leaves
 from gemmsmith.kernel.formats import Format
 from gemmsmith.kernel.parameters import Runtime
@@ -27,12 +30,34 @@ STAGES = 3
 _SMALL, _LARGE = BlockTile(WarpTile(32, 32), 2, 2), BlockTile(WarpTile(64, 32), 2, 4)
 _REDUCING = BlockTile(WarpTile(16, 64, lanes=8, across=8), down=2, across=2, repeats=4)
 
-# A warp's part of the tile is one split of every reduction, so no warp waits for another.
-WITH_PRODUCTS = _SMALL.warp.rows, _SMALL.warp.columns
-STREAMING = _REDUCING.warp.rows * _REDUCING.repeats, _REDUCING.warp.columns
+# A warp's part of the tile is one split of every reduction, so no warp waits for another. For a
+# longer split of the rows, it takes a run of tiles.
+_RUN_OF_PRODUCTS = BlockTile(_SMALL.warp, down=4, across=1, runs=True)
+_RUN_OF_ROWS = BlockTile(WarpTile(1, 1024, lanes=8, across=WARP), down=4, across=1, runs=True)
+_WHOLE_ROWS = [
+    BlockTile(WarpTile(4, 64, lanes=8, across=8), 4, 1),
+    *(BlockTile(WarpTile(WARP // x, 16 * x, lanes=8, across=x), 4, 1) for x in (8, 16, WARP)),
+    *(BlockTile(WarpTile(1, x, lanes=8, across=WARP), 4, 1) for x in (1024, 2048)),
+]
+_LIST_REGISTERS = 64
 
 _LONG_PROGRAM = 48
 """An element-wise kernel with more instructions is not unrolled, to keep its compile short."""
+
+
+def extents(seed: Node, is_uniform: bool) -> Extents:
+    """For a kernel that grows from this node. The device is taken to have 128 multiprocessors."""
+    if seed.op == "matmul" and not seed.detail.is_depthwise:
+        rows, columns = _SMALL.warp.rows, _SMALL.warp.columns
+        runs = Runs(_RUN_OF_PRODUCTS.rows, at_once=3 * 128, units=(2 * columns,))
+        return Extents(rows, columns, columns, columns, runs, prefers_runs=False)
+    rows, columns = _REDUCING.warp.rows * _REDUCING.repeats, _REDUCING.warp.columns
+    runs = Runs(1, at_once=32 * 128, units=(_RUN_OF_ROWS.columns,))
+    if is_uniform or seed.op in ("matmul", "total"):  # each of their elements takes much code
+        return Extents(rows, columns, columns, columns, runs, prefers_runs=False)
+    itemsize = max(carried(x.dtype).itemsize for x in seed.args[:1] or [seed])
+    longest = _WHOLE_ROWS[-2 if itemsize > 4 else -1].columns
+    return Extents(rows, columns, longest, _RUN_OF_ROWS.columns, runs, prefers_runs=True)
 
 
 def plan(
@@ -44,7 +69,9 @@ def plan(
     if atoms:
         tile = _for_products(problem, atoms, is_uniform)
     else:
-        tile = _REDUCING if problem.reduces else _for_streaming(problem, buffers, is_uniform)
+        reduces = problem.reduces
+        tile = _for_reducing(problem) if reduces else _for_streaming(problem, buffers, is_uniform)
+    problem = with_lists_in_registers(problem, tile.warp, _LIST_REGISTERS)
     unit = cut.unit if cut and cut.axis == "depth" else 0
 
     def loading(
@@ -69,8 +96,9 @@ def plan(
         for (a, b, depth), atom in zip(products, atoms, strict=True)
     )
     accesses = tuple(buffers.direct_access(x, problem, tile.warp.lanes) for x in problem.views)
-    grid = Grid.over(problem.shape, tile.rows, tile.columns)
-    general = replace(map_leaves(grid, Runtime), cell_rows=tile.rows, cell_columns=tile.columns)
+    width = Runtime(problem.splits.columns or 0) if tile.runs else tile.columns
+    grid = Grid.over(problem.shape, tile.rows, width)
+    general = replace(map_leaves(grid, Runtime), cell_rows=tile.rows, cell_columns=width)
     sized = problem.for_any_size()
     config = AmpereConfig(architecture, sized, general, tile, terms, STAGES, accesses)
     family = atoms[0].name if atoms else "reduction" if problem.reduces else "element-wise"
@@ -80,9 +108,23 @@ def plan(
 
 
 def _for_products(problem: Problem, atoms: Sequence[Atom], is_uniform: bool) -> BlockTile:
+    if problem.epilogue.reductions and problem.splits.columns not in (None, _SMALL.warp.columns):
+        return _RUN_OF_PRODUCTS
     is_large = min(problem.evened().shape[-2:]) > 64 and not is_uniform
     fits = len(atoms) == 1 and isinstance(atoms[0], TensorAtom) and not problem.reduces
     return _LARGE if is_large and fits else _SMALL
+
+
+def _for_reducing(problem: Problem) -> BlockTile:
+    """Many rows for each thread keep memory busy, but heavier work would spill."""
+    program, width = problem.epilogue, _REDUCING.warp.columns
+    is_light = (
+        all(len(x.fields) == 1 for x in program.reductions) and len(program.instructions) < 12
+    )
+    suits_many_rows = problem.columns <= width and (is_light or problem.column_states)
+    if problem.splits.columns is None and not suits_many_rows:
+        return next(tile for tile in _WHOLE_ROWS if tile.warp.columns >= problem.columns)
+    return _REDUCING if problem.splits.columns in (None, width) else _RUN_OF_ROWS
 
 
 def _for_streaming(problem: Problem, buffers: Buffers, is_uniform: bool) -> BlockTile:

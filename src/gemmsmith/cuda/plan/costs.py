@@ -16,7 +16,11 @@ from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.kernel.problem import Problem
 
 SPLIT_COLUMNS = 64
-"""The columns of a row that one partial state of a reduction covers."""
+"""A reduction takes so many of a row's columns at a time. Its splits are multiples of that."""
+
+STAGGERED_STEPS = 8
+"""Up to so many stages of K, the consumers of a run of tiles are staggered."""
+_WORKING_REGISTERS = 56
 
 _INSTRUCTIONS = {
     **dict.fromkeys(("accumulator", "constant"), 0),
@@ -82,6 +86,9 @@ class Workload(NamedTuple):
     is_split: bool = False  # or ragged: its tiles differ in their number of stages
     straddles: bool = False  # an operand's lines each lie across two lines of L2
     reduces_columns: bool = False
+    run_columns: int | None = None  # in a split of the rows' reductions
+    state_registers: int = 0  # for each slab
+    is_one_block: bool = False  # no cluster can share its rows
     periods: int = 0  # in a stage, if it promotes
     a_bytes: int = LINE_BYTES  # of each row in a stage
     b_bytes: int = LINE_BYTES
@@ -108,6 +115,8 @@ class Workload(NamedTuple):
             scattered=sum(view.column_stride != view.itemsize for view in matrices),
             holds_whole_rows=problem.splits.columns is None,
             reduces_columns=bool(problem.column_states),
+            run_columns=problem.splits.columns if problem.epilogue.reductions else None,
+            is_one_block=any(x.targets for x in problem.epilogue.reductions),
         )
 
     @property
@@ -130,7 +139,12 @@ def tilings(work: Workload, target: Target) -> Iterator[Tiling]:
         keeps_states = work.holds_whole_rows or work.reduces_columns
         if keeps_states and tiling.slabs * tiling.columns > WIDEST:  # it would spill
             continue
-        for cluster in [(1, -(-work.columns // columns))] if work.holds_whole_rows else CLUSTERS:
+        if work.run_columns and not _suits_runs(work, tiling._replace(columns=columns)):
+            continue
+        if work.holds_whole_rows and work.is_one_block and columns < work.columns:
+            continue
+        clusters = [x for x in CLUSTERS if x[1] == 1 or not work.run_columns]
+        for cluster in [(1, -(-work.columns // columns))] if work.holds_whole_rows else clusters:
             found = tiling._replace(columns=columns, cluster=cluster)
             if target.room_for(found.cluster_size):
                 yield found
@@ -145,19 +159,40 @@ def _has_room_to_promote(work: Workload, tiling: Tiling, columns: int) -> bool:
     return registers <= (192 if tiling.consumers < 3 else 120)
 
 
+def _suits_runs(work: Workload, tiling: Tiling) -> bool:
+    """Its tiles must fill a run, and leave room for the states. The narrowest always serve."""
+    length = min(work.run_columns or 0, work.columns)
+    if length < work.columns and length % tiling.columns:
+        return False
+    if tiling.is_pingpong and length > tiling.columns:  # the other consumer has other states
+        return False
+    taken = tiling.slabs * (work.planes * tiling.columns // 2 + work.state_registers)
+    taken += tiling.columns // 2 * bool(work.periods) + _WORKING_REGISTERS
+    return tiling.columns == SPLIT_COLUMNS or taken <= (240 if tiling.consumers < 3 else 160)
+
+
+def is_staggered(work: Workload, tiling: Tiling) -> bool:
+    is_short = sum(steps for _, steps in work.passes) <= STAGGERED_STEPS
+    return bool(work.run_columns) and tiling.sharing == 2 and is_short and not work.periods
+
+
 def seconds(work: Workload, tiling: Tiling, target: Target) -> float:
     (down, across), size = tiling.cluster, tiling.cluster_size
     tall = _tiles(work.rows, tiling.rows * down, work.ragged == "rows")
     wide = _tiles(work.columns, tiling.columns * across, work.ragged == "columns")
-    tiles = math.ceil(work.matrices * tall * wide)
-    waves = -(-tiles // target.room_for(size))
-    crowding = -(-tiles // waves) * size / target.room_for(1)
+    each = -(-min(work.run_columns or 1, work.columns) // tiling.columns)
+    runs = math.ceil(work.matrices * tall * (-(-wide // each) if each > 1 else wide))
+    waves = -(-runs // target.room_for(size))
+    crowding = -(-runs // waves) * size / target.room_for(1)
+    waves *= each
 
     multiplying = sum(steps * _stage(work, tiling, bs, crowding) for bs, steps in work.passes)
     multiplying += _CROWDED_BYTE * tiling.rows * tiling.columns * work.epilogue_bytes * crowding
     finishing = _epilogue(work, tiling)
     if tiling.is_pingpong:
         computing = max(waves * multiplying + finishing, -(-waves // 2) * (multiplying + finishing))
+    elif is_staggered(work, tiling):
+        computing = waves * max(multiplying, multiplying / 2 + finishing) + finishing
     else:
         computing = waves * (multiplying + finishing)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from gemmsmith.cuda.codegen.accessors import Access
+from gemmsmith.cuda.codegen.fragments import WarpTile
 from gemmsmith.cuda.codegen.hopper import wgmma
 from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
 from gemmsmith.cuda.codegen.hopper.config import (
@@ -23,7 +24,7 @@ from gemmsmith.cuda.codegen.hopper.config import (
     Tiling,
 )
 from gemmsmith.cuda.launches import SHARED_BYTES, TensorMap
-from gemmsmith.cuda.plan import atoms, costs
+from gemmsmith.cuda.plan import atoms, costs, splits
 from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, KernelPlan, stored_views
 from gemmsmith.cuda.plan.operands import lines_of, make_loadable, with_groups_as_batch
@@ -39,6 +40,9 @@ _ENOUGH_STAGES = 4
 _MOST_STAGED_VIEWS = 4
 _MOST_SUBTILES = 4
 _ALTERNATIVES_SHOWN = 3
+_WARP_TILE = WarpTile(WARP_ROWS, costs.SPLIT_COLUMNS)
+_LIST_REGISTERS = 128
+"""The most that the sorted lists of a top k may take, which hold 128 floats for each row."""
 
 _RESIDENT_BYTES = 16 << 20
 """An operand of this size stays in L2 while the other streams by."""
@@ -75,7 +79,8 @@ class Planner:
             problem, self._slice_depth = replace(problem, cut=None), cut.slice_depth
         elif problem.is_ragged:
             problem = with_groups_as_batch(problem)
-        problem = problem.with_unit_strides()
+        room = _LIST_REGISTERS // (4 if problem.splits.columns is None or atom.period else 1)
+        problem = splits.with_lists_in_registers(problem.with_unit_strides(), _WARP_TILE, room)
         self._problem, self.copies = make_loadable(problem, atom, target.architecture, buffers)
         self._orientations = [self._must_swap]
         if not (atom.codes or problem.reduces):
@@ -110,6 +115,7 @@ class Planner:
         problem, tiling = self._oriented(choice.is_transposed), choice.tiling
         maps: list[TensorMap] = []
         ragged = self._ragged(choice.is_transposed)
+        work = self._workload(problem, ragged)
         passes = tuple(self._passes(problem, tiling, ragged, maps))
         accesses = self._accesses(problem, tiling.subtile_columns, ragged)
         box = tiling.subtile_columns, WARP_ROWS
@@ -132,12 +138,14 @@ class Planner:
             *(self._target.architecture, problem.for_any_size(), tiling, passes, order, shared),
             accesses=accesses,
             mapped=tuple(mapped),
-            split_columns=problem.splits.columns if problem.reduces else None,
+            state_registers=work.state_registers,
+            is_staggered=costs.is_staggered(work, tiling),
             # Otherwise the next kernel's blocks would all crowd onto the idle multiprocessors.
             overlaps_next=Runtime(
                 4 * blocks > 3 * self._target.room_for(1) and not self._slice_depth
             ),
-            has_whole_tiles=self._holds_whole_rows and problem.columns % tiling.columns == 0,
+            has_whole_tiles=bool(problem.epilogue.reductions)
+            and problem.columns % tiling.columns == 0,
             is_transposed=choice.is_transposed,
         )
         sizes = blocks, tiling.threads, shared.nbytes, tiling.cluster_size
@@ -181,6 +189,8 @@ class Planner:
         work = Workload.of(problem, passes)._replace(
             unit=unit,
             is_split=bool(self._slice_depth or ragged),
+            state_registers=splits.state_registers(problem, _WARP_TILE)
+            * (not self._holds_whole_rows),
             straddles=any(x % LINE_BYTES for x in strides) and not self._holds_whole_rows,
             scale_columns=math.gcd(*blocks, bool(blocks) and ragged == "columns"),
             ragged=ragged,
@@ -283,7 +293,8 @@ class Planner:
 
     def _order(self, problem: Problem, tiling: Tiling, ragged: Ragged) -> TileOrder:
         """Along the rows if B stays in L2, and down the columns if A does."""
-        sizes = tiling.rows * tiling.cluster[0], tiling.columns * tiling.cluster[1]
+        run = problem.splits.columns if problem.epilogue.reductions else None
+        sizes = tiling.rows * tiling.cluster[0], run or tiling.columns * tiling.cluster[1]
         way = -1 if ragged == "columns" else 1
         (height, width), (rows, columns) = sizes[::way], problem.shape[-2:][::way]
         down, across = -(-rows // height), -(-columns // width)
@@ -306,4 +317,5 @@ class Planner:
             across=Runtime(across),
             slice_depth=Runtime(self._slice_depth) if self._slice_depth else None,
             ragged=ragged,
+            run_columns=Runtime(run) if run else None,
         )

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS
-from gemmsmith.cuda.plan import ampere, atoms, costs
+from gemmsmith.cuda.plan import ampere, atoms, costs, splits
 from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.scales import scale_results
+from gemmsmith.cuda.plan.splits import Extents, Runs
 from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.elementwise import combine, convert
@@ -20,19 +20,11 @@ from gemmsmith.kernel.operators import APPROXIMATE, UNBOUNDED
 from gemmsmith.kernel.problem import ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
 from gemmsmith.schedule.fusion.policy import FusionPolicy
+from gemmsmith.schedule.selections import lower_selections
 from gemmsmith.schedule.split_k import even_slices
 
 _SMALL_WEIGHT = 1 << 20
 """Up to this size of B, a few blocks that hold whole rows are faster than a second kernel."""
-
-
-class _Extents(NamedTuple):
-    """How much of a reduction a kernel covers. It finishes only those of rows that it holds."""
-
-    rows: int  # in each split of a reduction down the columns
-    columns: int  # in each split of a reduction along the rows
-    whole_row: int  # the longest row that it holds, so that work on every column can follow
-    reduced_row: int  # the longest row that is worth holding only to finish its reduction
 
 
 def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()) -> FusionPolicy:
@@ -62,17 +54,17 @@ def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()
         return FusionRules(
             reduces=match is None or _can_reduce(seeds, match),
             scans=False,
-            finishes_rows=columns <= _extents(seeds, match, target).whole_row,
+            finishes_rows=columns <= _extents(seeds, match, target, is_uniform).whole_row,
+            # The tiles of ragged groups start at any row, and so line up with no split.
+            reduces_columns=match is None or seeds[0].detail.cut != "rows",
+            keeps_several=False,
             adopts_groups=match is None,
         )
 
     def split_reductions(group: FusionGroup, _: bool) -> tuple[FusionGroup, ReductionSplits]:
-        extents = _extents(group.seeds, match := match_of(group.seeds), target)
-        if match and group.seeds[0].detail.cut == "rows" and group.column_reductions:
-            group = group.regrown(reduces=False)  # its tiles start wherever a group does
-        if group.reduced and group.domain[-1] > extents.reduced_row and not group.needs_whole_rows:
-            group = group.regrown(finishes_rows=False)
-        return group, ReductionSplits(extents.rows, None if group.reduced else extents.columns)
+        extents = _extents(group.seeds, match_of(group.seeds), target, is_uniform)
+        is_packed = any(x.op == "matmul" and _source(x.args[1]) in packed for x in group.seeds)
+        return splits.split_reductions(group, extents, is_packed)
 
     return FusionPolicy(
         rewrite=lambda roots: _approximate_narrow_results(scale_results(roots)),
@@ -81,6 +73,7 @@ def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()
         max_accumulator_bytes=16,  # a thread's accumulators then take at most 128 registers
         rules=rules,
         split_reductions=split_reductions,
+        lower_selections=lower_selections,
     )
 
 
@@ -97,18 +90,19 @@ def _can_reduce(seeds: Sequence[Node], match: atoms.Match) -> bool:
     return not (match.atom.period and (has_scales or match.atom.codes or len(seeds) > 1))
 
 
-def _extents(seeds: Sequence[Node], match: atoms.Match | None, target: Target) -> _Extents:
+def _extents(
+    seeds: Sequence[Node], match: atoms.Match | None, target: Target, is_uniform: bool
+) -> Extents:
     first = seeds[0]
     if match is None:
-        is_streaming = first.op != "matmul" or first.detail.is_depthwise
-        rows, columns = ampere.STREAMING if is_streaming else ampere.WITH_PRODUCTS
-        return _Extents(rows, columns, whole_row=columns, reduced_row=columns)
+        return ampere.extents(first, is_uniform)
     widest = costs.widest(len(seeds) + bool(match.atom.period))
     largest = max(size for size in range(1, LARGEST_CLUSTER + 1) if target.room_for(size))
     keeps_all_busy = first.size >= SLAB_ROWS * widest * target.room_for(1) // 4
     is_small = max(first.shape[-2:]) * first.args[0].shape[-1] <= _SMALL_WEIGHT
     longest = widest * largest if keeps_all_busy or is_small else 0
-    return _Extents(WARP_ROWS, costs.SPLIT_COLUMNS, whole_row=longest, reduced_row=widest)
+    runs = Runs(2 * SLAB_ROWS, target.room_for(1), units=(widest, costs.SPLIT_COLUMNS))
+    return Extents(WARP_ROWS, costs.SPLIT_COLUMNS, longest, widest, runs, True, True)
 
 
 @lru_cache(maxsize=1024)

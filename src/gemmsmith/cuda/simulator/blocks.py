@@ -45,7 +45,11 @@ class Program:
 def _together(statement: Statement) -> int:
     """How many threads must run it at once. 0 stands for the whole block."""
     match statement.opcode:
-        case ["shfl" | "ldmatrix" | "stmatrix" | "mma" | "elect", *_] | ["bar", "warp", *_]:
+        case ["shfl" | "vote" | "ldmatrix" | "stmatrix" | "mma" | "elect", *_] | [
+            "bar",
+            "warp",
+            *_,
+        ]:
             return 32
         case ["wgmma" | "setmaxnreg", *_]:
             return WARPGROUP
@@ -71,7 +75,7 @@ def _action(statement: Statement) -> _Action:
             return lambda block: getattr(block.barriers, name)(statement)
         case ["ld" | "st" | "cp" | "atom" | "cvta" as name, *_]:
             return lambda block: getattr(block.transfers, name)(statement)
-        case ["shfl" | "mma" | "elect" as name, *_]:
+        case ["shfl" | "vote" | "mma" | "elect" as name, *_]:
             return lambda block: getattr(collectives, name)(statement, block.registers)
         case ["ldmatrix" | "stmatrix" as name, *_]:
             return lambda block: getattr(collectives, name)(

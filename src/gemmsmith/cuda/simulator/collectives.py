@@ -21,6 +21,14 @@ def elect(statement: Statement, registers: Registers) -> None:
     registers.write(str(statement.operands[0]).partition("|")[2], registers.active % 32 == 0)
 
 
+def vote(statement: Statement, registers: Registers) -> None:
+    if statement.opcode[2:] != ["any", "pred"]:
+        raise SimulationError(f"the simulator does not know `{statement.text}`")
+    result, source, _ = statement.operands
+    votes = registers.read(source, np.bool_).reshape(-1, 32)
+    registers.write(result, votes.any(axis=1).repeat(32))
+
+
 def shfl(statement: Statement, registers: Registers) -> None:
     (result, source, lane, clamp, _), mode = statement.operands, statement.opcode[2]
     values, lanes = (registers.read(x, np.uint32).reshape(-1, 32) for x in (source, lane))

@@ -185,8 +185,7 @@ def _fmod(x: Value, y: Value) -> Value:
     rest = ir.fused_multiply_add(-quotient, divisor, dividend)
     result = ir.Variable(ir.copysign(select(rest < 0, rest + divisor, rest), x))
     ordinary = (quotient < 2.0 ** (22 if x.type.bits == 32 else 51)) & (divisor < math.inf)
-    with ir.rarely(ir.any_lane(~ordinary)):
-        result.value = x % y
+    ir.math.mend_fmod(result, x, y, ~ordinary)
     return result.value
 
 

@@ -9,6 +9,7 @@ from gemmsmith.ir.math import approximate
 from gemmsmith.ir.math.activations import gelu, gelu_tanh, sigmoid, silu, softplus
 from gemmsmith.ir.math.error_function import erf
 from gemmsmith.ir.math.exponential import exp, exp2, exp_nonpositive, expm1, precise_exp
+from gemmsmith.ir.math.huge import mend_fmod
 from gemmsmith.ir.math.hyperbolic import arccosh, arcsinh, arctanh, cosh, sinh, tanh
 from gemmsmith.ir.math.inverse_trigonometric import arccos, arcsin, arctan, arctan2
 from gemmsmith.ir.math.logarithm import log, log1p, log2, log10, logaddexp
@@ -40,6 +41,7 @@ __all__ = [
     "log2",
     "log10",
     "logaddexp",
+    "mend_fmod",
     "power",
     "precise_exp",
     "sigmoid",

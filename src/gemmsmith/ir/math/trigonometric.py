@@ -6,9 +6,11 @@ import math
 
 from gemmsmith.ir.control import Variable, rarely
 from gemmsmith.ir.lanes import any_lane
+from gemmsmith.ir.math import huge
 from gemmsmith.ir.math.coefficients import COS, HALF_PI, SIN
 from gemmsmith.ir.math.floats import exact_sum, nearest_whole
 from gemmsmith.ir.math.polynomials import polynomial
+from gemmsmith.ir.module import has_c_library
 from gemmsmith.ir.operations import absolute, call, multiply_add, select
 from gemmsmith.ir.types import F64
 from gemmsmith.ir.values import Value
@@ -47,7 +49,20 @@ def _reduce(x: Value) -> tuple[Value, Value, Value]:
         r, lost = exact_sum(r, n.value * -piece)
         tail = tail + lost
     head = (r + tail).to(x.type)
-    return n.biased.to(x.type.unsigned), head, (r - head.to(F64) + tail).to(x.type)
+    usual = n.biased.to(x.type.unsigned), head, (r - head.to(F64) + tail).to(x.type)
+    return usual if has_c_library() else _with_huge_reduced(x, usual)
+
+
+def _with_huge_reduced(x: Value, usual: tuple[Value, ...]) -> tuple[Value, Value, Value]:
+    n, r, tail = map(Variable, usual)
+    is_huge = (absolute(x) > _LIMIT) & (absolute(x) < math.inf)
+    with huge.each_lane(is_huge) as lane:
+        turns, high, low = huge.quarter_turns(lane.of(x).to(F64))
+        head = high.to(x.type)
+        lane.set(n, turns.to(n.type))
+        lane.set(r, head)
+        lane.set(tail, (high - head.to(F64) + low).to(x.type))
+    return n.value, r.value, tail.value
 
 
 def _reduced_sin_cos(x: Value) -> tuple[Value, Value, Value]:
@@ -67,6 +82,8 @@ def _turn(n: Value, sine: Value, cosine: Value) -> Value:
 
 def _mend_huge(name: str, x: Value, usual: Value) -> Value:
     """Ask the C library about angles past `_LIMIT`, which need up to a thousand bits of pi."""
+    if not has_c_library():
+        return usual
     result = Variable(usual)
     is_huge = absolute(x) > _LIMIT
     with rarely(any_lane(is_huge)):

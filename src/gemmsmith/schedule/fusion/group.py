@@ -24,6 +24,8 @@ class FusionRules:
     finishes_rows: bool = True  # otherwise it begins row reductions, and a later kernel ends them
     holds_whole_rows: bool = True  # so that work on every column can follow a row reduction
     adopts_groups: bool = True  # it can cut its rows into groups only for a `per_group`'s sake
+    reduces_columns: bool = True
+    keeps_several: bool = True  # values for a row; otherwise a selection goes straight to memory
 
 
 @dataclass
@@ -77,6 +79,10 @@ class FusionGroup:
         partial = self.partial.items()
         return [node for node, axes in partial if axes[node.detail.axis] != self.column_axis]
 
+    def stores_itself(self, reduction: Node) -> bool:
+        """Whether its state goes to memory without passing through the epilogue."""
+        return reduction.detail.kind in ("largest", "smallest") and not self.rules.keeps_several
+
     def width(self, node: Node) -> int:
         """How many values a member has in each row."""
         return self._width_along(node.shape, self.members[node])
@@ -116,7 +122,7 @@ class FusionGroup:
             self._try_scan(node)
             return
         axes = self._view_axes(node) if node.op in ("axes", "slice") else None
-        if node.op == "spread" and self._follows_reduction(node):
+        if node.op == "spread" and self._follows_reduction(node) and self.rules.keeps_several:
             along = self.members[node.args[0]]
             axes = along if along[node.detail.axis] == self.column_axis else None
         if node.is_elementwise:
@@ -145,16 +151,14 @@ class FusionGroup:
         kind, axis, *_ = node.detail
         is_wide = self._width_along(node.args[0].shape, source) == self.domain[-1]
         if source[axis] == self.column_axis:
-            if not self.rules.finishes_rows:
+            if not self.rules.finishes_rows or self.stores_itself(node):
                 self.partial[node] = source
             elif self.rules.holds_whole_rows or not (is_wide and self._follows_reduction(node)):
                 self.members[node] = axes_of(node.shape, source)
                 self.reduced.add(node)
         elif source[axis] == self.column_axis - 1 and is_wide and kind not in SELECTIONS:
-            blocks = {
-                other.detail.block for other in self.column_reductions
-            }  # each sets the splits
-            if blocks <= {node.detail.block}:
+            blocks = {other.detail.block for other in self.column_reductions}  # these set splits
+            if blocks <= {node.detail.block} and self.rules.reduces_columns:
                 self.partial[node] = source
 
     def _view_axes(self, view: Node) -> Axes | None:

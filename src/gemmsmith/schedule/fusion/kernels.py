@@ -196,7 +196,7 @@ class _Builder:
             if (key := (kind, axis, size, node.args)) in partials:  # another field of one state
                 continue
             length = splits.columns if along[axis] == group.column_axis else splits.rows
-            assert length is not None
+            length = length or node.args[0].shape[axis]
             count = -(-node.args[0].shape[axis] // length)
             shape = (*node.shape[:axis], count if block else count * size, *node.shape[axis + 1 :])
             fields = states.fields_of(node)
@@ -205,7 +205,8 @@ class _Builder:
             self._stored.update(zip(parts, layouts, strict=True))
             partials[key] = Partial(node, layouts)
             whole = parts if count == 1 or block else states.merge_splits(node, parts, length)
-            merged.update(zip(fields, whole, strict=True))
+            lowered = self._policy.lower_selections(whole, self._stored)
+            merged.update(zip(fields, lowered, strict=True))
         return list(partials.values()), merged
 
     def _allocate(self, shape: Shape, dtype: DType, contents: bytes | None = None) -> Layout:

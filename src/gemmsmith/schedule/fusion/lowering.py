@@ -20,6 +20,7 @@ from gemmsmith.kernel.views import View
 from gemmsmith.schedule.fusion import quantized
 from gemmsmith.schedule.fusion.group import FusionGroup, argument_axes, axes_of, is_inlined
 from gemmsmith.schedule.fusion.stages import Width, in_stages
+from gemmsmith.schedule.packed_inputs import require_plain
 
 _FAR = 1 << 12
 """Patches have no stride from row to row. This stands in, to show planners that it is not small."""
@@ -127,6 +128,9 @@ class _Lowering:
         for node in self._order(roots):
             if node.op in ("total", "repeat") and node not in self._stored:
                 self._place(node.args[0])
+            elif node.op in ("gather", "scatter") and node not in self._stored:
+                for source in node.args:
+                    self._place(source)
             elif self._is_decoded_on_load(node):
                 for source in quantized.sources(node):
                     self._place(source)
@@ -174,6 +178,8 @@ class _Lowering:
             self._views.append(self._over_domain(slices, (None, *axes)))
             detail = len(self._views) - 1, Runtime(slices.shape[0]), Runtime(slices.strides[0])
             return self._emit("total", node.dtype, detail=detail)
+        if node.op in ("gather", "scatter") and node not in self._stored:
+            return self._look_up(node, axes)
         if node.op == "repeat" and node not in self._stored and self._follows_groups(node, axes):
             values, axis = self._place(node.args[0]), node.detail
             self._views.append(self._by_group(values, axis, axes))
@@ -182,6 +188,27 @@ class _Lowering:
         else:
             self._views.append(self._locate(node, axes))
         return self._emit("load", node.dtype, detail=len(self._views) - 1)
+
+    def _look_up(self, node: Node, axes: Axes) -> int:
+        (values, indices), axis = node.args, node.detail
+        across = (*axes[:axis], None, *axes[axis + 1 :])
+
+        def view(layout: Layout, along: Axes) -> int:
+            self._views.append(self._over_domain(layout, axes_of(layout.shape, along)))
+            return len(self._views) - 1
+
+        def searched(array: Node) -> tuple[int, int]:
+            layout = require_plain(self._place(array))
+            return view(layout, across), Runtime(layout.strides[axis])
+
+        length = Runtime(values.shape[axis])
+        if node.op == "gather":
+            index = self._emit("load", indices.dtype, detail=view(self._place(indices), axes))
+            return self._emit("gather", node.dtype, index, detail=(*searched(values), length))
+        steps = tuple(int(other == axis) for other in range(node.ndim))
+        ruler = replace(self._place(indices), shape=node.shape, strides=steps, offset=0)
+        detail = searched(values), searched(indices), view(ruler, axes), length
+        return self._emit("scatter", node.dtype, detail=detail)
 
     def _follows_groups(self, repeat: Node, axes: Axes) -> bool:
         """Whether the kernel's rows are in the same ragged groups. Adopts them if it has none."""
@@ -230,15 +257,21 @@ class _Lowering:
     def _add_partial(self, partial: Partial) -> None:
         node, fields = partial
         along, sources = self._group.partial[node], self._sources(node)
+        if self._group.stores_itself(node):
+            targets = range(len(self._views), len(self._views) + len(fields))
+            self._views += [self._over_domain(layout, along) for layout in fields]
+            detail = node.detail.kind, (None,), Runtime(node.detail.size), 0, *targets
+            self._emit("reduce", node.args[0].dtype, self._position(*sources[0]), detail=detail)
+            return
         if along[node.detail.axis] == self._group.column_axis:
             for field, layout in zip(fields_of(node), fields, strict=True):
                 self._store([self._field(field, sources)], layout, along, node.detail.size)
             return
         first = len(self._column_states)
         self._column_states += [self._over_domain(layout, along) for layout in fields]
-        detail = node.detail.kind, tuple(range(first, len(self._column_states)))
+        states = node.detail.kind, tuple(range(first, len(self._column_states)))
         value = self._position(*sources[0])
-        self._widths[self._emit("accumulate", node.args[0].dtype, value, detail=detail)] = None
+        self._widths[self._emit("accumulate", node.args[0].dtype, value, detail=states)] = None
 
     def _store_all(self, outputs: Sequence[tuple[Node, Layout]]) -> None:
         """The two planes of an interleaved complex result go in one store."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from gemmsmith.graph.nodes import Node
@@ -38,3 +38,6 @@ class FusionPolicy:
 
     Also returns the group to compute, which it may have `regrown` under stricter rules.
     """
+
+    lower_selections: Callable[[Sequence[Node], Container[Node]], Sequence[Node]] = lambda x, _: x
+    """Given some nodes and what is in memory: the same, without reductions that kernels lack."""

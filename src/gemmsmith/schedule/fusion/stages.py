@@ -5,6 +5,7 @@ Besides those of a sweep, the flat list has these:
 | `op`     | `inputs`                  | `detail`                                          |
 |----------|---------------------------|---------------------------------------------------|
 | "reduce" | its values, and indices   | its kind, its inputs' widths, its size, its block |
+|          |                           | and any targets                                   |
 | "field"  | a "reduce"                | the field, and a start and a step within it       |
 
 A value's stage counts the reductions that it waits for. Each stage takes one sweep for each width.
@@ -59,13 +60,13 @@ class _Stager:
         return Program(tuple(along), later, tuple(self.buffers), tuple(self.windows))
 
     def _reduction(self, position: int, step: Instruction) -> Reduction:
-        kind, widths, size, block = step.detail
+        kind, widths, size, block, *targets = step.detail
         inputs = tuple(map(self._buffer_for, step.inputs, widths))
         self.fields[position] = tuple(
             self._new_buffer(Buffer(carried(dtype), size, kept=True))
             for dtype in field_dtypes(kind, step.dtype)
         )
-        return Reduction(kind, widths[0], size, inputs, self.fields[position], block)
+        return Reduction(kind, widths[0], size, inputs, self.fields[position], block, (*targets,))
 
     def _buffer_for(self, position: int, width: Width) -> int:
         step = self.flat[position]

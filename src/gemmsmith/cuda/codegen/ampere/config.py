@@ -17,12 +17,16 @@ from gemmsmith.kernel.work import Grid
 
 
 class BlockTile(NamedTuple):
-    """Its warps stand `down` by `across`. Each takes `repeats` tiles, one below the other."""
+    """Its warps stand `down` by `across`. Each takes `repeats` tiles, one below the other.
+
+    With `runs`, a block takes all the tiles of one split of its rows.
+    """
 
     warp: WarpTile
     down: int
     across: int
     repeats: int = 1
+    runs: bool = False
 
     @property
     def rows(self) -> int:

@@ -17,7 +17,8 @@ from gemmsmith.cuda.codegen.ampere.atoms import Accumulator, StagedTile
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, TermConfig
 from gemmsmith.cuda.codegen.ampere.loaders import TileLoader
 from gemmsmith.cuda.codegen.fragments import Fragments
-from gemmsmith.cuda.codegen.sinks import ColumnStates, Output, Sink, Source
+from gemmsmith.cuda.codegen.sinks import Sink, Source, begin_run
+from gemmsmith.cuda.codegen.states import ColumnStates, Output, RowStates, Split
 from gemmsmith.ir import F32, I32, I64, Int, Span, Type, Value, Variable, gpu, loop, when
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.work import Group, Item, group_bounds
@@ -29,14 +30,18 @@ def main_loop(config: AmpereConfig, words: Sequence[Value], cell: Value) -> None
     if config.architecture.overlaps_launches:
         warps.follow_previous_kernel()
     problem, tile, item = config.problem, config.tile, config.grid.item(cell)
-    output = Output(problem, config.accesses, tile.warp.columns, words, item.batch)
+    output = Output(problem, config.accesses, words, item.batch)
     shared = gpu.shared_memory() if config.terms else None
     row, column = _warp_corner(tile)
     top, left = item.rows.start + row.to(I64), item.columns.start + column.to(I64)
-    columns = ColumnStates(output, tile.warp)
-    with _groups(output, item) as group, loop(tile.repeats) as repeat:
-        corner = top + repeat * tile.warp.rows, left
-        fragments = Fragments.of(tile.warp, corner, group.rows, problem.columns)
+    split = Split(top // (tile.warp.rows * tile.repeats), top)
+    columns = ColumnStates(output, tile.warp, split, left, is_carried=True)
+    with (
+        _groups(output, item) as group,
+        loop(tile.repeats) as repeat,
+        _run(tile, output, item, group, (top + repeat * tile.warp.rows, left)) as current,
+    ):
+        item, fragments, run = current
         planes = []
         for i, (a, b, depth) in enumerate(_operands(output, group)):
             if shared is None:
@@ -49,8 +54,30 @@ def main_loop(config: AmpereConfig, words: Sequence[Value], cell: Value) -> None
             )
             planes.append(_from_registers(_multiply(config, config.terms[i], tile_loaders, shared)))
         spare_registers = 8 if config.terms else 64
-        Sink(output, tile.warp, fragments, columns, spare_registers, group.number).take(planes)
-    columns.store(top // (tile.warp.rows * tile.repeats), top < problem.rows, left)
+        sink = Sink(output, tile.warp, fragments, columns, spare_registers, group.number, run=run)
+        sink.take(planes)
+    columns.store()
+
+
+@contextmanager
+def _run(
+    tile: BlockTile, output: Output, item: Item, group: Group, corner: tuple[Value, Value]
+) -> Iterator[tuple[Item, Fragments, RowStates | None]]:
+    """Run the body for each tile of a warp's split of the rows, and then finish the split."""
+    problem, (top, left) = output.problem, corner
+    fragments = Fragments.of(tile.warp, corner, group.rows, problem.columns)
+    if problem.splits.columns is None or not problem.epilogue.reductions:
+        yield item, fragments, None
+        return
+    split = Split(left // (problem.splits.columns if tile.runs else tile.warp.columns), left)
+    run = begin_run(output, tile.warp, fragments, split, is_long=tile.runs)
+    if tile.runs:
+        with ir.blocks(item.columns, tile.columns) as columns:
+            own = Fragments.of(tile.warp, (top, columns.start), group.rows, problem.columns)
+            yield item._replace(columns=columns), own, run
+    else:
+        yield item, fragments, run
+    Sink(output, tile.warp, fragments, None, 0, group.number, run=run).finish_run()
 
 
 @contextmanager

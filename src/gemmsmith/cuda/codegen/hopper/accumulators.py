@@ -16,6 +16,9 @@ from gemmsmith.ir import F32, Value, Variable
 class Accumulator:
     """The tensor cores add all of K into these. `top` is the warpgroup's first row in the tile."""
 
+    under_way: Callable[[Value], None] | None = None
+    """Is given a guard, which holds once: when two stages have been issued, or the only one."""
+
     def __init__(self, product: Pass, slabs: int, top: Value) -> None:
         self._product, self._top = product, top
         self._slabs = [wgmma.new_slab(product) for _ in range(slabs)]
@@ -30,8 +33,12 @@ class Accumulator:
         a, b = self._top * self._product.a.row_bytes, self._product.a.nbytes
         with pipeline.filled_stage() as stage:
             self._multiply(stage + a, stage + b, adds=False)
-        with ir.loop(1, steps()), pipeline.filled_stage() as stage:
+        if self.under_way:
+            self.under_way(steps() <= 1)
+        with ir.loop(1, steps()) as step, pipeline.filled_stage() as stage:
             self._multiply(stage + a, stage + b, adds=True)
+            if self.under_way:
+                self.under_way(step == 1)
             wgmma.wait(self._slabs, pending=1)
             pipeline.release_previous()
         issued()

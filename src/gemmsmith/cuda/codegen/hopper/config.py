@@ -190,6 +190,8 @@ class TileOrder(NamedTuple):
 
     Along a `ragged` axis, the problem's cut gives groups, and the first batch axis counts those. If
     that is the rows or the columns, each group has tiles of its own, and "down" runs along it.
+
+    With `run_columns`, each "tile" here is a run of tiles along the rows, of that width in all.
     """
 
     tiles: int
@@ -202,6 +204,7 @@ class TileOrder(NamedTuple):
     across: int
     slice_depth: int | None
     ragged: Literal["rows", "columns", "depth"] | None = None
+    run_columns: int | None = None
 
 
 class SharedStorage(NamedTuple):
@@ -266,9 +269,10 @@ class HopperConfig:
     shared: SharedStorage
     accesses: tuple[Access, ...]
     mapped: tuple[Mapped | None, ...]
-    split_columns: int | None
+    state_registers: int  # what each slab's reductions carry through a run of tiles
+    is_staggered: bool  # consumers that share a tile start it in turn
     overlaps_next: int  # whether the next kernel may start while this one ends
-    has_whole_tiles: bool  # along the rows; known only if the kernel holds them whole
+    has_whole_tiles: bool  # along the rows; known only if the kernel reduces them
     is_transposed: bool  # the problem is B'A' in place of AB
 
     @property

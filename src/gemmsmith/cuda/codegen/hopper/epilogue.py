@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,8 @@ from gemmsmith.cuda.codegen.hopper.config import MESSAGE_BYTES, SLAB_ROWS, WARP_
 from gemmsmith.cuda.codegen.hopper.exchange import Mailboxes
 from gemmsmith.cuda.codegen.hopper.scheduler import Tile
 from gemmsmith.cuda.codegen.hopper.subtiles import Loads, StoreRing, Stores, Subtiles
-from gemmsmith.cuda.codegen.sinks import ColumnStates, Output, Sink, Source
+from gemmsmith.cuda.codegen.sinks import Sink, Source, begin_run
+from gemmsmith.cuda.codegen.states import ColumnStates, Output, RowStates, Split
 from gemmsmith.ir import I64, Span, Value
 
 _EPILOGUE_REGISTERS = 48
@@ -45,6 +47,34 @@ class WarpMemory:
         return Subtiles(address, plan.input_subtiles, self._tiling), self._barriers[first]
 
 
+@contextmanager
+def run_states(
+    config: HopperConfig, words: Sequence[Value], first: Tile, top: Value
+) -> Iterator[list[RowStates]]:
+    """Each slab's states, if a run of tiles starts with this one. They are finished afterwards."""
+    if config.order.run_columns is None:
+        yield []
+        return
+    assert first.run is not None
+    output, split = _output(config, words, first), Split(first.run.to(I64), first.column.to(I64))
+    tile, slabs = WarpTile(WARP_ROWS, config.tiling.columns), range(config.tiling.slabs)
+    starts = [_fragments(config, first, top + slab * SLAB_ROWS) for slab in slabs]
+    states = [begin_run(output, tile, fragments, split, is_long=True) for fragments in starts]
+    yield states
+    for own in states:
+        Sink(output, tile, own.fragments, None, 0, run=own).finish_run()
+
+
+def _output(config: HopperConfig, words: Sequence[Value], tile: Tile) -> Output:
+    return Output(config.problem, config.accesses, words, [x.to(I64) for x in tile.batch])
+
+
+def _fragments(config: HopperConfig, tile: Tile, top: Value) -> Fragments:
+    own, (rows, columns) = WarpTile(WARP_ROWS, config.tiling.columns), tile.bounds(config)
+    fragments = Fragments.of(own, (top.to(I64), tile.column.to(I64)), Span(0, rows), columns)
+    return replace(fragments, room=None) if config.has_whole_tiles else fragments
+
+
 class TileEpilogue:
     """For a warp whose rows start at `top`. Make it before the main loop: its loads start here."""
 
@@ -56,11 +86,11 @@ class TileEpilogue:
         memory: WarpMemory,
         tile: Tile,
         top: Value,
+        runs: Sequence[RowStates],
     ) -> None:
         self._config, self._memory, self._top, self._left = config, memory, top, tile.column
-        batch, problem = [x.to(I64) for x in tile.batch], config.problem
-        self._output = Output(problem, config.accesses, config.split_columns, words, batch)
-        self._bounds = tile.bounds(config)
+        problem, self._output, self._runs = config.problem, _output(config, words, tile), runs
+        self._tile, self._bounds = tile, tile.bounds(config)
         self._ring = StoreRing(memory.for_outputs())
         self._planes = [x and tma.Plane.of(x, maps, tile) for x in config.mapped]
         self._loads: dict[int, Loads] = {}
@@ -77,17 +107,12 @@ class TileEpilogue:
     def take(self, planes: Callable[[int], Sequence[Source]]) -> None:
         """`planes` gives the accumulators of a slab."""
         for slab in range(self._config.tiling.slabs):
-            sink, top = self._sink(slab) if slab else self._first, self._top + slab * SLAB_ROWS
-            sink.take(planes(slab))
-            exists = top.to(I64) < self._config.problem.rows
-            sink.columns.store((top // WARP_ROWS).to(I64), exists, self._left.to(I64))
+            (self._sink(slab) if slab else self._first).take(planes(slab))
 
     def _sink(self, slab: int) -> Sink:
         config, output, top = self._config, self._output, self._top + slab * SLAB_ROWS
-        tile, corner = WarpTile(WARP_ROWS, config.tiling.columns), (top.to(I64), self._left.to(I64))
-        fragments = Fragments.of(tile, corner, Span(0, self._bounds[0]), self._bounds[1])
-        if config.has_whole_tiles:
-            fragments = replace(fragments, room=None)
+        tile = WarpTile(WARP_ROWS, config.tiling.columns)
+        fragments = _fragments(config, self._tile, top)
         fragments = fragments.opaque_copy() if slab else fragments
         staged = {
             number: self._loads.get(number) or self._stores(number, top)
@@ -95,13 +120,15 @@ class TileEpilogue:
             if access in ("TMA", "shared memory")
         }
         exchange = self._memory.mailboxes.exchange if self._memory.mailboxes else None
-        columns = ColumnStates(output, tile)
+        split = Split((top // WARP_ROWS).to(I64), top.to(I64))
+        columns = ColumnStates(output, tile, split, self._left.to(I64), is_carried=False)
         tiling = config.tiling
         taken = (
             tiling.slabs * tiling.columns * config.problem.accumulators // 2 + _EPILOGUE_REGISTERS
         )
-        spare = max((config.registers[1] - taken) // 2, 8)
-        return Sink(output, tile, fragments, columns, spare, 0, staged, exchange)
+        spare = max((config.registers[1] - taken - tiling.slabs * config.state_registers) // 2, 8)
+        run = self._runs[slab] if self._runs else None
+        return Sink(output, tile, fragments, columns, spare, 0, staged, exchange, run)
 
     def _stores(self, number: int, top: Value) -> Accessor:
         output, ring = self._output, self._ring

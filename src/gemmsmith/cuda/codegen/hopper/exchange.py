@@ -8,7 +8,7 @@ from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier, in_block
 from gemmsmith.cuda.codegen.hopper.config import MESSAGE_BYTES
-from gemmsmith.cuda.codegen.sinks import Merge
+from gemmsmith.cuda.codegen.reducers import Merge
 from gemmsmith.ir import I32, U64, AlignedPointer, Value, Variable, gpu
 
 _SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b64"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial, reduce
 
 from gemmsmith import ir
@@ -19,12 +20,13 @@ from gemmsmith.cuda.codegen.hopper.config import (
     WARP_ROWS,
     HopperConfig,
 )
-from gemmsmith.cuda.codegen.hopper.epilogue import TileEpilogue, WarpMemory
+from gemmsmith.cuda.codegen.hopper.epilogue import TileEpilogue, WarpMemory, run_states
 from gemmsmith.cuda.codegen.hopper.loads import TileLoad
 from gemmsmith.cuda.codegen.hopper.pipeline import Pipeline
 from gemmsmith.cuda.codegen.hopper.scales import TileScales
 from gemmsmith.cuda.codegen.hopper.scheduler import Scheduler, Tile
 from gemmsmith.cuda.codegen.sinks import Source
+from gemmsmith.cuda.codegen.states import RowStates
 from gemmsmith.ir import I32, Value, gpu
 
 
@@ -34,7 +36,7 @@ def main_loop(config: HopperConfig, maps: Sequence[Value], words: Sequence[Value
         for map in maps:
             tma.prefetch_map(map)
     pipeline = Pipeline(shared, config.shared, config.tiling)
-    pipeline.initialise()
+    pipeline.initialise(config.tiling.is_pingpong or config.is_staggered)
     warps.follow_previous_kernel()
     registers = config.tiling.consumers > 1 and config.registers  # else all have plenty
     # In this order ptxas puts the producer first, so the first load waits for no distant code.
@@ -59,7 +61,8 @@ def _produce(
     (down, across), (row, column) = config.tiling.cluster, scheduler.place
     same_row = sum(1 << i * down for i in range(across)) << row
     same_column = ((1 << down) - 1) << column * down
-    with scheduler.tiles() as tile:
+    round = ir.Variable(ir.constant(0, I32))
+    with scheduler.tiles() as first, scheduler.run_from(first, round) as tile:
         for product in config.passes:
             loads = [TileLoad(product.a, maps, tile, tile.row, column, same_row)]
             loads += [TileLoad(b, maps, tile, tile.column, row, same_column) for b in product.bs]
@@ -77,25 +80,34 @@ def _consume(
     pipeline: Pipeline,
     scheduler: Scheduler,
     warp: Value,
-    begin_epilogue: Callable[[Tile, Value], TileEpilogue],
+    begin_epilogue: Callable[[Tile, Value, Sequence[RowStates]], TileEpilogue],
 ) -> None:
+    """Staggered consumers stay two stages apart, so one's epilogue meets the other's products."""
     tiling, consumer = config.tiling, warp >> 2
     takes_turns = tiling.is_pingpong
     top = ir.constant(0, I32) if takes_turns else consumer * (tiling.slabs * SLAB_ROWS)
     steps = ir.as_value(sum(product.steps for product in config.passes)).to(I32)
     if takes_turns:
         pipeline.skip(consumer * steps)
-    with scheduler.tiles(consumer, 2) if takes_turns else scheduler.tiles() as tile:
-        first_row = tile.row + top + (warp & 3) * WARP_ROWS
-        epilogue = begin_epilogue(tile, first_row)
+    round = ir.Variable(ir.constant(0, I32))
+    with (
+        scheduler.tiles(consumer, 2) if takes_turns else scheduler.tiles() as first,
+        ExitStack() as run,
+    ):
+        first_row = first.row + top + (warp & 3) * WARP_ROWS
+        states = run.enter_context(run_states(config, words, first, first_row))
+        tile = run.enter_context(scheduler.run_from(first, round))
+        epilogue = begin_epilogue(tile, first_row, states)
         accumulators = [
             PromotedAccumulator(x, tiling.slabs, top, TileScales(config, x, words, tile, first_row))
             if x.atom.period
             else Accumulator(x, tiling.slabs, top)
             for x in config.passes
         ]
-        if takes_turns:
+        if takes_turns or config.is_staggered:
             pipeline.wait_for_turn(consumer, tile.round)
+        if config.is_staggered:
+            accumulators[0].under_way = partial(pipeline.pass_turn, consumer)
         for product, accumulator in zip(config.passes, accumulators, strict=True):
             is_last = takes_turns and accumulator is accumulators[-1]
             issued = partial(pipeline.pass_turn, consumer) if is_last else lambda: None

@@ -34,7 +34,7 @@ class Pipeline:
         self._empty, self._turns = self._full[plan.stages], self._full[2 * plan.stages]
         self._index, self._phase, self._previous = (Variable(ir.constant(0, I32)) for _ in range(3))
 
-    def initialise(self) -> None:
+    def initialise(self, takes_turns: bool) -> None:
         """Initialise the block's barriers, and then wait for the whole cluster.
 
         The producer's first warp takes the pipeline's, and each of the consumers' takes its own.
@@ -44,7 +44,7 @@ class Pipeline:
             for number in range(plan.stages):
                 self._full[number].initialise(1)
                 self._empty[number].initialise(_WARPS * tiling.sharing * tiling.cluster_size)
-            for number in range(2 * tiling.is_pingpong):
+            for number in range(2 * takes_turns):
                 self._turns[number].initialise(_WARPS)
         if plan.warp_barriers:
             own = self._full[plan.pipeline_barriers + (warp - _WARPS) * plan.warp_barriers]
@@ -100,8 +100,9 @@ class Pipeline:
         """Consumers that take tiles in turn have the tensor cores one at a time."""
         self._turns[consumer].wait((round ^ consumer ^ 1) & 1)
 
-    def pass_turn(self, consumer: Value) -> None:
-        self._turns[consumer ^ 1].arrive(warps.lane_number() == 0)
+    def pass_turn(self, consumer: Value, guard: Value | None = None) -> None:
+        is_first = warps.lane_number() == 0
+        self._turns[consumer ^ 1].arrive(is_first if guard is None else is_first & guard)
 
     @property
     def _stage(self) -> Stage:

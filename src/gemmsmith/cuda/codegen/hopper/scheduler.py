@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     """Its matrix, its first row, column and step of K, and how many this thread has had before.
 
     In a ragged group, `stop` is where that ends. A tile that `is_padding` lies past the last group,
-    or has none of K, so its product is zero.
+    or has none of K, so its product is zero. Along the rows, it is in the `run` of this number.
     """
 
     batch: list[Value]
@@ -28,6 +28,7 @@ class Tile(NamedTuple):
     most_depth: Int | None = None  # of its slice or its group, if K is cut
     stop: Value | None = None
     is_padding: Value | None = None
+    run: Value | None = None
 
     def steps(self, product: Pass) -> Value:
         steps, bits = ir.as_value(product.steps).to(I32), product.atom.depth.bit_length() - 1
@@ -73,6 +74,20 @@ class Scheduler:
             number.value += every * self._clusters
             round.value += 1
 
+    @contextmanager
+    def run_from(self, first: Tile, round: Variable) -> Iterator[Tile]:
+        """Run the body for each tile of the run that `tiles` gave. `round` counts them all."""
+        if self._config.order.run_columns is None:
+            yield first
+            return
+        left = ir.as_value(self._config.problem.columns).to(I32) - first.column
+        stop, column = first.column + ir.lesser(left, _width(self._config)), Variable(first.column)
+        with ir.repeat() as leave_if:
+            yield first._replace(column=column.value, round=round.value)
+            round.value += 1
+            column.value += self._config.tiling.columns
+            leave_if(column.value >= stop)
+
     def _tile(self, number: Value, round: Value) -> Tile:
         """Within a band, tiles run down first, so that those in flight share operands in L2.
 
@@ -90,15 +105,16 @@ class Scheduler:
         column = ir.select(band & 1 == 0, column, _unsigned(order.across) - 1 - column)
         row = band * _unsigned(order.height.value) + row
         row = (row.view(I32) * tiling.cluster[0] + self.place[0]) * tiling.rows
-        column = (column.view(I32) * tiling.cluster[1] + self.place[1]) * tiling.columns
+        run = column.view(I32) * tiling.cluster[1] + self.place[1]
+        column = run * _width(self._config)
         if order.ragged == "depth":
             group, depth = batch[0].view(I32), self._config.problem.depth
             before = _end(self._config, self._words, ir.greater(group - 1, 0), 0, depth)
             start = ir.select(group == 0, 0, before)
             stop = _end(self._config, self._words, group, start, depth)
-            return Tile(batch, row, column, start, round, stop - start, stop, start == stop)
+            return Tile(batch, row, column, start, round, stop - start, stop, start == stop, run)
         k = _unsigned(0) if order.slice_depth is None else batch[0] * _unsigned(order.slice_depth)
-        return Tile(batch, row, column, k.view(I32), round, order.slice_depth)
+        return Tile(batch, row, column, k.view(I32), round, order.slice_depth, run=run)
 
 
 class _Groups:
@@ -111,8 +127,9 @@ class _Groups:
         assert config.problem.cut is not None
         self._config, self._words = config, words
         self._axis = axis = int(config.order.ragged == "columns")
-        self._sizes = config.tiling.rows, config.tiling.columns
-        self._height = self._sizes[axis] * config.tiling.cluster[axis]
+        self._height = (config.tiling.rows, config.tiling.columns)[axis] * config.tiling.cluster[
+            axis
+        ]
         self._count = ir.as_value(config.problem.cut.groups).to(I32)
         self._number = Variable(ir.constant(-1, I32))
         self._start, self._stop = (Variable(ir.constant(0, I32)) for _ in range(2))
@@ -137,14 +154,15 @@ class _Groups:
         top = band * _unsigned(order.height.value)
         height = ir.lesser(self._down - top, _unsigned(order.height.value))
         steps = [top + number % height, number // height][:: 1 - 2 * axis]
+        sizes = self._config.tiling.rows, _width(self._config)
         corner = [
             (step.view(I32) * blocks + own) * size
-            for step, blocks, own, size in zip(steps, cluster, place, self._sizes, strict=True)
+            for step, blocks, own, size in zip(steps, cluster, place, sizes, strict=True)
         ]
         corner[axis] += self._start.value
-        zero, stop = ir.constant(0, I32), self._stop.value
+        zero, stop, run = ir.constant(0, I32), self._stop.value, steps[1].view(I32)
         return Tile(
-            [self._nearest], corner[0], corner[1], zero, round, None, stop, self._is_padding
+            [self._nearest], corner[0], corner[1], zero, round, None, stop, self._is_padding, run
         )
 
     @property
@@ -160,6 +178,12 @@ class _Groups:
         return (
             _unsigned(self._stop.value - self._start.value) + (self._height - 1)
         ) // self._height
+
+
+def _width(config: HopperConfig) -> Int:
+    """Of a run, or else of a tile."""
+    run = config.order.run_columns
+    return config.tiling.columns if run is None else ir.as_value(run).to(I32)
 
 
 def buffer(words: Sequence[Value], number: Int) -> Pointer:

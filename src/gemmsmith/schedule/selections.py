@@ -1,0 +1,104 @@
+"""Pass: for kernels that hold rows in registers, which no index can choose among.
+
+They have no reductions that keep several values for a row, but for the top k. So those become
+lookups in memory, and plain reductions of reshaped arrays. Checks, for which the host would have
+to wait, give way to bounds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from functools import cache
+
+import numpy as np
+
+from gemmsmith.graph import states, views
+from gemmsmith.graph.checks import InBounds
+from gemmsmith.graph.dtypes import INT64
+from gemmsmith.graph.elementwise import apply, clip, convert
+from gemmsmith.graph.nodes import Node, in_order, node, with_args
+from gemmsmith.schedule.fusion.choice import fusable_into
+
+_SHORT_ROW = 512
+"""To search a row of this length for one index costs less than the launch that it may save."""
+
+
+def lower_selections(roots: Sequence[Node], stored: Container[Node]) -> list[Node]:
+    new: dict[Node, Node] = {}
+    for old in in_order(roots, stop=stored.__contains__):
+        is_done = old in stored
+        new[old] = (
+            old if is_done else _lowered(with_args(old, map(new.__getitem__, old.args)), stored)
+        )
+    return [new[root] for root in roots]
+
+
+def _lowered(x: Node, stored: Container[Node]) -> Node:
+    if x.op == "checked":
+        return _within(x.args[0], x.detail) if isinstance(x.detail, InBounds) else x.args[0]
+    if x.op != "reduce":
+        return x
+    kind, axis, size, _, block = x.detail
+    if block:
+        return _by_blocks(x, kind, axis, block)
+    if kind == "scatter" or (kind == "take" and not (size == 1 and _is_searched(x, stored))):
+        return node("scatter" if kind == "scatter" else "gather", x.args, x.shape, x.dtype, axis)
+    return x
+
+
+def _within(indices: Node, bounds: InBounds) -> Node:
+    low = -bounds.length if bounds.wraps else 0
+    return convert(clip(convert(indices, INT64), low, bounds.length - 1), indices.dtype)
+
+
+def _is_searched(take: Node, stored: Container[Node]) -> bool:
+    """Whether to compare its index with every column. That spares a product being stored."""
+    values = take.args[0]
+    is_short = values.shape[take.detail.axis] <= _SHORT_ROW
+    return is_short or any(x.op == "matmul" for x in fusable_into(values, stored))
+
+
+def _by_blocks(x: Node, kind: str, axis: int, block: int) -> Node:
+    """The whole blocks, and then any short one."""
+    (values,) = x.args
+    count, rest = divmod(values.shape[axis], block)
+    pieces: dict[int, Node] = {}
+    if count and kind == "pairs":
+        low, high = (_along(values, axis, slice(i, 2 * count, 2)) for i in (0, 1))
+        pieces[0] = apply(np.bitwise_or, _low_half(low), apply(np.left_shift, high, 4))
+    elif count:
+        folded = _folded(values, axis, block)
+        pieces[0] = views.squeeze(states.reduce(kind, folded, axis + 1)[0], axis + 1)
+    if rest:
+        last = _along(values, axis, slice(-rest, None))
+        pieces[count] = _low_half(last) if kind == "pairs" else states.reduce(kind, last, axis)[0]
+    if len(pieces) == 1:
+        return pieces[0]
+    places = (tuple((start * (i == axis), 1) for i in range(x.ndim)) for start in pieces)
+    return node("assemble", pieces.values(), x.shape, x.dtype, tuple(places))
+
+
+def _low_half(codes: Node) -> Node:
+    return apply(np.bitwise_and, codes, 15)
+
+
+def _along(x: Node, axis: int, part: slice) -> Node:
+    return views.index(x, (*[slice(None)] * axis, part))
+
+
+def _folded(x: Node, axis: int, block: int) -> Node:
+    """The whole blocks of an axis. Element-wise work follows the reshape, and is never stored."""
+    from_end, length = x.ndim - axis, x.shape[axis]
+
+    @cache
+    def fold(y: Node) -> Node:
+        if (at := y.ndim - from_end) < 0:
+            return y
+        if y.shape[at] == 1:
+            return views.expand_dims(y, at)
+        shape = (*y.shape[:at], length // block, block, *y.shape[at + 1 :])
+        if y.is_elementwise:
+            return node(y.op, map(fold, y.args), shape, y.dtype, y.detail)
+        return views.reshape(_along(y, at, slice(length - length % block)), shape)
+
+    return fold(x)

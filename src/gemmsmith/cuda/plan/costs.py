@@ -154,8 +154,10 @@ def _has_room_to_promote(work: Workload, tiling: Tiling, columns: int) -> bool:
     registers = (work.planes * tiling.slabs + 1) * columns // 2
     if work.scale_columns % columns:  # each column has this stage's scale, the next, and an address
         registers += 5 * columns // 4
+    elif work.scale_columns:
+        registers += 8 * tiling.slabs
     if work.b_bytes > LINE_BYTES:
-        registers += (_DECODING_REGISTERS + 4 * work.periods) * tiling.slabs
+        registers += (_DECODING_REGISTERS + 12 * work.periods) * tiling.slabs
     return registers <= (192 if tiling.consumers < 3 else 120)
 
 

@@ -37,6 +37,9 @@ class Decoder:
         self._start = stage + row * self._line
         self._swizzle = (row * self._line >> 7 & (self._line // 16 - 1)) << 4
         self._chunk = cache(self._load)
+        lane = self._lane.view(U32)
+        # ptxas would load a constant that it knows into a new register for every use.
+        self._mask = cache(lambda bits: warps.opaque_copy(lane + bits * _BOTH) - lane)
         self._constants: dict[tuple[int, float], Value] = {}
 
     def fragment(self, slab: int, k: int, scales: TileScales) -> list[Value]:
@@ -62,21 +65,24 @@ class Decoder:
 
     def _decoded(self, pair: Value, zero: Value | None, scale: Value | None) -> Value:
         codes, (bits, unit) = self._codes, _WHOLE_NUMBERS[self._half]
-        mask = ((1 << codes.bits) - 1) * _BOTH
         if codes.whole and len(codes.whole) <= unit:
             offset = -codes.whole.start  # flipping the sign bit adds this
-            shifted = pair & mask ^ (bits | offset) * _BOTH
+            shifted = pair & self._mask((1 << codes.bits) - 1) ^ (bits | offset) * _BOTH
             return self._paired("sub", shifted, self._constant(zero, unit + offset))
+        if codes.whole:  # bfloat16 has room for only seven bits, so the top one goes apart
+            offset = 0x80 + codes.whole.start  # flipping the top bit takes this away
+            low = pair & self._mask(0x7F) | bits * _BOTH
+            values = self._paired("sub", low, pair & self._mask(0x80) ^ (bits | offset) * _BOTH)
+            is_done = zero is None and not offset
+            return values if is_done else self._paired("sub", values, self._constant(zero, -offset))
         if codes.name == "float4_e2m1fn":
             place, factor = _FP4_PLACES[self._half]
-            small = _fp4_bits(pair & mask, place)
-            values = self._paired("mul", small, self._constant(None, factor))
+            values = self._paired("mul", _fp4_bits(pair, place), self._constant(None, factor))
             return (
                 values if scale is None else self._paired("mul", values, self._constant(scale, 0))
             )
         stored = ir.join([(pair >> shift).to(U8) for shift in (0, 16)]).view(codes.stored)
-        values = codes.decode_as(stored, F32)
-        return self._half.encode(values if zero is None else values - zero).view(U32)
+        return self._half.encode(codes.decode_as(stored, F32)).view(U32)
 
     def _constant(self, value: Value | None, addend: float) -> Value:
         """A register with their sum in each half."""

@@ -1,8 +1,10 @@
+import ctypes
 import re
 import shutil
-from dataclasses import replace
 
+import numpy as np
 import pytest
+from numpy.lib.array_utils import byte_bounds
 
 import gemmsmith as gs
 from gemmsmith.cuda.plan.hopper import Choice, Planner
@@ -34,16 +36,17 @@ def device(handle):
 
 @pytest.fixture
 def resident(device):
-    """Copies an array to the device with all that it is a view of, and so at its own alignment."""
+    """Copies an array to the device at its own alignment, with what lies between its elements."""
 
     def copied(view):
-        whole = view
-        while getattr(whole, "base", None) is not None:
-            whole = whole.base
-        memory = OURS.like(device, Layout(0, whole.dtype, whole.shape, whole.strides), 0)
-        memory.upload(whole)
-        address = memory.address + view.ctypes.data - whole.ctypes.data
-        return replace(memory, address=address, shape=view.shape, strides=view.strides)
+        low, high = byte_bounds(view)
+        data = np.frombuffer(ctypes.string_at(low, high - low), np.uint8)
+        memory = OURS.bytes(device, low % 16 + data.size, 0)
+        device.upload(memory.address + low % 16, data, 0)
+        address = memory.address + low % 16 + view.ctypes.data - low
+        return OURS.array(
+            device, address, Layout(0, view.dtype, view.shape, view.strides), 0, memory
+        )
 
     return copied
 

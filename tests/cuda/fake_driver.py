@@ -11,7 +11,7 @@ import numpy as np
 from cuda.bindings import driver as real
 
 from gemmsmith.cuda.launches import Launch
-from gemmsmith.cuda.simulator import Simulator, tma
+from gemmsmith.cuda.simulator import Simulator, im2col, tma
 from gemmsmith.cuda.targets import TARGETS
 
 CAPABILITIES = [(8, 6), (12, 0), (9, 0)]
@@ -178,6 +178,31 @@ class FakeDriver:
         assert swizzle.name.endswith(f"_{size * box[0]}B")
         made = real.CUtensorMap()
         ctypes.memmove(made.getPtr(), tma.encoded(at, shape, strides, box[:2], size), 128)
+        return made
+
+    @documented()
+    def cuTensorMapEncodeIm2col(
+        self,
+        type,
+        rank,
+        at,
+        shape,
+        strides,
+        lower,
+        upper,
+        channels,
+        pixels,
+        steps,
+        _,
+        swizzle,
+        a,
+        b,
+    ):
+        shape, strides, steps = (tuple(map(int, x)) for x in (shape, strides, steps))
+        assert rank == len(shape) == len(steps) and swizzle.name.endswith("_128B")
+        made, box = real.CUtensorMap(), (channels, pixels)
+        record = im2col.encoded(at, shape, strides, box, lower, upper, steps[1:-1])
+        ctypes.memmove(made.getPtr(), record, 128)
         return made
 
     @documented()

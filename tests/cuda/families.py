@@ -63,6 +63,12 @@ def scan(dtype, length, scan=gs.cumsum, **options):
     return lambda x: scan(x, out_dtype=wide, **options), whole(length, dtype=dtype)
 
 
+def in_blocks(rows, depth, block, format="float8_e4m3fn"):
+    values = whole(rows, depth, dtype=E4M3 if format.startswith("float") else "i1")
+    scales = 2.0 ** (whole(rows // block[0], depth // block[1]) % 2)
+    return gs.Quantized(values, scales, format=format, block=block)
+
+
 FAMILIES = {
     "float16": product(F16, F16),
     "bfloat16": product(BF16, BF16),
@@ -100,6 +106,12 @@ FAMILIES = {
         convolution,
         *(channels_last(whole(2, 8, 9, 11, dtype=F16)), whole(12, 8, 3, 3, dtype=F16), whole(12)),
     ),
+    "convolution by im2col": (
+        convolution,
+        *(channels_last(whole(2, 64, 4, 5, dtype=F16)), whole(12, 64, 3, 3, dtype=F16), whole(12)),
+    ),
+    "block scales": (np.matmul, in_blocks(40, 256, (1, 128)), in_blocks(24, 256, (8, 128)).T),
+    "int4 weights": (np.matmul, whole(3, 256, dtype=BF16), in_blocks(72, 256, (1, 64), "int4").T),
     "depthwise": (lambda x, w: gs.conv(x, w, groups=5), whole(2, 5, 6, 7), whole(5, 1, 3, 3)),
     "element-wise": (lambda x, y: np.where(x > 0, x * y, -1), whole(37, 5), whole(5)),
     "scan of float16": scan(F16, 9000, method="matmul"),

@@ -41,6 +41,33 @@ class TensorMap(NamedTuple):
         return self.itemsize * length + reach
 
 
+class Im2colMap(NamedTuple):
+    """How TMA sees channels-last images of 16-bit values, with their axes from the innermost out.
+
+    `box` has the channels and the pixels of one load. Along each spatial axis, the first tap starts
+    `lower` from the first element, moves by `steps`, and ends `upper` from the last.
+    """
+
+    buffer: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, int]
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    steps: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        reaches = (
+            (size - 1) * step for size, step in zip(self.shape[1:], self.strides, strict=True)
+        )
+        return 2 * self.shape[0] + sum(reaches)
+
+
+AnyMap = TensorMap | Im2colMap
+
+
 class Launch(NamedTuple):
     """A kernel's parameters are its `maps`, then a word for each buffer, and then `numbers`."""
 
@@ -48,6 +75,6 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster_size: int = 1
-    maps: tuple[TensorMap, ...] = ()
+    maps: tuple[AnyMap, ...] = ()
     buffers: int = 0
     numbers: tuple[int, ...] = ()

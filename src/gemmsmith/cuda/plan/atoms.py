@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from gemmsmith.cuda.codegen.hopper.atoms import TF32, Atom, Operand, atom_for
+from gemmsmith.cuda.plan.images import can_unfold
 from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
 from gemmsmith.cuda.targets import Target
 from gemmsmith.graph import dtypes
@@ -33,6 +34,8 @@ def of_node(product: Node, target: Target) -> Match | None:
     found = a and b and _either_way(a, b, dtypes.carried(product.dtype))
     if not found or how.is_depthwise or (found.atom.a is TF32 and how.algorithm != "tf32"):
         return None  # TMA rounds to TF32 in its own way, which the lesser pieces would not match
+    if found.atom.codes and "patches" in (left.op, right.op):
+        return None
     if how.cut == "depth" and (found.atom.period or not found.atom.can_transpose):
         each = slice_depth(value_of(ends[0]).tolist()) if ends[0].op == "constant" else 0
         return found if each and each % found.atom.depth == 0 else None
@@ -54,8 +57,10 @@ def _either_way(a: Operand, b: Operand, accumulator: dtypes.DType) -> Match | No
 
 def _from_node(x: Node, k: int) -> Operand | None:
     """`k` is K's axis."""
+    if x.op == "patches":
+        return _from_node(x.args[0], k) if can_unfold(x) and x.args[0].op != "dequantize" else None
     if x.op != "dequantize":
-        is_stored = x.op != "patches" and (is_rounded(x) or not dtypes.is_float(x.dtype))
+        is_stored = is_rounded(x) or not dtypes.is_float(x.dtype)
         return Operand(format_of(x.dtype)) if is_stored else None
     (codes, *others), coding = x.args, x.detail
     format: Any = coding.format or format_of(codes.dtype)

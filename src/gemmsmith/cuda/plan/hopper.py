@@ -23,8 +23,8 @@ from gemmsmith.cuda.codegen.hopper.config import (
     TileOrder,
     Tiling,
 )
-from gemmsmith.cuda.launches import SHARED_BYTES, TensorMap
-from gemmsmith.cuda.plan import atoms, costs, splits
+from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap
+from gemmsmith.cuda.plan import atoms, costs, images, splits
 from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, KernelPlan, stored_views
 from gemmsmith.cuda.plan.operands import lines_of, make_loadable, with_groups_as_batch
@@ -113,7 +113,7 @@ class Planner:
 
     def kernel(self, choice: Choice) -> KernelPlan:
         problem, tiling = self._oriented(choice.is_transposed), choice.tiling
-        maps: list[TensorMap] = []
+        maps: list[AnyMap] = []
         ragged = self._ragged(choice.is_transposed)
         work = self._workload(problem, ragged)
         passes = tuple(self._passes(problem, tiling, ragged, maps))
@@ -173,6 +173,8 @@ class Planner:
         return list(groups.values())
 
     def _is_along_k(self, problem: Problem, view: View, rows: int, depth: int) -> bool:
+        if view.windows:
+            return view.windows.has_pixels_for_rows
         is_cut = problem.cut is not None and problem.cut.axis == "depth"
         return not is_cut and lines_of(problem, view, rows, depth).fit_tma(self._buffers)
 
@@ -184,6 +186,8 @@ class Planner:
         passes = tuple((len(x), -(-k // self._depth)) for x, k in zip(groups, depths, strict=True))
         is_along_k = all(self._is_along_k(problem, b.T, problem.columns, k) for _, b, k in terms)
         unit = costs.SPLIT_COLUMNS if problem.reduces else 8 if is_along_k else 32
+        if not is_along_k and any(b.windows for _, b, _ in terms):
+            unit = LINE_BYTES // ITEMSIZE  # a box of patches has whole lines
         strides = (max(x.strides[-2:]) for term in terms for x in term[:2])
         blocks = [b.scales.block[1] for _, b, _ in terms if b.scales and b.scales.column_stride]
         work = Workload.of(problem, passes)._replace(
@@ -201,7 +205,7 @@ class Planner:
         return work.multiplied_by(atoms.of_term(terms[0], problem.dtype).atom)
 
     def _passes(
-        self, problem: Problem, tiling: Tiling, ragged: Ragged, maps: list[TensorMap]
+        self, problem: Problem, tiling: Tiling, ragged: Ragged, maps: list[AnyMap]
     ) -> Iterator[Pass]:
         def staged(view: View, side: int, depth: int) -> StagedOperand:
             """`side` is 0 for A, and 1 for B."""
@@ -219,6 +223,9 @@ class Planner:
                 operand.box,
                 ragged in ("depth", ("rows", "columns")[side]),
             )
+            if view.windows:
+                array, unfolded = images.mapped(lines, operand.box, maps)
+                return operand._replace(array=array, unfolded=unfolded)
             array = (lines if is_along_k else lines.T).mapped((length, height), maps, is_ragged)
             if is_along_k and not is_ragged:
                 lines.mapped((length, count % height or height), maps)

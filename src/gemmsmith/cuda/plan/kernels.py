@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gemmsmith.cuda.codegen.accessors import Access
 from gemmsmith.cuda.codegen.kernels import KernelConfig
-from gemmsmith.cuda.launches import TensorMap
+from gemmsmith.cuda.launches import AnyMap
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
 
@@ -70,7 +70,7 @@ class KernelPlan(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster_size: int = 1
-    maps: tuple[TensorMap, ...] = ()
+    maps: tuple[AnyMap, ...] = ()
     fallback: KernelPlan | None = None
     alternatives: tuple[tuple[str, float], ...] = ()
     is_tuned: bool = False

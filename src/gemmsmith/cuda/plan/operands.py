@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from gemmsmith.cuda.codegen.hopper.atoms import Atom
-from gemmsmith.cuda.plan import ampere
+from gemmsmith.cuda.plan import ampere, images
 from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan
 from gemmsmith.cuda.plan.tensor_maps import Lines
 from gemmsmith.cuda.targets import Architecture
@@ -67,6 +67,8 @@ def make_loadable(
 
 def _loadable(lines: Lines, direction: Direction, buffers: Buffers) -> tuple[View, Problem | None]:
     view = lines.view
+    if view.windows:
+        return images.loadable(lines, buffers)
     if direction != "across K" and lines.fit_tma(buffers):
         return view, None
     if direction != "along K" and lines.T.fit_tma(buffers):

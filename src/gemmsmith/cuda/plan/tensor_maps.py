@@ -10,7 +10,7 @@ import numpy as np
 
 from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
 from gemmsmith.cuda.codegen.hopper.config import Mapped
-from gemmsmith.cuda.launches import TensorMap
+from gemmsmith.cuda.launches import AnyMap, TensorMap
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, Scratch
 from gemmsmith.graph.dtypes import FLOAT32
 from gemmsmith.kernel.formats import format_of
@@ -22,7 +22,7 @@ from gemmsmith.kernel.views import View
 LONGEST_AXIS = 2**31 - 4096
 """Coordinates have 32 bits and a sign, and a cluster's tiles may reach past the edge."""
 
-_LONGEST_STRIDE = 2**40
+LONGEST_STRIDE = 2**40
 
 
 class Lines(NamedTuple):
@@ -39,14 +39,12 @@ class Lines(NamedTuple):
         view, (*_, lines, length) = self
         return (
             buffers.alignment(view, lines) == ALIGNED
-            and (lines == 1 or length * view.itemsize <= view.row_stride < _LONGEST_STRIDE)
-            and all(0 <= step < _LONGEST_STRIDE for step in self._batch_strides)
+            and (lines == 1 or length * view.itemsize <= view.row_stride < LONGEST_STRIDE)
+            and all(0 <= step < LONGEST_STRIDE for step in self._batch_strides)
             and self._planes <= LONGEST_AXIS
         )
 
-    def mapped(
-        self, box: tuple[int, int], maps: list[TensorMap], is_ragged: bool = False
-    ) -> Mapped:
+    def mapped(self, box: tuple[int, int], maps: list[AnyMap], is_ragged: bool = False) -> Mapped:
         """Add its tensor map to the list. It has no batch if groups cut its lines."""
         view, (*_, lines, length) = self
         line_stride = view.row_stride if lines > 1 else _rounded_up(length * view.itemsize, ALIGNED)
@@ -64,10 +62,11 @@ class Lines(NamedTuple):
         steps = (Runtime(step // strides[1]) for step in self._batch_strides)
         return Mapped(len(maps) - 1, tuple(steps))
 
-    def copied(self, buffers: Buffers) -> tuple[Lines, Problem]:
+    def copied(self, buffers: Buffers, keeps_broadcasts: bool = True) -> tuple[Lines, Problem]:
         """The same values in new scratch, and the kernel that puts them there."""
         view, (*batch, lines, length) = self
-        batch = [size if step else 1 for size, step in zip(batch, view.strides, strict=False)]
+        if keeps_broadcasts:
+            batch = [size if step else 1 for size, step in zip(batch, view.strides, strict=False)]
         unit = LINE_BYTES if length * view.itemsize >= 4 * LINE_BYTES else ALIGNED
         sizes = *batch, lines, _rounded_up(length * view.itemsize, unit)
         steps = [math.prod(sizes[i + 1 :]) * (sizes[i] > 1) for i in range(len(sizes) - 1)]

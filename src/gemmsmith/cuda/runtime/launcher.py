@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from gemmsmith.cuda.launches import Launch, TensorMap
+from gemmsmith.cuda.launches import AnyMap, Im2colMap, Launch
 from gemmsmith.cuda.runtime import bindings
 from gemmsmith.cuda.runtime.bindings import call, checked
 from gemmsmith.ir import WORD
@@ -92,28 +92,35 @@ class GpuLauncher:
         self._words[self._buffers] = self._addresses = addresses  # type: ignore[call-overload]
 
 
-def _encoded(map: TensorMap, place: int) -> Any:
+def _encoded(map: AnyMap, place: int) -> Any:
     """At an aligned place of our own."""
     driver = bindings.driver()
+    box: list[Any]
+    if isinstance(map, Im2colMap):
+        name, itemsize, promotion, steps = "Im2col", 2, 128, (1, *map.steps, 1)
+        box = [list(map.lower), list(map.upper), *map.box]
+    else:
+        name, itemsize, promotion, steps = "Tiled", map.itemsize, map.promotion, (1, 1, 1)
+        box = [[driver.cuuint32_t(size) for size in (*map.box, 1)]]
     encoded = call(
-        "cuTensorMapEncodeTiled",
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TYPES[map.itemsize]}"),
+        f"cuTensorMapEncode{name}",
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TYPES[itemsize]}"),
         len(map.shape),
         _STAND_IN,
         [driver.cuuint64_t(size) for size in map.shape],
         [driver.cuuint64_t(stride) for stride in map.strides],
-        [driver.cuuint32_t(size) for size in (*map.box, 1)],
-        [driver.cuuint32_t(1)] * len(map.shape),
+        *box,
+        [driver.cuuint32_t(step) for step in steps],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{map.itemsize * map.box[0]}B"),
-        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{map.promotion}B"),
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{itemsize * map.box[0]}B"),
+        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B"),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     ctypes.memmove(place, encoded.getPtr(), RECORD_BYTES)
     return driver.CUtensorMap(_ptr=place)
 
 
-def _flags(map: TensorMap, place: int) -> ctypes.c_uint64 | None:
+def _flags(map: AnyMap, place: int) -> ctypes.c_uint64 | None:
     """Drivers up to 13.1 may set a bit that is wrong for a small array. CUTLASS clears it too."""
     is_affected = (
         map.nbytes + min(map.offset, 0) < 128 << 10 and call("cuDriverGetVersion") <= 13010

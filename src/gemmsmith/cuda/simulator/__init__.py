@@ -8,9 +8,9 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from gemmsmith.cuda.launches import SHARED_BYTES, Launch
+from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap, Im2colMap, Launch
 from gemmsmith.cuda.runtime.devices import Bytes, Device, Launcher
-from gemmsmith.cuda.simulator import tma
+from gemmsmith.cuda.simulator import im2col, tma
 from gemmsmith.cuda.simulator.blocks import Block, Program, run_cluster
 from gemmsmith.cuda.simulator.interleaving import Interleaving
 from gemmsmith.cuda.simulator.memory import GlobalMemory
@@ -55,7 +55,7 @@ class Simulator(Device):
 
     def load(self, ptx: str, launch: Launch) -> Launcher | None:
         def launcher(addresses: Sequence[int], stream: int) -> None:
-            maps = (tma.encoded(addresses[x.buffer] + x.offset, *x[2:]) for x in launch.maps)
+            maps = (_encoded(x, addresses[x.buffer] + x.offset) for x in launch.maps)
             self.run(ptx, launch, [*maps, *addresses, *launch.numbers])
 
         has_room = launch.cluster_size == 1 or self.target.room_for(launch.cluster_size)
@@ -95,6 +95,12 @@ class Simulator(Device):
 def shared_simulator() -> Simulator:
     """The device "cuda-sim"."""
     return Simulator(TARGETS["sm_90"])
+
+
+def _encoded(map: AnyMap, address: int) -> bytes:
+    if isinstance(map, Im2colMap):
+        return im2col.encoded(address, *map[2:])
+    return tma.encoded(address, *map[2:])
 
 
 @lru_cache(maxsize=64)

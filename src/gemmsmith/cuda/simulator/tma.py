@@ -1,4 +1,4 @@
-"""Bulk tensor copies, through tensor maps of three axes."""
+"""Bulk tensor copies, through tiled tensor maps of three axes or im2col ones."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gemmsmith.cuda.simulator import im2col
 from gemmsmith.cuda.simulator.mbarriers import Mbarriers
 from gemmsmith.cuda.simulator.memory import Array, GlobalMemory, check_alignment
 from gemmsmith.cuda.simulator.parser import Operand, SimulationError, Statement
@@ -79,16 +80,24 @@ class Tma:
                         self._barriers.shared.release(places)
         elif kind == "prefetch":
             list(self._boxes(statement.operands[0]))
+        elif "im2col" in statement.opcode:
+            target, source, barrier, offsets, *mask = statement.operands
+            self._load(target, self._patches(source, offsets), barrier, *mask)
+        elif kind == "tensor" and [*statement.opcode[4:6]] == ["3d", "shared"]:
+            target, source, *others = statement.operands
+            self._load(target, self._boxes(source), *others)
         elif kind == "tensor" and statement.opcode[4] == "3d":
-            (self._load if statement.opcode[5] == "shared" else self._store)(*statement.operands)
+            self._store(*statement.operands)
         else:
             raise SimulationError(f"the simulator does not know `{statement.text}`")
 
-    def _load(self, target: Operand, source: Operand, barrier: Operand, *mask: Operand) -> None:
+    def _load(
+        self, target: Operand, boxes: Iterator[_Box], barrier: Operand, *mask: Operand
+    ) -> None:
         registers, own = self._registers, self._barriers
         starts, counters = (registers.address(x, is_short=True).tolist() for x in (target, barrier))
         masks = registers.read(mask[0] if mask else "0", np.uint16).tolist()
-        for i, box in enumerate(self._boxes(source)):
+        for i, box in enumerate(boxes):
             values = np.zeros(box.is_inside.shape, np.uint8)
             if box.addresses.size:
                 values[box.is_inside] = self._memory.read(box.addresses, 1)[:, 0]
@@ -112,15 +121,25 @@ class Tma:
             if box.addresses.size:
                 self._memory.write(box.addresses, values[box.is_inside.ravel(), None])
 
-    def _boxes(self, operand: Operand) -> Iterator[_Box]:
-        """For each active thread, from `[map, {position, line, plane}]`."""
+    def _corners(self, operand: Operand) -> Iterator[tuple[bytes, list[int]]]:
+        """For each active thread, the map and the coordinates in `[map, {x, y, ...}]`."""
         name, *coordinates = re.findall(r"[^][{},]+", str(operand))
-        maps = self._registers.read(name, np.uint64).tolist()
-        corners = zip(
-            *(self._registers.read(x, np.int32).tolist() for x in coordinates), strict=True
-        )
-        for map, (position, line, plane) in zip(maps, corners, strict=True):
-            fields = _MAP.unpack(self._memory.span(map, _MAP.size).tobytes())
+        columns = (self._registers.read(x, np.int32).tolist() for x in coordinates)
+        for map, *corner in zip(
+            self._registers.read(name, np.uint64).tolist(), *columns, strict=True
+        ):
+            yield self._memory.span(map, _MAP.size).tobytes(), corner
+
+    def _patches(self, operand: Operand, offsets: Operand) -> Iterator[_Box]:
+        names = offsets if isinstance(offsets, list) else [offsets]
+        columns = (self._registers.read(x, np.uint16).tolist() for x in names)
+        for (map, corner), *own in zip(self._corners(operand), *columns, strict=True):
+            addresses, is_inside = im2col.box_of(map, corner, own)
+            yield _Box(addresses[is_inside], is_inside, ends_unevenly=False, is_tf32=False)
+
+    def _boxes(self, operand: Operand) -> Iterator[_Box]:
+        for map, (position, line, plane) in self._corners(operand):
+            fields = _MAP.unpack(map)
             address, length, lines, planes, line_stride, plane_stride, width, height, size = fields
             check_alignment(np.array([size * position]), 16)
             along = size * position + np.arange(size * width)

@@ -88,6 +88,34 @@ class Mapped(NamedTuple):
     ragged_lines: int | None = None
 
 
+class FastDivmod(NamedTuple):
+    """To divide a number below 2^31 by `value`, multiply it and shift it."""
+
+    value: int
+    multiplier: int
+    shift: int
+
+    @classmethod
+    def of(cls, value: int) -> FastDivmod:
+        shift = 31 + (value - 1).bit_length()
+        return cls(Runtime(value), Runtime(-(-(1 << shift) // value)), Runtime(shift))
+
+
+class UnfoldedAxis(NamedTuple):
+    outputs: FastDivmod
+    taps: FastDivmod
+    stride: int
+    dilation: int
+    before: int
+
+
+class Unfolded(NamedTuple):
+    """How a convolution's patches lie in an image. Its `axes` go from the innermost out."""
+
+    channels: FastDivmod
+    axes: tuple[UnfoldedAxis, ...]
+
+
 class StagedOperand(NamedTuple):
     """A stage has `size` of the `extent` rows of A, or columns of B. So many `sharers` need it.
 
@@ -107,6 +135,7 @@ class StagedOperand(NamedTuple):
     depth: int
     itemsize: int
     has_pairs: bool = False
+    unfolded: Unfolded | None = None
 
     @property
     def row_bytes(self) -> int:
@@ -166,19 +195,6 @@ class Pass(NamedTuple):
     def offsets(self) -> list[int]:
         """Where A and each B start in a stage, and where the last ends."""
         return [0, *accumulate(operand.nbytes for operand in (self.a, *self.bs))]
-
-
-class FastDivmod(NamedTuple):
-    """To divide a number below 2^31 by `value`, multiply it and shift it."""
-
-    value: int
-    multiplier: int
-    shift: int
-
-    @classmethod
-    def of(cls, value: int) -> FastDivmod:
-        shift = 31 + (value - 1).bit_length()
-        return cls(Runtime(value), Runtime(-(-(1 << shift) // value)), Runtime(shift))
 
 
 class TileOrder(NamedTuple):
@@ -277,7 +293,8 @@ class HopperConfig:
 
     @property
     def registers(self) -> tuple[int, int]:
-        """How many a producer's thread has, and a consumer's. Finding groups takes a few more."""
+        """How many a producer's thread has, and a consumer's. Groups and patches take more."""
         if self.tiling.consumers > 2:
             return 32, 160
-        return (40, 232) if self.order.ragged else (24, 240)
+        unfolds = any(view.windows for view in self.problem.operands)
+        return (40, 232) if self.order.ragged or unfolds else (24, 240)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from gemmsmith import ir
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
 from gemmsmith.cuda.codegen.hopper.config import StagedOperand
+from gemmsmith.cuda.codegen.hopper.im2col import Patches
 from gemmsmith.cuda.codegen.hopper.scheduler import Tile
 from gemmsmith.cuda.codegen.hopper.tma import Plane
 from gemmsmith.ir import I32, Int, Value
@@ -31,26 +32,23 @@ class TileLoad:
         self._operand, self._first, self._line = operand, first, share * lines
         self._k = tile.k >> 1 if operand.has_pairs else tile.k
         self._blocks = sharers if operand.sharers > 1 else None
-        self._plane = Plane.of(operand.array, maps, tile)
+        plane = Plane.of(operand.array, maps, tile)
         if tile.is_padding is not None:  # a plane that does not exist reads as zeros
-            self._plane = self._plane._replace(
-                number=ir.select(tile.is_padding, -1, self._plane.number)
-            )
+            plane = plane._replace(number=ir.select(tile.is_padding, -1, plane.number))
         inside: Int = ir.lesser(
             ir.greater(ir.as_value(operand.extent).to(I32) - first, 0), operand.size
         )
-        if operand.is_along_k and operand.array.ragged_lines is not None:
+        if operand.is_along_k and (operand.unfolded or operand.array.ragged_lines is not None):
             inside, self._has_box = operand.size, [share < operand.shares] * operand.boxes
         elif operand.is_along_k:
-            map = ir.select(
-                self._line + lines <= inside, self._plane.map, maps[operand.array.map + 1]
-            )
-            self._plane = self._plane._replace(map=map)
+            map = ir.select(self._line + lines <= inside, plane.map, maps[operand.array.map + 1])
+            plane = plane._replace(map=map)
             self._has_box = [self._line < inside] * operand.boxes
         else:
             inside = (inside + (length - 1)) & -length
             starts = range(0, operand.size, length)
             self._has_box = [(share < operand.shares) & (inside > start) for start in starts]
+        self._plane = Patches(plane, operand.unfolded) if operand.unfolded else plane
         self.nbytes = inside * operand.row_bytes
 
     def start(self, address: Value, step: Value, full: Barrier) -> None:

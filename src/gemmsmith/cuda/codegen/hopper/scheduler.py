@@ -94,14 +94,14 @@ class Scheduler:
         Every other band runs backwards, and so starts with the columns that L2 still has.
         """
         order, tiling = self._config.order, self._config.tiling
-        matrix, number = _divided(number, order.each)
+        matrix, number = divided(number, order.each)
         batch = [matrix] if len(self._config.problem.shape) > 2 else []
         for size in reversed(order.batch):
-            batch[:1] = _divided(batch[0], size)
-        band, number = _divided(number, order.band)
+            batch[:1] = divided(batch[0], size)
+        band, number = divided(number, order.band)
         heights = zip(order.height, order.last_height, strict=True)
         is_whole = band < _unsigned(order.whole_bands)
-        column, row = _divided(number, [ir.select(is_whole, *map(_unsigned, x)) for x in heights])
+        column, row = divided(number, [ir.select(is_whole, *map(_unsigned, x)) for x in heights])
         column = ir.select(band & 1 == 0, column, _unsigned(order.across) - 1 - column)
         row = band * _unsigned(order.height.value) + row
         row = (row.view(I32) * tiling.cluster[0] + self.place[0]) * tiling.rows
@@ -150,7 +150,7 @@ class _Groups:
     def tile(self, number: Value, round: Value, place: tuple[Value, Value]) -> Tile:
         """A group's tiles run in bands, like a matrix's."""
         order, cluster, axis = self._config.order, self._config.tiling.cluster, self._axis
-        band, number = _divided(number - self._first_tile.value, order.band)
+        band, number = divided(number - self._first_tile.value, order.band)
         top = band * _unsigned(order.height.value)
         height = ir.lesser(self._down - top, _unsigned(order.height.value))
         steps = [top + number % height, number // height][:: 1 - 2 * axis]
@@ -201,7 +201,7 @@ def _end(
     return ir.lesser(ir.greater(end, ir.as_value(least).to(I64)), most).to(I32)
 
 
-def _divided(number: Value, divisor: Sequence[Int]) -> tuple[Value, Value]:
+def divided(number: Value, divisor: Sequence[Int]) -> tuple[Value, Value]:
     """`divmod`. A real division would hold up each tile's first load by hundreds of cycles."""
     value, multiplier, shift = map(_unsigned, divisor)
     quotient = (number.to(U64) * multiplier.to(U64) >> shift.to(U64)).to(U32)

@@ -14,7 +14,7 @@ from gemmsmith.cuda.codegen.hopper.config import Mapped
 from gemmsmith.cuda.codegen.hopper.scheduler import Tile
 from gemmsmith.ir import I32, U16, Value, gpu
 
-_COPY = "cp.async.bulk.tensor.3d"
+_COPY = "cp.async.bulk.tensor"
 _BOX = "[$, {$, $, $}]"
 
 
@@ -45,14 +45,9 @@ class Plane(NamedTuple):
         blocks: Value | None = None,
         guard: Value | None = None,
     ) -> None:
-        """With a mask of `blocks`, the box lands in each, and counts at each one's barrier."""
-        opcode = f"{_COPY}.shared::cluster.global.mbarrier::complete_tx::bytes"
-        operands = f"[$], {_BOX}, [$]"
-        inputs = [target, *self._box(position, line), barrier.address]
-        if blocks is not None:
-            opcode, operands = f"{opcode}.multicast::cluster", f"{operands}, $"
-            inputs.append(blocks.to(U16))
-        gpu.instruction(opcode, operands, (), *inputs, guard=guard)
+        start_load(
+            "3d.shared::cluster.global", target, self._box(position, line), barrier, blocks, guard
+        )
 
     def prefetch(self, position: Value, line: Value, guard: Value) -> None:
         """Prefetch a box into L2."""
@@ -62,12 +57,33 @@ class Plane(NamedTuple):
     def store(self, source: Value, position: Value, line: Value, guard: Value) -> None:
         """Store a box as a group of its own, for `wait_for_stores`."""
         inputs = *self._box(position, line), source
-        opcode = f"{_COPY}.global.shared::cta.bulk_group"
+        opcode = f"{_COPY}.3d.global.shared::cta.bulk_group"
         gpu.instruction(opcode, f"{_BOX}, [$]", (), *inputs, guard=guard)
         gpu.instruction("cp.async.bulk.commit_group")
 
     def _box(self, position: Value, line: Value) -> tuple[Value, ...]:
         return self.map, position, line if self.shift is None else line + self.shift, self.number
+
+
+def start_load(
+    mode: str,
+    target: Value,
+    box: Sequence[Value],
+    barrier: Barrier,
+    blocks: Value | None,
+    guard: Value | None,
+    offsets: Sequence[Value] = (),
+) -> None:
+    """`box` is a map and coordinates. With a mask of `blocks`, it lands and is counted in each."""
+    opcode = f"{_COPY}.{mode}.mbarrier::complete_tx::bytes"
+    operands = f"[$], [$, {gpu.registers(len(box) - 1)}], [$]"
+    inputs = [target, *box, barrier.address, *offsets]
+    if offsets:
+        operands += f", {gpu.registers(len(offsets))}"
+    if blocks is not None:
+        opcode, operands = f"{opcode}.multicast::cluster", f"{operands}, $"
+        inputs.append(blocks.to(U16))
+    gpu.instruction(opcode, operands, (), *inputs, guard=guard)
 
 
 def prefetch_map(map: Value) -> None:

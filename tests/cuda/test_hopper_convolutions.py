@@ -1,0 +1,89 @@
+"""Convolutions whose patches TMA unfolds."""
+
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith.cuda.codegen.hopper.config import Tiling
+from tests.conv.oracles import channels_last
+from tests.cuda.families import BF16, F16, check
+from tests.support import slow
+from tests.support import whole_numbers as whole
+
+pytestmark = pytest.mark.usefixtures("hopper")
+
+
+def image(*shape, dtype=F16, seed=0):
+    return channels_last(whole(*shape, dtype=dtype, seed=seed))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((7, 6), (3, 2), {"padding": (1, 2), "stride": (2, 1)}),
+        ((23,), (2,), {"padding": 1, "stride": 3, "dilation": 2}),
+        *slow(
+            ((3, 4, 5), (2, 1, 3), {"padding": (0, 1, 2), "stride": (1, 2, 1)}),
+            ((5, 9), (2, 2), {"padding": "same", "dilation": (1, 3)}),
+            ((1, 9), (1, 1), {"stride": 2}),
+        ),
+    ],
+    ids=str,
+)
+def test_forward(handle, uses, case):
+    sizes, taps, options = case
+    x, w = image(3, 64, *sizes), image(24, 64, *taps, seed=1)
+    check(lambda x, w: gs.relu(gs.conv(x, w, **options)), x, w)
+    uses("k16")
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_blocks_of_a_cluster_share_the_patches(handle, force, uses, is_swapped):
+    force(Tiling(64, 64, 1, cluster=(2, 1) if is_swapped else (1, 2)), is_swapped)
+    check(gs.conv, image(2, 128, 7, 8, dtype=BF16), image(72, 128, 2, 1, dtype=BF16, seed=1))
+    uses("k16")
+
+
+def test_statistics_of_each_image(handle):
+    check(lambda x, w: gs.conv(x, w, padding=1).max((2, 3)), image(2, 64, 5, 4), image(8, 64, 3, 1))
+    assert "wgmma" in str(handle.last_operation)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:, 1:65],
+        lambda x: x[:, :64, ::-1],
+        lambda x: np.broadcast_to(x[:1, :64], (2, 64, 4, 5)),
+    ],
+    ids=["offset", "reversed", "broadcast"],
+)
+def test_an_image_that_tma_cannot_take_is_copied(handle, resident, view):
+    x, w = view(image(2, 72, 4, 5)), image(8, 64, 2, 2, seed=1)
+    found = np.asarray(gs.conv(resident(x), w))
+    assert "wgmma" in str(handle.last_operation)
+    with gs.Handle(provider="reference"):
+        assert np.array_equal(found, gs.conv(x, w))
+
+
+@pytest.mark.parametrize("stride", [1, *slow(2)])
+def test_the_gradient_of_the_input(handle, stride):
+    dy, w = image(2, 64, 5 // stride + stride - 1, 6 // stride), image(64, 16, 3, 3, seed=1)
+    check(lambda dy, w: gs.conv_grad_input(dy, w, (2, 16, 5, 6), padding=1, stride=stride), dy, w)
+    assert "wgmma" in str(handle.last_operation)
+
+
+@pytest.mark.parametrize("split_k", [None, 2])
+def test_the_gradient_of_the_weight(handle, uses, split_k):
+    def gradient(x, dy):
+        return gs.conv_grad_weight(x, dy, (24, 64, 2, 3), padding=1, stride=(1, 2), split_k=split_k)
+
+    check(gradient, image(3, 64, 7, 11), image(3, 24, 8, 6, seed=1))
+    assert "wgmma" in str(handle.last_operation)
+
+
+def test_an_infinity_stays_in_its_own_patches(handle, uses):
+    x, w = image(2, 64, 4, 4), abs(image(8, 64, 3, 3)) + F16(1)
+    x[1, 5, 0, 0] = np.inf
+    check(lambda x, w: gs.conv(x, w, padding=1), x, channels_last(w))
+    uses("k16")

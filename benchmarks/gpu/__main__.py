@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 import gemmsmith as gs
-from benchmarks.gpu import scans, startup, timing
-from benchmarks.gpu.answers import check
+from benchmarks.gpu import products, scans, startup, timing
+from benchmarks.gpu.answers import check, widened
 from benchmarks.gpu.rows import GROUPS, Function, Row, normal
 from benchmarks.report import Report, verdict
 
+GROUPS |= products.GROUPS
 GROUPS["scan"] = scans.ROWS
 NAMES = [*GROUPS, "startup", *(row.name for rows in GROUPS.values() for row in rows)]
 
@@ -34,13 +35,16 @@ def graphed(call: timing.Call) -> timing.Call:
 def race(row: Row, rounds: int, compiles: bool) -> dict[str, float]:
     torch.manual_seed(0)
     operands = [x.requires_grad_(row.trains) for x in row.operands()]
-    functions = {"gemmsmith": gs.fuse(row.ours or row.function), "eager": row.function}
+    ours = row.prepared(*operands) if row.prepared else gs.fuse(row.ours or row.function)
+    functions = {"gemmsmith": ours, "eager": row.function}
     peers = {name: make for name, make in row.peers.items() if compiles or "compile" not in name}
     functions |= {name: make(*operands) for name, make in peers.items()}
     if row.trains:
         seed = normal(*row.function(*operands).shape)
         functions = {name: partial(with_gradients, f, seed) for name, f in functions.items()}
-    answer = functions["eager"](*(x.detach().float().requires_grad_(row.trains) for x in operands))
+    answer = (row.answer or functions["eager"])(
+        *(widened(x).requires_grad_(row.trains) for x in operands)
+    )
     calls: dict[str, timing.Call] = {}
     for name, function in functions.items():
         call = partial(function, *operands)

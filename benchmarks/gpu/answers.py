@@ -2,8 +2,16 @@
 
 from typing import Any
 
+import torch
+
 TOLERANCE = 6e-3
 """Of the error's norm over the answer's: room for a few roundings to bfloat16."""
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    """Indices and ends stay as they are."""
+    wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+    return x.detach().to(torch.float32 if x.itemsize < 4 else wider.get(x.dtype, x.dtype))
 
 
 def check(name: str, found: Any, answer: Any) -> None:

@@ -14,7 +14,7 @@ Operands = Callable[[], Sequence[torch.Tensor]]
 
 @dataclass(frozen=True)
 class Row:
-    """We fuse `function`. It also runs in eager PyTorch, and in float32 it gives the answer.
+    """We fuse `function`. It also runs in eager PyTorch, and in a wider type it gives the answer.
 
     A peer is made from the operands, untimed, and gives a function of them.
     """
@@ -28,6 +28,8 @@ class Row:
     trains: bool = False
     is_graphed: bool = False
     ours: Function | None = None  # fused instead of `function`
+    prepared: Callable[..., Function] | None = None  # makes our contender, as a peer is made
+    answer: Function | None = None  # if `function` cannot take wider types
 
 
 def normal(*shape: int, scale: float = 1, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 import gemmsmith as gs
-from benchmarks.gpu import products, scans, startup, timing
+from benchmarks.gpu import doubles, products, scans, startup, timing
 from benchmarks.gpu.answers import check, widened
 from benchmarks.gpu.rows import GROUPS, Function, Row, normal
 from benchmarks.report import Report, verdict
 
 GROUPS |= products.GROUPS
 GROUPS["scan"] = scans.ROWS
+GROUPS["doubles"] = doubles.ROWS
+
 NAMES = [*GROUPS, "startup", *(row.name for rows in GROUPS.values() for row in rows)]
 
 

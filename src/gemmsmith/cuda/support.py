@@ -10,9 +10,9 @@ SUPPORT = Support(
         "wide triangles": 'Tensor cores would round its values. Use method="auto".',
     },
     remarks={
-        "products": "On [tensor cores](cuda.md#instructions), for narrow types and TF32",
+        "products": "On [tensor cores](cuda.md#instructions), for narrow types, TF32 and float64",
         "indices": "Not checked: one that is out of bounds takes the nearest that is not",
         "divisors": "Not checked: a divisor of zero gives zero",
-        "quantized": "Copied to the GPU at each call, and multiplied without tensor cores",
+        "quantized": "Multiplied without tensor cores",
     },
 )

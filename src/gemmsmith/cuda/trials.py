@@ -26,6 +26,7 @@ _DTYPES = {
     "f16": "float16",
     "bf16": "bfloat16",
     "tf32": "float32",
+    "f64": "float64",
     "s8": "int8",
     "u8": "uint8",
     "e4m3": "float8_e4m3fn",

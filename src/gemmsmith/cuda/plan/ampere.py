@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from gemmsmith.cuda.codegen.ampere.atoms import Atom, TensorAtom, atom_for
+from gemmsmith.cuda.codegen.ampere.atoms import Atom, DoubleAtom, TensorAtom, atom_for
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, TermConfig
 from gemmsmith.cuda.codegen.ampere.loaders import LoadConfig
-from gemmsmith.cuda.codegen.ampere.stages import StageLayout
+from gemmsmith.cuda.codegen.ampere.stages import CHUNK, STAGE_DEPTH_BYTES, StageLayout
 from gemmsmith.cuda.codegen.fragments import WarpTile
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan, stored_views
 from gemmsmith.cuda.plan.splits import Extents, Runs, with_lists_in_registers
-from gemmsmith.cuda.targets import Architecture
+from gemmsmith.cuda.targets import TARGETS, Architecture
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.nodes import Node
 from gemmsmith.ir import map_leaves
@@ -41,6 +42,32 @@ _WHOLE_ROWS = [
 ]
 _LIST_REGISTERS = 64
 
+_MEDIUM = BlockTile(_SMALL.warp, 4, 2)
+
+
+class _Pipeline(NamedTuple):
+    tile: BlockTile
+    depth_bytes: int = STAGE_DEPTH_BYTES
+    stages: int = STAGES
+    band: int = 1
+
+
+_DOUBLE_SMALL = _Pipeline(_SMALL, 128)
+_DOUBLE_MEDIUM = _Pipeline(_MEDIUM, 128, band=8)
+_DOUBLE_LARGE = _Pipeline(_LARGE, 128, band=8)
+"""At an H100's peak even these tiles draw 4 TB/s from L2, so smaller ones must wait for it."""
+
+_DOUBLE_DEEP = _Pipeline(_LARGE, 256, band=8)
+"""Half as many barriers, in 192 KiB."""
+
+_SMALL_TILES_SPEED = 0.7
+"""Their share of the peak, as estimated from L2's bandwidth."""
+
+_A100_PROCESSORS = 108
+_MOST_SHARED_BYTES = {90: 227 << 10, 100: 227 << 10}
+_LEAST_SHARED_BYTES = 99 << 10
+"""What a block can have on any of the other GPUs."""
+
 _LONG_PROGRAM = 48
 """An element-wise kernel with more instructions is not unrolled, to keep its compile short."""
 
@@ -66,11 +93,16 @@ def plan(
     problem, cut = problem.with_unit_strides(), problem.cut
     products = () if problem.is_depthwise else problem.terms
     atoms = [atom_for(term, problem.dtype, architecture) for term in products]
-    if atoms:
-        tile = _for_products(problem, atoms, is_uniform)
+    room = _MOST_SHARED_BYTES.get(architecture.capability, _LEAST_SHARED_BYTES)
+    if is_double := bool(atoms) and isinstance(atoms[0], DoubleAtom):
+        pipeline = _for_doubles(problem, atoms, architecture, room, is_uniform)
+    elif atoms:
+        pipeline = _Pipeline(_for_products(problem, atoms, is_uniform))
+    elif problem.reduces:
+        pipeline = _Pipeline(_for_reducing(problem))
     else:
-        reduces = problem.reduces
-        tile = _for_reducing(problem) if reduces else _for_streaming(problem, buffers, is_uniform)
+        pipeline = _Pipeline(_for_streaming(problem, buffers, is_uniform))
+    tile, depth_bytes, stages, band = pipeline
     problem = with_lists_in_registers(problem, tile.warp, _LIST_REGISTERS)
     unit = cut.unit if cut and cut.axis == "depth" else 0
 
@@ -78,9 +110,14 @@ def plan(
         view: View, rows: int, depth: int, size: int, format: Format, atom: Atom
     ) -> LoadConfig:
         is_along_k = view.column_stride == view.itemsize or not atom.can_transpose
+        if is_double and view.itemsize not in view.strides[-2:] and not view.windows:
+            is_along_k = abs(view.column_stride) <= abs(view.row_stride)
         lines, count = (view, rows) if is_along_k else (view.T, depth)
         alignment = math.gcd(buffers.alignment(lines, count), unit * view.itemsize * is_along_k)
-        layout = StageLayout(size, format.itemsize, is_along_k)
+        if is_double and view.itemsize == format.itemsize and not view.windows:
+            alignment = max(alignment, view.itemsize)  # one element at a time, with any strides
+        chunk = 4 * format.itemsize if is_double else CHUNK
+        layout = StageLayout(size, format.itemsize, is_along_k, depth_bytes, chunk)
         if view.format is format and not view.scales and alignment >= max(view.itemsize, 4):
             return LoadConfig(layout, format, alignment // view.itemsize, "cyclic", "asynchronous")
         is_transposed = abs(lines.row_stride) < abs(lines.column_stride)
@@ -100,9 +137,20 @@ def plan(
     grid = Grid.over(problem.shape, tile.rows, width)
     general = replace(map_leaves(grid, Runtime), cell_rows=tile.rows, cell_columns=width)
     sized = problem.for_any_size()
-    config = AmpereConfig(architecture, sized, general, tile, terms, STAGES, accesses)
+    is_convolution = any(view.windows for view in problem.operands)
+    are_copies = all(x.mechanism == "asynchronous" for term in terms for x in (term.a, term.b))
+    interleaves = is_double and are_copies and not is_convolution
+    # A complex operand's planes then reach L1 together, since they lie in the same sectors.
+    share_stages = (
+        interleaves
+        and not is_uniform
+        and len({term.depth for term in products}) == 1
+        and stages * sum(term.stage_bytes for term in terms) <= room
+    )
+    options = interleaves, share_stages, band
+    config = AmpereConfig(architecture, sized, general, tile, terms, stages, accesses, *options)
     family = atoms[0].name if atoms else "reduction" if problem.reduces else "element-wise"
-    if any(view.windows for view in problem.operands):
+    if is_convolution:
         family = "convolution"
     return KernelPlan(config, family, grid.cells, tile.threads, config.shared_bytes)
 
@@ -125,6 +173,31 @@ def _for_reducing(problem: Problem) -> BlockTile:
     if problem.splits.columns is None and not suits_many_rows:
         return next(tile for tile in _WHOLE_ROWS if tile.warp.columns >= problem.columns)
     return _REDUCING if problem.splits.columns in (None, width) else _RUN_OF_ROWS
+
+
+def _for_doubles(
+    problem: Problem, atoms: Sequence[Atom], architecture: Architecture, room: int, is_uniform: bool
+) -> _Pipeline:
+    """The largest tile that the registers allow, unless it would leave multiprocessors idle.
+
+    Every tile adds along K in the same order, so the choice changes no bits.
+    """
+    if (usual := _for_products(problem, atoms, is_uniform)).runs:
+        return _DOUBLE_SMALL._replace(tile=usual)
+    if len(problem.terms) > 1 or problem.reduces:
+        large = _DOUBLE_MEDIUM
+    else:
+        deep = _DOUBLE_DEEP
+        fits = (deep.tile.rows + deep.tile.columns) * deep.depth_bytes * deep.stages <= room
+        large = deep if fits else _DOUBLE_LARGE
+    processors = TARGETS[architecture.name].room_for(1) or _A100_PROCESSORS
+
+    def time(tile: BlockTile) -> int:
+        blocks = Grid.over(problem.evened().shape, tile.rows, tile.columns).cells
+        return -(-blocks // processors) * tile.rows * tile.columns
+
+    is_faster = time(large.tile) * _SMALL_TILES_SPEED < time(_SMALL)
+    return large if is_faster and not is_uniform else _DOUBLE_SMALL
 
 
 def _for_streaming(problem: Problem, buffers: Buffers, is_uniform: bool) -> BlockTile:

@@ -15,6 +15,7 @@ from gemmsmith.graph import dtypes
 
 _LANE = np.arange(32)
 _GROUP, _IN_GROUP = _LANE >> 2, _LANE & 3
+_DOUBLE_SHAPES = {"m8n8k4": (8, 4), "m16n8k4": (16, 4), "m16n8k8": (16, 8), "m16n8k16": (16, 16)}
 
 
 def elect(statement: Statement, registers: Registers) -> None:
@@ -67,6 +68,9 @@ def stmatrix(statement: Statement, registers: Registers, shared: SharedMemory) -
 def mma(statement: Statement, registers: Registers) -> None:
     """A 16 x K matrix by a K x 8 one. The sum is rounded once."""
     (results, a, b, c), (*_, accumulator, a_type, b_type, _) = statement.operands, statement.opcode
+    if accumulator == "f64" and statement.opcode[3] in _DOUBLE_SHAPES:
+        _mma_of_doubles(statement, registers)
+        return
     if not statement.opcode[3].startswith("m16n8") or accumulator not in ("f32", "s32"):
         raise SimulationError(f"the simulator does not know `{statement.text}`")
     left = _operand(registers, list(a), a_type, 16)
@@ -78,6 +82,26 @@ def mma(statement: Statement, registers: Registers) -> None:
         registers.write(
             result, (total if accumulator == "f32" else total.astype(np.int64)).astype(dtype)
         )
+
+
+def _mma_of_doubles(statement: Statement, registers: Registers) -> None:
+    """A register holds one element. Each step of K is added in turn, though here not fused."""
+    (results, a, b, c), (rows, depth) = statement.operands, _DOUBLE_SHAPES[statement.opcode[3]]
+    if [len(x) for x in (results, a, b, c)] != [rows // 4, rows * depth // 32, depth // 4, rows // 4]:
+        raise SimulationError(f"`{statement.text}` has the wrong number of registers")
+    count, down = len(registers.active) // 32, rows // 8
+    left, right = np.empty((count, rows, depth)), np.empty((count, depth, 8))
+    for i, name in enumerate(a):
+        places = _GROUP + 8 * (i % down), _IN_GROUP + 4 * (i // down)
+        left[:, *places] = registers.read(name, np.float64).reshape(-1, 32)
+    for i, name in enumerate(b):
+        right[:, _IN_GROUP + 4 * i, _GROUP] = registers.read(name, np.float64).reshape(-1, 32)
+    totals = [registers.read(name, np.float64).reshape(-1, 32) for name in c]
+    for i, (result, total) in enumerate(zip(results, totals, strict=True)):
+        terms = left[:, _GROUP + 8 * (i >> 1)] * right.mT[:, 2 * _IN_GROUP + (i & 1)]
+        for k in range(depth):
+            total = total + terms[..., k]
+        registers.write(result, total.ravel())
 
 
 def _operand(registers: Registers, names: list[str], type: str, rows: int) -> Array:

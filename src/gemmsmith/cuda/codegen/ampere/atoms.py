@@ -6,6 +6,7 @@ Either way, of each 16 x 8 results a thread holds rows g and g + 8 and columns 2
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from gemmsmith import ir
 from gemmsmith.cuda.codegen.ampere.stages import StageLayout
 from gemmsmith.cuda.codegen.warps import lane_number, quad_place
 from gemmsmith.cuda.targets import Architecture
-from gemmsmith.graph.dtypes import FLOAT32, INT32, DType
-from gemmsmith.ir import F32, I32, U32, Type, Value, Variable, gpu
+from gemmsmith.graph.dtypes import FLOAT32, FLOAT64, INT32, DType
+from gemmsmith.ir import F32, F64, I32, U32, Type, Value, Variable, gpu
 from gemmsmith.kernel.formats import FORMATS, TF32_PIECES, Format, format_of
 from gemmsmith.kernel.problem import Term
 
@@ -140,11 +141,78 @@ class TensorAtom(Atom):
         return gpu.instruction(opcode, f"{gpu.registers(4)}, [$]", [U32] * 4, address)
 
 
+@dataclass(frozen=True)
+class DoubleAtom(Atom):
+    """`mma.sync` in float64, of a tile of `rows` x 8 over `depth` steps of K.
+
+    Of each 8 rows by 4 steps of either operand, a thread holds row g at step t.
+    """
+
+    rows: int
+    depth: int
+
+    @property
+    def name(self) -> str:
+        return f"mma.sync.aligned.m{self.rows}n8k{self.depth}.row.col.f64.f64.f64.f64"
+
+    def multiply(self, a: StagedTile, b: StagedTile, accumulator: Accumulator) -> None:
+        for _ in self.steps(a, b, accumulator):
+            pass
+
+    def steps(self, a: StagedTile, b: StagedTile, accumulator: Accumulator) -> Iterator[None]:
+        """Multiply, with a pause after each row of instructions, in which to start some copies.
+
+        ptxas moves no load past a copy, so each row's operands are loaded a row ahead.
+        """
+        down, loaded = self.rows // 8, self._operands(a, b, len(accumulator), len(accumulator[0]))
+        upcoming = next(loaded, None)
+        while upcoming:
+            (i, rows, columns), upcoming = upcoming, next(loaded, None)
+            for j, column in enumerate(columns):
+                totals = [total for row in accumulator[i : i + down] for total in row[j]]
+                inputs = rows, column, [total.value for total in totals]
+                operands = ", ".join(gpu.registers(len(x)) for x in (totals, *inputs))
+                values = (value for group in inputs for value in group)
+                added = gpu.instruction(self.name, operands, [F64] * len(totals), *values)
+                for total, value in zip(totals, added, strict=True):
+                    total.value = value
+            yield
+
+    def _operands(
+        self, a: StagedTile, b: StagedTile, down: int, across: int
+    ) -> Iterator[tuple[int, list[Value], list[list[Value]]]]:
+        """For each row of instructions: its place in the accumulator, its A and each one's B."""
+        for k in range(0, a.layout.depth, self.depth):
+            columns = [self._fragment(b, 8 * j, 8, k) for j in range(across)]
+            for i in range(0, down, self.rows // 8):
+                yield i, self._fragment(a, 8 * i, self.rows, k), columns
+
+    def count_steps(self, layout: StageLayout, rows: int) -> int:
+        return layout.depth // self.depth * (rows // self.rows)
+
+    def _fragment(self, staged: StagedTile, first: int, rows: int, k: int) -> list[Value]:
+        """Down, then along K. `ldmatrix` would cut a float64 in two, so each is loaded alone."""
+        (base, layout, corner), (g, t) = staged, quad_place()
+        own = layout.offset(corner + g, t)
+        return [
+            ir.AlignedPointer(gpu.in_shared(layout.moved(base, own, row, step)).address).load(F64)
+            for step in range(k, k + self.depth, 4)
+            for row in range(first, first + rows, 8)
+        ]
+
+
+_DOUBLE_SHAPES = {80: (8, 4), 90: (16, 8)}
+"""Rows and depth, from each capability on. An H100 reaches only half its peak with the first."""
+
+
 def atom_for(term: Term, dtype: DType, architecture: Architecture) -> Atom:
     """Tensor cores take only what they can hold exactly."""
     a, b = formats = term.a.format, term.b.format
     float16, bfloat16 = FORMATS["float16"], FORMATS["bfloat16"]
     are_bytes = all(x.bits == 8 and x.name in _NAMES for x in formats)
+    if dtype == FLOAT64:
+        shape = _DOUBLE_SHAPES[90 if architecture.capability >= 90 else 80]
+        return DoubleAtom(format_of(dtype), format_of(dtype), *shape)
     if not term.a.scales and not term.b.scales:
         if are_bytes and dtype == INT32:
             return TensorAtom(a, b)

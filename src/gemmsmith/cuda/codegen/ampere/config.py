@@ -8,7 +8,6 @@ from typing import NamedTuple
 from gemmsmith.cuda.codegen.accessors import Access
 from gemmsmith.cuda.codegen.ampere.atoms import Atom
 from gemmsmith.cuda.codegen.ampere.loaders import LoadConfig
-from gemmsmith.cuda.codegen.ampere.stages import STAGE_DEPTH_BYTES
 from gemmsmith.cuda.codegen.fragments import WarpTile
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.targets import Architecture
@@ -46,10 +45,18 @@ class TermConfig(NamedTuple):
     a: LoadConfig
     b: LoadConfig
 
+    @property
+    def stage_bytes(self) -> int:
+        return self.a.layout.nbytes + self.b.layout.nbytes
+
 
 @dataclass(frozen=True)
 class AmpereConfig:
-    """With no `terms`, the kernel only streams arrays to its epilogue, without shared memory."""
+    """With no `terms`, the kernel only streams arrays to its epilogue, without shared memory.
+
+    If it `interleaves`, copies start between the multiplications and not ahead of them. Terms take
+    turns with the stages, unless they `share_stages`. Blocks run down `band` rows of tiles first.
+    """
 
     architecture: Architecture
     problem: Problem
@@ -58,8 +65,11 @@ class AmpereConfig:
     terms: tuple[TermConfig, ...]
     stages: int
     accesses: tuple[Access, ...]
+    interleaves: bool = False
+    share_stages: bool = False
+    band: int = 1
 
     @property
     def shared_bytes(self) -> int:
-        stage = (self.tile.rows + self.tile.columns) * STAGE_DEPTH_BYTES
-        return self.stages * stage if self.terms else 0
+        sizes = [term.stage_bytes for term in self.terms]
+        return self.stages * (sum(sizes) if self.share_stages else max(sizes, default=0))

@@ -6,7 +6,7 @@ where it goes. None of the three knows the others.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -51,12 +51,23 @@ def _strided(number: Value, lines: int, vectors: int) -> tuple[Value, Value]:
 
 
 def _asynchronous(loading: LoadConfig, source: Matrix, count: Value, address: Value) -> None:
-    """The hardware fills what is not read with zeros."""
-    size, itemsize = loading.vector * loading.format.itemsize, loading.format.itemsize
     at, exists = _first_element(source)
+    _start_copy(loading, address, at - ir.null(), ir.select(exists, count, 0).to(I32))
+
+
+def _start_copy(
+    loading: LoadConfig,
+    address: Value,
+    at: Value,
+    count: Value | None,
+    guard: Value | None = None,
+) -> None:
+    """Of a whole vector, or of `count` elements. The hardware fills the rest with zeros."""
+    size, itemsize = loading.vector * loading.format.itemsize, loading.format.itemsize
     opcode = f"cp.async.{'cg' if size == CHUNK else 'ca'}.shared.global"
-    read = ir.select(exists, count, 0).to(I32) * itemsize
-    gpu.instruction(opcode, f"[$], [$], {size}, $", (), address, at - ir.null(), read)
+    read = [] if count is None else [count * itemsize]
+    operands = f"[$], [$], {size}" + ", $" * len(read)
+    gpu.instruction(opcode, operands, (), address, at, *read, guard=guard)
 
 
 def _plain(loading: LoadConfig, source: Matrix, count: Value, address: Value) -> None:
@@ -89,13 +100,19 @@ class TileLoader:
     """Loads `rows` rows of A, or of B transposed. Make it ahead of the K loop."""
 
     def __init__(
-        self, loading: LoadConfig, source: Matrix, rows: Int, depth: Int, threads: int
+        self,
+        loading: LoadConfig,
+        source: Matrix,
+        rows: Int,
+        depth: Int,
+        threads: int,
+        runs_often: bool,
     ) -> None:
         self.loading, self.source, self.rows, self.depth = loading, source, rows, depth
         lines, length = loading.layout.shape
         self._numbers = range(0, lines * length // loading.vector, threads)
-        is_few = len(self._numbers) <= _MOST_TASKS_KEPT
-        self._tasks = [self._task(number) for number in self._numbers] if is_few else None
+        is_kept = runs_often and len(self._numbers) <= _MOST_TASKS_KEPT
+        self._tasks = [self._task(number) for number in self._numbers] if is_kept else None
 
     def run(self, stage: Value, k: Value) -> None:
         """Load from `k` on. What lies beyond the operand's edges becomes zeros."""
@@ -104,6 +121,36 @@ class TileLoader:
                 self._move(self._task(number), stage, k)
         for task in self._tasks or ():
             self._move(task, stage, k)
+
+    @property
+    def tasks(self) -> int:
+        """How many each thread has."""
+        return len(self._numbers)
+
+    def steps(self, stage: Value, k: Value, guard: Value) -> Iterator[None]:
+        """Copy a stage that lies wholly inside K, with no branch and a pause after each task.
+
+        The strategy must be cyclic. A thread's tasks are then at one place in evenly spaced lines,
+        and share their arithmetic. Rows beyond the edge may keep old values, which reach no result.
+        """
+        loading, first = self.loading, self._task(0)
+        layout, (lines, length) = loading.layout, loading.layout.shape
+        most = lines if layout.is_along_k else loading.vector
+        rows, source = ir.greater(ir.lesser(first.rows, most), 0).to(I32), first.source.at(0, k)
+        count = rows if not layout.is_along_k and loading.vector > 1 else None
+        apart = self._numbers.step * loading.vector // length
+        stride = apart * (source.row_stride if layout.is_along_k else source.column_stride)
+        # LLVM cannot see through these two, or it would keep a 64-bit value for every task.
+        (wanted,), at = (
+            gpu.instruction("selp.b32", "$, $, 0, $", [I32], rows, guard),
+            source.origin - ir.null(),
+        )
+        for line in range(0, lines, apart):
+            row, step = (line, 0) if layout.is_along_k else (0, line)
+            address = layout.moved(stage, first.offset, row, step)
+            _start_copy(loading, address, at, count, wanted > row)
+            at = gpu.pure("add.s64", "$, $, $", I64, at, ir.as_value(stride))
+            yield
 
     def _task(self, first: Int) -> Task:
         layout, _, vector, strategy, _ = self.loading

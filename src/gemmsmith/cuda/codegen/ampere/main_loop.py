@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import accumulate, chain, islice
+from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.ampere import depthwise, loaders
-from gemmsmith.cuda.codegen.ampere.atoms import Accumulator, StagedTile
+from gemmsmith.cuda.codegen.ampere.atoms import Accumulator, Atom, DoubleAtom, StagedTile
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, TermConfig
 from gemmsmith.cuda.codegen.ampere.loaders import TileLoader
 from gemmsmith.cuda.codegen.fragments import Fragments
@@ -21,15 +22,22 @@ from gemmsmith.cuda.codegen.sinks import Sink, Source, begin_run
 from gemmsmith.cuda.codegen.states import ColumnStates, Output, RowStates, Split
 from gemmsmith.ir import F32, I32, I64, Int, Span, Type, Value, Variable, gpu, loop, when
 from gemmsmith.kernel.matrices import Matrix
-from gemmsmith.kernel.work import Group, Item, group_bounds
+from gemmsmith.kernel.work import Grid, Group, Item, group_bounds
 
 _ALL_OF_K = 1 << 62
+
+
+class _Product(NamedTuple):
+    term: TermConfig
+    a: TileLoader
+    b: TileLoader
 
 
 def main_loop(config: AmpereConfig, words: Sequence[Value], cell: Value) -> None:
     if config.architecture.overlaps_launches:
         warps.follow_previous_kernel()
-    problem, tile, item = config.problem, config.tile, config.grid.item(cell)
+    problem, tile = config.problem, config.tile
+    item = config.grid.item(cell if config.band == 1 else _in_bands(config.grid, cell, config.band))
     output = Output(problem, config.accesses, words, item.batch)
     shared = gpu.shared_memory() if config.terms else None
     row, column = _warp_corner(tile)
@@ -42,17 +50,19 @@ def main_loop(config: AmpereConfig, words: Sequence[Value], cell: Value) -> None
         _run(tile, output, item, group, (top + repeat * tile.warp.rows, left)) as current,
     ):
         item, fragments, run = current
-        planes = []
+        planes, products = [], []
         for i, (a, b, depth) in enumerate(_operands(output, group)):
             if shared is None:
                 planes.append(depthwise.source(a, b, depth, Type.of(problem.dtype), fragments))
                 continue
             a, b = a.at(item.rows.start, 0), b.at(0, item.columns.start).T
-            tile_loaders = (
-                TileLoader(config.terms[i].a, a, item.rows.size, depth, tile.threads),
-                TileLoader(config.terms[i].b, b, item.columns.size, depth, tile.threads),
-            )
-            planes.append(_from_registers(_multiply(config, config.terms[i], tile_loaders, shared)))
+            common = depth, tile.threads, not config.interleaves
+            left_loader = TileLoader(config.terms[i].a, a, item.rows.size, *common)
+            right_loader = TileLoader(config.terms[i].b, b, item.columns.size, *common)
+            products.append(_Product(config.terms[i], left_loader, right_loader))
+            if not config.share_stages or len(products) == len(config.terms):
+                planes += map(_from_registers, _multiply(config, products, shared))
+                products = []
         spare_registers = 8 if config.terms else 64
         sink = Sink(output, tile.warp, fragments, columns, spare_registers, group.number, run=run)
         sink.take(planes)
@@ -78,6 +88,14 @@ def _run(
     else:
         yield item, fragments, run
     Sink(output, tile.warp, fragments, None, 0, group.number, run=run).finish_run()
+
+
+def _in_bands(grid: Grid, block: Value, band: int) -> Value:
+    """The block's cell. Those that run together then make a square, and share more through L2."""
+    within = block % (grid.down * grid.across)
+    top = within // (band * grid.across) * band
+    height, place = ir.lesser(grid.down - top, band), within - top * grid.across
+    return block - place + place % height * grid.across + place // height
 
 
 @contextmanager
@@ -114,37 +132,55 @@ def _operands(output: Output, group: Group) -> Iterator[tuple[Matrix, Matrix, In
 
 
 def _multiply(
-    config: AmpereConfig,
-    term: TermConfig,
-    tile_loaders: tuple[TileLoader, TileLoader],
-    shared: Value,
-) -> Accumulator:
-    (a, b), stages, tile = tile_loaders, config.stages, config.tile.warp
+    config: AmpereConfig, products: Sequence[_Product], shared: Value
+) -> list[Accumulator]:
+    """These have one K and one kind of atom. A stage holds each one's A and then its B."""
+    (term, a, _), stages, tile = products[0], config.stages, config.tile.warp
     zero, period = ir.constant(0, term.atom.accumulator), term.atom.period
-    accumulator, promoted = (
-        [[[Variable(zero), Variable(zero)] for _ in tile.column_offsets] for _ in tile.row_offsets]
-        for _ in range(2)
-    )
-    pairs = list(zip(*(chain(*chain(*x)) for x in (accumulator, promoted)), strict=True))
+
+    def zeros() -> Accumulator:
+        columns = tile.column_offsets
+        return [[[Variable(zero), Variable(zero)] for _ in columns] for _ in tile.row_offsets]
+
+    accumulators, promoted = ([zeros() for _ in products] for _ in range(2))
+    pairs = list(zip(*(chain(*chain(*chain(*x))) for x in (accumulators, promoted)), strict=True))
     step, corner = term.a.layout.depth, _warp_corner(config.tile)
     turns = (a.depth + (step - 1)) // step
+    tile_loaders = [loader for product in products for loader in (product.a, product.b)]
+    *offsets, stage_bytes = accumulate(loader.loading.layout.nbytes for loader in tile_loaders)
 
-    def stage(turn: Value) -> tuple[Value, Value]:
-        start = shared + turn.to(I32) % stages * (term.a.layout.nbytes + term.b.layout.nbytes)
-        return start, start + term.a.layout.nbytes
+    def stage(turn: Value) -> Iterator[tuple[TileLoader, Value]]:
+        start = shared + turn.to(I32) % stages * stage_bytes
+        return zip(tile_loaders, [start, *(start + offset for offset in offsets)], strict=True)
 
     with loop(1 - stages, turns) as turn:  # the first turns only fill the pipeline
         loaders.wait(but=stages - 2)
         warps.barrier()  # this turn's stage is whole, and everyone has finished with the last
         upcoming = turn + (stages - 1)
-        with when(upcoming < turns):
-            for loader, address in zip(tile_loaders, stage(upcoming), strict=True):
+        is_due = upcoming < turns
+        if config.interleaves:  # but for the first stages, and a last one that needs zeros
+            is_interleaved = (turn >= 0) & ((upcoming + 1) * step <= a.depth)
+            is_due &= ~is_interleaved
+        with when(is_due):
+            for loader, address in stage(upcoming):
                 loader.run(address, upcoming * step)
-        loaders.commit()
+        if not config.interleaves:
+            loaders.commit()
         with when(turn >= 0):
-            layouts = a.loading.layout, b.loading.layout
-            left, right = map(StagedTile, stage(turn), layouts, corner)
-            term.atom.multiply(left, right, accumulator)
+            staged = [
+                StagedTile(address, loader.loading.layout, corner[i % 2])
+                for i, (loader, address) in enumerate(stage(turn))
+            ]
+            operands = list(zip(staged[::2], staged[1::2], accumulators, strict=True))
+            if config.interleaves:
+                k = upcoming * step
+                copies = (x.steps(address, k, is_interleaved) for x, address in stage(upcoming))
+                _interleave(term.atom, operands, chain(*copies), sum(x.tasks for x in tile_loaders))
+            else:
+                for left, right, accumulator in operands:
+                    term.atom.multiply(left, right, accumulator)
+        if config.interleaves:
+            loaders.commit()
         if period:
             with when(turn & (period - 1) == period - 1):
                 for recent, total in pairs:
@@ -153,7 +189,26 @@ def _multiply(
     for recent, total in pairs if period else ():
         # Pinned here, or both would stay in registers through the next term.
         (recent.value,) = gpu.instruction("add.rn.f32", "$, $, $", [F32], recent.value, total.value)
-    return accumulator
+    return accumulators
+
+
+def _interleave(
+    atom: Atom,
+    operands: Sequence[tuple[StagedTile, StagedTile, Accumulator]],
+    copies: Iterator[None],
+    count: int,
+) -> None:
+    """Multiply one stage, and spread another's copies evenly among those instructions.
+
+    A multiprocessor holds one such block, so after a barrier no other warp could keep the tensor
+    cores busy while addresses were worked out.
+    """
+    assert isinstance(atom, DoubleAtom)
+    pauses = sum(atom.count_steps(a.layout, 8 * len(rows)) for a, _, rows in operands)
+    each = -(-count // pauses)
+    for own in operands:
+        for _ in atom.steps(*own):
+            list(islice(copies, each))
 
 
 def _promote(recent: Variable, total: Variable) -> None:

@@ -5,7 +5,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from tests.api.test_plan import compiled
+from tests.backend.test_plan import compiled
 
 import gemmsmith as gs
 from tests.api.layouts import LAYOUTS, unwritten
@@ -161,10 +161,70 @@ def test_bad_ends_are_named_even_after_good_ones(form, sizes, provider):
         out = gs.grouped_matmul(a, b, ends=ends)
         gs.grouped_matmul(a, b, ends=ends, out=out)
         out[...] = np.nan
-        for ends[:], entry in [([4, 2, 6], 1), ([-1, 4, 6], 0), ([2, 4, 5], 2), ([2, 7, 9], 1)]:
+        short = [] if form == "M" else [([2, 4, 5], 2)]  # only rows may have padding
+        for ends[:], entry in [([4, 2, 6], 1), ([-1, 4, 6], 0), *short, ([2, 7, 9], 1)]:
             with pytest.raises(ValueError, match=rf"^ends\[{entry}\] is {ends[entry]}"):
                 gs.grouped_matmul(a, b, ends=ends, out=out)
     assert np.isnan(out).all()
+
+
+def padded(a, b, *, ends):
+    whole = np.zeros((len(a), b.shape[-1]), a.dtype)
+    whole[: ends[-1]] = by_slices(a, b, ends=ends)
+    return whole
+
+
+@pytest.mark.parametrize("provider", ["native", "reference"])
+@pytest.mark.parametrize("weights", ["plain", "packed", "quantised"])
+def test_rows_past_the_last_end_are_zeros(weights, provider):
+    x, w, scales = whole_numbers(41, 40), whole_numbers(3, 40, 19), np.ones((3, 2, 19), "f4")
+    w[2] = scales[2] = np.nan
+    b = gs.pack(w) if weights == "packed" else w
+    if weights == "quantised":
+        b = gs.Quantized(np.nan_to_num(w), scales, format="int4", block=(32, 1))
+    for ends in np.array([[5, 41, 41], [5, 30, 30], [0, 0, 0], [1, 1, 1]]):
+        expected, x[ends[-1] :] = padded(x, w, ends=ends), np.nan
+        with gs.Handle(provider=provider):
+            assert_identical(gs.grouped_matmul(x, b, ends=ends, out=unwritten(41, 19)), expected)
+        x = np.nan_to_num(x)
+
+
+@pytest.mark.parametrize("name", ["bias", "shared expert", "column sums", "gated"])
+def test_epilogues_see_the_padding(name):
+    def function(mm, each, x, w, v, e):
+        return EPILOGUES[name](mm, each, x, w, v, e) + each(v, e).sum(0)
+
+    def stretched(values, ends):
+        return repeated(values, [*ends[:-1], 600])
+
+    fused = gs.fuse(lambda *args: function(gs.grouped_matmul, gs.per_group, *args))
+    args = *operands("M", [0] * 4 + [600]), whole_numbers(5, 19)
+    for ends in np.array([[1, 2, 3, 299, 600], [0, 13, 13, 290, 300]]):
+        for call in (fused, fused.reference):
+            assert_identical(call(*args, ends), function(padded, stretched, *args, ends))
+
+
+def test_a_plain_product_is_not_cut_short_by_per_group():
+    def function(x, w, v, e):
+        return gs.grouped_matmul(x, w, ends=e), x @ w[1] + gs.per_group(v, e)
+
+    (x, w), v = operands("M", [0, 20]), whole_numbers(2, 19)
+    _, found = gs.fuse(function)(x, w, v, np.array([3, 7]))
+    assert_identical(found, x @ w[1] + repeated(v, [3, 20]))
+
+
+def test_ends_that_also_cut_another_axis_cannot_fall_short():
+    x, w = operands("M", [0, 6])
+    for first in (0, 1):
+        calls = [
+            lambda x, w, e: gs.grouped_matmul(x, w, ends=e),
+            lambda x, w, e: gs.cumsum(x, 0, ends=e),
+        ]
+        one, other = calls[first], calls[1 - first]
+        fused = gs.fuse(lambda *args, one=one, other=other: (one(*args), other(*args)))
+        fused(x, w, np.array([2, 6]))
+        with pytest.raises(ValueError, match="must end at 6"):
+            fused(x, w, np.array([2, 5]))
 
 
 def test_ends_of_the_wrong_kind():

@@ -28,7 +28,7 @@ def grouped_matmul(a: Any, b: Any, *, ends: Any = None, **options: Unpack[Produc
     Without `ends`, `a` and `b` are lists, and so are the result and `out`. Otherwise `ends` holds
     each group's cumulative end along one axis:
 
-    - M, for (M, K) by (G, K, N), giving (M, N);
+    - M, for (M, K) by (G, K, N), giving (M, N), with zeros in any rows past the last end;
     - N, for (G, M, K) by (K, N), giving (M, N);
     - K, for (M, K) by (K, N), giving (G, M, N).
     """

@@ -51,7 +51,8 @@ def _compute(node: Node, *args: Array) -> Any:
             a, b = (arg.astype(carried(node.dtype), copy=False) for arg in args[:2])
             return _tap_by_tap(node, a, b)
         case "repeat":
-            sizes = [stop - start for start, stop in pairwise([0, *args[1].tolist()])]
+            ends = [*args[1].tolist()[:-1], node.shape[node.detail]][: args[1].size]
+            sizes = [stop - start for start, stop in pairwise([0, *ends])]
             return np.repeat(args[0], sizes, node.detail)
         case "complex":
             return np.ascontiguousarray(np.stack(args, axis=-1)).view(node.dtype)[..., 0]
@@ -91,7 +92,7 @@ def _part(x: Array, steps: Sequence[tuple[int, int]], shape: Sequence[int]) -> A
 
 
 def _in_groups(product: Node, a: Array, b: Array, ends: Array) -> Array:
-    result = np.empty(product.shape, a.dtype)
+    result = np.zeros(product.shape, a.dtype)
     for group, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
         if product.detail.cut == "rows":
             result[start:stop] = a[start:stop] @ b[group]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.graph import dtypes, products, scans, states, views
+from gemmsmith.graph import dtypes, products, scans, states, tracing, views
 from gemmsmith.graph.dtypes import BOOL, INT64
 from gemmsmith.graph.elementwise import convert, real
 from gemmsmith.graph.errors import refusal
@@ -120,7 +120,8 @@ def _rule(y: Node, position: int, g: Any) -> Any:
         case "conv":
             return Traced(_of_convolution(y, position, g, _conjugated(args[1 - position])))
         case "repeat":
-            return Traced(scans.scan(g.node, y.detail, y.args[1], g.dtype, scans.Scan(totals=True)))
+            ends = _over_padding(y.args[1], y.shape[y.detail])
+            return Traced(scans.scan(g.node, y.detail, ends, g.dtype, scans.Scan(totals=True)))
         case "scan":
             return Traced(_of_scan(y, g.node))
         case "reduce" if not y.detail.block:
@@ -144,8 +145,19 @@ def _of_product(y: Node, position: int, g: Node, other: Node) -> Node:
         g = views.reshape(g, (rows, g.shape[-1]))
     left, right = (transposed, g) if position else (g, transposed)
     if y.detail.cut:
-        return products.ragged_matmul(left, right, y.args[2], y.dtype, how)
+        return products.ragged_matmul(left, right, y.args[2], y.dtype, how, may_pad=True)
     return products.matmul(left, right, y.dtype, how)
+
+
+def _over_padding(ends: Node, length: int) -> Node:
+    """With the last at `length`, since `per_group` gives any padding the last group's values."""
+    if not tracing.may_be_padded(ends):
+        return ends
+    is_last: Any = Traced(constant(np.arange(ends.size) == ends.size - 1, BOOL))
+    stretched: Any = np.where(
+        is_last, Traced(constant(length, INT64)), Traced(convert(ends, INT64))
+    )
+    return stretched.node  # type: ignore[no-any-return]
 
 
 def _of_convolution(y: Node, position: int, g: Any, other: Any) -> Node:

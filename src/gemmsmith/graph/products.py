@@ -52,8 +52,13 @@ def matmul(a: Node, b: Node, dtype: DType | None = None, how: Product = _PLAIN) 
     return views.squeeze(product, [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
 
 
-def ragged_matmul(a: Node, b: Node, ends: Node, dtype: DType | None, how: Product) -> Node:
-    """The ranks of the operands tell which axis `ends` cuts."""
+def ragged_matmul(
+    a: Node, b: Node, ends: Node, dtype: DType | None, how: Product, may_pad: bool = False
+) -> Node:
+    """The ranks of the operands tell which axis `ends` cuts.
+
+    Rows may go on past the last end. The gradients of such a product `may_pad` on any axis.
+    """
     if (a.ndim, b.ndim) not in ((2, 3), (3, 2), (2, 2)):
         raise ValueError(
             f"with `ends`, shapes {a.shape} and {b.shape} must be (M, K) by (G, K, N), "
@@ -61,7 +66,7 @@ def ragged_matmul(a: Node, b: Node, ends: Node, dtype: DType | None, how: Produc
         )
     *groups, m, n = matrix_shape(a.shape, b.shape)
     cut_length = m if b.ndim == 3 else n if a.ndim == 3 else a.shape[1]
-    tracing.use_ends(ends, groups[0] if groups else None, cut_length)
+    tracing.use_ends(ends, groups[0] if groups else None, cut_length, may_pad or b.ndim == 3)
     if not groups:
         return _product([a, b, ends], (ends.size, m, n), dtype, how._replace(cut="depth"))
     if b.ndim == 3:

@@ -24,11 +24,13 @@ class Findings:
     """`ends` holds the last value of each array of group ends, since shapes depend on it.
 
     Those that are `unread` live on a GPU or have no values yet, and their last value is taken to be
-    their axis's length. `isinstance` takes computed values for arrays of this `kind`.
+    their axis's length. For those that may be `padded` it holds that length too, which their last
+    value may fall short of. `isinstance` takes computed values for arrays of this `kind`.
     """
 
     ends: dict[Node, int] = field(default_factory=dict)
     unread: set[Node] = field(default_factory=set)
+    padded: set[Node] = field(default_factory=set)
     kind: type = np.ndarray
     operations: int = 0
     is_finished: bool = False
@@ -36,8 +38,10 @@ class Findings:
 
     def hold_for(self, arrays: Sequence[Any]) -> bool:
         """Whether the trace serves these arrays too. Raises if their ends are not valid."""
-        read = (node for node in self.ends if node not in self.unread)
-        return all(_last_end(node, arrays) == self.ends[node] for node in read)
+        read = ((x, _last_end(x, arrays)) for x in self.ends if x not in self.unread)
+        return all(
+            last <= self.ends[x] if x in self.padded else last == self.ends[x] for x, last in read
+        )
 
 
 _current: ContextVar[tuple[Findings, Sequence[Any]]] = ContextVar("tracing")
@@ -77,8 +81,12 @@ def count_operation() -> Findings:
     return findings
 
 
-def use_ends(ends: Node, groups: int | None, length: int | None) -> int:
-    """Check the ends of this many groups along an axis of this length, and give the last."""
+def use_ends(ends: Node, groups: int | None, length: int | None, may_pad: bool = False) -> int:
+    """Check the ends of this many groups along an axis of this length, and give the length.
+
+    If it `may_pad`, the last group may end sooner. With no `length`, the axis ends with the last
+    group, unless these ends have already cut one that may be padded.
+    """
     if ends.ndim != 1 or (groups is not None and ends.size != groups):
         wanted = "one axis" if groups is None else f"one entry for each of the {groups} groups"
         raise ValueError(f"`ends` has shape {ends.shape}, but must have {wanted}")
@@ -87,14 +95,29 @@ def use_ends(ends: Node, groups: int | None, length: int | None) -> int:
     if any(node.op == "matmul" for node in in_order([ends])):
         raise refusal("`ends` that depend on a product", "Compute them in an earlier call.")
     findings, arrays = _current.get()
+    may_pad = may_pad and ends.size > 0 and length is not None
+    if length is None and ends in findings.padded:
+        return findings.ends[ends]
     if ends.size and _cannot_be_read(ends) and (length is not None or ends in findings.unread):
         last = findings.ends.setdefault(ends, length or 0)
         if length not in (None, last):
-            raise ValueError(f"the same `ends` cannot end at both {last} and {length}")
+            hint = "; to allow for padding, use them in the product before `per_group`" * may_pad
+            raise ValueError(f"the same `ends` cannot end at both {last} and {length}{hint}")
         findings.unread.add(ends)
+        findings.padded.update([ends] * may_pad)
         return last
-    findings.ends[ends] = last = _last_end(ends, arrays, length)
-    return last
+    last = _last_end(ends, arrays, length, may_pad)
+    if not may_pad:
+        findings.ends[ends] = last
+        findings.padded.discard(ends)
+    elif length is not None and (ends in findings.padded or ends not in findings.ends):
+        findings.ends[ends] = min(length, findings.ends.get(ends, length))
+        findings.padded.add(ends)
+    return last if length is None else length
+
+
+def may_be_padded(ends: Node) -> bool:
+    return ends in _current.get()[0].padded
 
 
 def _cannot_be_read(x: Node) -> bool:
@@ -116,7 +139,9 @@ def device_of_call() -> str:
     return max((str(getattr(array, "device", "cpu")) for array in arrays), default="cpu")
 
 
-def _last_end(node: Node, arrays: Sequence[Any], length: int | None = None) -> int:
+def _last_end(
+    node: Node, arrays: Sequence[Any], length: int | None = None, may_pad: bool = False
+) -> int:
     ends = np.asarray(arrays[node.detail]) if node.op == "input" else evaluate([node], arrays)[0]
     if len(ends) and ends[0] < 0:
         raise ValueError(f"ends[0] is {ends[0]}, but no group can end before 0")
@@ -124,8 +149,9 @@ def _last_end(node: Node, arrays: Sequence[Any], length: int | None = None) -> i
         i = int(falls.argmax()) + 1
         raise ValueError(f"ends[{i}] is {ends[i]}, below ends[{i - 1}], which is {ends[i - 1]}")
     last = int(ends[-1]) if len(ends) else 0
-    if length is not None and last != length:
+    if length is not None and (last > length if may_pad else last != length):
         i = int((ends > length).argmax()) if last > length else len(ends) - 1
         entry = f"ends[{i}] is {ends[i]}" if len(ends) else "`ends` is empty"
-        raise ValueError(f"{entry}, but the last group must end at {length}, the axis's length")
+        where = f"{'by' if may_pad else 'at'} {length}"
+        raise ValueError(f"{entry}, but the last group must end {where}, the axis's length")
     return last

@@ -74,6 +74,7 @@ class Problem:
     is_repeated: bool = False  # another kernel computes one of these products, to the same bits
     is_depthwise: bool = False  # each row or column of the weights has patches of its own
     scales_operands: bool = False  # apply scales to the operands, never to the accumulator
+    adopts_groups: bool = False  # only the epilogue needs the cut, so padding is multiplied too
 
     @property
     def rows(self) -> int:

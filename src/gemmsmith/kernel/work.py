@@ -11,7 +11,9 @@ from typing import NamedTuple
 from gemmsmith import ir
 from gemmsmith.ir import Int, Span, Value
 from gemmsmith.kernel.matrices import Matrix, coordinates, is_fixed
-from gemmsmith.kernel.problem import Cut
+from gemmsmith.kernel.problem import Problem
+
+_ALL_OF_K = 1 << 62
 
 
 class Item(NamedTuple):
@@ -31,20 +33,32 @@ class Group(NamedTuple):
 
 
 @contextmanager
-def groups(cut: Cut | None, ends: Matrix | None, item: Item, rows: Span) -> Iterator[Group]:
+def groups(problem: Problem, ends: Matrix | None, item: Item, rows: Span) -> Iterator[Group]:
     """Run the body for each group that has any of these rows."""
-    if cut is None or ends is None:
+    if (cut := problem.cut) is None or ends is None:
         yield Group(0, rows, None)
         return
     if cut.axis == "depth":
         start, stop = group_bounds(ends, item.batch[0])
         yield Group(0, rows, Span(start, stop - start))
         return
-    with ir.loop(cut.groups) as number:
+    with groups_of_rows(problem, ends, rows) as group:
+        yield group
+
+
+@contextmanager
+def groups_of_rows(problem: Problem, ends: Matrix, rows: Span) -> Iterator[Group]:
+    """Rows past the last end form one more group, with the last one's number and none of K."""
+    assert problem.cut is not None
+    count = problem.cut.groups
+    with ir.loop(count + 1) as place:
+        number, is_padding = ir.lesser(place, count - 1), place == count
         start, stop = group_bounds(ends, number)
-        start, stop = ir.greater(start, rows.start), ir.lesser(stop, rows.stop)
+        start = ir.greater(ir.select(is_padding, stop, start), rows.start)
+        stop = ir.select(is_padding, rows.stop, ir.lesser(stop, rows.stop))
         with ir.when(start < stop):
-            yield Group(number, Span(start, stop - start), None)
+            depth = None if problem.adopts_groups else Span(0, ir.select(is_padding, 0, _ALL_OF_K))
+            yield Group(number, Span(start, stop - start), depth)
 
 
 def group_bounds(ends: Matrix, number: Int) -> tuple[Value, Value]:

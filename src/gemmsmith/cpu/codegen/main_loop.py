@@ -39,7 +39,7 @@ def main_loop(config: KernelConfig, worker: Worker, first: Value, stop: Value) -
     ends = cut and cut.ends.matrix(worker.buffer, ())
     with config.grid.items(first, stop) as item:
         with _splits(item.rows, problem.splits.rows) as down:
-            with groups(cut, ends, item, down.span) as group:
+            with groups(problem, ends, item, down.span) as group:
                 work = _ItemWork(config, worker, item, group)
                 with _splits(item.columns, problem.splits.columns) as across:
                     with blocks(group.rows, config.blocks.rows) as rows:

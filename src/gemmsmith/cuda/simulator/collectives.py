@@ -87,7 +87,12 @@ def mma(statement: Statement, registers: Registers) -> None:
 def _mma_of_doubles(statement: Statement, registers: Registers) -> None:
     """A register holds one element. Each step of K is added in turn, though here not fused."""
     (results, a, b, c), (rows, depth) = statement.operands, _DOUBLE_SHAPES[statement.opcode[3]]
-    if [len(x) for x in (results, a, b, c)] != [rows // 4, rows * depth // 32, depth // 4, rows // 4]:
+    if [len(x) for x in (results, a, b, c)] != [
+        rows // 4,
+        rows * depth // 32,
+        depth // 4,
+        rows // 4,
+    ]:
         raise SimulationError(f"`{statement.text}` has the wrong number of registers")
     count, down = len(registers.active) // 32, rows // 8
     left, right = np.empty((count, rows, depth)), np.empty((count, depth, 8))

@@ -133,8 +133,8 @@ def _gradients(
     ends, count = graph.findings.ends, len(graph.results)
     given = dict(zip(graph.inputs, inputs, strict=True))
     roots = substituted([*graph.results, *ends, *saved], given, lambda _: False)
-    for node, last in zip(roots[count:], ends.values(), strict=False):
-        tracing.use_ends(node, None, last)
+    for node, (old, last) in zip(roots[count:], ends.items(), strict=False):
+        tracing.use_ends(node, None, last, old in graph.findings.padded)
     found = pulled_back(roots[:count], seeds, list(compress(inputs, wanted)))
     return found, roots[count + len(ends) :]
 

@@ -96,6 +96,7 @@ class _Lowering:
             column_states=tuple(self._column_states),
             splits=splits,
             cut=self._cut,
+            adopts_groups=bool(self._cut and products) and not products[0].detail.cut,
             slices=max((product.detail.split_k or 1 for product in products), default=1),
             is_depthwise=any(product.detail.is_depthwise for product in products),
         )

@@ -22,9 +22,7 @@ from gemmsmith.cuda.codegen.sinks import Sink, Source, begin_run
 from gemmsmith.cuda.codegen.states import ColumnStates, Output, RowStates, Split
 from gemmsmith.ir import F32, I32, I64, Int, Span, Type, Value, Variable, gpu, loop, when
 from gemmsmith.kernel.matrices import Matrix
-from gemmsmith.kernel.work import Grid, Group, Item, group_bounds
-
-_ALL_OF_K = 1 << 62
+from gemmsmith.kernel.work import Grid, Group, Item, group_bounds, groups_of_rows
 
 
 class _Product(NamedTuple):
@@ -100,10 +98,7 @@ def _in_bands(grid: Grid, block: Value, band: int) -> Value:
 
 @contextmanager
 def _groups(output: Output, item: Item) -> Iterator[Group]:
-    """Run the body for each group that has any of these rows. No host has checked their ends.
-
-    Rows past the last end form one more group, which has none of K.
-    """
+    """Run the body for each group that has any of these rows. No host has checked their ends."""
     if (cut := output.problem.cut) is None:
         yield Group(0, item.rows, None)
         return
@@ -112,14 +107,8 @@ def _groups(output: Output, item: Item) -> Iterator[Group]:
         start, stop = (ir.greater(x, 0) for x in group_bounds(ends, item.batch[0]))
         yield Group(0, item.rows, Span(start, ir.greater(stop - start, 0)))
         return
-    with loop(cut.groups + 1) as place:
-        number, is_padding = ir.lesser(place, cut.groups - 1), place == cut.groups
-        start, stop = group_bounds(ends, number)
-        start = ir.greater(ir.select(is_padding, stop, start), item.rows.start)
-        stop = ir.select(is_padding, item.rows.stop, ir.lesser(stop, item.rows.stop))
-        with when(start < stop):
-            depth = Span(0, ir.select(is_padding, 0, _ALL_OF_K))
-            yield Group(number, Span(start, stop - start), depth)
+    with groups_of_rows(output.problem, ends, item.rows) as group:
+        yield group
 
 
 def _operands(output: Output, group: Group) -> Iterator[tuple[Matrix, Matrix, Int]]:

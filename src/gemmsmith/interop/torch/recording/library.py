@@ -19,7 +19,7 @@ from gemmsmith.interop.torch.autograd import refuse_tangents, rejoin
 from gemmsmith.interop.torch.dtypes import torch_dtype
 from gemmsmith.interop.torch.recording import running, text
 from gemmsmith.interop.torch.recording.batching import batched
-from gemmsmith.interop.torch.recording.programs import TENSOR, Outline, Program, order_of
+from gemmsmith.interop.torch.recording.programs import BACKWARD, TENSOR, Outline, Program, order_of
 
 _LIBRARY: Any = torch.library.Library("gemmsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
 _LIBRARY.define(
@@ -103,11 +103,11 @@ def _gradient(
     seeds = [Node("input", (), x.shape, x.dtype, place) for place, x in places]
     inputs = (*program.inputs, *seeds)
     with tracing.recording([Outline(x.shape, x.dtype, torch.device("meta")) for x in inputs]):
-        for ends, length in program.ends():
-            tracing.use_ends(ends, None, length)
+        for ends, length, may_pad in program.ends():
+            tracing.use_ends(ends, None, length, may_pad)
         found = pulled_back(results, seeds, list(compress(program.inputs, wanted)))
     storage = (*program.storage, *[TENSOR] * len(seeds))
-    return Program("backward", inputs, storage, tuple(found), orders)
+    return Program(BACKWARD, inputs, storage, tuple(found), orders)
 
 
 def _vmap(

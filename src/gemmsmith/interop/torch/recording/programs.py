@@ -15,6 +15,7 @@ from gemmsmith.interop.torch.watchers import Unrecordable
 from gemmsmith.operands.arrays import Array
 
 TENSOR, PACKED, HOST = "tensor", "packed", "host"
+BACKWARD = "backward"
 Order = tuple[int, ...]
 
 
@@ -33,15 +34,21 @@ class Program:
     results: tuple[Node, ...]
     orders: tuple[Order, ...]
 
-    def ends(self) -> Iterator[tuple[Node, int]]:
-        """Each array of group ends, with the length of the axis that it cuts."""
-        for x in in_order(self.results):
+    def ends(self) -> Iterator[tuple[Node, int, bool]]:
+        """Each array of group ends, the length of the axis that it cuts, and whether it may pad."""
+        nodes = in_order(self.results)
+        of_rows = {x.args[2] for x in nodes if x.op == "matmul" and x.detail.cut == "rows"}
+
+        def may_pad(ends: Node) -> bool:
+            return ends in of_rows or self.name == BACKWARD
+
+        for x in nodes:
             if x.op == "matmul" and x.detail.cut:
-                yield x.args[2], x.args[0].shape[x.detail.cut == "depth"]
+                yield x.args[2], x.args[0].shape[x.detail.cut == "depth"], may_pad(x.args[2])
             elif x.op == "repeat":
-                yield x.args[1], x.shape[x.detail]
+                yield x.args[1], x.shape[x.detail], may_pad(x.args[1])
             elif x.op == "scan" and len(x.args) == 2:
-                yield x.args[1], x.args[0].shape[x.detail.axis]
+                yield x.args[1], x.args[0].shape[x.detail.axis], False
 
 
 @dataclass(frozen=True, eq=False)

@@ -59,7 +59,7 @@ def check_operands(program: Program, operands: Sequence[Tensor]) -> None:
 
 def device_of(program: Program, operands: Sequence[Tensor]) -> torch.device:
     """Where the results go. Numbers, `ends` and our own operands may stay on the host."""
-    ends = set(in_order(x for x, _ in program.ends()))
+    ends = set(in_order(x for x, *_ in program.ends()))
     devices = {
         tensor.device
         for tensor, x, storage in zip(operands, program.inputs, program.storage, strict=True)
@@ -83,9 +83,9 @@ def _prepared(written: str, sizes: tuple[int, ...]) -> tuple[Program, Fused, lis
 def _trace(program: Program, *args: Any) -> list[Traced]:
     nodes = [(x.array if type(x) is Travelling else x).node for x in args]
     given, ends = dict(zip(program.inputs, nodes, strict=True)), list(program.ends())
-    roots = substituted([*(x for x, _ in ends), *program.results], given, lambda _: False)
-    for x, (_, length) in zip(roots, ends, strict=False):
-        tracing.use_ends(x, None, length)
+    roots = substituted([*(x for x, *_ in ends), *program.results], given, lambda _: False)
+    for x, (_, length, may_pad) in zip(roots, ends, strict=False):
+        tracing.use_ends(x, None, length, may_pad)
     return list(map(Traced, rewritten(roots[len(ends) :], _within_bounds)))
 
 

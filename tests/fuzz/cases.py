@@ -3,16 +3,23 @@
 A seed's `FAMILY` of neighbours share their operation, dtypes, layouts and epilogue, and differ in
 sizes and values, so that most cases compile nothing. For a long run:
 
-    python -m tests.fuzz.cases FIRST STOP
+    python -m tests.fuzz.cases FIRST STOP [STEP] [--device cuda] [--seconds LIMIT]
 """
 
+import argparse
+import math
 import sys
+import time
+from dataclasses import replace
 from functools import lru_cache
 
 import ml_dtypes
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 import gemmsmith as gs
+from gemmsmith.dispatch.settings import device_for
+from gemmsmith.operands.gpu.arrays import OURS
 from tests.cpu.memory import fenced
 from tests.support import assert_identical
 
@@ -109,7 +116,8 @@ class Family:
         m, n, k, groups = size(rng, 100), size(rng, 100), size(rng, 100), size(rng, 6)
         a, cuts_k = self.array(rng, 0, m, k), self.mode % 2
         b = self.array(rng, 1, *([] if cuts_k else [groups]), k, n)
-        operands = [a, gs.pack(b) if self.mode > 3 else b, ends(rng, groups, k if cuts_k else m)]
+        last = k if cuts_k else m - m // 3 * (self.mode == 2)  # any other rows are padding
+        operands = [a, gs.pack(b) if self.mode > 3 else b, ends(rng, groups, last)]
         return in_groups, {}, operands, (groups, m, n) if cuts_k else (m, n)
 
     def convolution(self, rng):
@@ -142,20 +150,56 @@ def in_groups(a, b, ends):
 family = lru_cache(maxsize=1)(Family)
 
 
-def check(seed):
+def placed(value, device):
+    """An argument on a device. An array keeps its strides, and its address modulo 16."""
+    if isinstance(value, gs.Packed):
+        return value.to(device.name)
+    if not isinstance(value, np.ndarray):
+        return value
+    low, high = byte_bounds(value)
+    memory = OURS.bytes(device, high - low + 16, 0)
+    address = memory.address + low % 16 + value.ctypes.data - low
+    fields = {"shape": value.shape, "strides": value.strides, "dtype": value.dtype}
+    (array := replace(memory, address=address, **fields)).upload(value)
+    return array
+
+
+def check(seed, device="cpu"):
+    """On a GPU, one seed in four leaves its arguments on the host."""
     own, rng = family(seed // FAMILY), np.random.default_rng([1, seed])
     operate, options, operands, shape = own.operation(rng)
-    arguments = operate, options, own.array(rng, 2, *shape), *operands
-    with gs.Handle(threads=pick(rng, [1, 2, 5])):
-        found, wanted = own.fused(*arguments), own.fused.reference(*arguments)
+    arguments = given = operate, options, own.array(rng, 2, *shape), *operands
+    with gs.Handle(threads=pick(rng, [1, 2, 5]), device=device) as handle:
+        if device != "cpu" and seed % 4 != 3:
+            given = [placed(x, device_for(handle._settings, [])) for x in arguments]
+        found, wanted = own.fused(*given), own.fused.reference(*arguments)
     for one, other in zip(*(x if type(x) is tuple else [x] for x in (found, wanted)), strict=True):
         assert_identical(np.asarray(one), np.asarray(other))
 
 
-if __name__ == "__main__":
-    for seed in range(*map(int, sys.argv[1:])):
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz.cases")
+    parser.add_argument("first", type=int)
+    parser.add_argument("stop", type=int)
+    parser.add_argument("step", type=int, nargs="?", default=1, help=f"{FAMILY} seeds are a family")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N or cuda-sim")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after this")
+    options = parser.parse_args(arguments)
+    deadline, seeds, failures = time.monotonic() + options.seconds, [], 0
+    for seed in range(options.first, options.stop, options.step):
+        if time.monotonic() > deadline:
+            break
         print(seed, end="\r", flush=True)  # so that a crash shows its seed
+        seeds.append(seed)
         try:
-            check(seed)
+            check(seed, options.device)
         except Exception as error:
+            failures += 1
             print(f"seed {seed}: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
+    families = len({seed // FAMILY for seed in seeds})
+    print(f"{len(seeds)} cases of {families} families on {options.device}: {failures} failed")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

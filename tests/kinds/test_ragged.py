@@ -5,10 +5,10 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from tests.backend.test_plan import compiled
 
 import gemmsmith as gs
 from tests.api.layouts import LAYOUTS, unwritten
+from tests.backend.test_plan import compiled
 from tests.support import assert_identical, normal, whole_numbers
 
 ENDS = np.array([0, 13, 13, 14, 41, 41])

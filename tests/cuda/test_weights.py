@@ -146,6 +146,15 @@ def test_a_packed_weight_is_never_split_unasked(is_quantised):
         assert len(fused.plan(x, gs.pack(w).to("cuda-sim")).launches) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["float16", "float32", "float64", "int8", "uint4"])
+def test_one_row_has_the_bits_that_it_has_among_many(device, kind):
+    w = quantized(kind, 384, 24) if kind in BLOCKS else normal(384, 24, dtype=kind)
+    x, packed = normal(70, 384, dtype=HALF if kind in BLOCKS else kind), gs.pack(w).to(device.name)
+    found = [gs.matmul(rows, packed, out_dtype=np.result_type(x, "f4")) for rows in (x[:1], x)]
+    assert_identical(found[0], found[1][:1])
+
+
 def test_wrapping_copies_nothing(resident, uploads):
     codes = whole_numbers(5, 32).astype(ml_dtypes.float8_e4m3fn)
     scales, w = np.float32([1, 2, 4, 8, 16]), whole_numbers(32, 8, dtype=HALF)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import gemmsmith as gs
-from benchmarks.gpu import doubles, products, scans, startup, timing
+from benchmarks.gpu import doubles, products, reductions, scans, startup, timing
 from benchmarks.gpu.answers import check, widened
 from benchmarks.gpu.rows import GROUPS, Function, Row, normal
 from benchmarks.report import Report, verdict
@@ -17,6 +17,7 @@ GROUPS |= products.GROUPS
 GROUPS["scan"] = scans.ROWS
 GROUPS["doubles"] = doubles.ROWS
 
+GROUPS["reduce"] = reductions.ROWS
 NAMES = [*GROUPS, "startup", *(row.name for rows in GROUPS.values() for row in rows)]
 
 

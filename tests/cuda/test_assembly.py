@@ -15,6 +15,7 @@ from gemmsmith.cuda.plan import costs
 from gemmsmith.cuda.plan.hopper import Choice, Planner
 from gemmsmith.cuda.targets import TARGETS
 from tests.cuda.families import BF16, FAMILIES
+from tests.cuda.test_reductions import LARGE, large_plan
 from tests.support import slow
 
 
@@ -76,6 +77,13 @@ def test_the_tiling_chosen_for_a_large_problem(function, shapes, tmp_path):
     plan = gs.fuse(function).plan(*(np.empty(x, BF16) for x in shapes), target="sm_90")
     for kernel in plan.launches:
         assert_assembles(PRINTER.source(kernel, "ptx"), "sm_90", tmp_path)
+
+
+@pytest.mark.parametrize("target", ["sm_90", *slow("sm_80", "sm_120")])
+@pytest.mark.parametrize("name", [*list(LARGE)[:1], *slow(*list(LARGE)[1:])])
+def test_large_reductions(name, target, tmp_path):
+    for kernel in large_plan(name, target).launches:
+        assert_assembles(PRINTER.source(kernel, "ptx"), target, tmp_path)
 
 
 @pytest.mark.parametrize("target", TARGETS)

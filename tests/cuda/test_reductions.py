@@ -78,7 +78,7 @@ def test_positions_along_rows(of, columns):
     check(*of(positions, hard_rows(9, columns)))
 
 
-@pytest.mark.parametrize("columns", slow(17, 256, 300))
+@pytest.mark.parametrize("columns", [*slow(17, 256), 300])
 def test_statistics_along_rows(of, columns):
     assert_close(*of(statistics, hard_rows(9, columns)))
 
@@ -193,6 +193,13 @@ def test_ragged_groups(handle, in_splits):
 
 
 @pytest.mark.slow
+def test_a_matrix_that_tma_brings_to_each_tile_of_a_run(handle, hopper, in_splits):
+    in_splits(512)
+    arrays = halves((130, 16), (800, 16), (130, 800))
+    check(lambda x, w, residual: (z := x @ w.T + residual, z.argmax(1)), *arrays)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [64, 136])
 def test_no_tiling_changes_the_bits(handle, hopper, in_splits, monkeypatch, depth):
     def function(x, w):
@@ -241,3 +248,18 @@ def large_plan(name, target):
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_product_is_never_stored(name, target):
     assert large_plan(name, target).workspace_bytes < 64 << 20
+
+
+def test_a_product_that_is_stored_is_not_transposed_for_its_column_sums():
+    def gradients(x, w, v):
+        z = x @ w.T
+        return z @ v, z.sum(0)
+
+    arrays = (np.empty(x, BF16) for x in [(1 << 16, 64), (4096, 64), (4096, 64)])
+    first = gs.fuse(gradients).plan(*arrays, target="sm_90").launches[0]
+    assert first.kernel.config.problem.shape == (1 << 16, 4096)
+
+
+def test_the_merges_of_a_top_k_come_to_an_end():
+    a = np.ones((256, 64), F16)
+    assert len(gs.fuse(lambda a: gs.topk(a @ a.T, 24)).plan(a, target="sm_90").launches) <= 4

@@ -97,3 +97,8 @@ def test_quantising_gives_what_the_cpu_gives(handle, format, block, shape):
         wanted = gs.quantize(x, format, block=block)
         assert_identical(np.asarray(found.scales), np.asarray(wanted.scales))
         assert_identical(found.dequantize(), wanted.dequantize())
+
+
+def test_a_short_last_block_stores_no_copy_of_the_array():
+    quantise = gs.fuse(lambda x: gs.quantize(x, "float8_e4m3fn", block=(128, 128)))
+    assert quantise.plan(np.empty((8000, 4000), F16), target="sm_90").workspace_bytes < 4 << 20

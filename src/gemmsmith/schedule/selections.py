@@ -67,11 +67,13 @@ def _by_blocks(x: Node, kind: str, axis: int, block: int) -> Node:
         low, high = (_along(values, axis, slice(i, 2 * count, 2)) for i in (0, 1))
         pieces[0] = apply(np.bitwise_or, _low_half(low), apply(np.left_shift, high, 4))
     elif count:
-        folded = _folded(values, axis, block)
+        folded = _folded(values, axis, 0, count, block)
         pieces[0] = views.squeeze(states.reduce(kind, folded, axis + 1)[0], axis + 1)
-    if rest:
-        last = _along(values, axis, slice(-rest, None))
-        pieces[count] = _low_half(last) if kind == "pairs" else states.reduce(kind, last, axis)[0]
+    if rest and kind == "pairs":
+        pieces[count] = _low_half(_along(values, axis, slice(-1, None)))
+    elif rest:
+        folded = _folded(values, axis, count * block, 1, rest)
+        pieces[count] = views.squeeze(states.reduce(kind, folded, axis + 1)[0], axis + 1)
     if len(pieces) == 1:
         return pieces[0]
     places = (tuple((start * (i == axis), 1) for i in range(x.ndim)) for start in pieces)
@@ -86,9 +88,9 @@ def _along(x: Node, axis: int, part: slice) -> Node:
     return views.index(x, (*[slice(None)] * axis, part))
 
 
-def _folded(x: Node, axis: int, block: int) -> Node:
-    """The whole blocks of an axis. Element-wise work follows the reshape, and is never stored."""
-    from_end, length = x.ndim - axis, x.shape[axis]
+def _folded(x: Node, axis: int, start: int, count: int, block: int) -> Node:
+    """So many blocks of an axis. Element-wise work follows the reshape, and is never stored."""
+    from_end = x.ndim - axis
 
     @cache
     def fold(y: Node) -> Node:
@@ -96,9 +98,9 @@ def _folded(x: Node, axis: int, block: int) -> Node:
             return y
         if y.shape[at] == 1:
             return views.expand_dims(y, at)
-        shape = (*y.shape[:at], length // block, block, *y.shape[at + 1 :])
+        shape = (*y.shape[:at], count, block, *y.shape[at + 1 :])
         if y.is_elementwise:
             return node(y.op, map(fold, y.args), shape, y.dtype, y.detail)
-        return views.reshape(_along(y, at, slice(length - length % block)), shape)
+        return views.reshape(_along(y, at, slice(start, start + count * block)), shape)
 
     return fold(x)

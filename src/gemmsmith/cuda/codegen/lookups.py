@@ -49,13 +49,17 @@ class RowLookups:
         matrix, row = self.array(ruler), self.fragments.rows[self.i]
         assert isinstance(matrix, Matrix)
         own = ir.join([matrix.address(row, x) - ir.null() - self.start(ruler) for x in columns])
+
+        def read(array: tuple[int, Int], type: Type, place: Value) -> Value:
+            view, stride = array
+            return ir.join([self._read(view, type, x, place * stride) for x in columns])
+
         total = ir.Variable(ir.constant(0, type.vector(len(columns))))
         with ir.loop(count) as place:
-            index, value = (
-                ir.join([self._read(view, kind, x, place * stride) for x in columns])
-                for (view, stride), kind in ((indices, I64), (values, type))
-            )
-            total.value = ir.select(index == own, total.value + value, total.value)
+            is_own = read(indices, I64, place) == own
+            with ir.rarely(ir.any_lane(is_own)):
+                value = read(values, type, place)
+                total.value = ir.select(is_own, total.value + value, total.value)
         return total.value
 
     def _read(self, view: int, type: Type, column: Value, offset: Int) -> Value:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import accessors, warps
 from gemmsmith.cuda.codegen.fragments import WarpTile
-from gemmsmith.cuda.codegen.reducers import Line, Piece, combined, tree
+from gemmsmith.cuda.codegen.reducers import PIECE, Line, Piece, combined, tree
 from gemmsmith.ir import I32, I64, U32, Int, Type, Value, Variable, select
 from gemmsmith.kernel import selections
 from gemmsmith.kernel.matrices import Matrix
@@ -70,6 +70,9 @@ class _Ranks:
 class TopK(ABC):
     """Every lane of a row knows the rank of the kth best, `last`, and its value."""
 
+    _at_once = PIECE
+    """How many of a thread's values compete for insertion together."""
+
     def __init__(self, largest: bool, line: Line, tile: WarpTile, to: Destination) -> None:
         self._largest, self._line, self._tile, self._to = largest, line, tile, to
         self._ranks, self._worst = _Ranks(line.type, largest), selections.worst(line.type, largest)
@@ -83,7 +86,9 @@ class TopK(ABC):
         best = tree(partial(combined, op), piece.values)  # padding only costs a closer look
         loses = (best <= threshold if self._largest else best >= threshold) & self._is_full
         with ir.rarely(warps.any_lane(~loses & self._to.exists)):
-            self._insert_winners(piece)
+            own = list(zip(piece.values, piece.exists, self._line.offsets, strict=False))
+            for first in range(0, len(own), self._at_once):
+                self._insert_winners(own[first : first + self._at_once], piece.start)
             self._threshold.value = self._ranks.value(self._last.value)
 
     @abstractmethod
@@ -98,11 +103,11 @@ class TopK(ABC):
     def _is_full(self) -> Value:
         return self._last.value != 0
 
-    def _insert_winners(self, piece: Piece) -> None:
+    def _insert_winners(self, own: list[tuple[Value, Value | bool, int]], start: Value) -> None:
         """Each round takes away a value from every row, so there are only so many."""
-        ranks, own = self._ranks, zip(piece.values, piece.exists, self._line.offsets, strict=False)
+        ranks = self._ranks
         remaining = [
-            Variable(select(exists, ranks.of(x, piece.start + offset), ranks.vacant))
+            Variable(select(exists, ranks.of(x, start + offset), ranks.vacant))
             for x, exists, offset in own
         ]
         with ir.repeat() as leave_if:
@@ -123,6 +128,8 @@ class SortedList(TopK):
         super().__init__(largest, line, tile, to)
         self._size = size
         self._places = [Variable(self._ranks.vacant) for _ in range(-(-size // tile.across))]
+        if len(self._places) > PIECE:  # such a list leaves few registers
+            self._at_once = PIECE // 4
 
     def _insert(self, rank: Value) -> None:
         own = [place.value for place in self._places]
@@ -154,6 +161,7 @@ class Heap(TopK):
         self._keeps_it = to.exists & (self._lane == 0)
         with ir.when(self._keeps_it):
             self._heap.begin()
+        warps.sync_warp()
 
     def _insert(self, rank: Value) -> None:
         ranks, origin = self._ranks, self._line.origin
@@ -166,6 +174,7 @@ class Heap(TopK):
     def store(self) -> None:
         with ir.when(self._keeps_it):
             self._heap.end()
+        warps.sync_warp()
 
 
 def state(kind: str, line: Line, tile: WarpTile, to: Destination, size: Int) -> TopK:

@@ -107,7 +107,10 @@ class Workload(NamedTuple):
     def of(cls, problem: Problem, passes: tuple[tuple[int, int], ...]) -> Workload:
         ops = [step.op for step in problem.epilogue.instructions]
         work = sum(_INSTRUCTIONS.get(op, 1) for op in ops)
-        matrices = [x for x in problem.views if x.row_stride and x.column_stride]
+        wide = (sweep for sweep in problem.epilogue.sweeps if sweep.width is None)
+        used = {number for sweep in wide for number in sweep.views("load", "store", "total")}
+        views = (view for number, view in enumerate(problem.views) if number in used)
+        matrices = [x for x in views if x.row_stride and x.column_stride]
         return cls(
             *(problem.matrices, problem.rows, problem.columns, passes),
             instructions=work + 3 * len(problem.epilogue.reductions),

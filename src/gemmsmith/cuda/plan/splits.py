@@ -97,7 +97,9 @@ def _turned(group: FusionGroup, extents: Extents) -> FusionGroup:
     if seed.op != "matmul" or seed.detail.cut or seed.detail.is_depthwise:
         return group
     used = {arg for x in (*group.members, *down) for arg in x.args}
-    if group.members.keys() - used or any(x.op == "patches" for x in seed.args):
+    outside = group.downstream - group.members.keys() - {*down}
+    is_stored = group.members.keys() - used or any(group.members.keys() & x.args for x in outside)
+    if is_stored or any(x.op == "patches" for x in seed.args):
         return group
     rules = replace(group.rules, finishes_rows=False)
     return replace(group, orientation=group.orientation[::-1], rules=rules)

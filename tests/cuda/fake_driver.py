@@ -177,7 +177,11 @@ class FakeDriver:
         size = int(type.name[-2:].lstrip("T")) // 8
         assert swizzle.name.endswith(f"_{size * box[0]}B")
         made = real.CUtensorMap()
-        ctypes.memmove(made.getPtr(), tma.encoded(at, shape, strides, box[:2], size), 128)
+        ctypes.memmove(
+            made.getPtr(),
+            tma.encoded(at, shape, strides, box[:2], size, "TFLOAT" in type.name),
+            128,
+        )
         return made
 
     @documented()

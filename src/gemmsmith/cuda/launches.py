@@ -13,7 +13,7 @@ class TensorMap(NamedTuple):
 
     `shape` and `box` list the values along a line, the lines, and then the planes. `strides` has
     the bytes between lines, and between planes. In shared memory, a box's lines are swizzled.
-    Values of 4 bytes are float32, and are rounded to TF32 on their way.
+    If it `rounds`, they are float32, and become TF32 on their way.
     """
 
     buffer: int
@@ -22,6 +22,7 @@ class TensorMap(NamedTuple):
     strides: tuple[int, int]
     box: tuple[int, int]
     itemsize: int = 2
+    rounds: bool = False
 
     @property
     def promotion(self) -> int:

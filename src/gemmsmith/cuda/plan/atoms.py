@@ -16,6 +16,9 @@ from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.problem import Term, slice_depth
 from gemmsmith.kernel.views import View
 
+_WORTH_SPLITTING = 8192
+"""With a smaller float32 B, plain multiply-adds keep up with memory."""
+
 
 class Match(NamedTuple):
     """If it `must_swap`, B is the operand to decode, so the kernel must compute B'A'."""
@@ -36,6 +39,12 @@ def of_node(product: Node, target: Target) -> Match | None:
         return None  # TMA rounds to TF32 in its own way, which the lesser pieces would not match
     if found.atom.codes and "patches" in (left.op, right.op):
         return None
+    if found.atom.splits:
+        return (
+            found
+            if depth >= found.atom.depth and depth * product.shape[-1] >= _WORTH_SPLITTING
+            else None
+        )
     if how.cut == "depth" and (found.atom.period or not found.atom.can_transpose):
         each = slice_depth(value_of(ends[0]).tolist()) if ends[0].op == "constant" else 0
         return found if each and each % found.atom.depth == 0 else None
@@ -60,7 +69,7 @@ def _from_node(x: Node, k: int) -> Operand | None:
     if x.op == "patches":
         return _from_node(x.args[0], k) if can_unfold(x) and x.args[0].op != "dequantize" else None
     if x.op != "dequantize":
-        is_stored = is_rounded(x) or not dtypes.is_float(x.dtype)
+        is_stored = is_rounded(x) or not dtypes.is_narrow(x.dtype)
         return Operand(format_of(x.dtype)) if is_stored else None
     (codes, *others), coding = x.args, x.detail
     format: Any = coding.format or format_of(codes.dtype)

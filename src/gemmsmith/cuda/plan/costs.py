@@ -65,7 +65,7 @@ _LONE_WARPGROUP = 1.51
 # Estimated from instruction counts, and not fitted: the wait at the end of a period, promoting one
 # column of a slab, and decoding a slab's stage.
 _PERIOD, _PROMOTE_COLUMN, _DECODE = 50, 0.45, 170
-_DECODING_REGISTERS = 56
+_DECODING_REGISTERS, _PIECES_REGISTERS = 56, 32
 
 
 class Workload(NamedTuple):
@@ -92,15 +92,17 @@ class Workload(NamedTuple):
     periods: int = 0  # in a stage, if it promotes
     a_bytes: int = LINE_BYTES  # of each row in a stage
     b_bytes: int = LINE_BYTES
+    splits: bool = False  # a stage is six products of half the depth
     scale_columns: int = 0  # how many share a scale that changes along K, if there is one
     ragged: str | None = None  # the axis whose size is only the groups' mean
 
     def multiplied_by(self, atom: Atom) -> Workload:
         return self._replace(
             periods=atom.period and atom.depth // atom.period,
-            a_bytes=atom.depth * (atom.codes or atom.a).bits // 8,
-            b_bytes=atom.depth * atom.b.itemsize,
-            unit=max(self.unit, 16 * atom.is_integer),
+            a_bytes=atom.depth * atom.codes.bits // 8 if atom.codes else LINE_BYTES,
+            b_bytes=atom.depth * atom.b.itemsize if atom.codes else LINE_BYTES,
+            splits=atom.splits,
+            unit=max(self.unit, 16 * (atom.is_integer or atom.splits)),
         )
 
     @classmethod
@@ -159,6 +161,10 @@ def _has_room_to_promote(work: Workload, tiling: Tiling, columns: int) -> bool:
         registers += 5 * columns // 4
     elif work.scale_columns:
         registers += 8 * tiling.slabs
+    if work.splits:
+        registers += _PIECES_REGISTERS
+        if tiling.consumers > 2 or tiling.slabs > 1:  # no registers would be left for the splitters
+            return False
     if work.b_bytes > LINE_BYTES:
         registers += (_DECODING_REGISTERS + 12 * work.periods) * tiling.slabs
     return registers <= (192 if tiling.consumers < 3 else 120)
@@ -231,7 +237,7 @@ def _lines(work: Workload, tiling: Tiling, bs: int) -> tuple[int, int]:
 
 def _stage(work: Workload, tiling: Tiling, bs: int, crowding: float) -> float:
     (a, b), (down, across), width = _lines(work, tiling, bs), tiling.cluster, bs * tiling.columns
-    width *= work.b_bytes // LINE_BYTES
+    width *= 3 if work.splits else work.b_bytes // LINE_BYTES
     own = a / across + b / down
     requests = own * (_STRADDLING if work.straddles else 1)
     bounds = [
@@ -245,8 +251,8 @@ def _stage(work: Workload, tiling: Tiling, bs: int, crowding: float) -> float:
 
 def _promoting(work: Workload, tiling: Tiling, width: int) -> float:
     """One consumer's stage, in which nothing overlaps."""
-    periods = work.periods * (_PERIOD + _PROMOTE_COLUMN * tiling.columns)
-    decoding = _DECODE * (work.b_bytes > LINE_BYTES)
+    periods = (5 if work.splits else work.periods) * (_PERIOD + _PROMOTE_COLUMN * tiling.columns)
+    decoding = _DECODE * (work.b_bytes > LINE_BYTES or work.splits)
     return _LEAST_STAGE + tiling.slabs * (_SUM * SLAB_ROWS * width + periods + decoding)
 
 

@@ -83,7 +83,7 @@ class Planner:
         problem = splits.with_lists_in_registers(problem.with_unit_strides(), _WARP_TILE, room)
         self._problem, self.copies = make_loadable(problem, atom, target.architecture, buffers)
         self._orientations = [self._must_swap]
-        if not (atom.codes or problem.reduces):
+        if not (atom.codes or atom.splits or problem.reduces):
             self._orientations.append(True)
 
     def ranked(self) -> list[tuple[float, Choice]]:
@@ -282,6 +282,7 @@ class Planner:
             inputs=len(staged) - outputs,
             input_subtiles=1,
             messages=messages,
+            splits=passes[0].atom.splits,
         )
         for name, most in (
             ("stages", _ENOUGH_STAGES),

@@ -128,7 +128,7 @@ def _best_split(
             work._replace(unit=16),
             work._replace(rows=columns, columns=rows, unit=16, scattered=1),
         )
-        possible = [works[match.must_swap]] if match.atom.codes else works
+        possible = [works[match.must_swap]] if match.atom.codes or match.atom.splits else works
         atomic = (x.multiplied_by(match.atom) for x in possible)
         least = min(costs.seconds(x, y, target) for x in atomic for y in costs.tilings(x, target))
         return least + (count > 1) * costs.merge_seconds(size * count)

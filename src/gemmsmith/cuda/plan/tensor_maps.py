@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
+from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES, TF32
 from gemmsmith.cuda.codegen.hopper.config import Mapped
 from gemmsmith.cuda.launches import AnyMap, TensorMap
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, Scratch
@@ -48,17 +48,16 @@ class Lines(NamedTuple):
         """Add its tensor map to the list. It has no batch if groups cut its lines."""
         view, (*_, lines, length) = self
         line_stride = view.row_stride if lines > 1 else _rounded_up(length * view.itemsize, ALIGNED)
+        element = view.itemsize, view.format is TF32
         if is_ragged:
             start, shape = view.offset - lines * line_stride, (length, lines, lines + 1)
-            maps.append(
-                TensorMap(view.buffer, start, shape, (line_stride,) * 2, box, view.itemsize)
-            )
+            maps.append(TensorMap(view.buffer, start, shape, (line_stride,) * 2, box, *element))
             return Mapped(len(maps) - 1, (), Runtime(lines))
         strides, shape = (
             (line_stride, self._plane_stride or line_stride),
             (length, lines, self._planes),
         )
-        maps.append(TensorMap(view.buffer, view.offset, shape, strides, box, view.itemsize))
+        maps.append(TensorMap(view.buffer, view.offset, shape, strides, box, *element))
         steps = (Runtime(step // strides[1]) for step in self._batch_strides)
         return Mapped(len(maps) - 1, tuple(steps))
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from gemmsmith.cuda.launches import AnyMap, Im2colMap, Launch
+from gemmsmith.cuda.launches import AnyMap, Im2colMap, Launch, TensorMap
 from gemmsmith.cuda.runtime import bindings
 from gemmsmith.cuda.runtime.bindings import call, checked
 from gemmsmith.ir import WORD
@@ -15,8 +15,6 @@ from gemmsmith.ir.gpu import RECORD_BYTES
 
 _STAND_IN = 1 << 32
 """A tensor map's address until its first launch."""
-
-_TYPES = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}
 
 
 def configured(launch: Launch, overlaps: bool) -> Any:
@@ -102,9 +100,10 @@ def _encoded(map: AnyMap, place: int) -> Any:
     else:
         name, itemsize, promotion, steps = "Tiled", map.itemsize, map.promotion, (1, 1, 1)
         box = [[driver.cuuint32_t(size) for size in (*map.box, 1)]]
+    type = "TFLOAT32" if isinstance(map, TensorMap) and map.rounds else f"UINT{8 * itemsize}"
     encoded = call(
         f"cuTensorMapEncode{name}",
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TYPES[itemsize]}"),
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{type}"),
         len(map.shape),
         _STAND_IN,
         [driver.cuuint64_t(size) for size in map.shape],

@@ -17,7 +17,7 @@ from gemmsmith.cuda.simulator.parser import Operand, SimulationError, Statement
 from gemmsmith.cuda.simulator.registers import Registers
 from gemmsmith.cuda.simulator.shared import swizzled
 
-_MAP = struct.Struct("<q8x3Q2Q2QQ48x")
+_MAP = struct.Struct("<q8x3Q2Q2QQ?47x")
 """A real one is opaque, so this layout is the simulator's own."""
 
 
@@ -27,6 +27,7 @@ def encoded(
     strides: tuple[int, int],
     box: tuple[int, int],
     itemsize: int,
+    rounds: bool,
 ) -> bytes:
     """A tensor map, if it keeps the rules of `cuTensorMapEncodeTiled`."""
     rules = {
@@ -41,7 +42,7 @@ def encoded(
     for rule, holds in rules.items():
         if not holds:
             raise SimulationError(f"a tensor map needs {rule}")
-    return _MAP.pack(address, *shape, *strides, *box, itemsize)
+    return _MAP.pack(address, *shape, *strides, *box, itemsize, rounds)
 
 
 class _Box(NamedTuple):
@@ -139,7 +140,7 @@ class Tma:
 
     def _boxes(self, operand: Operand) -> Iterator[_Box]:
         for map, (position, line, plane) in self._corners(operand):
-            fields = _MAP.unpack(map)
+            *fields, rounds = _MAP.unpack(map)
             address, length, lines, planes, line_stride, plane_stride, width, height, size = fields
             check_alignment(np.array([size * position]), 16)
             along = size * position + np.arange(size * width)
@@ -147,7 +148,7 @@ class Tma:
             is_inside = (along >= 0) & (along < size * length) & (down >= 0) & (down < lines)
             is_inside &= 0 <= plane < planes
             addresses = address + plane * plane_stride + down * line_stride + along
-            yield _Box(addresses[is_inside], is_inside, size * length % 16 != 0, size == 4)
+            yield _Box(addresses[is_inside], is_inside, size * length % 16 != 0, rounds)
 
 
 def _rounded_to_tf32(bits: Array) -> Array:

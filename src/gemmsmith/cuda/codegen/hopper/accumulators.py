@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from gemmsmith import ir
-from gemmsmith.cuda.codegen.hopper import wgmma
+from gemmsmith.cuda.codegen.hopper import pieces, wgmma
 from gemmsmith.cuda.codegen.hopper.config import Pass
 from gemmsmith.cuda.codegen.hopper.decoding import Decoder
 from gemmsmith.cuda.codegen.hopper.pipeline import Pipeline
@@ -119,3 +120,37 @@ class PromotedAccumulator(Accumulator):
             total.value = (
                 total.value + value if scale is None else ir.multiply_add(value, scale, total.value)
             )
+
+
+class SplitAccumulator(PromotedAccumulator):
+    """A float32 product as six of bfloat16 pieces. A period adds the lesser ones first."""
+
+    def _multiply_period(
+        self, stage: Value, slab: int, first: int, decoder: Decoder | None
+    ) -> None:
+        product, (b,) = self._product, self._product.bs
+        steps = range(0, product.atom.depth, product.atom.step)
+        left = [pieces.fragments(product.a, stage, self._top, slab, k) for k in steps]
+        right = wgmma.descriptor(b.piece, stage + product.offsets[-1])
+        for number, group in enumerate(pieces.PRODUCTS):
+            for recent in self._recent if number else ():
+                # The lesser pieces of an infinity are NaN, so only the leading product counts there.
+                is_finite = ir.absolute(recent.value) < math.inf
+                recent.value = ir.select(is_finite, recent.value * (1 / pieces.SCALE), 0)
+            wgmma.fence()
+            for i, j in group:
+                for a, k in zip(left, steps, strict=True):
+                    own = wgmma.advanced(right + (j * b.piece.nbytes >> 4), b.piece, k)
+                    adds = bool(number or i or k)
+                    wgmma.multiply(product, self._recent, a[i], own, adds=adds)
+            wgmma.commit()
+            wgmma.wait([self._recent])
+
+
+def accumulator_for(
+    product: Pass, slabs: int, top: Value, scales: Callable[[], TileScales]
+) -> Accumulator:
+    if not product.atom.period:
+        return Accumulator(product, slabs, top)
+    kind = SplitAccumulator if product.atom.splits else PromotedAccumulator
+    return kind(product, slabs, top, scales())

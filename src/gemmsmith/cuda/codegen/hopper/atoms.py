@@ -45,6 +45,8 @@ class Atom(NamedTuple):
 
     With `codes`, A is stored in that format, and is decoded in registers. If it `scales_codes`,
     each code times its scale is exact in `a`, so the scales are applied there.
+
+    If it `splits`, both operands are float32, and each is multiplied as three pieces.
     """
 
     a: Format
@@ -53,6 +55,7 @@ class Atom(NamedTuple):
     period: int = 0
     codes: Format | None = None
     scales_codes: bool = False
+    splits: bool = False
 
     @property
     def step(self) -> int:
@@ -75,6 +78,8 @@ class Atom(NamedTuple):
 def atom_for(a: Operand, b: Operand, accumulator: DType) -> Atom | None:
     """None unless tensor cores hold the values exactly. Only A can be decoded."""
     depth, is_scaled = LINE_BYTES // b.format.itemsize, bool(a.scales or b.scales)
+    if a.format is b.format is FORMATS["float32"] and accumulator == FLOAT32 and not is_scaled:
+        return Atom(BFLOAT16, BFLOAT16, depth, depth, splits=True)
     if b.format in (FLOAT16, BFLOAT16, TF32):
         if accumulator != FLOAT32 or b.scales:
             return None

@@ -21,6 +21,8 @@ WARP_ROWS = 16
 ITEMSIZE = 2
 """Of the matrices that an epilogue stages in shared memory."""
 BARRIER_BYTES = 8
+SPLITTERS = 3
+"""The warps that split float32 into pieces: all of the producer's warpgroup but the first."""
 MESSAGE_BYTES = 128
 """A warp's partial reductions, as it sends them to another block: 64 bits for each row."""
 
@@ -136,6 +138,12 @@ class StagedOperand(NamedTuple):
     itemsize: int
     has_pairs: bool = False
     unfolded: Unfolded | None = None
+    longest_line: int = LINE_BYTES
+
+    @property
+    def piece(self) -> StagedOperand:
+        """One bfloat16 piece of a float32 operand. It has the same lines."""
+        return self._replace(itemsize=2, longest_line=LINE_BYTES // 2)
 
     @property
     def row_bytes(self) -> int:
@@ -147,7 +155,9 @@ class StagedOperand(NamedTuple):
 
     @property
     def line_length(self) -> int:
-        return math.gcd(self.depth if self.is_along_k else self.size, LINE_BYTES // self.itemsize)
+        return math.gcd(
+            self.depth if self.is_along_k else self.size, self.longest_line // self.itemsize
+        )
 
     @property
     def line_bytes(self) -> int:
@@ -189,7 +199,7 @@ class Pass(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.offsets[-1]
+        return self.offsets[-1] + 3 * self.bs[0].piece.nbytes * self.atom.splits
 
     @property
     def offsets(self) -> list[int]:
@@ -238,6 +248,7 @@ class SharedStorage(NamedTuple):
     inputs: int
     input_subtiles: int
     messages: int
+    splits: bool = False  # each stage has a third barrier, for B's pieces
 
     @property
     def subtiles_at(self) -> int:
@@ -258,7 +269,7 @@ class SharedStorage(NamedTuple):
     @property
     def pipeline_barriers(self) -> int:
         """Each stage's full and empty ones, and two for taking turns. The warps' own follow."""
-        return 2 * self.stages + 2
+        return (2 + self.splits) * self.stages + 2
 
     @property
     def warp_barriers(self) -> int:
@@ -296,5 +307,7 @@ class HopperConfig:
         """How many a producer's thread has, and a consumer's. Groups and patches take more."""
         if self.tiling.consumers > 2:
             return 32, 160
+        if self.shared.splits:
+            return 56, 224
         unfolds = any(view.windows for view in self.problem.operands)
         return (40, 232) if self.order.ragged or unfolds else (24, 240)

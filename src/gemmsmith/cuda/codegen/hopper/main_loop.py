@@ -13,8 +13,8 @@ from functools import partial, reduce
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
-from gemmsmith.cuda.codegen.hopper import tma
-from gemmsmith.cuda.codegen.hopper.accumulators import Accumulator, PromotedAccumulator
+from gemmsmith.cuda.codegen.hopper import pieces, tma
+from gemmsmith.cuda.codegen.hopper.accumulators import Accumulator, accumulator_for
 from gemmsmith.cuda.codegen.hopper.config import (
     SLAB_ROWS,
     WARP_ROWS,
@@ -52,6 +52,9 @@ def main_loop(config: HopperConfig, maps: Sequence[Value], words: Sequence[Value
                 gpu.instruction("setmaxnreg.dec.sync.aligned.u32", str(registers[0]))
             with ir.when(warp == 0), ir.when(warps.is_elected()):
                 _produce(config, maps, pipeline, scheduler)
+            if config.shared.splits:
+                with ir.when(warp > 0):
+                    _split(config, pipeline, scheduler)
 
 
 def _produce(
@@ -72,6 +75,14 @@ def _produce(
                     load.start(stage.address + offset, step, stage.full)
     warps.let_next_kernel_start(ir.as_value(config.overlaps_next) != 0)
     pipeline.drain()
+
+
+def _split(config: HopperConfig, pipeline: Pipeline, scheduler: Scheduler) -> None:
+    round = ir.Variable(ir.constant(0, I32))
+    with scheduler.tiles() as first, scheduler.run_from(first, round) as tile:
+        for product in config.passes:
+            with ir.loop(tile.steps(product)), pipeline.stage_to_split() as stage:
+                pieces.split_b(product, stage)
 
 
 def _consume(
@@ -99,9 +110,9 @@ def _consume(
         tile = run.enter_context(scheduler.run_from(first, round))
         epilogue = begin_epilogue(tile, first_row, states)
         accumulators = [
-            PromotedAccumulator(x, tiling.slabs, top, TileScales(config, x, words, tile, first_row))
-            if x.atom.period
-            else Accumulator(x, tiling.slabs, top)
+            accumulator_for(
+                x, tiling.slabs, top, partial(TileScales, config, x, words, tile, first_row)
+            )
             for x in config.passes
         ]
         if takes_turns or config.is_staggered:

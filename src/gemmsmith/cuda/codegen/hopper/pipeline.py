@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
+from gemmsmith.cuda.codegen.hopper import tma
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
-from gemmsmith.cuda.codegen.hopper.config import SharedStorage, Tiling
+from gemmsmith.cuda.codegen.hopper.config import SPLITTERS, SharedStorage, Tiling
 from gemmsmith.ir import I32, U32, Int, Value, Variable, gpu
 
 _WARPS = 4
@@ -32,6 +33,7 @@ class Pipeline:
         self._shared, self._plan, self._tiling = shared, plan, tiling
         self._full = Barrier(shared + plan.barriers_at)
         self._empty, self._turns = self._full[plan.stages], self._full[2 * plan.stages]
+        self._split = self._turns[2]
         self._index, self._phase, self._previous = (Variable(ir.constant(0, I32)) for _ in range(3))
 
     def initialise(self, takes_turns: bool) -> None:
@@ -44,6 +46,8 @@ class Pipeline:
             for number in range(plan.stages):
                 self._full[number].initialise(1)
                 self._empty[number].initialise(_WARPS * tiling.sharing * tiling.cluster_size)
+                if plan.splits:
+                    self._split[number].initialise(SPLITTERS)
             for number in range(2 * takes_turns):
                 self._turns[number].initialise(_WARPS)
         if plan.warp_barriers:
@@ -75,9 +79,21 @@ class Pipeline:
                 self._advance()
 
     @contextmanager
+    def stage_to_split(self) -> Iterator[Value]:
+        """The address of the next stage, once it is full. The body must write B's pieces there."""
+        self._stage.full.wait(self._phase.value)
+        yield self._stage.address
+        tma.fence()
+        warps.sync_warp()
+        self._split[self._index.value].arrive(warps.lane_number() == 0)
+        self._advance()
+
+    @contextmanager
     def filled_stage(self) -> Iterator[Value]:
         """The address of the next stage, once it is full."""
         self._stage.full.wait(self._phase.value)
+        if self._plan.splits:
+            self._split[self._index.value].wait(self._phase.value)
         yield self._stage.address
         self._previous.value = self._index.value
         self._advance()

@@ -44,6 +44,16 @@ def test_infinities_and_nan_go_where_numpy_sends_them(handle, uses):
     uses("bf16")
 
 
+def test_products_near_the_ends_of_the_range(handle, uses):
+    a, b = np.zeros((8, 64), "f4"), np.zeros((64, 128), "f4")
+    a[range(4), range(4)] = 1.503e38, 1e-40, 1e-44, 3e38
+    b[range(4), range(4)] = 2.2, 1.234e30, np.inf, 2
+    with np.errstate(invalid="ignore", over="ignore"):
+        wanted = (a[:, :, None] * b).sum(1)
+    np.testing.assert_allclose(gs.matmul(a, b), wanted, rtol=2e-7)
+    uses("bf16")
+
+
 def test_complex_numbers(handle):
     a, b = whole(9, 64) + 1j * whole(9, 64, seed=1), whole(64, 128) - 1j * whole(64, 128, seed=2)
     check(np.matmul, a, b)

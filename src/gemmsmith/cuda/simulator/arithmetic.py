@@ -22,7 +22,6 @@ def prepare(statement: Statement) -> Callable[[Registers], None]:
     name, *flags = statement.opcode
     types = [dtype for dtype in map(dtype_of, flags) if dtype is not None]
     unknown = _UNKNOWN_FLAGS - {"approx", "ftz"} if name in ("ex2", "rcp") else _UNKNOWN_FLAGS
-    unknown = unknown - {"rz"} if name == "cvt" and "bf16x2" in flags else unknown
     if name not in _OPERATIONS or unknown.intersection(flags):
         raise SimulationError(f"the simulator does not know `{statement.text}`")
     (result, *operands), (operation, special) = statement.operands, _OPERATIONS[name]
@@ -99,10 +98,6 @@ def _compare(flags: Sequence[str], x: Array, y: Array, *other: Array) -> Any:
 def _convert(flags: Sequence[str], x: Array) -> Any:
     """A float saturates on its way to an integer, and NaN gives 0."""
     target = next(dtype for dtype in map(dtype_of, flags) if dtype is not None)
-    if flags[0] == "rz":  # from float32 to bfloat16
-        return np.where(np.isnan(x), x, (x.view(np.uint32) >> 16 << 16).view(np.float32)).astype(
-            target
-        )
     if flags[0] not in _ROUNDINGS:
         return x.astype(target)
     whole = _ROUNDINGS[flags[0]](x)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,6 +25,7 @@ class Mbarrier:
     phase: int = 0
     expected: int = 0
     flights: list[tuple[Array, Array]] = field(default_factory=list)
+    handovers: list[Callable[[], None]] = field(default_factory=list)
 
     def arrive(self, nbytes: int = 0) -> None:
         if not self.pending:
@@ -49,6 +50,8 @@ class Mbarrier:
         return self.phase & 1 != parity
 
     def _next_phase(self) -> None:
+        while self.handovers:
+            self.handovers.pop()()
         self.phase, self.pending, self.expected, self.flights = self.phase + 1, self.count, 0, []
 
 
@@ -104,10 +107,11 @@ class Mbarriers:
         elif kind == "arrive":
             _, place, *nbytes = statement.operands
             amounts = registers.read(nbytes[0] if nbytes else "0", np.uint32).tolist()
-            for address, amount in zip(
-                registers.address(place, True).tolist(), amounts, strict=True
-            ):
+            places, threads = registers.address(place, True).tolist(), registers.active.tolist()
+            for thread, address, amount in zip(threads, places, amounts, strict=True):
                 block, offset = self.owner(address)
+                if block is self and not nbytes:
+                    self.at(offset).handovers.append(self.shared.handover(thread))
                 block.at(offset).arrive(amount)
         else:
             raise SimulationError(f"the simulator does not know `{statement.text}`")

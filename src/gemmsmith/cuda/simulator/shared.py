@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gemmsmith.cuda.simulator.memory import UNWRITTEN, Array
@@ -23,6 +25,11 @@ class _Accessors:
     def synchronise(self, warps: Array) -> None:
         for warp in warps.tolist():
             self._thread[self._warp == warp] = _SYNCHRONISED
+
+    def owned(self, warp: int, thread: int) -> Array:
+        """The bytes that this thread has touched, its synchronised warp, or several warps."""
+        is_ordered = (self._thread == thread) | (self._thread == _SYNCHRONISED)
+        return np.flatnonzero((self._warp == warp) & is_ordered | (self._warp == _SEVERAL))
 
     def check(self, places: Array, threads: Array, what: str) -> None:
         warp, thread = self._warp[places], self._thread[places]
@@ -67,6 +74,20 @@ class SharedMemory:
     def warp_barrier(self, threads: Array) -> None:
         for accessors in (self._readers, self._writers):
             accessors.synchronise(threads[::32] >> 5)
+
+    def finish_reads(self, threads: Array) -> None:
+        """These warps have used, in one instruction, all that their threads have read."""
+        self._readers.synchronise(threads[::32] >> 5)
+
+    def handover(self, thread: int) -> Callable[[], None]:
+        """What orders a thread's accesses so far before others', once they see its arrival."""
+        own = [(x, x.owned(thread >> 5, thread)) for x in (self._readers, self._writers)]
+
+        def complete() -> None:
+            for accessors, places in own:
+                accessors.forget(places)
+
+        return complete
 
     def fence(self, threads: Array) -> None:
         self._unfenced[np.isin(self._unfenced, threads, kind="table")] = _NOBODY

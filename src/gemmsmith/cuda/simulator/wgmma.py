@@ -85,6 +85,7 @@ class TensorCores:
         for operand, lines, dtype, flag in sides:
             if isinstance(operand, list):
                 matrices.append(self._from_registers(operand, dtype))
+                self._shared.finish_reads(registers.active)
                 continue
             descriptor, *others = np.unique(registers.read(operand, np.uint64)).tolist()
             if others:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from gemmsmith import ir
@@ -134,9 +133,7 @@ class SplitAccumulator(PromotedAccumulator):
         right = wgmma.descriptor(b.piece, stage + product.offsets[-1])
         for number, group in enumerate(pieces.PRODUCTS):
             for recent in self._recent if number else ():
-                # The lesser pieces of an infinity are NaN, so only the leading product counts there.
-                is_finite = ir.absolute(recent.value) < math.inf
-                recent.value = ir.select(is_finite, recent.value * (1 / pieces.SCALE), 0)
+                recent.value *= 1 / pieces.SCALE
             wgmma.fence()
             for i, j in group:
                 for a, k in zip(left, steps, strict=True):
@@ -145,6 +142,7 @@ class SplitAccumulator(PromotedAccumulator):
                     wgmma.multiply(product, self._recent, a[i], own, adds=adds)
             wgmma.commit()
             wgmma.wait([self._recent])
+        pieces.mend(product, stage, self._top, slab, self._recent)
 
 
 def accumulator_for(

@@ -2,7 +2,8 @@
 
 A value is exactly p0 + p1 / 2^8 + p2 / 2^16. The lesser pieces are scaled up so that even a
 subnormal keeps all its bits. A's pieces are made in registers. B's go back to shared memory, by the
-producer's three spare warps.
+producer's three spare warps. Pieces of infinite and huge values give sums that are not finite, and a
+warp that sees one multiplies that stage again with plain arithmetic.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from gemmsmith.cuda.codegen.hopper.config import (
     Pass,
     StagedOperand,
 )
+from gemmsmith.cuda.codegen.hopper.wgmma import Slab
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.ir import F32, I32, U32, AlignedPointer, Value, gpu
 
@@ -30,8 +32,8 @@ The three that are left out are below a float32's last bit.
 
 
 def of_pair(low: Value, high: Value) -> list[Value]:
-    """Each piece of two neighbours, in one register. The first is cut, so it never overflows."""
-    pieces = [gpu.pure("cvt.rz.bf16x2.f32", "$, $, $", U32, high, low)]
+    """Each piece of two neighbours, in one register."""
+    pieces = [BFLOAT16.encode(ir.join([low, high])).view(U32)]
     for _ in range(2):
         low = (low - (pieces[-1] << 16).view(F32)) * SCALE
         high = (high - (pieces[-1] & 0xFFFF0000).view(F32)) * SCALE
@@ -41,15 +43,13 @@ def of_pair(low: Value, high: Value) -> list[Value]:
 
 def fragments(a: StagedOperand, stage: Value, top: Value, slab: int, k: int) -> list[list[Value]]:
     """For each piece, the four registers of A's 16 steps of K from `k` on."""
-    quad, lane = warps.quad_place()
-    row = top + (warps.thread_number() >> 5 & 3) * WARP_ROWS + quad + slab * SLAB_ROWS
+    row, lane = _first_row(top, slab), warps.quad_place()[1]
 
     def pair(row: Value, k: Value) -> list[Value]:
         if a.is_along_k:
-            both = _at(stage + _swizzled(row, k * 4)).load(F32.vector(2))
+            both = _element(a, stage, row, k).load(F32.vector(2))
             return [both[0], both[1]]
-        box, byte = stage + (row >> 5) * (a.lines * LINE_BYTES), (row & 31) * 4
-        return [_at(box + _swizzled(k + step, byte)).load(F32) for step in (0, 1)]
+        return [_element(a, stage, row, k + step).load(F32) for step in (0, 1)]
 
     pairs = (pair(row + 8 * i, 2 * lane + (k + half)) for half in (0, 8) for i in (0, 1))
     return [list(registers) for registers in zip(*(of_pair(*x) for x in pairs), strict=True)]
@@ -66,6 +66,37 @@ def split_b(product: Pass, stage: Value) -> None:
         target = source + b.nbytes + line * (LINE_BYTES // 2) + ((part ^ (line >> 1 & 3)) << 4)
         for piece, registers in enumerate(zip(*pairs, strict=True)):
             _at(target + piece * b.piece.nbytes).store(ir.join(registers))
+
+
+def mend(product: Pass, stage: Value, top: Value, slab: int, sums: Slab) -> None:
+    """Replace a warp's sums for one stage by those of IEEE arithmetic, unless all are finite."""
+    zeros = [ir.constant(0, F32)] * 4
+    for number, each in enumerate(sums):
+        zeros[number % 4] = ir.multiply_add(each.value, ir.constant(0, F32), zeros[number % 4])
+    with ir.rarely(warps.any_lane((zeros[0] + zeros[1]) + (zeros[2] + zeros[3]) != 0)):
+        a, (b,), row = product.a, product.bs, _first_row(top, slab)
+        first = 2 * warps.opaque_copy(warps.quad_place()[1])  # or its addresses would be hoisted
+        for each in sums:
+            each.value = ir.constant(0, F32)
+        with ir.loop(product.atom.depth) as k:
+            left = [_element(a, stage, row + 8 * i, k.to(I32)).load(F32) for i in (0, 1)]
+            for number, each in enumerate(sums):
+                column = first + (number // 4 * 8 + number % 2)
+                right = _element(b, stage + a.nbytes, column, k.to(I32)).load(F32)
+                each.value = ir.multiply_add(left[number // 2 % 2], right, each.value)
+        warps.sync_warp()
+
+
+def _first_row(top: Value, slab: int) -> Value:
+    warp = warps.thread_number() >> 5 & 3
+    return top + warp * WARP_ROWS + warps.quad_place()[0] + slab * SLAB_ROWS
+
+
+def _element(operand: StagedOperand, start: Value, line: Value, k: Value) -> AlignedPointer:
+    """`line` is a row of A, or a column of B."""
+    if operand.is_along_k:
+        return _at(start + _swizzled(line, k * 4))
+    return _at(start + (line >> 5) * (operand.lines * LINE_BYTES) + _swizzled(k, (line & 31) * 4))
 
 
 def _swizzled(line: Value, byte: Value) -> Value:

@@ -19,7 +19,8 @@ test-slow: .venv/dev.stamp
 	$(BIN)/python -m tests.fuzz.programs 0 200
 	$(BIN)/python -m tests.fuzz.states 0 1000
 
-GPU_TESTS = $(BIN)/python -m pytest -m gpu --numprocesses 8
+GPU_TESTS = $(BIN)/python -m pytest -m gpu --numprocesses 8 --dist worksteal
+FAMILIES = $(wildcard $(patsubst %,tests/cuda/test_%.py,values hopper* doubles scans selections))
 
 test-gpu: .venv/dev.stamp
 	nvidia-smi --list-gpus
@@ -29,7 +30,7 @@ test-gpu: .venv/dev.stamp
 sanitize: .venv/dev.stamp
 	for tool in memcheck racecheck; do \
 		compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
-			$(GPU_TESTS) tests/cuda/test_values.py tests/cuda/test_hopper.py $(OPTIONS) || exit; \
+			$(GPU_TESTS) $(FAMILIES) $(OPTIONS) || exit; \
 	done
 
 lint: .venv/dev.stamp

@@ -127,3 +127,30 @@ def test_aligned_pairs_are_stored_as_vectors(resident):
     assert not re.search(
         stores, multiply.plan(resident(a), target="sm_90", out=resident(out[:, 1:65])).source("ptx")
     )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("float8_e4m3fn", 128, 4096),
+        ("float32", None, 4096),
+        *slow(("uint4", 128, 32), ("int4", 32, 1), ("int8", 64, 32), ("mxfp4", 32, 32)),
+        *slow(("nvfp4", 16, 16), ("int4", 128, 512)),
+    ],
+    ids=str,
+)
+def test_large_products_that_promote(case, tmp_path):
+    format, block, rows = case
+    dtype = BF16 if block else np.float32
+    x, w = np.zeros((rows, 1024), dtype), np.zeros((28672, 1024), dtype).T
+    if format.startswith("float8"):
+        x, w = (
+            gs.quantize(x, format, block=(1, block)),
+            gs.quantize(w, format, block=(block, block)),
+        )
+    elif block:
+        w = gs.quantize(w, format, block=(block, 1))
+    plan = gs.fuse(lambda x, w: gs.matmul(x, w, out_dtype=dtype)).plan(x, w, target="sm_90")
+    sources = (PRINTER.source(kernel, "ptx") for kernel in plan.launches)
+    (ptx,) = (source for source in sources if "wgmma" in source)
+    assert_assembles(ptx, "sm_90", tmp_path)

@@ -54,6 +54,13 @@ def test_products_near_the_ends_of_the_range(handle, uses):
     uses("bf16")
 
 
+def test_a_nan_leaves_the_bits_of_other_rows_alone(handle):
+    a, b = normal(8, 64), normal(64, 128)
+    wanted = gs.matmul(a, b)[1:]
+    a[0] = np.nan
+    assert_identical(gs.matmul(a, b)[1:], wanted)
+
+
 def test_complex_numbers(handle):
     a, b = whole(9, 64) + 1j * whole(9, 64, seed=1), whole(64, 128) - 1j * whole(64, 128, seed=2)
     check(np.matmul, a, b)

@@ -133,6 +133,13 @@ def test_a_weight_is_decoded_in_registers(handle, uses, format, block, dtype):
     assert "simulated" not in shown(handle) or "with 0 bank conflicts" in shown(handle)
 
 
+def test_four_consumers_decode_through_a_ring_that_wraps(handle, force, uses):
+    force(Tiling(256, 16, 4), True)
+    w = every_code("uint4", (128, 1), 128 * 13, 264)
+    check(lambda x, w: gs.matmul(x, w, split_k=1, out_dtype="f4"), whole(3, 128 * 13, dtype=F16), w)
+    uses("n16k16")
+
+
 def test_a_weight_of_odd_depth_on_the_left(handle, uses):
     check(wide, every_code("int4", (32, 1), 41, 72).T, whole(41, 40, dtype=BF16))
     uses("k16.f32", kernels=2)

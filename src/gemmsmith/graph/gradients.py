@@ -13,7 +13,7 @@ from gemmsmith.graph import dtypes, products, scans, states, tracing, views
 from gemmsmith.graph.dtypes import BOOL, INT64
 from gemmsmith.graph.elementwise import convert, real
 from gemmsmith.graph.errors import refusal
-from gemmsmith.graph.nodes import Node, constant, in_order, node
+from gemmsmith.graph.nodes import Node, constant, in_order, is_symbolic, node
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.traced import Traced
@@ -154,9 +154,8 @@ def _over_padding(ends: Node, length: int) -> Node:
     if not tracing.may_be_padded(ends):
         return ends
     is_last: Any = Traced(constant(np.arange(ends.size) == ends.size - 1, BOOL))
-    stretched: Any = np.where(
-        is_last, Traced(constant(length, INT64)), Traced(convert(ends, INT64))
-    )
+    last = node("size", [], (), INT64, length) if is_symbolic(length) else constant(length, INT64)
+    stretched: Any = np.where(is_last, Traced(last), Traced(convert(ends, INT64)))
     return stretched.node  # type: ignore[no-any-return]
 
 

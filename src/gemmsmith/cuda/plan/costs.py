@@ -39,6 +39,7 @@ PROMOTING_MENU = [
     *(tiling for tiling in MENU if not tiling.is_pingpong),
     *(Tiling(256, 128, 2), Tiling(128, 192, 2), Tiling(128, 32, 2)),
     *(Tiling(192, columns, 3) for columns in (64, 32, 16)),
+    *(Tiling(256, columns, 4) for columns in (32, 16)),
 ]
 """Consumers that promote must all work at once, to keep the tensor cores busy."""
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
@@ -62,9 +63,9 @@ _EPILOGUE, _INSTRUCTION, _SCATTERED, _EXCHANGE = 144, 0.0044, 0.128, 914
 _LONE_WARPGROUP = 1.51
 """One warpgroup cannot hide the latency of its own instructions."""
 
-# Estimated from instruction counts, and not fitted: the wait at the end of a period, promoting one
-# column of a slab, and decoding a slab's stage.
-_PERIOD, _PROMOTE_COLUMN, _DECODE = 50, 0.45, 170
+# Checked on a few shapes only: the wait at the end of a period, promoting one column of a slab,
+# decoding a slab's stage, and what each consumer adds to that by competing to issue.
+_PERIOD, _PROMOTE_COLUMN, _DECODE, _DECODE_BESIDE = 50, 0.45, 130, 75
 _DECODING_REGISTERS, _PIECES_REGISTERS = 56, 32
 
 
@@ -159,15 +160,15 @@ def _has_room_to_promote(work: Workload, tiling: Tiling, columns: int) -> bool:
     registers = (work.planes * tiling.slabs + 1) * columns // 2
     if work.scale_columns % columns:  # each column has this stage's scale, the next, and an address
         registers += 5 * columns // 4
-    elif work.scale_columns:
-        registers += 8 * tiling.slabs
+    if tiling.consumers > 3 and (work.b_bytes == LINE_BYTES or work.run_columns):
+        return False  # only decoding gains from so many
     if work.splits:
         registers += _PIECES_REGISTERS
         if tiling.consumers > 2 or tiling.slabs > 1:  # no registers would be left for the splitters
             return False
     if work.b_bytes > LINE_BYTES:
         registers += (_DECODING_REGISTERS + 12 * work.periods) * tiling.slabs
-    return registers <= (192 if tiling.consumers < 3 else 120)
+    return registers <= {3: 120, 4: 100}.get(tiling.consumers, 192)
 
 
 def _suits_runs(work: Workload, tiling: Tiling) -> bool:
@@ -251,8 +252,9 @@ def _stage(work: Workload, tiling: Tiling, bs: int, crowding: float) -> float:
 
 def _promoting(work: Workload, tiling: Tiling, width: int) -> float:
     """One consumer's stage, in which nothing overlaps."""
-    periods = (5 if work.splits else work.periods) * (_PERIOD + _PROMOTE_COLUMN * tiling.columns)
-    decoding = _DECODE * (work.b_bytes > LINE_BYTES or work.splits)
+    periods = (work.periods + work.splits) * (_PERIOD + _PROMOTE_COLUMN * tiling.columns)
+    decodes = work.b_bytes > LINE_BYTES or work.splits
+    decoding = decodes * (_DECODE + _DECODE_BESIDE * tiling.consumers)
     return _LEAST_STAGE + tiling.slabs * (_SUM * SLAB_ROWS * width + periods + decoding)
 
 

@@ -119,11 +119,12 @@ class Planner:
         passes = tuple(self._passes(problem, tiling, ragged, maps))
         accesses = self._accesses(problem, tiling.subtile_columns, ragged)
         box = tiling.subtile_columns, WARP_ROWS
+        clipped = stored_views(problem) if ragged == "rows" else set()
         mapped: list[Mapped | None] = [
-            Lines(view, problem.shape).mapped(box, maps, ragged == "rows")
-            if access == "TMA"
+            Lines(view, problem.shape).mapped(box, maps, "end" if number in clipped else None)
+            if accesses[number] == "TMA"
             else None
-            for view, access in zip(problem.views, accesses, strict=True)
+            for number, view in enumerate(problem.views)
         ]
         order, shared = (
             self._order(problem, tiling, ragged),
@@ -218,16 +219,14 @@ class Planner:
                 depth=self._depth // view.block[1],
                 itemsize=view.itemsize,
                 has_pairs=view.block[1] == 2,
-            )
-            (length, height), is_ragged = (
-                operand.box,
-                ragged in ("depth", ("rows", "columns")[side]),
+                is_ragged=ragged == ("rows", "columns")[side],
             )
             if view.windows:
                 array, unfolded = images.mapped(lines, operand.box, maps)
                 return operand._replace(array=array, unfolded=unfolded)
-            array = (lines if is_along_k else lines.T).mapped((length, height), maps, is_ragged)
-            if is_along_k and not is_ragged:
+            (length, height), stored = operand.box, lines if is_along_k else lines.T
+            array = stored.mapped(operand.box, maps, "start" if ragged == "depth" else None)
+            if is_along_k and not operand.is_ragged:
                 lines.mapped((length, count % height or height), maps)
             return operand._replace(array=array)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -44,15 +44,18 @@ class Lines(NamedTuple):
             and self._planes <= LONGEST_AXIS
         )
 
-    def mapped(self, box: tuple[int, int], maps: list[AnyMap], is_ragged: bool = False) -> Mapped:
-        """Add its tensor map to the list. It has no batch if groups cut its lines."""
+    def mapped(
+        self, box: tuple[int, int], maps: list[AnyMap], edge: Literal["start", "end"] | None = None
+    ) -> Mapped:
+        """Add its tensor map to the list. One that stops at a group's `edge` has no batch."""
         view, (*_, lines, length) = self
         line_stride = view.row_stride if lines > 1 else _rounded_up(length * view.itemsize, ALIGNED)
         element = view.itemsize, view.format is TF32
-        if is_ragged:
-            start, shape = view.offset - lines * line_stride, (length, lines, lines + 1)
+        if edge:
+            start = view.offset - lines * line_stride * (edge == "end")
+            shape = length, lines, lines + (edge == "end")
             maps.append(TensorMap(view.buffer, start, shape, (line_stride,) * 2, box, *element))
-            return Mapped(len(maps) - 1, (), Runtime(lines))
+            return Mapped(len(maps) - 1, (), edge, Runtime(lines) if edge == "end" else 0)
         strides, shape = (
             (line_stride, self._plane_stride or line_stride),
             (length, lines, self._planes),

@@ -86,6 +86,8 @@ class Tma:
             self._load(target, self._patches(source, offsets), barrier, *mask)
         elif kind == "tensor" and [*statement.opcode[4:6]] == ["3d", "shared"]:
             target, source, *others = statement.operands
+            for map, _ in self._corners(source):  # an H200 touches this for what is out of bounds
+                self._memory.span(_MAP.unpack(map)[0], 1)
             self._load(target, self._boxes(source), *others)
         elif kind == "tensor" and statement.opcode[4] == "3d":
             self._store(*statement.operands)

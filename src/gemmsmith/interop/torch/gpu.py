@@ -17,9 +17,8 @@ from gemmsmith.operands.gpu.arrays import DeviceArray, Library
 
 class _Torch(Library):
     def stream(self, device: Device) -> int:
-        return torch._C._cuda_getCurrentRawStream(
-            device.ordinal
-        )  # a `Stream` takes 50 times longer
+        """Making a `Stream` would take 50 times longer."""
+        return torch._C._cuda_getCurrentRawStream(device.ordinal)
 
     def borrowed(self, tensor: torch.Tensor) -> DeviceArray:
         device, dtype = driver.gpu(tensor.get_device()), numpy_dtype(tensor.dtype)
@@ -50,8 +49,8 @@ class _Torch(Library):
         return [array.owner for array in arrays]
 
     def shown(self, array: DeviceArray) -> Any:
-        """No tensor has negative strides, so a reversed view stays one of ours."""
-        if min(array.strides, default=0) < 0:
+        """No tensor has negative strides or holds FP4 values, so such an array stays ours."""
+        if min(array.strides, default=0) < 0 or not hasattr(torch, array.dtype.name):
             return array
         owner: Any = array.owner
         storage, size = owner.untyped_storage(), array.dtype.itemsize

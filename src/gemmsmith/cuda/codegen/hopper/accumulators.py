@@ -72,18 +72,22 @@ class PromotedAccumulator(Accumulator):
         zero = ir.constant(0, F32)
         self._slabs = [[Variable(zero) for _ in range(product.columns // 2)] for _ in range(slabs)]
         self._recent = wgmma.new_slab(product)
+        # If ptxas saw that a period starts afresh, it would give each slab's its own registers.
+        self._never = slabs > 1 and ir.as_value(product.steps) < 0
 
     def run(
         self, pipeline: Pipeline, steps: Callable[[], Value], issued: Callable[[], None]
     ) -> None:
         atom = self._product.atom
         periods = [(slab, k) for slab in range(len(self._slabs)) for k in self._starts]
+        decoder = Decoder(atom, self._product.a, self._top) if atom.codes else None
         with ir.loop(steps()) as step:
             self._scales.advance(step)
             with pipeline.filled_stage() as stage:
-                decoder = atom.codes and Decoder(atom, self._product.a, stage, self._top)
+                if decoder:
+                    decoder.begin(stage)
                 for slab, k in periods:
-                    self._multiply_period(stage, slab, k, decoder or None)
+                    self._multiply_period(stage, slab, k, decoder)
                     if (slab, k) != periods[-1]:
                         self._promote(slab, k)
             pipeline.release_previous()
@@ -108,7 +112,8 @@ class PromotedAccumulator(Accumulator):
                 a = wgmma.advanced(start, product.a, k, slab)
             if decoder or k == first:
                 wgmma.fence()
-            wgmma.multiply(product, self._recent, a, wgmma.advanced(b, right, k), adds=k > first)
+            adds = True if k > first else self._never
+            wgmma.multiply(product, self._recent, a, wgmma.advanced(b, right, k), adds=adds)
         wgmma.commit()
         wgmma.wait([self._recent])
 
@@ -131,18 +136,19 @@ class SplitAccumulator(PromotedAccumulator):
         steps = range(0, product.atom.depth, product.atom.step)
         left = [pieces.fragments(product.a, stage, self._top, slab, k) for k in steps]
         right = wgmma.descriptor(b.piece, stage + product.offsets[-1])
-        for number, group in enumerate(pieces.PRODUCTS):
-            for recent in self._recent if number else ():
-                recent.value *= 1 / pieces.SCALE
-            wgmma.fence()
-            for i, j in group:
-                for a, k in zip(left, steps, strict=True):
-                    own = wgmma.advanced(right + (j * b.piece.nbytes >> 4), b.piece, k)
-                    adds = bool(number or i or k)
-                    wgmma.multiply(product, self._recent, a[i], own, adds=adds)
-            wgmma.commit()
-            wgmma.wait([self._recent])
-        pieces.mend(product, stage, self._top, slab, self._recent)
+        wgmma.fence()
+        for number, (i, j) in enumerate(pieces.PRODUCTS):
+            for a, k in zip(left, steps, strict=True):
+                own = wgmma.advanced(right + (j * b.piece.nbytes >> 4), b.piece, k)
+                wgmma.multiply(product, self._recent, a[i], own, adds=bool(number or k))
+        wgmma.commit()
+        wgmma.wait([self._recent])
+        pieces.mend(product, stage, self._top, slab, self._recent, self._slabs[slab])
+
+    def _promote(self, slab: int, k: int) -> None:
+        scale = ir.constant(pieces.SCALE**-2, F32)
+        for total, recent in zip(self._slabs[slab], self._recent, strict=True):
+            total.value = ir.multiply_add(recent.value, scale, total.value)
 
 
 def accumulator_for(

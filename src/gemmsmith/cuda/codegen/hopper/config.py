@@ -80,14 +80,16 @@ class Mapped(NamedTuple):
 
     The plane of a matrix is the sum of its batch coordinates, each times its step.
 
-    If groups cut its `ragged_lines`, TMA must stop at each group's end, which no map knows. So the
-    map starts that many lines before the array, has that many lines, and has a plane for each
-    line. Plane p then ends just before the array's line p.
+    If groups cut its `lines`, TMA may have to stop at a group's `edge`, which no map knows. Such a
+    map has a plane for each line. For loads, plane p starts at line p. A store cannot begin before
+    its plane, so there plane p ends at line p, and the map starts before the array. A load from
+    such a map would fault: it touches the map's first address for whatever is out of bounds.
     """
 
     map: int
     plane_steps: tuple[int, ...]
-    ragged_lines: int | None = None
+    edge: Literal["start", "end"] | None = None
+    lines: int = 0
 
 
 class FastDivmod(NamedTuple):
@@ -139,6 +141,7 @@ class StagedOperand(NamedTuple):
     has_pairs: bool = False
     unfolded: Unfolded | None = None
     longest_line: int = LINE_BYTES
+    is_ragged: bool = False  # a tile starts anywhere, and also loads what follows its group
 
     @property
     def piece(self) -> StagedOperand:
@@ -306,8 +309,20 @@ class HopperConfig:
     def registers(self) -> tuple[int, int]:
         """How many a producer's thread has, and a consumer's. Groups and patches take more."""
         if self.tiling.consumers > 2:
-            return 32, 160
+            return 32, 160 if self.tiling.consumers == 3 else 112
         if self.shared.splits:
             return 56, 224
         unfolds = any(view.windows for view in self.problem.operands)
         return (40, 232) if self.order.ragged or unfolds else (24, 240)
+
+    @property
+    def skips_idle_rows(self) -> bool:
+        """Whether a consumer skips a tile when its rows lie past their group.
+
+        Reductions, and loads by TMA, count on every warp taking part in every tile.
+        """
+        loaded = {
+            number for sweep in self.problem.epilogue.sweeps for number in sweep.views("load")
+        }
+        is_plain = not (self.problem.reduces or any(self.mapped[x] for x in loaded))
+        return self.order.ragged == "rows" and self.tiling.sharing > 1 and is_plain

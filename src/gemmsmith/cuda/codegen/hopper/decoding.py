@@ -27,20 +27,23 @@ _FP4_PLACES = {FLOAT16: (9, 2.0**14), BFLOAT16: (6, 2.0**126)}
 
 
 class Decoder:
-    """For one stage, in a warpgroup whose rows start at `top`."""
+    """For a warpgroup whose rows start at `top`."""
 
-    def __init__(self, atom: Atom, operand: StagedOperand, stage: Value, top: Value) -> None:
+    def __init__(self, atom: Atom, operand: StagedOperand, top: Value) -> None:
         assert atom.codes is not None
         self._half, self._codes, self._line = atom.a, atom.codes, operand.line_bytes
         quad, self._lane = warps.quad_place()
         row = top + (warps.thread_number() >> 5 & 3) * WARP_ROWS + quad
-        self._start = stage + row * self._line
+        self._offset = self._start = row * self._line
         self._swizzle = (row * self._line >> 7 & (self._line // 16 - 1)) << 4
         self._chunk = cache(self._load)
-        lane = self._lane.view(U32)
+        lane, masks = self._lane.view(U32), (0x7F, 0x80, (1 << self._codes.bits) - 1)
         # ptxas would load a constant that it knows into a new register for every use.
-        self._mask = cache(lambda bits: warps.opaque_copy(lane + bits * _BOTH) - lane)
+        self._masks = {x: warps.opaque_copy(lane + x * _BOTH) - lane for x in masks}
         self._constants: dict[tuple[int, float], Value] = {}
+
+    def begin(self, stage: Value) -> None:
+        self._start = stage + self._offset
 
     def fragment(self, slab: int, k: int, scales: TileScales) -> list[Value]:
         return [
@@ -67,12 +70,12 @@ class Decoder:
         codes, (bits, unit) = self._codes, _WHOLE_NUMBERS[self._half]
         if codes.whole and len(codes.whole) <= unit:
             offset = -codes.whole.start  # flipping the sign bit adds this
-            shifted = pair & self._mask((1 << codes.bits) - 1) ^ (bits | offset) * _BOTH
+            shifted = pair & self._masks[(1 << codes.bits) - 1] ^ (bits | offset) * _BOTH
             return self._paired("sub", shifted, self._constant(zero, unit + offset))
         if codes.whole:  # bfloat16 has room for only seven bits, so the top one goes apart
             offset = 0x80 + codes.whole.start  # flipping the top bit takes this away
-            low = pair & self._mask(0x7F) | bits * _BOTH
-            values = self._paired("sub", low, pair & self._mask(0x80) ^ (bits | offset) * _BOTH)
+            low = pair & self._masks[0x7F] | bits * _BOTH
+            values = self._paired("sub", low, pair & self._masks[0x80] ^ (bits | offset) * _BOTH)
             is_done = zero is None and not offset
             return values if is_done else self._paired("sub", values, self._constant(zero, -offset))
         if codes.name == "float4_e2m1fn":

@@ -38,7 +38,7 @@ class TileLoad:
         inside: Int = ir.lesser(
             ir.greater(ir.as_value(operand.extent).to(I32) - first, 0), operand.size
         )
-        if operand.is_along_k and (operand.unfolded or operand.array.ragged_lines is not None):
+        if operand.is_along_k and (operand.unfolded or operand.is_ragged):
             inside, self._has_box = operand.size, [share < operand.shares] * operand.boxes
         elif operand.is_along_k:
             map = ir.select(self._line + lines <= inside, plane.map, maps[operand.array.map + 1])

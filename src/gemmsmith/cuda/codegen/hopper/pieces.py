@@ -1,12 +1,13 @@
 """Splits float32 values into three bfloat16 pieces each, whose products tensor cores can take.
 
-A value is exactly p0 + p1 / 2^8 + p2 / 2^16. The lesser pieces are scaled up so that even a
-subnormal keeps all its bits. A's pieces are made in registers. B's go back to shared memory, by the
-producer's three spare warps. Pieces of infinite and huge values give sums that are not finite, and a
-warp that sees one multiplies that stage again with plain arithmetic.
+The pieces add up to exactly 2^16 times the value, a factor with which even a subnormal keeps all
+its bits. A's are made in registers. B's go back to shared memory, by the producer's spare warps.
+Infinite and huge values give sums that are not finite, which `mend` computes again.
 """
 
 from __future__ import annotations
+
+import math
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
@@ -22,10 +23,10 @@ from gemmsmith.cuda.codegen.hopper.wgmma import Slab
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.ir import F32, I32, U32, AlignedPointer, Value, gpu
 
-SCALE = 2.0**8
+SCALE = 2.0**16
 
-PRODUCTS = (((0, 2), (1, 1), (2, 0)), ((0, 1), (1, 0)), ((0, 0),))
-"""Which pieces of A and B multiply, in groups of equal scale, from the least significant up.
+PRODUCTS = (0, 2), (1, 1), (2, 0), (0, 1), (1, 0), (0, 0)
+"""Which pieces of A and B multiply, from the least significant up.
 
 The three that are left out are below a float32's last bit.
 """
@@ -33,10 +34,10 @@ The three that are left out are below a float32's last bit.
 
 def of_pair(low: Value, high: Value) -> list[Value]:
     """Each piece of two neighbours, in one register."""
+    low, high = low * SCALE, high * SCALE
     pieces = [BFLOAT16.encode(ir.join([low, high])).view(U32)]
     for _ in range(2):
-        low = (low - (pieces[-1] << 16).view(F32)) * SCALE
-        high = (high - (pieces[-1] & 0xFFFF0000).view(F32)) * SCALE
+        low, high = low - (pieces[-1] << 16).view(F32), high - (pieces[-1] & 0xFFFF0000).view(F32)
         pieces.append(BFLOAT16.encode(ir.join([low, high])).view(U32))
     return pieces
 
@@ -56,34 +57,50 @@ def fragments(a: StagedOperand, stage: Value, top: Value, slab: int, k: int) -> 
 
 
 def split_b(product: Pass, stage: Value) -> None:
-    """A thread takes 8 values at a time. Their line is half as long in each piece's copy."""
-    (b,), first = product.bs, warps.thread_number() - WARP
-    source = stage + product.a.nbytes
-    with ir.loop(first, b.nbytes // 32, step=SPLITTERS * WARP) as number:
+    """A thread takes 8 values at a time, and loads its next 8 meanwhile.
+
+    Their line is half as long in each piece's copy.
+    """
+    (b,), source = product.bs, stage + product.a.nbytes
+    first, count, step = warps.thread_number() - WARP, b.nbytes // 32, SPLITTERS * WARP
+
+    def loaded(number: Value) -> list[Value]:
+        line, byte = ir.lesser(number >> 2, count // 4 - 1), (number & 3) * 32
+        return [_at(source + _swizzled(line, byte + x)).load(F32.vector(4)) for x in (0, 16)]
+
+    upcoming = [ir.Variable(x) for x in loaded(first)]
+    with ir.loop(first, count, step=step) as number:
+        pairs = [of_pair(x.value[i], x.value[i + 1]) for x in upcoming for i in (0, 2)]
+        for half, values in zip(upcoming, loaded(number.to(I32) + step), strict=True):
+            half.value = values
         line, part = number.to(I32) >> 2, number.to(I32) & 3
-        halves = (_at(source + _swizzled(line, part * 32 + x)).load(F32.vector(4)) for x in (0, 16))
-        pairs = [of_pair(half[i], half[i + 1]) for half in halves for i in (0, 2)]
         target = source + b.nbytes + line * (LINE_BYTES // 2) + ((part ^ (line >> 1 & 3)) << 4)
         for piece, registers in enumerate(zip(*pairs, strict=True)):
             _at(target + piece * b.piece.nbytes).store(ir.join(registers))
 
 
-def mend(product: Pass, stage: Value, top: Value, slab: int, sums: Slab) -> None:
-    """Replace a warp's sums for one stage by those of IEEE arithmetic, unless all are finite."""
+def mend(product: Pass, stage: Value, top: Value, slab: int, recent: Slab, totals: Slab) -> None:
+    """Where a stage's `recent` sum is not finite, add plain products to the total instead."""
     zeros = [ir.constant(0, F32)] * 4
-    for number, each in enumerate(sums):
+    for number, each in enumerate(recent):
         zeros[number % 4] = ir.multiply_add(each.value, ir.constant(0, F32), zeros[number % 4])
     with ir.rarely(warps.any_lane((zeros[0] + zeros[1]) + (zeros[2] + zeros[3]) != 0)):
         a, (b,), row = product.a, product.bs, _first_row(top, slab)
         first = 2 * warps.opaque_copy(warps.quad_place()[1])  # or its addresses would be hoisted
-        for each in sums:
-            each.value = ir.constant(0, F32)
+        spoilt = [ir.constant(0, U32)] * -(-len(recent) // 32)  # a bit for each
+        for number, each in enumerate(recent):
+            is_finite = ir.absolute(each.value) < math.inf
+            spoilt[number // 32] |= (~is_finite).to(U32) << number % 32
+            each.value = ir.select(is_finite, each.value, 0)
         with ir.loop(product.atom.depth) as k:
+            bits = [warps.opaque_copy(x) for x in spoilt]
             left = [_element(a, stage, row + 8 * i, k.to(I32)).load(F32) for i in (0, 1)]
-            for number, each in enumerate(sums):
+            for number, total in enumerate(totals):
                 column = first + (number // 4 * 8 + number % 2)
                 right = _element(b, stage + a.nbytes, column, k.to(I32)).load(F32)
-                each.value = ir.multiply_add(left[number // 2 % 2], right, each.value)
+                added = ir.multiply_add(left[number // 2 % 2], right, total.value)
+                is_spoilt = bits[number // 32] & (1 << number % 32) != 0
+                total.value = ir.select(is_spoilt, added, total.value)
         warps.sync_warp()
 
 

@@ -17,13 +17,22 @@ from gemmsmith.kernel.views import View
 class _Blocks:
     """One value for each of some lines of an operand, and each block of K in a stage.
 
-    The view's rows are the lines, and its columns are K.
+    The view's rows are the lines, and its columns are K. With `lanes`, each thread loads one line,
+    and takes its values from those lanes. That saves registers, and frees the one that the next
+    load needs: otherwise ptxas waits for that load before the product, in order to move it.
     """
 
     def __init__(
-        self, view: View, origin: Pointer, lines: Sequence[Value], k: Value, depth: Int, stage: int
+        self,
+        view: View,
+        origin: Pointer,
+        lines: Sequence[Value],
+        lanes: Sequence[Int],
+        k: Value,
+        depth: Int,
+        stage: int,
     ) -> None:
-        self._view, self._k, self._depth, self._stage = view, k, depth, stage
+        self._view, self._lanes, self._k, self._depth, self._stage = view, lanes, k, depth, stage
         self._starts = [origin + _block_of(line, view.block[0]) * view.row_stride for line in lines]
         self._block = min(view.block[1], stage) if _changes_along_k(view) else stage
         self._upcoming = [list(map(Variable, x)) for x in self._loaded(ir.constant(0, I32))]
@@ -33,6 +42,9 @@ class _Blocks:
         """Take this stage's values, and start loading the next one's."""
         decode = self._view.format.decode_as
         self._values = [[decode(x.value, F32) for x in line] for line in self._upcoming]
+        if self._lanes:
+            (own,) = self._values
+            self._values = [[warps.shuffled(x, "idx", lane) for x in own] for lane in self._lanes]
         if _changes_along_k(self._view):
             for line, loaded in zip(self._upcoming, self._loaded(step.to(I32) + 1), strict=True):
                 for variable, bits in zip(line, loaded, strict=True):
@@ -66,26 +78,29 @@ class TileScales:
             warps.quad_place(),
         )
         height, width = (ir.as_value(size).to(I32) for size in tile.bounds(config))
-        rows = [
-            top + quad + (slab * SLAB_ROWS + 8 * i)
-            for slab in range(config.tiling.slabs)
-            for i in (0, 1)
-        ]
+        count = 2 * config.tiling.slabs  # a thread's rows, which are also its quad's
+        row = top + quad + (lane & count - 1 & 2) * (SLAB_ROWS // 2) + (lane & 1) * 8
+        keepers = [4 * quad + i for i in range(count)]
         self._is_one_column = bool(b.scales) and has_one_scale(b.scales, product.columns, config)
         columns = [
             tile.column + 2 * lane + (j + i) for j in range(0, product.columns, 8) for i in (0, 1)
         ]
 
-        def blocks(view: View | None, lines: Sequence[Value], extent: Value) -> _Blocks | None:
+        def blocks(
+            view: View | None, lines: Sequence[Value], extent: Value, lanes: Sequence[Int] = ()
+        ) -> _Blocks | None:
             if view is None:
                 return None
             batch = [x.to(I64) for x in tile.batch]
             origin = view.matrix(partial(buffer, words), batch).origin
             nearest = [ir.lesser(line, extent - 1) for line in lines]
-            return _Blocks(view, origin, nearest, tile.k, depth, product.atom.depth)
+            return _Blocks(view, origin, nearest, lanes, tile.k, depth, product.atom.depth)
 
-        self._rows, self._zeros = blocks(a.scales, rows, height), blocks(a.zeros, rows, height)
-        self._columns = blocks(b.T.scales, [tile.column] if self._is_one_column else columns, width)
+        self._rows, self._zeros = (blocks(x, [row], height, keepers) for x in (a.scales, a.zeros))
+        if self._is_one_column:
+            self._columns = blocks(b.T.scales, [tile.column], width, [lane])
+        else:
+            self._columns = blocks(b.T.scales, columns, width)
         self._product = cache(self._scale)
 
     def advance(self, step: Value) -> None:

@@ -13,11 +13,17 @@ from gemmsmith.cuda.codegen.hopper.config import HopperConfig, Pass
 from gemmsmith.ir import I32, I64, U32, U64, Int, Pointer, Value, Variable, gpu
 
 
+class Span(NamedTuple):
+    start: Value
+    stop: Value
+
+
 class Tile(NamedTuple):
     """Its matrix, its first row, column and step of K, and how many this thread has had before.
 
-    In a ragged group, `stop` is where that ends. A tile that `is_padding` lies past the last group,
-    or has none of K, so its product is zero. Along the rows, it is in the `run` of this number.
+    Where a ragged `group` cuts K, the last stage ends with it, so `k` may lie before it. A tile
+    that `is_padding` lies past the last group, or has none of K, so its product is zero. Along the
+    rows, it is in the `run` of this number.
     """
 
     batch: list[Value]
@@ -26,7 +32,7 @@ class Tile(NamedTuple):
     k: Value
     round: Value
     most_depth: Int | None = None  # of its slice or its group, if K is cut
-    stop: Value | None = None
+    group: Span | None = None
     is_padding: Value | None = None
     run: Value | None = None
 
@@ -34,17 +40,17 @@ class Tile(NamedTuple):
         steps, bits = ir.as_value(product.steps).to(I32), product.atom.depth.bit_length() - 1
         if self.most_depth is not None:
             most = ir.as_value(self.most_depth).to(I32)
-            if self.stop is None:
+            if self.group is None:
                 return ir.lesser(steps - (self.k >> bits), most >> bits)
-            steps = (most + (product.atom.depth - 1)) >> bits
+            steps = most >> bits
         return steps if self.is_padding is None else ir.select(self.is_padding, 1, steps)
 
     def bounds(self, config: HopperConfig) -> tuple[Int, Int]:
         """Where the rows and the columns that it may write end."""
         rows, columns = config.problem.shape[-2:]
-        if self.stop is None or config.order.ragged == "depth":
+        if self.group is None or config.order.ragged == "depth":
             return rows, columns
-        stop = self.stop.to(I64)
+        stop = self.group.stop.to(I64)
         return (stop, columns) if config.order.ragged == "rows" else (rows, stop)
 
 
@@ -112,7 +118,9 @@ class Scheduler:
             before = _end(self._config, self._words, ir.greater(group - 1, 0), 0, depth)
             start = ir.select(group == 0, 0, before)
             stop = _end(self._config, self._words, group, start, depth)
-            return Tile(batch, row, column, start, round, stop - start, stop, start == stop, run)
+            stage, span = self._config.passes[0].atom.depth, Span(start, stop)
+            most = (stop - start + (stage - 1)) & -stage
+            return Tile(batch, row, column, stop - most, round, most, span, start == stop, run)
         k = _unsigned(0) if order.slice_depth is None else batch[0] * _unsigned(order.slice_depth)
         return Tile(batch, row, column, k.view(I32), round, order.slice_depth, run=run)
 
@@ -160,9 +168,10 @@ class _Groups:
             for step, blocks, own, size in zip(steps, cluster, place, sizes, strict=True)
         ]
         corner[axis] += self._start.value
-        zero, stop, run = ir.constant(0, I32), self._stop.value, steps[1].view(I32)
+        zero, run = ir.constant(0, I32), steps[1].view(I32)
+        span = Span(self._start.value, self._stop.value)
         return Tile(
-            [self._nearest], corner[0], corner[1], zero, round, None, stop, self._is_padding, run
+            [self._nearest], corner[0], corner[1], zero, round, None, span, self._is_padding, run
         )
 
     @property

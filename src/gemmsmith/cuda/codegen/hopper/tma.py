@@ -27,10 +27,11 @@ class Plane(NamedTuple):
 
     @classmethod
     def of(cls, array: Mapped, maps: Sequence[Value], tile: Tile) -> Plane:
-        if array.ragged_lines is not None and tile.stop is not None:
-            return cls(
-                maps[array.map], tile.stop, ir.as_value(array.ragged_lines).to(I32) - tile.stop
-            )
+        if tile.group and array.edge == "start":
+            return cls(maps[array.map], tile.group.start, -tile.group.start)
+        if tile.group and array.edge == "end":
+            shift = ir.as_value(array.lines).to(I32) - tile.group.stop
+            return cls(maps[array.map], tile.group.stop, shift)
         number = ir.constant(0, I32)
         for coordinate, step in zip(tile.batch, array.plane_steps, strict=True):
             number += coordinate.to(I32) * ir.as_value(step).to(I32)

@@ -29,18 +29,21 @@ def new_slab(product: Pass) -> Slab:
 
 
 def multiply(
-    product: Pass, slab: Slab, a: Value | Sequence[Value], b: Value, *, adds: bool
+    product: Pass, slab: Slab, a: Value | Sequence[Value], b: Value, *, adds: bool | Value
 ) -> None:
     """Start one instruction. `a` is a descriptor, or the four registers of a fragment."""
     atom, inputs = product.atom, [a, b] if isinstance(a, Value) else [*a, b]
-    flags = [int(adds), *(() if atom.is_integer else (1, 1))]
+    flags: list[object] = [
+        "$" if isinstance(adds, Value) else int(adds),
+        *(() if atom.is_integer else (1, 1)),
+    ]
     if atom.can_transpose:
         operands = [product.a, product.bs[0]] if isinstance(a, Value) else product.bs[:1]
         flags += [int(not x.is_along_k) for x in operands]
     left = "$" if isinstance(a, Value) else gpu.registers(4)
     text = f"{gpu.registers(len(slab))}, {left}, $, {', '.join(map(str, flags))}"
-    if adds:
-        gpu.update(name(product), text, slab, *inputs)
+    if adds is not False:
+        gpu.update(name(product), text, slab, *inputs, *([] if adds is True else [adds]))
         return
     types = [I32 if atom.is_integer else F32] * len(slab)
     for register, value in zip(

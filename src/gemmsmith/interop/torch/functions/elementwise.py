@@ -265,7 +265,8 @@ def _activation(operation: Operation, input: Any, *args: Any, **kwargs: Any) -> 
         floats(input, operation.name)
     y = getattr(activations, operation.name)(*promoted(input, to_float=True), *args, **kwargs)
     if operation.is_gated:
-        return np.where(input == -math.inf, converted(math.nan, y.dtype), y)
+        is_lowest = applied(np.equal, input, -math.inf)
+        return np.where(is_lowest, converted(math.nan, y.dtype), y)
     return y
 
 

@@ -142,6 +142,10 @@ def _feature_maps() -> list[torch.Tensor]:
     return [x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), half(256)]
 
 
+def _channels_first() -> list[torch.Tensor]:
+    return [x.contiguous() for x in _feature_maps()]
+
+
 def _by_cudnn(*_: Any) -> Function:
     return lambda x, w, bias: torch.cudnn_convolution_relu(x, w, bias, (1, 1), (1, 1), (1, 1), 1)
 
@@ -178,12 +182,7 @@ GROUPS = {
         Row("c64", 1.5, torch.matmul, partial(_complex_factors, 2048)),
     ],
     "conv": [
-        Row(
-            "conv-3x3",
-            1.0,
-            _convolution,
-            _feature_maps,
-            {"cuDNN": _by_cudnn, **compiled(_convolution)},
-        )
+        Row(name, 1.0, _convolution, operands, {"cuDNN": _by_cudnn, **compiled(_convolution)})
+        for name, operands in [("conv-3x3", _feature_maps), ("conv-3x3-first", _channels_first)]
     ],
 }

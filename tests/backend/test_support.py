@@ -33,7 +33,6 @@ USES = {
     "indices": ("np.take_along_axis", lambda x: np.take_along_axis(x, x.astype(int)[:, :1], 1)),
     "blocks": ("gs.quantize", lambda x: gs.quantize(x, "int8", block=(1, 4))),
     "scans": ("gs.cumsum", lambda x: gs.cumsum(x)),
-    "wide triangles": ("gs.cumsum", lambda x: gs.cumsum(x, method="matmul")),
 }
 COLUMNS = {"format": "int8", "block": (None, 1)}
 

@@ -87,3 +87,19 @@ def test_an_infinity_stays_in_its_own_patches(handle, uses):
     x[1, 5, 0, 0] = np.inf
     check(lambda x, w: gs.conv(x, w, padding=1), x, channels_last(w))
     uses("k16")
+
+
+@pytest.mark.parametrize("kind", ["forward", *slow("input", "weight", "packed", "strided")])
+def test_channels_first_are_copied_to_channels_last(handle, kind):
+    x, w, dy = (
+        whole(*shape, dtype=F16) for shape in [(2, 64, 4, 6), (64, 64, 3, 3), (2, 64, 4, 6)]
+    )
+    function, *operands = {
+        "forward": (lambda x, w, b: gs.relu(gs.conv(x, w, padding=1) + b), x, w, x[0, :, :1, :1]),
+        "input": (lambda dy, w: gs.conv_grad_input(dy, w, x.shape, padding=1), dy, w),
+        "weight": (lambda x, dy: gs.conv_grad_weight(x, dy, w.shape, padding=1), x, dy),
+        "packed": (lambda x, w: gs.conv(x + x, w).max((2, 3)), x, gs.pack_filter(w)),
+        "strided": (lambda dy, w: gs.conv_grad_input(dy, w, (2, 64, 9, 13), stride=2), dy, w),
+    }[kind]
+    check(function, *operands)
+    assert "wgmma" in str(handle.last_operation)

@@ -214,3 +214,10 @@ def test_large_scans_move_vectors_and_spill_nothing(kind, size, tmp_path):
     assert "cp.async.cg" in ptx and "st.global.v4" in ptx
     assert ("mma" in ptx, "ld.relaxed" in ptx) == (method == "matmul", size in (None, 65_536))
     assert_assembles(ptx, "sm_90", tmp_path)
+
+
+@pytest.mark.parametrize("kind", [("f4", "f4"), *slow(("i4", "i8"), (F16, "f8"))], ids=str)
+def test_the_matrix_method_never_rounds_wider_values(handle, kind):
+    x = (np.arange(40) + 2049).astype(kind[0])
+    found = gs.cumsum(x, method="matmul", out_dtype=kind[1])
+    assert np.array_equal(found, x.cumsum(dtype=kind[1]))

@@ -30,12 +30,6 @@ def _calls_c_library(x: Node) -> bool:
     return x.op in OPERATIONS and OPERATIONS[x.op].calls_c_library and is_float(x.dtype)
 
 
-def _is_wide_triangular_scan(x: Node) -> bool:
-    if x.op != "scan" or x.detail.method != "matmul":
-        return False
-    return x.args[0].dtype.name not in ("float16", "bfloat16") or x.dtype.itemsize > 4
-
-
 def _is_checked(x: Node, check: type) -> bool:
     return x.op == "checked" and isinstance(x.detail, check)
 
@@ -67,11 +61,6 @@ FEATURES = {
     "indices": Feature(("np.take_along_axis",), lambda x: _is_checked(x, InBounds)),
     "divisors": Feature(("//", "%"), lambda x: _is_checked(x, NonZero), "of integer tensors"),
     "scans": Feature(("gs.cumsum", "np.cumsum", "gs.segment_sum"), lambda x: x.op == "scan"),
-    "wide triangles": Feature(
-        ("gs.cumsum", "gs.segment_sum"),
-        _is_wide_triangular_scan,
-        'with `method="matmul"`, for types other than float16 and bfloat16',
-    ),
 }
 
 

@@ -69,8 +69,7 @@ def lowered(
     how: Convolution = conv.detail
     images = (a, b) if how.kind == "weight" else (a,)
     if (layout := _better_layout(conv)) and all(x.node.size <= _MAX_COPIED for x in images):
-        a = _laid_out(a, layout)
-        b = _laid_out(b, layout) if how.kind == "weight" else b
+        a, b = with_layout(conv, a, b, layout)
     if how.kind == "weight":
         return None, _weight_gradient(conv, a, b)
     if how.kind == "forward":
@@ -82,6 +81,11 @@ def lowered(
     if _has_many_phases(conv):
         return None, _subpixel_gradient(conv, a, b.node)
     return _input_gradient(conv, a, b.node)
+
+
+def with_layout(conv: Node, a: Image, b: Image, layout: _Layout) -> tuple[Image, Image]:
+    """Its operands, with copies of the images that have the other layout."""
+    return _laid_out(a, layout), _laid_out(b, layout) if conv.detail.kind == "weight" else b
 
 
 def _better_layout(conv: Node) -> _Layout | None:

@@ -7,7 +7,7 @@ element-wise work and the reductions that follow are flattened to match, so that
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gemmsmith.graph import states, views
@@ -26,7 +26,11 @@ class _Flat(NamedTuple):
     axes: Axes
 
 
-def lower_convolutions(roots: Sequence[Node], inputs: Mapping[Node, Layout]) -> list[Node]:
+def lower_convolutions(
+    roots: Sequence[Node],
+    inputs: Mapping[Node, Layout],
+    wants_channels_last: Callable[[Node], bool],
+) -> list[Node]:
     order = in_order(roots)
     if all(old.op != "conv" for old in order):
         return list(roots)
@@ -36,6 +40,8 @@ def lower_convolutions(roots: Sequence[Node], inputs: Mapping[Node, Layout]) -> 
     for old in order:
         if old.op == "conv":
             a, b = (_image(arg, new[arg], orders, flats) for arg in old.args[:2])
+            if wants_channels_last(old):
+                a, b = convolutions.with_layout(old, a, b, "last")
             form, value = convolutions.lowered(old, a, b, *(new[arg] for arg in old.args[2:]))
             flat = form and _Flat(value, form, tuple(range(old.ndim)))
         else:

@@ -49,7 +49,7 @@ def _run_passes(
     roots, stored, targets = lower_complex(roots, stored, results)
     roots = drop_operand_casts(roots)
     roots = split_precision(roots)
-    roots = lower_convolutions(roots, stored)
+    roots = lower_convolutions(roots, stored, policy.wants_channels_last)
     roots = policy.lower_selections(roots, stored)
     packed = PackedInputs(stored)
     check_groups_along_k(roots, packed)

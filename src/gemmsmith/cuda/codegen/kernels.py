@@ -7,12 +7,9 @@ from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
-from gemmsmith.cuda.codegen.ampere import main_loop as ampere
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig
-from gemmsmith.cuda.codegen.hopper import main_loop as hopper
 from gemmsmith.cuda.codegen.hopper.config import HopperConfig
 from gemmsmith.cuda.codegen.scans.config import ScanConfig
-from gemmsmith.cuda.codegen.scans.main_loop import scan_loop
 from gemmsmith.graph.errors import FusionError
 from gemmsmith.ir import I64, WORD, Pointer, Value, gpu
 from gemmsmith.jit import cache
@@ -63,6 +60,11 @@ def ptx(template: Template) -> str:
 
 
 def generate(template: Template) -> ir.Module:
+    # A process that finds its kernels on disk never waits for these imports.
+    from gemmsmith.cuda.codegen.ampere import main_loop as ampere
+    from gemmsmith.cuda.codegen.hopper import main_loop as hopper
+    from gemmsmith.cuda.codegen.scans.main_loop import scan_loop
+
     module = ir.Module(template.config.architecture.machine)
     count = template.buffers + template.slots
     with gpu.kernel(module, 2 if template.is_listed else count, template.maps) as given:

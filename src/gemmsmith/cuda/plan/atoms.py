@@ -10,7 +10,7 @@ from gemmsmith.cuda.plan.images import can_unfold
 from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
 from gemmsmith.cuda.targets import Target
 from gemmsmith.graph import dtypes
-from gemmsmith.graph.nodes import Node, value_of
+from gemmsmith.graph.nodes import VIEWS, Node, value_of
 from gemmsmith.graph.rounding import is_rounded
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.problem import Term, slice_depth
@@ -69,7 +69,7 @@ def _from_node(x: Node, k: int) -> Operand | None:
     if x.op == "patches":
         return _from_node(x.args[0], k) if can_unfold(x) and x.args[0].op != "dequantize" else None
     if x.op != "dequantize":
-        is_stored = is_rounded(x) or not dtypes.is_narrow(x.dtype)
+        is_stored = is_rounded(_original(x)) or not dtypes.is_narrow(x.dtype)
         return Operand(format_of(x.dtype)) if is_stored else None
     (codes, *others), coding = x.args, x.detail
     format: Any = coding.format or format_of(codes.dtype)
@@ -80,6 +80,13 @@ def _from_node(x: Node, k: int) -> Operand | None:
     block = coding.block[k] if any(part.shape[k] > 1 for part in others) else 0
     scales = coding.scale_format or format_of(others[0].dtype)
     return Operand(format, scales, block, len(others) > 1)
+
+
+def _original(x: Node) -> Node:
+    """Beneath its views and copies."""
+    while x.op in VIEWS or (x.op == "cast" and x.args[0].dtype == x.dtype):
+        x = x.args[0]
+    return x
 
 
 def _from_view(view: View) -> Operand:

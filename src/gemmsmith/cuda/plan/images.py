@@ -20,6 +20,7 @@ _FIELD_BITS = {1: 16, 2: 8, 3: 5}
 """Of a corner or a tap's offset, by the number of spatial axes."""
 
 _LONGEST_STEP = 8
+_HALVES = "float16", "bfloat16"
 
 
 def can_unfold(patches: Node) -> bool:
@@ -36,6 +37,14 @@ def can_unfold(patches: Node) -> bool:
         for size, slide in zip(sizes, how.slides, strict=True)
     )
     return all(fits) and 2 * channels % LINE_BYTES == 0 and images <= LONGEST_AXIS
+
+
+def is_worth_transposing(conv: Node) -> bool:
+    """Whether it could be unfolded with its channels last, and is not already a plain product."""
+    how, image = conv.detail, conv.args[0]
+    is_plain = all(x == Slide(1, x.outputs) for x in how.slides)
+    are_narrow = all(x.dtype == image.dtype and x.dtype.name in _HALVES for x in conv.args[:2])
+    return are_narrow and how.groups == 1 and not is_plain and 2 * image.shape[1] % LINE_BYTES == 0
 
 
 def _corners(size: int, slide: Slide) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS
 from gemmsmith.cuda.plan import ampere, atoms, costs, splits
 from gemmsmith.cuda.plan.costs import Workload
+from gemmsmith.cuda.plan.images import is_worth_transposing
 from gemmsmith.cuda.plan.scales import scale_results
 from gemmsmith.cuda.plan.splits import Extents, Runs
 from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
@@ -73,6 +74,7 @@ def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()
         max_accumulator_bytes=16,  # a thread's accumulators then take at most 128 registers
         rules=rules,
         split_reductions=split_reductions,
+        wants_channels_last=lambda x: target.architecture.has_wgmma and is_worth_transposing(x),
         lower_selections=lower_selections,
     )
 

@@ -72,9 +72,13 @@ def plan(problem: ScanProblem, architecture: Architecture, buffers: Buffers) -> 
 
 
 def _atom(problem: ScanProblem) -> TensorAtom | None:
-    """Plain additions already keep up with memory, so "auto" gains nothing from tensor cores."""
+    """Plain additions already keep up with memory, so "auto" gains nothing from tensor cores.
+
+    They would round wider values, and sum in no more than float32.
+    """
     format = problem.source.format
-    return TensorAtom(format, format) if problem.how.method == "matmul" else None
+    is_exact = format.name in ("float16", "bfloat16") and problem.target.itemsize <= 4
+    return TensorAtom(format, format) if is_exact and problem.how.method == "matmul" else None
 
 
 def _tile(problem: ScanProblem) -> Tile:

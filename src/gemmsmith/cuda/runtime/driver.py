@@ -58,8 +58,9 @@ class Gpu(Device):
         self.target = targets.Target(architecture, (processors, *clusters))
 
     def allocate(self, size: int, stream: int) -> int:
+        """In whole vectors: memcheck counts all 16 bytes of a `cp.async` that reads fewer."""
         with self._current():
-            return int(call("cuMemAllocAsync", max(size, 1), stream))
+            return int(call("cuMemAllocAsync", -(-max(size, 1) // 16) * 16, stream))
 
     def free(self, address: int, stream: int) -> None:
         with self._current():

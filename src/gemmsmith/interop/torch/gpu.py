@@ -14,6 +14,8 @@ from gemmsmith.interop.torch.dtypes import numpy_dtype, torch_dtype
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.operands.gpu.arrays import DeviceArray, Library
 
+_ONLY_OURS = "float4_e2m1fn", "float8_e8m0fnu"
+
 
 class _Torch(Library):
     def stream(self, device: Device) -> int:
@@ -49,8 +51,8 @@ class _Torch(Library):
         return [array.owner for array in arrays]
 
     def shown(self, array: DeviceArray) -> Any:
-        """No tensor has negative strides or holds FP4 values, so such an array stays ours."""
-        if min(array.strides, default=0) < 0 or not hasattr(torch, array.dtype.name):
+        """An array stays ours if it has negative strides, or a dtype that we take in no tensor."""
+        if min(array.strides, default=0) < 0 or array.dtype.name in _ONLY_OURS:
             return array
         owner: Any = array.owner
         storage, size = owner.untyped_storage(), array.dtype.itemsize

@@ -39,5 +39,8 @@ class FusionPolicy:
     Also returns the group to compute, which it may have `regrown` under stricter rules.
     """
 
+    wants_channels_last: Callable[[Node], bool] = lambda _: False
+    """Given a convolution: whether it is worth copying its images into that layout."""
+
     lower_selections: Callable[[Sequence[Node], Container[Node]], Sequence[Node]] = lambda x, _: x
     """Given some nodes and what is in memory: the same, without reductions that kernels lack."""

@@ -7,7 +7,9 @@ HAS_GPU := $(shell command -v nvidia-smi)
 demo: .venv/$(if $(HAS_GPU),gpu,examples).stamp
 	$(BIN)/python examples/demo.py
 
+# Many tests start a process, which would compile the source again if it cannot save bytecode.
 test: .venv/dev.stamp
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
 test-slow: .venv/dev.stamp

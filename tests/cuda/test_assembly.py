@@ -88,7 +88,7 @@ def test_large_reductions(name, target, tmp_path):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_kernel_for_a_list_and_the_writer(target, tmp_path):
-    ((kernel, buffers),) = planned("float16 by int8", target).launches
+    ((kernel, buffers),) = planned("float32", target).launches
     template, _ = kernels.lift(kernel.config, 0, len(buffers), is_listed=True)
     assert_assembles(kernels.ptx(template), target, tmp_path)
     assert_assembles(writer.ptx(TARGETS[target].architecture), target, tmp_path)

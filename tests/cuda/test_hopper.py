@@ -103,8 +103,8 @@ def test_layer_norm(handle):
     assert "1 kernel," in shown(handle)
 
 
-def test_a_reduction_of_a_long_row_is_merged_from_stretches(handle, force):
-    force(PINGPONG._replace(columns=128))
+def test_a_long_row_is_reduced_in_a_run_of_tiles(handle, force):
+    force(COOPERATIVE._replace(columns=128))
     check(lambda a, b: ((a @ b).max(1), (a @ b).astype("f4").sum(0)), *operands(150, 330, 16))
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import tempfile
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -40,3 +41,14 @@ def traces(monkeypatch):
     made, trace = [], functions.trace
     monkeypatch.setattr(functions, "trace", lambda *args: made.append(trace(*args)) or made[-1])
     return made
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        sweep = item.get_closest_marker("sweep")
+        if sweep and not any(map(item.get_closest_marker, ("gpu", "slow"))):
+            if seen[item.function] % sweep.args[0]:
+                item.add_marker("slow")
+            seen[item.function] += 1

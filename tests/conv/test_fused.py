@@ -28,6 +28,7 @@ def operands(layout, groups):
         lambda z, x, c: (z + 1).sum((2, 3)),
     ],
 )
+@pytest.mark.sweep(2)
 def test_the_epilogue_shares_the_kernel(layout, groups, epilogue):
     (x, w, options, z), c = operands(layout, groups), whole_numbers(34)
     fused = gs.fuse(lambda x, w, c: epilogue(gs.conv(x, w, **options), x, c))

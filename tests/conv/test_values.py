@@ -18,6 +18,7 @@ DEPTHWISE = Geometry((2, 37, 13, 21), (37, 1, 3, 3), {"padding": 1, "groups": 37
 
 
 @pytest.mark.parametrize("seed", range(36))
+@pytest.mark.sweep(3)
 def test_random_geometries(seed):
     Geometry.random(seed).check(["first", "last", "first", "last", "strided"][seed % 5])
 

@@ -77,6 +77,7 @@ def test_every_form_is_listed_here():
 
 @each_form
 @each_float
+@pytest.mark.sweep(3)
 def test_sizes_around_a_tile(each_target, force, form, dtype):
     width, lanes, product = width_of(form, dtype), lanes_of(dtype), force(form)
     shortest = 64 if form in FOLDS else lanes if form == DOT else 2
@@ -92,6 +93,7 @@ def test_sizes_around_a_tile(each_target, force, form, dtype):
 
 @each_form
 @each_float
+@pytest.mark.sweep(3)
 def test_several_segments_blocks_and_cells(each_target, small_caches, force, form, dtype):
     width = width_of(form, dtype)
     rows = 47 if form == IN_PLACE else 203
@@ -111,6 +113,7 @@ def test_one_row(each_target, force, form):
 
 @each_form
 @pytest.mark.parametrize("heights", [[1], [2], [3], [4, 7, 8], [5, 6]], ids=str)
+@pytest.mark.sweep(2)
 def test_few_rows(force, form, heights):
     width, product = width_of(form, np.float32), force(form)
     for rows, columns in itertools.product(heights, range(2, 3 * width + 1)):

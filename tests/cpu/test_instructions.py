@@ -34,6 +34,7 @@ def operands(kind, rows, depth, columns):
 
 
 @pytest.mark.parametrize("kind", ["int8 by int8", "uint8 by int8", "int4", "bfloat16"])
+@pytest.mark.sweep(3)
 def test_the_layouts(each_instruction_set, kind):
     dtype = np.int32 if "by" in kind else np.float32
     for rows, depth, layout in ((1, 131, None), (1, 133, gs.pack), (53, 134, None)):

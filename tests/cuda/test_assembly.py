@@ -47,6 +47,7 @@ def normalised(x, w, bias, residual):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", *slow("sm_89", "sm_100", "sm_120")])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sweep(3)
 def test_every_family(family, target, tmp_path):
     for kernel in planned(family, target).launches:
         assert_assembles(PRINTER.source(kernel, "ptx"), target, tmp_path)

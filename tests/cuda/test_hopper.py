@@ -48,6 +48,7 @@ def test_every_layout_is_multicast_with_no_bank_conflicts(handle, force, orders,
 
 
 @pytest.mark.parametrize("tiling", costs.MENU, ids=lambda x: f"{x.rows}x{x.columns} {x.schedule}")
+@pytest.mark.sweep(2)
 def test_every_tiling_goes_round_its_ring(handle, force, tiling):
     force(tiling)
     check(np.matmul, *operands(tiling.rows + 8, 2 * tiling.columns + 8, 200, dtype=BF16))

@@ -131,6 +131,7 @@ def test_convolution_and_its_gradients(handle, layout):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2", "i4", *slow("f8", "i1", "u2", "i8", "?")])
+@pytest.mark.sweep(3)
 def test_every_element_wise_operation_agrees_with_the_cpu(handle, dtype):
     x, y = ((10 * normal(3, 6, seed=seed)).astype(np.int8).astype(dtype) for seed in range(2))
     if x.dtype.kind == "f":

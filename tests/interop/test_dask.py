@@ -43,6 +43,7 @@ def chunked(chunks):
 
 @pytest.mark.parametrize("chunks", CHUNKINGS)
 @pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.sweep(2)
 def test_any_chunking(function, chunks):
     fused = gs.fuse(lambda a, b, v: tuple(x if type(x := function(a @ b, v)) is tuple else [x]))
     results = fused(*chunked(chunks), V)

@@ -64,6 +64,7 @@ def widened(x):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.sweep(2)
 def test_exact_ufuncs(dtype):
     x, y = every_pair(dtype, dtype)
     names = [name for name in EXACT if accepts(name, x)]
@@ -83,6 +84,7 @@ def test_exact_ufuncs(dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.sweep(2)
 def test_approximate_ufuncs(dtype):
     x, y = every_pair(dtype, dtype)
     info = ml_dtypes.finfo(dtype)

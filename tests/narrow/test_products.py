@@ -25,6 +25,7 @@ one_row_and_many = pytest.mark.parametrize("rows", [1, 29])
 
 @each_format
 @one_row_and_many
+@pytest.mark.sweep(3)
 def test_float_activations(format, rows):
     x = fenced(whole_numbers(rows, 101))
     by_rows = exact(format, (101, 83), down_columns(format), fenced)
@@ -36,6 +37,7 @@ def test_float_activations(format, rows):
 @pytest.mark.parametrize(
     ("left", "right"), [(a, b) for i, a in enumerate(CODES) for b in list(CODES)[i % 2 :: 2]]
 )
+@pytest.mark.sweep(3)
 def test_any_two_formats(left, right):
     a, b = exact(left, (14, 75), along_rows(left)), exact(right, (75, 70), down_columns(right))
     assert_product(gs.matmul(a, b), a, b)
@@ -56,6 +58,7 @@ def test_any_two_formats(left, right):
     ids=str,
 )
 @pytest.mark.parametrize("formats", [("uint8", "uint4"), ("float8_e4m3fn",) * 2], ids=str)
+@pytest.mark.sweep(3)
 def test_any_two_blocks(formats, left, right):
     a, b = exact(formats[0], (14, 277), left, fenced), exact(formats[1], (277, 150), right, fenced)
     for w in (b, gs.pack(b)):
@@ -82,6 +85,7 @@ def test_a_ragged_block(rows, format):
         ("c8", "c8"),
     ],
 )
+@pytest.mark.sweep(2)
 def test_the_result_takes_the_other_operands_float_type(dtype, result):
     x, w = whole_numbers(14, 40), exact("nvfp4", (40, 19), (16, 1))
     assert_product(x.astype(dtype) @ w, x, w, result)
@@ -108,6 +112,7 @@ def test_threads_and_workspace_do_not_change_the_bits():
 
 @pytest.mark.parametrize("mode", ["serial", "parallel"])
 @pytest.mark.parametrize("block", [32, None])
+@pytest.mark.sweep(3)
 def test_split_k(mode, block):
     a, b = exact("int8", (5, 203), (1, block)), exact("int4", (203, 21), (block, 1))
     for w in (b, gs.pack(b)):

@@ -227,6 +227,7 @@ def test_random_functions_can_be_planned(sizes):
 
 @pytest.mark.parametrize("seed", range(1000, 1012))
 @pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.sweep(3)
 def test_random_functions(sizes, seed):
     case = RandomFunction(seed, SIZES[sizes])
     print(case.source)

@@ -147,6 +147,7 @@ def test_half_precision_is_summed_wide():
 @pytest.mark.parametrize("largest", [True, False])
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (17, 0), (17, 1), (17, 17), (700, 699), (20000, 70)])
 @pytest.mark.parametrize("m", [1, 9])
+@pytest.mark.sweep(3)
 def test_topk(m, n, k, largest):
     z = whole_numbers(m, n)  # full of ties
     z[-1, ::3], z[-1, 1::5], z[-1, 2::7] = NAN, -INF, INF

@@ -27,6 +27,7 @@ def check(x, axis=None, method="auto", forms=("totals", "forward", "back"), **cu
 
 @each_method
 @pytest.mark.parametrize("size", [None, 1, 3, 4, 16, 17, 48, 256, 257, 4096, 16_384, 20_000])
+@pytest.mark.sweep(3)
 def test_fixed_segments(size, method):
     for length in (2, 15, 16, 273, LONG):
         if size is None or size > 16 or length > 16:
@@ -140,6 +141,7 @@ def test_totals_are_carried_wide(method):
 @each_method
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
 @pytest.mark.parametrize("size", [2, 16, 100, 20_000])
+@pytest.mark.sweep(3)
 def test_a_wild_value_reaches_only_the_rest_of_its_segment(value, size, method):
     x = np.ones(LONG, np.float32)
     x[[0, 37, 16_500, LONG - 2]] = value

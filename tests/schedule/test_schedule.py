@@ -12,12 +12,14 @@ from tests.support import assert_identical, normal, whole_numbers
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.sweep(2)
 def test_random_epilogues(seed):
     program = Program(seed, EPILOGUE, length=6)
     assert_like_numpy(program, *program.arguments)
 
 
 @pytest.mark.parametrize("seed", range(100, 125))
+@pytest.mark.sweep(3)
 def test_random_chains_and_views(seed):
     program = Program(seed, ANYTHING, length=8)
     assert_like_numpy(program, *program.arguments)

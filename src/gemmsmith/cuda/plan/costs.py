@@ -66,6 +66,10 @@ _LONE_WARPGROUP = 1.51
 # Checked on a few shapes only: the wait at the end of a period, promoting one column of a slab,
 # decoding a slab's stage, and what each consumer adds to that by competing to issue.
 _PERIOD, _PROMOTE_COLUMN, _DECODE, _DECODE_BESIDE = 50, 0.45, 130, 75
+_FIRST_SCALES = 700
+"""A tile's first scales are not loaded ahead, and a decoded weight's come from memory."""
+_RAGGED_COLUMNS = 1.04
+"""Such a result is stored value by value, since a group may start at any address."""
 _DECODING_REGISTERS, _PIECES_REGISTERS = 56, 32
 
 
@@ -200,7 +204,7 @@ def seconds(work: Workload, tiling: Tiling, target: Target) -> float:
 
     multiplying = sum(steps * _stage(work, tiling, bs, crowding) for bs, steps in work.passes)
     multiplying += _CROWDED_BYTE * tiling.rows * tiling.columns * work.epilogue_bytes * crowding
-    finishing = _epilogue(work, tiling)
+    finishing = _epilogue(work, tiling) + _FIRST_SCALES * (work.b_bytes > LINE_BYTES)
     if tiling.is_pingpong:
         computing = max(waves * multiplying + finishing, -(-waves // 2) * (multiplying + finishing))
     elif is_staggered(work, tiling):
@@ -213,6 +217,7 @@ def seconds(work: Workload, tiling: Tiling, target: Target) -> float:
     nbytes = sum((a * work.a_bytes + bs * b * work.b_bytes) * steps for bs, steps in work.passes)
     nbytes += work.rows * work.columns * work.epilogue_bytes
     streaming = work.matrices * nbytes / _MEMORY_BYTES_PER_NS
+    streaming *= _RAGGED_COLUMNS if work.ragged == "columns" else 1
 
     first_lines = sum(_lines(work, tiling, work.passes[0][0]))
     start = _LAUNCH + _CLUSTER_LAUNCH * (size > 1) + _FIRST_LINE * first_lines

@@ -314,15 +314,3 @@ class HopperConfig:
             return 56, 224
         unfolds = any(view.windows for view in self.problem.operands)
         return (40, 232) if self.order.ragged or unfolds else (24, 240)
-
-    @property
-    def skips_idle_rows(self) -> bool:
-        """Whether a consumer skips a tile when its rows lie past their group.
-
-        Reductions, and loads by TMA, count on every warp taking part in every tile.
-        """
-        loaded = {
-            number for sweep in self.problem.epilogue.sweeps for number in sweep.views("load")
-        }
-        is_plain = not (self.problem.reduces or any(self.mapped[x] for x in loaded))
-        return self.order.ragged == "rows" and self.tiling.sharing > 1 and is_plain

@@ -108,11 +108,6 @@ def _consume(
         first_row = first.row + top + (warp & 3) * WARP_ROWS
         states = run.enter_context(run_states(config, words, first, first_row))
         tile = run.enter_context(scheduler.run_from(first, round))
-        if tile.group and config.skips_idle_rows:
-            idle, busy = run.enter_context(ir.branch(tile.row + top >= tile.group.stop))
-            with idle, ir.loop(reduce(operator.add, map(tile.steps, config.passes))):
-                pipeline.pass_over_stage()
-            run.enter_context(busy)
         epilogue = begin_epilogue(tile, first_row, states)
         accumulators = [
             accumulator_for(

@@ -98,11 +98,6 @@ class Pipeline:
         self._previous.value = self._index.value
         self._advance()
 
-    def pass_over_stage(self) -> None:
-        with self.filled_stage():
-            pass
-        self.release_previous()
-
     def release_previous(self) -> None:
         """Lane r tells block r of the cluster."""
         empty, lane = self._empty[self._previous.value], warps.lane_number()

@@ -239,3 +239,35 @@ def test_ends_on_the_device_lead_no_kernel_astray(handle, resident, ends):
     first, last = np.maximum.accumulate(np.clip(ends, 0, 80))
     assert_identical(found[:last], np.concatenate([x[:first] @ w[0], x[first:last] @ w[1]]))
     assert not found[last:].any()
+
+
+@pytest.mark.parametrize(
+    ("format", "is_swapped"),
+    [("float8_e4m3fn", False), *slow(("int8", False), ("float8_e4m3fn", True))],
+)
+def test_padding_is_zero_whatever_its_scales_are(handle, force, uses, format, is_swapped):
+    force(Tiling(64, 32, 1), is_swapped)
+    dtype = "i1" if format == "int8" else E4M3
+    down, across = np.ones((2, 48, 1), "f4")
+    down[9:] = across[32:] = np.nan
+    x = gs.Quantized(whole(12, 128, dtype=dtype), down[:12], format=format, block=(1, None))
+    w = weight(128, 16, dtype, 3)
+    w = gs.Quantized(w, across.reshape(3, 1, 16), format=format, block=(None, 1))
+    check(lambda x, w, ends: gs.grouped_matmul(x, w, ends=ends), x, w, np.array([3, 9, 9]))
+    uses("k32")
+
+
+def test_two_products_share_a_cut_of_k(handle, uses):
+    def both(a, b, c, ends):
+        return gs.grouped_matmul(a, b, ends=ends) + gs.grouped_matmul(a, c, ends=ends)
+
+    b, c = (whole(32, 8, dtype=BF16, seed=seed) for seed in (1, 2))
+    check(both, whole(32, 8, dtype=BF16).T, b, c, np.array([10, 32]))
+    uses("k16")
+
+
+@pytest.mark.slow
+def test_a_transposed_input_meets_a_gated_pair_in_small_blocks(handle, uses):
+    u, v = (every_code("int4", (16, 1), 128, 64) for _ in "uv")
+    check(lambda x, u, v: wide(x, u) + wide(x, v) / 2, whole(128, 64, dtype=BF16).T, u, v)
+    uses("k16", kernels=2)

@@ -300,3 +300,35 @@ def test_tensors_are_wrapped_where_they_are():
     assert torch.equal(found, 6 * codes.float() @ codes.float().T)
     z = gs.Planar(codes.float(), codes.float())
     assert torch.equal(gs.matmul(z, z.T).imag, found / 3)
+
+
+def normalised(x, w):
+    z = gs.matmul(x, w, out_dtype=np.float32)
+    return z / z.sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "w"),
+    [
+        (np.matmul, (512,), gs.pack(np.ones((512, 32), "c8"))),
+        (
+            lambda x, w: x.astype(HALF) @ w.astype(HALF),
+            (4096,),
+            gs.pack(np.ones((4096, 256), "f4")),
+        ),
+        (gs.conv, (512, 7, 7), gs.pack_filter(np.ones((64, 512, 1, 1), "f4"))),
+        (normalised, (64,), gs.pack(np.ones((64, 256), "f4"))),
+        (normalised, (4096,), gs.pack(np.ones((4096, 512), "f4"))),
+    ],
+    ids=["complex", "converted", "filter", "whole rows", "deep rows"],
+)
+def test_the_batch_does_not_change_how_a_packed_product_is_summed(function, shape, w):
+    def sums(rows):
+        plan = gs.fuse(function).plan(np.empty((rows, *shape), "f4"), w, target="sm_90")
+        configs = [x.kernel.config for x in plan.launches if hasattr(x.kernel.config, "tiling")]
+        return [
+            (x.order.slice_depth, x.order.run_columns, x.problem.reduces and x.tiling.columns)
+            for x in configs
+        ]
+
+    assert sums(1) and sums(1) == sums(64) == sums(1024) == sums(8192)

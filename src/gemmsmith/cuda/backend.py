@@ -69,7 +69,7 @@ class CudaBackend(Backend):
 
     def _planner(self, request: Request) -> StepPlanner:
         graph, is_uniform = request.graph, request.limits.is_uniform
-        policy = fusion_policy(self.target, is_uniform, {graph.inputs[i] for i in request.packed})
+        policy = fusion_policy(self.target, is_uniform, bool(request.packed))
         steps = schedule(graph, request.inputs, request.results, policy)
         return StepPlanner(steps, self.target, request)
 

@@ -37,6 +37,7 @@ class Node:
     | "total"       | (the sum, in order, of the slices of a split product)                |
     | "gather"      | the axis of a "take" that reads its values from memory, one by one   |
     | "scatter"     | the axis of a "scatter" in which each element looks for its values   |
+    | "position"    | the axis along which it counts; its argument is any array in memory  |
     | "reduce"      | a `states.Reduce`                                                    |
     | "scan"        | a `scans.Scan`                                                       |
     | "spread"      | a `states.Reduce`; each value is repeated for its block              |
@@ -70,7 +71,7 @@ VIEWS = frozenset({"axes", "slice", "reshape"})
 _STRUCTURAL = VIEWS | {
     *("input", "constant", "size", "matmul", "reduce", "checked"),
     *("repeat", "total", "spread", "dequantize", "scan"),
-    *("conv", "patches", "assemble", "tied", "gather", "scatter"),
+    *("conv", "patches", "assemble", "tied", "gather", "scatter", "position"),
 }
 _interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 

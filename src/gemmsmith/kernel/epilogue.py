@@ -10,10 +10,9 @@ from gemmsmith import ir
 from gemmsmith.ir import Int, Type, Value
 from gemmsmith.kernel import operators
 from gemmsmith.kernel.formats import format_of
-from gemmsmith.kernel.program import Instruction
+from gemmsmith.kernel.program import LOOKUPS, Instruction
 
-_LOOKUPS = ("gather", "scatter")
-_FOR_EACH_ELEMENT = ("store", "accumulate", *_LOOKUPS)
+_FOR_EACH_ELEMENT = ("store", "accumulate", *LOOKUPS)
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class ColumnStates(Protocol):
 
 
 class Lookups(Protocol):
-    """Generates "gather" and "scatter", for a back end whose policy asks for them."""
+    """Generates the `LOOKUPS`, for a back end whose policy asks for them."""
 
     def generate(self, step: Instruction, args: Sequence[Value], fragment: Fragment) -> Value: ...
 
@@ -111,7 +110,7 @@ class Epilogue:
                 assert self._column_states is not None
                 kind, fields = step.detail
                 self._column_states.absorb(kind, fields, args[0].splat(lanes), fragment)
-            elif step.op in _LOOKUPS:
+            elif step.op in LOOKUPS:
                 assert self._lookups is not None
                 values[position] = self._lookups.generate(step, args, fragment)
             else:

@@ -49,10 +49,12 @@ class ReductionSplits(NamedTuple):
 
     Splits run in parallel. They depend on the shape alone, and so do the result's bits. `rows`
     is for reductions down the columns, and `columns` for those along rows: None if rows are whole.
+    If they must `ignore_batch`, a whole row is summed alike however many others there are.
     """
 
     rows: int | None = None
     columns: int | None = None
+    ignore_batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -165,11 +167,12 @@ class Problem:
 
     def for_any_size(self) -> Problem:
         """The problem with its sizes left to the launch, and without what only planners need."""
+        rows, columns, _ = self.splits
         return replace(
             self,
             shape=tuple(map(Runtime, self.shape)),
             terms=tuple(term._replace(depth=Runtime(term.depth)) for term in self.terms),
-            splits=ReductionSplits(*(length and Runtime(length) for length in self.splits)),
+            splits=ReductionSplits(rows and Runtime(rows), columns and Runtime(columns)),
             cut=self.cut and Cut(self.cut.axis, self.cut.ends, Runtime(self.cut.groups)),
             slices=1,
             is_repeated=False,

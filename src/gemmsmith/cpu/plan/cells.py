@@ -17,7 +17,7 @@ def grid_for(choice: Candidate, blocks: Blocks, caches: Caches, threads: int) ->
     problem, tiling = choice.problem, choice.method.tiling
     waste = partial(_waste, choice, blocks, caches, threads)
     # A split of a reduction belongs to one thread.
-    fixed_rows, fixed_columns = problem.splits
+    fixed_rows, fixed_columns = problem.splits.rows, problem.splits.columns
     if problem.epilogue.reductions:
         fixed_columns = fixed_columns or problem.columns
     row_unit = tiling.height if problem.terms and not problem.is_ragged else 1

@@ -29,12 +29,19 @@ class RowLookups:
         assert isinstance(j, int)
         lanes = range(fragment.lanes)
         columns = [self.fragments.left + self.fragments.nearest(j, lane) for lane in lanes]
+        if step.op == "position":
+            return self._positions(step.detail, columns)
         if step.op == "scatter":
             return self._scatter(type, columns, *step.detail)
         view, stride, length = step.detail
         last = ir.as_value(length - 1).view(U64)
         places = (ir.lesser(args[0][lane].view(U64), last).view(I64) * stride for lane in lanes)
         return ir.join([self._read(view, type, *x) for x in zip(columns, places, strict=True)])
+
+    def _positions(self, ruler: int, columns: Sequence[Value]) -> Value:
+        matrix, row = self.array(ruler), self.fragments.rows[self.i]
+        assert isinstance(matrix, Matrix)
+        return ir.join([matrix.address(row, x) - ir.null() - self.start(ruler) for x in columns])
 
     def _scatter(
         self,
@@ -46,9 +53,7 @@ class RowLookups:
         count: Int,
     ) -> Value:
         """Each element adds up, in order, the values whose index is its own."""
-        matrix, row = self.array(ruler), self.fragments.rows[self.i]
-        assert isinstance(matrix, Matrix)
-        own = ir.join([matrix.address(row, x) - ir.null() - self.start(ruler) for x in columns])
+        own = self._positions(ruler, columns)
 
         def read(array: tuple[int, Int], type: Type, place: Value) -> Value:
             view, stride = array

@@ -47,6 +47,7 @@ _LIST_REGISTERS = 128
 _RESIDENT_BYTES = 16 << 20
 """An operand of this size stays in L2 while the other streams by."""
 _BAND_ROWS = 2048
+_TYPICAL_ROWS = 4096
 
 Ragged = Literal["rows", "columns", "depth"] | None
 
@@ -95,9 +96,14 @@ class Planner:
             for tiling in costs.tilings(work, self._target)
         ]
         found.sort()
-        if self._holds_whole_rows:  # a row's sum depends on where it is cut
-            return [x for x in found if x[1].tiling.columns == found[0][1].tiling.columns]
-        return found
+        if not self._holds_whole_rows:
+            return found
+        width = found[0][1].tiling.columns  # a row's sum depends on where it is cut
+        if self._problem.splits.ignore_batch:
+            work = self._workload(self._problem, None)._replace(matrices=1, rows=_TYPICAL_ROWS)
+            offered = (choice.tiling for _, choice in found)
+            width = min((costs.seconds(work, x, self._target), x.columns) for x in offered)[1]
+        return [x for x in found if x[1].tiling.columns == width]
 
     def plan(self, tuned: Choice | None = None) -> KernelPlan:
         ranked = self.ranked()

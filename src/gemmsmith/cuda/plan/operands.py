@@ -48,7 +48,7 @@ def make_loadable(
         direction: Direction = "either"
         if cut == "depth":
             direction = "across K"
-        elif is_ragged or view.itemsize == 1 or not atom.can_transpose:
+        elif is_ragged or view.itemsize == 1 or atom.codes or not atom.can_transpose:
             direction = "along K"
         if (key := (lines_of(problem, view, count, depth), direction)) not in known:
             known[key], copy = _loadable(*key, buffers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS
@@ -15,7 +15,7 @@ from gemmsmith.cuda.plan.splits import Extents, Runs
 from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.elementwise import combine, convert
-from gemmsmith.graph.nodes import VIEWS, Node, constant, in_order, node, value_of, with_args
+from gemmsmith.graph.nodes import Node, constant, in_order, node, value_of, with_args
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.kernel.operators import APPROXIMATE, UNBOUNDED
 from gemmsmith.kernel.problem import ReductionSplits
@@ -28,11 +28,17 @@ _SMALL_WEIGHT = 1 << 20
 """Up to this size of B, a few blocks that hold whole rows are faster than a second kernel."""
 
 
-def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()) -> FusionPolicy:
-    """K is split unasked unless `is_uniform`, or B is one of the inputs that the user `packed`."""
+def fusion_policy(target: Target, is_uniform: bool, has_packed: bool) -> FusionPolicy:
+    """If the call `has_packed` operands, no sum's order may depend on the number of rows.
+
+    K is split unasked unless it does, or the kernels must be uniform.
+    """
+
+    def extents(seeds: Sequence[Node]) -> Extents:
+        return _extents(seeds, match_of(seeds), target, is_uniform, has_packed)
 
     def k_slices(product: Node, is_packed: bool) -> Sequence[int]:
-        may_choose = not (is_uniform or is_packed or _source(product.args[1]) in packed)
+        may_choose = not (is_uniform or is_packed or has_packed)
         if (match := match_of([product])) is None:
             return even_slices(product, is_packed, may_choose)
         *batch, rows, columns = product.shape
@@ -55,7 +61,7 @@ def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()
         return FusionRules(
             reduces=match is None or _can_reduce(seeds, match),
             scans=False,
-            finishes_rows=columns <= _extents(seeds, match, target, is_uniform).whole_row,
+            finishes_rows=columns <= extents(seeds).whole_row,
             # The tiles of ragged groups start at any row, and so line up with no split.
             reduces_columns=match is None or seeds[0].detail.cut != "rows",
             keeps_several=False,
@@ -63,9 +69,7 @@ def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()
         )
 
     def split_reductions(group: FusionGroup, _: bool) -> tuple[FusionGroup, ReductionSplits]:
-        extents = _extents(group.seeds, match_of(group.seeds), target, is_uniform)
-        is_packed = any(x.op == "matmul" and _source(x.args[1]) in packed for x in group.seeds)
-        return splits.split_reductions(group, extents, is_packed)
+        return splits.split_reductions(group, extents(group.seeds), has_packed)
 
     return FusionPolicy(
         rewrite=lambda roots: _approximate_narrow_results(scale_results(roots)),
@@ -79,13 +83,6 @@ def fusion_policy(target: Target, is_uniform: bool, packed: Container[Node] = ()
     )
 
 
-def _source(operand: Node) -> Node:
-    """The array of which it is a view, or whose codes it decodes."""
-    while operand.op in (*VIEWS, "dequantize"):
-        operand = operand.args[0]
-    return operand
-
-
 def _can_reduce(seeds: Sequence[Node], match: atoms.Match) -> bool:
     """Scales, decoding and a second promoted product take the registers that a reduction needs."""
     has_scales = any(x.op == "dequantize" for seed in seeds for x in seed.args)
@@ -93,15 +90,20 @@ def _can_reduce(seeds: Sequence[Node], match: atoms.Match) -> bool:
 
 
 def _extents(
-    seeds: Sequence[Node], match: atoms.Match | None, target: Target, is_uniform: bool
+    seeds: Sequence[Node],
+    match: atoms.Match | None,
+    target: Target,
+    is_uniform: bool,
+    is_packed: bool,
 ) -> Extents:
     first = seeds[0]
     if match is None:
         return ampere.extents(first, is_uniform)
     widest = costs.widest(len(seeds) + bool(match.atom.period))
     largest = max(size for size in range(1, LARGEST_CLUSTER + 1) if target.room_for(size))
-    keeps_all_busy = first.size >= SLAB_ROWS * widest * target.room_for(1) // 4
-    is_small = max(first.shape[-2:]) * first.args[0].shape[-1] <= _SMALL_WEIGHT
+    shape = first.shape[-1:] if is_packed else first.shape  # the rows must then change nothing
+    keeps_all_busy = math.prod(shape) >= SLAB_ROWS * widest * target.room_for(1) // 4
+    is_small = max(shape[-2:]) * first.args[0].shape[-1] <= _SMALL_WEIGHT
     longest = widest * largest if keeps_all_busy or is_small else 0
     runs = Runs(2 * SLAB_ROWS, target.room_for(1), units=(widest, costs.SPLIT_COLUMNS))
     return Extents(WARP_ROWS, costs.SPLIT_COLUMNS, longest, widest, runs, True, True)

@@ -6,11 +6,15 @@ Tensor cores then multiply bare 8-bit codes, and the scales join the epilogue.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from gemmsmith.graph import dtypes, states, views
-from gemmsmith.graph.dtypes import FLOAT32, INT32
+from gemmsmith.graph.dtypes import FLOAT32, INT32, INT64
 from gemmsmith.graph.elementwise import combine, convert
 from gemmsmith.graph.nodes import Node, node, rewritten
+from gemmsmith.graph.traced import Traced
 
 
 def scale_results(roots: Sequence[Node]) -> list[Node]:
@@ -35,7 +39,15 @@ def _with_scales_last(product: Node) -> Node:
     result = convert(node("matmul", [a, b, *ends], product.shape, dtype, product.detail), FLOAT32)
     for scales in filter(None, (down, across)):
         result = combine("multiply", [result, convert(scales, FLOAT32)], FLOAT32)
-    return convert(result, product.dtype)
+    return convert(_zero_past(ends[0], result) if ends else result, product.dtype)
+
+
+def _zero_past(ends: Node, result: Node) -> Node:
+    """Rows past the last end are zeros, even if their scales are not finite."""
+    row = node("position", [ends], (result.shape[0], 1), INT64, 0)
+    last = convert(views.index(ends, (-1,)), INT64)
+    kept: Any = np.where(Traced(row) < Traced(last), Traced(result), np.float32(0))
+    return kept.node  # type: ignore[no-any-return]
 
 
 def _separated(x: Node, k: int) -> tuple[Node, Node | None]:

@@ -66,7 +66,7 @@ def split_reductions(
     longest = extents.whole_row if group.needs_whole_rows and not ranks else extents.reduced_row
     is_whole = group.rules.finishes_rows and columns <= (longest if may_run else extents.columns)
     if is_whole and (group.needs_whole_rows if ranks else group.reduced):
-        return group, ReductionSplits(extents.rows, None)
+        return group, ReductionSplits(extents.rows, None, ignore_batch=is_packed)
 
     begun = group.regrown(finishes_rows=False) if group.reduced else group
     reductions = [x for x in begun.partial if x not in begun.column_reductions]

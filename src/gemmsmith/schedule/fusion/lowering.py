@@ -15,7 +15,7 @@ from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.patches import Windows
 from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term, slice_depth
-from gemmsmith.kernel.program import SCANS, Instruction
+from gemmsmith.kernel.program import LOOKUPS, SCANS, Instruction
 from gemmsmith.kernel.views import View
 from gemmsmith.schedule.fusion import quantized
 from gemmsmith.schedule.fusion.group import FusionGroup, argument_axes, axes_of, is_inlined
@@ -129,7 +129,7 @@ class _Lowering:
         for node in self._order(roots):
             if node.op in ("total", "repeat") and node not in self._stored:
                 self._place(node.args[0])
-            elif node.op in ("gather", "scatter") and node not in self._stored:
+            elif node.op in LOOKUPS and node not in self._stored:
                 for source in node.args:
                     self._place(source)
             elif self._is_decoded_on_load(node):
@@ -179,7 +179,7 @@ class _Lowering:
             self._views.append(self._over_domain(slices, (None, *axes)))
             detail = len(self._views) - 1, Runtime(slices.shape[0]), Runtime(slices.strides[0])
             return self._emit("total", node.dtype, detail=detail)
-        if node.op in ("gather", "scatter") and node not in self._stored:
+        if node.op in LOOKUPS and node not in self._stored:
             return self._look_up(node, axes)
         if node.op == "repeat" and node not in self._stored and self._follows_groups(node, axes):
             values, axis = self._place(node.args[0]), node.detail
@@ -191,7 +191,7 @@ class _Lowering:
         return self._emit("load", node.dtype, detail=len(self._views) - 1)
 
     def _look_up(self, node: Node, axes: Axes) -> int:
-        (values, indices), axis = node.args, node.detail
+        values, indices, axis = node.args[0], node.args[-1], node.detail
         across = (*axes[:axis], None, *axes[axis + 1 :])
 
         def view(layout: Layout, along: Axes) -> int:
@@ -202,13 +202,19 @@ class _Lowering:
             layout = require_plain(self._place(array))
             return view(layout, across), Runtime(layout.strides[axis])
 
+        def ruler() -> int:
+            steps = tuple(int(other == axis) for other in range(node.ndim))
+            return view(
+                replace(self._place(indices), shape=node.shape, strides=steps, offset=0), axes
+            )
+
+        if node.op == "position":
+            return self._emit("position", node.dtype, detail=ruler())
         length = Runtime(values.shape[axis])
         if node.op == "gather":
             index = self._emit("load", indices.dtype, detail=view(self._place(indices), axes))
             return self._emit("gather", node.dtype, index, detail=(*searched(values), length))
-        steps = tuple(int(other == axis) for other in range(node.ndim))
-        ruler = replace(self._place(indices), shape=node.shape, strides=steps, offset=0)
-        detail = searched(values), searched(indices), view(ruler, axes), length
+        detail = searched(values), searched(indices), ruler(), length
         return self._emit("scatter", node.dtype, detail=detail)
 
     def _follows_groups(self, repeat: Node, axes: Axes) -> bool:

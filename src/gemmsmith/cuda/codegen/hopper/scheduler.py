@@ -114,7 +114,7 @@ class Scheduler:
         run = column.view(I32) * tiling.cluster[1] + self.place[1]
         column = run * _width(self._config)
         if order.ragged == "depth":
-            group, depth = batch[0].view(I32), self._config.problem.depth
+            group, depth = batch[0].view(I32), self._config.problem.terms[0].depth
             before = _end(self._config, self._words, ir.greater(group - 1, 0), 0, depth)
             start = ir.select(group == 0, 0, before)
             stop = _end(self._config, self._words, group, start, depth)

@@ -43,12 +43,14 @@ def make_loadable(
     known: dict[tuple[Lines, Direction], View] = {}
     copies: list[KernelPlan] = []
     cut = problem.cut and problem.cut.axis
+    # Several decoded products leave registers only for tiles that are too narrow to transpose.
+    is_crowded = bool(atom.codes) and len(problem.terms) > 1
 
     def loadable(view: View, count: int, depth: int, is_ragged: bool = False) -> View:
         direction: Direction = "either"
         if cut == "depth":
             direction = "across K"
-        elif is_ragged or view.itemsize == 1 or atom.codes or not atom.can_transpose:
+        elif is_ragged or view.itemsize == 1 or is_crowded or not atom.can_transpose:
             direction = "along K"
         if (key := (lines_of(problem, view, count, depth), direction)) not in known:
             known[key], copy = _loadable(*key, buffers)

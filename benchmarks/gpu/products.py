@@ -41,6 +41,20 @@ def _experts_row(name: str, rows: int) -> Row:
     )
 
 
+def _list() -> list[torch.Tensor]:
+    """24 pairs of factors, with every size from 256 to 2048."""
+    sizes = 64 * np.random.default_rng(0).integers(4, 33, (24, 3))
+    return [x for shape in sizes.tolist() for x in factors(*shape)]
+
+
+def _each_pair(*operands: Any) -> Any:
+    return tuple(map(torch.matmul, operands[::2], operands[1::2]))
+
+
+def _our_list(*_: Any) -> Function:
+    return lambda *operands: tuple(gs.grouped_matmul(operands[::2], operands[1::2]))
+
+
 def _fp8_experts() -> list[torch.Tensor]:
     x, w, ends = _experts(65536)
     return [x.to(FP8), (32 * w).to(FP8), _scales(len(x)), _scales(len(w), w.shape[2]), ends]
@@ -161,6 +175,7 @@ GROUPS = {
             ours=_our_fp8_experts,
             answer=lambda x, w, a, b, ends: _each_expert(x * a[:, None], w * b[:, None], ends),
         ),
+        Row("list", 1.0, _each_pair, _list, prepared=_our_list, is_graphed=True),
     ],
     "narrow": [
         _scaled_row("fp8-rowwise", 1.0, _fp8_product, 4096, 8192, 8192, FP8),

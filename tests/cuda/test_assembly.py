@@ -87,6 +87,15 @@ def test_large_reductions(name, target, tmp_path):
         assert_assembles(PRINTER.source(kernel, "ptx"), target, tmp_path)
 
 
+def test_a_list_on_hopper(monkeypatch, tmp_path):
+    monkeypatch.setattr(Planner, "plan", lambda planner, _: planner.for_list())
+    fused = gs.fuse(lambda x, w, bias, residual: gs.gelu(x @ w.T + bias, "tanh") + residual)
+    arrays = (np.empty(x, BF16) for x in [(512, 256), (768, 256), 768, (512, 768)])
+    ((kernel, buffers),) = fused.plan(*arrays, target="sm_90").launches
+    template, _ = kernels.lift(kernel.config, len(kernel.maps), len(buffers), is_listed=True)
+    assert_assembles(kernels.ptx(template), "sm_90", tmp_path)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_kernel_for_a_list_and_the_writer(target, tmp_path):
     ((kernel, buffers),) = planned("float32", target).launches

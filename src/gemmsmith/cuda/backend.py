@@ -68,9 +68,8 @@ class CudaBackend(Backend):
             self.device.free(flushed, stream)
 
     def _planner(self, request: Request) -> StepPlanner:
-        graph, is_uniform = request.graph, request.limits.is_uniform
-        policy = fusion_policy(self.target, is_uniform, bool(request.packed))
-        steps = schedule(graph, request.inputs, request.results, policy)
+        policy = fusion_policy(self.target, request)
+        steps = schedule(request.graph, request.inputs, request.results, policy)
         return StepPlanner(steps, self.target, request)
 
     def _plan(self, request: Request, planner: StepPlanner, choices: Mapping[int, Choice]) -> Plan:

@@ -26,8 +26,8 @@ class Template(NamedTuple):
     """A kernel takes its tensor maps, and then a word for each of its buffers and its slots.
 
     The words are its parameters, unless it `is_listed`. Then it takes a table and its length, and
-    may serve many problems. Each row has the number of blocks up to that problem's last, and its
-    words.
+    may serve many problems. All their maps come first. Then each has a row, with the number of
+    blocks up to its last, and its words.
     """
 
     config: KernelConfig
@@ -67,15 +67,16 @@ def generate(template: Template) -> ir.Module:
 
     module = ir.Module(template.config.architecture.machine)
     count = template.buffers + template.slots
-    with gpu.kernel(module, 2 if template.is_listed else count, template.maps) as given:
-        maps, words, cell = given[: template.maps], given[template.maps :], warps.block_number()
+    records = 0 if template.is_listed else template.maps
+    with gpu.kernel(module, 2 if template.is_listed else count, records) as given:
+        maps, words, cell = given[:records], given[records:], warps.block_number()
         if template.is_listed:
             if template.config.architecture.overlaps_launches:
                 warps.follow_previous_kernel()
-            cell, words = _from_table(gpu.in_global(words[0]), words[1], count, cell)
+            cell, maps, words = _from_table(words[0], words[1], template, cell)
         config = parameters.bind(template.config, lambda slot: words[template.buffers + slot.index])
         if isinstance(config, HopperConfig):
-            hopper.main_loop(config, maps, words)
+            hopper.main_loop(config, maps, words, cell if template.is_listed else None)
         elif isinstance(config, AmpereConfig):
             ampere.main_loop(config, words, cell)
         else:
@@ -83,12 +84,17 @@ def generate(template: Template) -> ir.Module:
     return module
 
 
-def _from_table(table: Pointer, rows: Value, count: int, block: Value) -> tuple[Value, list[Value]]:
-    """A block's number within its own problem, and that problem's words."""
+def _from_table(
+    start: Value, rows: Value, template: Template, block: Value
+) -> tuple[Value, list[Value], list[Value]]:
+    """A block's number within its own problem, and that problem's maps and words."""
+    count, map_bytes = template.buffers + template.slots, template.maps * gpu.RECORD_BYTES
+    table = gpu.in_global(start + rows * map_bytes if map_bytes else start)
 
     def row(number: Value) -> Pointer:
         return table + number * ((1 + count) * WORD)
 
     number = ir.first_where(rows, lambda i: row(i).load(I64) > block)
     before = ir.select(number == 0, 0, row(ir.greater(number - 1, 0)).load(I64))
-    return block - before, [(row(number) + (1 + i) * WORD).load(I64) for i in range(count)]
+    maps = [start + number * map_bytes + x for x in range(0, map_bytes, gpu.RECORD_BYTES)]
+    return block - before, maps, [(row(number) + (1 + i) * WORD).load(I64) for i in range(count)]

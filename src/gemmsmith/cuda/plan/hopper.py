@@ -48,6 +48,8 @@ _RESIDENT_BYTES = 16 << 20
 """An operand of this size stays in L2 while the other streams by."""
 _BAND_ROWS = 2048
 _TYPICAL_ROWS = 4096
+_LISTED_COLUMNS = 128
+"""Sizes and addresses take registers in a list, so wider tiles would spill."""
 
 Ragged = Literal["rows", "columns", "depth"] | None
 
@@ -116,6 +118,13 @@ class Planner:
             alternatives=tuple(alternatives[:_ALTERNATIVES_SHOWN]),
             is_tuned=choice == tuned,
         )
+
+    def for_list(self) -> KernelPlan:
+        """One tiling for every size, with a block for each tile. The device balances them."""
+        columns = _LISTED_COLUMNS >> (len(self._problem.terms) - 1).bit_length()
+        kernel = self.kernel(Choice(Tiling(128, columns, 2), is_transposed=False))
+        assert isinstance(kernel.config, HopperConfig)
+        return kernel._replace(blocks=int(kernel.config.order.tiles))
 
     def kernel(self, choice: Choice) -> KernelPlan:
         problem, tiling = self._oriented(choice.is_transposed), choice.tiling

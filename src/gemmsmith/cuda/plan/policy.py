@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+from gemmsmith.backend.requests import Request
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS
 from gemmsmith.cuda.plan import ampere, atoms, costs, splits
 from gemmsmith.cuda.plan.costs import Workload
@@ -28,11 +29,17 @@ _SMALL_WEIGHT = 1 << 20
 """Up to this size of B, a few blocks that hold whole rows are faster than a second kernel."""
 
 
-def fusion_policy(target: Target, is_uniform: bool, has_packed: bool) -> FusionPolicy:
-    """If the call `has_packed` operands, no sum's order may depend on the number of rows.
+_WORTH_MAPS = 1 << 27
+"""In a list, a product of fewer multiply-adds takes less time than its tensor maps."""
 
-    K is split unasked unless it does, or the kernels must be uniform.
+
+def fusion_policy(target: Target, request: Request) -> FusionPolicy:
+    """With a packed operand, no sum's order may depend on the number of rows.
+
+    K is split unasked unless there is one, or the kernels must be uniform.
     """
+    is_uniform, has_packed = request.limits.is_uniform, bool(request.packed)
+    reduces = is_uniform and any(x.op == "reduce" for x in in_order(request.graph.results))
 
     def extents(seeds: Sequence[Node]) -> Extents:
         return _extents(seeds, match_of(seeds), target, is_uniform, has_packed)
@@ -50,10 +57,12 @@ def fusion_policy(target: Target, is_uniform: bool, has_packed: bool) -> FusionP
         return [*range(each, depth, each), depth]
 
     def match_of(seeds: Sequence[Node]) -> atoms.Match | None:
-        """The `wgmma` that serves all these products. Lists take the `cp.async` kernel."""
-        if is_uniform or seeds[0].op != "matmul":
+        """The `wgmma` that serves all these products."""
+        if seeds[0].op != "matmul":
             return None
         first, *others = (atoms.of_node(seed, target) for seed in seeds)
+        if is_uniform and (reduces or not _suits_list(seeds, first)):
+            return None
         return first if all(other == first for other in others) else None
 
     def rules(seeds: Sequence[Node], columns: int) -> FusionRules:
@@ -81,6 +90,14 @@ def fusion_policy(target: Target, is_uniform: bool, has_packed: bool) -> FusionP
         wants_channels_last=lambda x: target.architecture.has_wgmma and is_worth_transposing(x),
         lower_selections=lower_selections,
     )
+
+
+def _suits_list(seeds: Sequence[Node], match: atoms.Match | None) -> bool:
+    """The kernel for lists has no clusters, no groups, and no registers to promote with."""
+    is_plain = not any(x.detail.cut or x.detail.split_k for x in seeds)
+    is_large = seeds[0].size * seeds[0].args[0].shape[-1] >= _WORTH_MAPS
+    unfolds = any(x.op == "patches" for seed in seeds for x in seed.args)
+    return match is not None and not match.atom.period and is_plain and is_large and not unfolds
 
 
 def _can_reduce(seeds: Sequence[Node], match: atoms.Match) -> bool:

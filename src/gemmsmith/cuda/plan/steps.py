@@ -30,12 +30,14 @@ class StepPlanner:
             kernels = [scans.plan(work, architecture, buffers)]
         else:
             assert isinstance(work, Problem)
+            is_uniform = self._request.limits.is_uniform
             if hopper.takes(work):
                 planner = hopper.Planner(work, self._target, buffers)
-                kernel = planner.plan(choice or self._tuned(work))
+                kernel = (
+                    planner.for_list() if is_uniform else planner.plan(choice or self._tuned(work))
+                )
                 kernels = [*planner.copies, kernel]
             else:
-                is_uniform = self._request.limits.is_uniform
                 kernels = [ampere.plan(work, architecture, buffers, is_uniform)]
         if (blocks := max(kernel.blocks for kernel in kernels)) > _MOST_BLOCKS:
             raise refusal(f"a result that needs {blocks:,} blocks of a GPU", "Compute it in parts.")

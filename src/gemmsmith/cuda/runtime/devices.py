@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.cuda.launches import Launch
+from gemmsmith.cuda.launches import AnyMap, Launch
 from gemmsmith.cuda.targets import Target
 
 ALIGNMENT = 256
@@ -17,6 +17,9 @@ Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 Launcher = Callable[[Sequence[int], int], None]
 """Launches one kernel, given a word for each of its buffers, and a stream."""
+
+Encoder = Callable[[Sequence[int]], bytes]
+"""Gives some tensor maps as a kernel reads them from memory, given the addresses of all buffers."""
 
 
 class Stream(int):
@@ -67,6 +70,9 @@ class Device(ABC):
     @abstractmethod
     def load(self, ptx: str, launch: Launch) -> Launcher | None:
         """None if it cannot schedule such clusters."""
+
+    @abstractmethod
+    def encoder(self, maps: Sequence[AnyMap]) -> Encoder: ...
 
     @abstractmethod
     def follow(self, earlier: int, stream: int) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
@@ -12,11 +13,11 @@ import numpy as np
 
 from gemmsmith.cuda import targets
 from gemmsmith.cuda.codegen import writer
-from gemmsmith.cuda.launches import SHARED_BYTES, Launch
+from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap, Launch
 from gemmsmith.cuda.runtime import bindings
 from gemmsmith.cuda.runtime.bindings import call
-from gemmsmith.cuda.runtime.devices import Bytes, Device, Launcher
-from gemmsmith.cuda.runtime.launcher import GpuLauncher, configured
+from gemmsmith.cuda.runtime.devices import Bytes, Device, Encoder, Launcher
+from gemmsmith.cuda.runtime.launcher import EncodedMaps, GpuLauncher, configured
 from gemmsmith.ir.gpu import KERNEL
 
 _SMALL_UPLOAD = 4 * writer.MOST_BYTES
@@ -102,6 +103,17 @@ class Gpu(Device):
                 return None
             function, overlaps = self._function(ptx, launch), self._architecture.overlaps_launches
             return GpuLauncher(self._context, function, launch, overlaps)
+
+    def encoder(self, maps: Sequence[AnyMap]) -> Encoder:
+        with self._current():
+            encoded, lock = EncodedMaps(maps), threading.Lock()
+
+        def encode(addresses: Sequence[int]) -> bytes:
+            with lock, self._current():
+                encoded.point_at(addresses)
+                return bytes(encoded)
+
+        return encode
 
     def follow(self, earlier: int, stream: int) -> None:
         if (earlier or 1) == (stream or 1):  # both 0 and 1 stand for the legacy default stream

@@ -17,6 +17,7 @@ from gemmsmith.cuda.codegen import kernels
 from gemmsmith.cuda.codegen.kernels import Template
 from gemmsmith.cuda.plan.kernels import KernelPlan
 from gemmsmith.cuda.runtime.devices import ALIGNMENT, Device, Launcher
+from gemmsmith.ir.gpu import RECORD_BYTES
 
 _Pick = Callable[[Sequence[int]], Sequence[int]]
 
@@ -91,21 +92,24 @@ class CudaExecutable(Executable):
     def _listed(
         self, ptx: str, launch: launches.Launch, members: list[_Member]
     ) -> tuple[Launcher, _Pick]:
-        """One launch, whose words are in a table in the workspace."""
+        """One launch, whose tensor maps and words are in a table in the workspace."""
+        maps = [x._replace(buffer=own[x.buffer]) for kernel, own, _ in members for x in kernel.maps]
+        encode = self._device.encoder(maps) if maps else lambda _: b""
         stops = accumulate(kernel.blocks for kernel, *_ in members)
         rows = [[stop, *own, *rest] for stop, (_, own, rest) in zip(stops, members, strict=True)]
         blank, own = np.array(rows, np.int64).view(np.uint64), slice(1, 1 + launch.buffers)
         position = self._plan.arrays + len(self._offsets)
         self._offsets.append(-(-self.workspace_bytes // ALIGNMENT) * ALIGNMENT)
-        self.workspace_bytes = self._offsets[-1] + blank.nbytes
-        launch = launch._replace(blocks=rows[-1][0], buffers=1, numbers=(len(rows),))
+        self.workspace_bytes = self._offsets[-1] + len(maps) * RECORD_BYTES + blank.nbytes
+        launch = launch._replace(blocks=rows[-1][0], maps=(), buffers=1, numbers=(len(rows),))
         launcher = self._device.load(ptx, launch)
         assert launcher is not None  # it has no clusters
 
         def launch_with_table(addresses: Sequence[int], stream: int) -> None:
             table = blank.copy()
             table[:, own] = np.array(addresses, np.uint64)[blank[:, own]]
-            self._device.upload(addresses[position], table.reshape(-1).view(np.uint8), stream)
+            data = np.frombuffer(encode(addresses) + table.tobytes(), np.uint8)
+            self._device.upload(addresses[position], data, stream)
             launcher((addresses[position],), stream)
 
         return launch_with_table, tuple

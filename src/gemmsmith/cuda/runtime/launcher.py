@@ -48,13 +48,8 @@ class GpuLauncher:
         self._addresses: Sequence[int] = ()
         self._stream = 0
 
-        self._records = ctypes.create_string_buffer((len(launch.maps) + 1) * RECORD_BYTES)
-        first = -(-ctypes.addressof(self._records) // RECORD_BYTES) * RECORD_BYTES
-        places = [first + i * RECORD_BYTES for i in range(len(launch.maps))]
-        self._maps = [
-            (_encoded(map, place), map.buffer, map.offset, _flags(map, place))
-            for map, place in zip(launch.maps, places, strict=True)
-        ]
+        self._maps = EncodedMaps(launch.maps)
+        places = list(self._maps.places)
         count, self._buffers = launch.buffers + len(launch.numbers), slice(launch.buffers)
         self._words = (ctypes.c_uint64 * count)(*[0] * launch.buffers, *launch.numbers)
         places += [ctypes.addressof(self._words) + i * WORD for i in range(count)]
@@ -78,16 +73,37 @@ class GpuLauncher:
             checked("cuLaunchKernelEx", done)
 
     def _point_at(self, addresses: Sequence[int]) -> None:
+        self._addresses = ()
+        self._maps.point_at(addresses)
+        self._words[self._buffers] = self._addresses = addresses  # type: ignore[call-overload]
+
+
+class EncodedMaps:
+    """Tensor maps as the driver encodes them, side by side. Their context must be current."""
+
+    def __init__(self, maps: Sequence[AnyMap]) -> None:
+        self._records = ctypes.create_string_buffer((len(maps) + 1) * RECORD_BYTES)
+        first = -(-ctypes.addressof(self._records) // RECORD_BYTES) * RECORD_BYTES
+        self.places = range(first, first + len(maps) * RECORD_BYTES, RECORD_BYTES)
+        self._maps = [
+            (_encoded(map, place), map.buffer, map.offset, _flags(map, place))
+            for map, place in zip(maps, self.places, strict=True)
+        ]
+        self._replace_address = bindings.driver().cuTensorMapReplaceAddress
+        self._addresses: Sequence[int] = ()
+
+    def __bytes__(self) -> bytes:
+        return ctypes.string_at(self.places.start, len(self.places) * RECORD_BYTES)
+
+    def point_at(self, addresses: Sequence[int]) -> None:
         earlier, self._addresses = self._addresses, ()
         for map, buffer, offset, flags in self._maps:
             if not earlier or addresses[buffer] != earlier[buffer]:
-                if (
-                    done := self._driver.cuTensorMapReplaceAddress(map, addresses[buffer] + offset)
-                )[0]:
+                if (done := self._replace_address(map, addresses[buffer] + offset))[0]:
                     checked("cuTensorMapReplaceAddress", done)
                 if flags is not None:
                     flags.value &= ~(1 << 21)
-        self._words[self._buffers] = self._addresses = addresses  # type: ignore[call-overload]
+        self._addresses = addresses
 
 
 def _encoded(map: AnyMap, place: int) -> Any:

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 import numpy as np
 
 from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap, Im2colMap, Launch
-from gemmsmith.cuda.runtime.devices import Bytes, Device, Launcher
+from gemmsmith.cuda.runtime.devices import Bytes, Device, Encoder, Launcher
 from gemmsmith.cuda.simulator import im2col, tma
 from gemmsmith.cuda.simulator.blocks import Block, Program, run_cluster
 from gemmsmith.cuda.simulator.interleaving import Interleaving
@@ -52,6 +52,9 @@ class Simulator(Device):
 
     def follow(self, earlier: int, stream: int) -> None:
         return
+
+    def encoder(self, maps: Sequence[AnyMap]) -> Encoder:
+        return lambda addresses: b"".join(_encoded(x, addresses[x.buffer] + x.offset) for x in maps)
 
     def load(self, ptx: str, launch: Launch) -> Launcher | None:
         def launcher(addresses: Sequence[int], stream: int) -> None:

@@ -30,15 +30,23 @@ from gemmsmith.cuda.codegen.states import RowStates
 from gemmsmith.ir import I32, Value, gpu
 
 
-def main_loop(config: HopperConfig, maps: Sequence[Value], words: Sequence[Value]) -> None:
-    shared, warp, scheduler = gpu.shared_memory(), warps.warp_number(), Scheduler(config, words)
+def main_loop(
+    config: HopperConfig, maps: Sequence[Value], words: Sequence[Value], only: Value | None
+) -> None:
+    """A block of a list takes `only` one tile. Its maps are in global memory."""
+    shared, warp, scheduler = (
+        gpu.shared_memory(),
+        warps.warp_number(),
+        Scheduler(config, words, only),
+    )
     with ir.when(warp == 3), ir.when(warps.is_elected()):
         for map in maps:
-            tma.prefetch_map(map)
+            (tma.prefetch_map if only is None else tma.acquire_map)(map)
     pipeline = Pipeline(shared, config.shared, config.tiling)
     pipeline.initialise(config.tiling.is_pingpong or config.is_staggered)
     warps.follow_previous_kernel()
-    registers = config.tiling.consumers > 1 and config.registers  # else all have plenty
+    # With one consumer all have plenty. In a list, the producer needs registers for its words.
+    registers = config.tiling.consumers > 1 and only is None and config.registers
     # In this order ptxas puts the producer first, so the first load waits for no distant code.
     with ir.branch(warp >= 4) as (consumer, producer):
         with consumer:

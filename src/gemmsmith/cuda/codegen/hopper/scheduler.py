@@ -57,10 +57,12 @@ class Tile(NamedTuple):
 class Scheduler:
     """`place` is this block's row and column in its cluster, whose ranks run down first."""
 
-    def __init__(self, config: HopperConfig, words: Sequence[Value]) -> None:
+    def __init__(self, config: HopperConfig, words: Sequence[Value], only: Value | None) -> None:
         self._config, self._words, size = config, words, config.tiling.cluster_size
         block, down = _unsigned(warps.block_number()), config.tiling.cluster[0]
         self._cluster, self._clusters = block // size, _unsigned(warps.block_count()) // size
+        if only is not None:
+            self._cluster, self._clusters = _unsigned(only), _unsigned(config.order.tiles)
         self.place = (block % size % down).view(I32), (block % size // down).view(I32)
 
     @contextmanager

@@ -91,6 +91,11 @@ def prefetch_map(map: Value) -> None:
     gpu.instruction("prefetch.tensormap", "[$]", (), map)
 
 
+def acquire_map(map: Value) -> None:
+    """Have TMA forget any earlier map at this address. A barrier must follow."""
+    gpu.instruction("fence.proxy.tensormap::generic.acquire.sys", "[$], 128", (), map)
+
+
 def fence() -> None:
     """Order this thread's own accesses to shared memory before the copies that start later."""
     gpu.instruction("fence.proxy.async.shared::cta")

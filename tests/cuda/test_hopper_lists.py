@@ -10,13 +10,11 @@ from tests.cuda.families import BF16, F16
 from tests.support import assert_identical, slow
 from tests.support import whole_numbers as whole
 
-pytestmark = pytest.mark.usefixtures("hopper")
-
 SIZES = [(130, 72, 64), (9, 136, 136), (40, 8, 200)]
 
 
 @pytest.fixture
-def all_are_large(monkeypatch):
+def all_are_large(hopper, monkeypatch):
     monkeypatch.setattr(policy, "_WORTH_MAPS", 1)
 
 
@@ -50,6 +48,8 @@ def test_a_pair_whose_operands_need_copies(handle, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("handle", ["cuda"], indirect=True)
+@pytest.mark.usefixtures("hopper")
 def test_realistic_sizes_with_new_addresses_and_in_a_graph():
     def operands(rows):
         return [torch.randint(-2, 3, (n, 1024), device="cuda").half() for n in rows]

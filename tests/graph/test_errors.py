@@ -40,9 +40,6 @@ REFUSED = [
         lambda z: z.T.reshape(13, 19).T,
     ),
     (lambda z: z.flatten("F"), ".flatten() with", "x.T.flatten()", lambda z: z.T.flatten()),
-    (lambda z: np.outer(z, z[0]), "np.outer", "ravel", lambda z: np.outer(z.ravel(), z[0])),
-    (lambda z: np.multiply.outer(z, z[0]), "np.multiply.outer", "*", lambda z: z[..., None] * z[0]),
-    (lambda z: z.T.dot(z[None]), ".dot() with", "@", lambda z: (z.T @ z[None]).swapaxes(0, 1)),
     (
         lambda z: z if z[0, 0] > 0 else -z,
         "a branch",

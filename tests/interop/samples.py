@@ -23,6 +23,7 @@ from gemmsmith.graph.operations import OPERATIONS
 
 NAMES = {
     *("matmul", "mm", "bmm", "mv", "dot", "addmm", "outer", "__rmatmul__"),
+    *("addmv", "baddbmm", "einsum", "tensordot", "inner"),
     *("add", "sub", "mul", "div", "true_divide", "floor_divide", "remainder", "fmod", "pow"),
     *("__radd__", "__rsub__", "__rmul__", "__rdiv__", "__rmod__", "__rpow__"),
     *("neg", "positive", "abs", "sign", "copysign", "square", "reciprocal", "sqrt", "rsqrt"),
@@ -44,6 +45,7 @@ NAMES = {
         for name in (
             *("linear", "conv1d", "conv2d", "conv3d", "layer_norm", "batch_norm", "dropout"),
             *("relu", "relu6", "leaky_relu", "hardtanh", "gelu", "silu", "hardswish", "softplus"),
+            *("rms_norm", "normalize"),
         )
     ),
 }
@@ -64,6 +66,7 @@ NARROW = (torch.float16, torch.bfloat16)
 
 _REFUSALS = re.compile(
     "of complex values|in training|indexing with an array|memory_format|a conversion to torch"
+    "|`p` below 1|booleans or narrow integers"
     "|'(decimals|device|requires_grad|layout)'|ufunc 'logaddexp' not supported"
 )
 """What the manual says is not traced. Any other refusal is a failure."""
@@ -167,7 +170,7 @@ def compare(op, function, args, kwargs, kernels=False):
 
 
 def _is_product(op):
-    return bool(re.search("mm$|mv$|dot$|matmul|linear$|conv", op.name))
+    return bool(re.search("mm$|mv$|dot$|matmul|linear$|conv|einsum|inner", op.name))
 
 
 def _compare_with_wide(function, args, kwargs, found, wanted):

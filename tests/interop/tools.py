@@ -58,6 +58,11 @@ def experts(x, w, bias, ends):
 
 
 @gs.fuse
+def heads(x, w):
+    return F.normalize(torch.einsum("thd,hdf->tf", F.rms_norm(x, (8,)), w))
+
+
+@gs.fuse
 def requantized(x, w):
     return gs.quantize(x, "int8", block=(1, None)) @ w
 
@@ -87,6 +92,7 @@ CALLS = {
     "numpy": (lambda x, w: in_numpy(x, w, scale=1.5), (ROWS, 9), (9, 6)),
     "gated": (lambda x, w: gated(x, w, F.silu), (ROWS, 2, 8), (8, 6)),
     "loss": (lambda h, e: loss(h, e, _labels(h)), (ROWS, 8), (7, 8)),
+    "einsum": (heads, (ROWS, 3, 8), (3, 8, 6)),
     "activations": (lambda x: gs.leaky_relu(gs.gelu(x, "tanh"), 0.2), (ROWS, 8)),
     "reductions": (lambda x: (*gs.topk(x, 3), gs.logsumexp(x, 0)), (ROWS, 8)),
     "scans": (lambda x: gs.segment_sum(gs.cumsum(x, 0), 1, ends=[3, 8]), (ROWS, 8)),

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gemmsmith.graph import dtypes, elementwise, products, views
-from gemmsmith.graph.errors import case_refusal
+from gemmsmith.graph import dtypes, elementwise, views
 from gemmsmith.graph.nodes import constant
 from gemmsmith.graph.traced import FUNCTIONS, Traced, as_node, as_term
 
@@ -98,22 +97,3 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Traced:
     wanted = dtypes.supported(dtype or a.dtype, "the filled array")
     fill = as_node(fill_value) if isinstance(fill_value, Traced) else constant(fill_value, wanted)
     return Traced(views.broadcast_to(elementwise.astype(fill, wanted), a.shape))
-
-
-@stands_in_for(np.outer, (np.multiply, "outer"))
-def outer(a: Any, b: Any) -> Any:
-    if np.ndim(a) != 1 or np.ndim(b) != 1:
-        way_out = "Flatten both with `.ravel()`, or broadcast them with `*`."
-        raise case_refusal("np.outer", "of anything but two vectors", way_out)
-    return Traced(as_node(a))[:, None] * b
-
-
-@stands_in_for(np.dot)
-def dot(a: Any, b: Any) -> Any:
-    left, right = as_node(a), as_node(b)
-    if not left.ndim or not right.ndim:
-        return Traced(left) * Traced(right)
-    if left.ndim > 1 and right.ndim > 2:
-        way_out = "Use `@`, which multiplies matching matrices and puts the stack's axes first."
-        raise case_refusal("np.dot", "with a stack of matrices on the right", way_out)
-    return Traced(products.matmul(left, right))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+import gemmsmith.graph.numpy_products
 import gemmsmith.graph.numpy_reductions  # noqa: F401  (registers the stand-ins)
 from gemmsmith.graph import tracing
 from gemmsmith.graph.errors import refusal

@@ -24,7 +24,7 @@ from gemmsmith.graph.nodes import Node, Shape, constant
 from gemmsmith.graph.operations import ALIASES, UFUNCS, Operation
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-"""What stands in for each NumPy function. `numpy_functions` and `numpy_reductions` fill it."""
+"""What stands in for each NumPy function. The `numpy_` modules fill it."""
 
 _METHODS = {
     name: getattr(np, name)

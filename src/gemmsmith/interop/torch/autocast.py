@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 from gemmsmith.graph import dtypes
+from gemmsmith.graph.nodes import in_order
 from gemmsmith.graph.traced import Traced
 from gemmsmith.graph.tracing import device_of_call
 from gemmsmith.interop.torch.dtypes import numpy_dtype
@@ -22,14 +24,16 @@ def _of(names: str, *others: Any) -> set[Function]:
     return {FUNCTIONS[x] for x in (*(getattr(torch, name) for name in names.split()), *others)}
 
 
-_NARROWED = {"cpu": _of("matmul mm bmm addmm conv1d conv2d conv3d", F.linear)}
-_NARROWED["cuda"] = _NARROWED["cpu"] | _of("mv")
+_PRODUCTS = _of("matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d", F.linear)
+_NARROWED = {"cpu": _PRODUCTS | _of("tensordot inner"), "cuda": _PRODUCTS | _of("mv addmv")}
+_MAY_MULTIPLY = _of("einsum tensordot inner")
+_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 _WIDENED = {
     "cpu": _of("prod"),
     "cuda": _of(
         "acos asin cosh exp expm1 log log10 log1p log2 pow reciprocal rsqrt sinh square tan "
         "cumsum layer_norm log_softmax logsumexp prod softmax sum",
-        F.softplus,
+        *(F.softplus, F.normalize, *[F.rms_norm] * _WIDENS_RMS_NORM),
     ),
 }
 
@@ -44,12 +48,25 @@ def _narrow(device: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
+def _calls_a_product(function: Function, args: Any, kwargs: Any) -> bool:
+    """On a CPU, some functions are narrowed only by the `mm` or `bmm` that they may call."""
+    if function is FUNCTIONS[torch.einsum]:
+        given = [x.node for x in tree_leaves(args) if type(x) is Traced]
+        made = in_order([function(*args).node], stop=given.__contains__)
+        return any(x.op == "matmul" and x not in given for x in made)
+    if function is FUNCTIONS[torch.inner] and not all(x.ndim for x in (*args, *kwargs.values())):
+        return False
+    return bool(function(*args, **kwargs).size != 1)
+
+
 def cast_for(function: Function, operands: Any) -> Any:
     """The `operands`, as autocast would hand them to the `function`. It leaves float64 alone."""
     if not torch._C._is_any_autocast_enabled():
         return operands
     device = device_of_call().partition(":")[0]
     if not (narrow := _narrow(device)) or function not in _NARROWED[device] | _WIDENED[device]:
+        return operands
+    if device == "cpu" and function in _MAY_MULTIPLY and not _calls_a_product(function, *operands):
         return operands
     dtype = numpy_dtype(narrow) if function in _NARROWED[device] else dtypes.FLOAT32
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import special
 
 import gemmsmith as gs
+from gemmsmith.graph import dtypes
 from gemmsmith.graph.errors import case_refusal
 from gemmsmith.interop.torch.functions.elementwise import add, rsqrt
 from gemmsmith.interop.torch.functions.products import by_channel, with_bias
@@ -43,15 +45,19 @@ def _affine(x: Any, weight: Any, bias: Any) -> Any:
     return with_bias(scaled, bias)
 
 
+def _normalised_axes(name: str, x: Any, normalized_shape: Any, *others: Any) -> tuple[int, ...]:
+    shape = tuple(np.ravel(normalized_shape).tolist())
+    shapes = [x.shape[-len(shape) :], *(each.shape for each in others if each is not None)]
+    if not shape or any(each != shape for each in shapes):
+        raise ValueError(f"{name} over shape {shape} was given shapes {shapes}")
+    return tuple(range(-len(shape), 0))
+
+
 def layer_norm_with_statistics(
     x: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float
 ) -> tuple[Any, Any, Any]:
     """The result, the mean and the reciprocal of the standard deviation."""
-    shape = tuple(np.ravel(normalized_shape).tolist())
-    shapes = [x.shape[-len(shape) :], *(each.shape for each in (weight, bias) if each is not None)]
-    if not shape or any(each != shape for each in shapes):
-        raise ValueError(f"layer_norm over shape {shape} was given shapes {shapes}")
-    axes = tuple(range(-len(shape), 0))
+    axes = _normalised_axes("layer_norm", x, normalized_shape, weight, bias)
     mean = floats(x, "layer_norm").mean(axes, keepdims=True)
     centred = x - mean
     scale = rsqrt(add(np.square(centred).mean(axes, keepdims=True), eps))
@@ -68,6 +74,31 @@ def _layer_norm(
     cudnn_enable: bool = True,
 ) -> Any:
     return layer_norm_with_statistics(input, normalized_shape, weight, bias, eps)[0]
+
+
+@stands_for(F.rms_norm, torch.rms_norm)
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    axes = _normalised_axes("rms_norm", input, normalized_shape, weight)
+    if eps is None:
+        eps = float(np.finfo(dtypes.carried(floats(input, "rms_norm").dtype)).eps)
+    mean = np.square(floats(input, "rms_norm")).mean(axes, keepdims=True)
+    return _affine(input * rsqrt(add(mean, eps)), weight, None)
+
+
+@stands_for(F.normalize)
+def _normalize(input: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Any:
+    """A zero vector has a finite gradient, as in PyTorch."""
+    axes, magnitudes = axes_of(input, dim), np.abs(floats(input, "normalize"))
+    if p == math.inf:
+        norm = magnitudes.max(axes, keepdims=True)
+    elif p >= 1:
+        total = (magnitudes**p).sum(axes, keepdims=True)
+        norm = converted(
+            np.where(total == 0, 0, np.where(total == 0, 1, total) ** (1 / p)), total.dtype
+        )
+    else:
+        raise case_refusal("F.normalize", "with `p` below 1", "Write out the division by the norm.")
+    return converted(applied(np.divide, input, applied(np.maximum, norm, eps)), input.dtype)
 
 
 @stands_for(F.batch_norm)

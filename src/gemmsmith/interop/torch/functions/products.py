@@ -10,10 +10,12 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
+from gemmsmith.graph import dtypes
 from gemmsmith.graph.elementwise import broadcast
+from gemmsmith.graph.errors import case_refusal
 from gemmsmith.interop.torch.functions.elementwise import scaled
 from gemmsmith.interop.torch.functions.table import stands_for
-from gemmsmith.interop.torch.promotion import applied, converted
+from gemmsmith.interop.torch.promotion import applied, converted, promoted
 
 
 @stands_for("matmul", torch.linalg.matmul)
@@ -71,10 +73,58 @@ def with_bias(y: Any, bias: Any) -> Any:
 
 @stands_for("addmm")
 def addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return _added(input, mm(mat1, mat2), beta, alpha)
+
+
+def _added(input: Any, product: Any, beta: Any, alpha: Any) -> Any:
     """With `beta=0`, no NaN of the input gets through."""
-    product = mm(mat1, mat2)
     term = scaled(converted(input, product.dtype), beta) if beta else np.zeros_like(input)
     return with_bias(scaled(product, alpha), term)
+
+
+@stands_for("addmv")
+def _addmv(input: Any, mat: Any, vec: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return _added(input, mv(mat, vec), beta, alpha)
+
+
+@stands_for("baddbmm")
+def _baddbmm(input: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return _added(input, bmm(batch1, batch2), beta, alpha)
+
+
+@stands_for(torch.einsum)
+def einsum(*args: Any) -> Any:
+    """PyTorch has already spelt any lists of numbers as an equation."""
+    equation, *operands = args
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        (operands,) = operands
+    operands = promoted(*operands)
+    if not dtypes.rank(operands[0].dtype) and operands[0].dtype != dtypes.INT64:
+        # PyTorch's dtype then depends on which steps it takes.
+        way_out = "Convert them to int64 or to floats, or use np.einsum."
+        raise case_refusal("torch.einsum", "of booleans or narrow integers", way_out)
+    return np.einsum(equation, *operands)
+
+
+@stands_for(torch.tensordot)
+def _tensordot(a: Any, b: Any, dims: Any = 2) -> Any:
+    """Axes of size 1 broadcast."""
+    if isinstance(dims, int):
+        if dims < 0:
+            raise ValueError(f"tensordot cannot sum over {dims} axes")
+        dims = range(-dims, 0), range(dims)
+    if len(dims[0]) == len(dims[1]):
+        left, right = list(a.shape), list(b.shape)
+        for i, j in zip(*dims, strict=True):
+            (left[i],) = (right[j],) = broadcast((left[i],), (right[j],))
+        a, b = np.broadcast_to(a, left), np.broadcast_to(b, right)
+    a, b = promoted(a, b)
+    return np.tensordot(a, b, dims)
+
+
+@stands_for("inner")
+def _inner(input: Any, other: Any) -> Any:
+    return np.inner(*promoted(input, other))
 
 
 @stands_for(F.linear)

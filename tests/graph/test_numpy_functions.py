@@ -25,6 +25,9 @@ OF_ARRAYS = {
     "round to tenths": lambda x, y: np.round(x[:, :1], 1),
     "nan_to_num": lambda x, y: np.nan_to_num(x, nan=np.float64(1), posinf=2, neginf=-np.inf),
     "conj": lambda x, y: x.conj(),
+    "split": lambda x, y: np.split(x, [1, -1], -1)[1],
+    "split evenly": lambda x, y: np.split(np.repeat(y, 2, 0), 2)[1],
+    "repeat": lambda x, y: np.repeat(x, 3),
     "outer": lambda x, y: np.outer(x[0], y[:, 0]),
     "take_along_axis": lambda x, y: np.take_along_axis(x, y.argmax(0)[None] - 1, 1),
 }

@@ -39,7 +39,8 @@ NAMES = {
     *("any", "all", "view", "reshape", "flatten", "t", "transpose", "permute", "squeeze"),
     *("unsqueeze", "expand", "chunk", "clone", "contiguous", "T", "mT", "H", "mH", "__getitem__"),
     *("to", "float", "double", "half", "bfloat16", "long", "int", "bool"),
-    *("zeros_like", "ones_like"),
+    *("zeros_like", "ones_like", "view_as", "reshape_as", "expand_as", "repeat_interleave"),
+    *("split", "split_with_sizes", "unbind", "unflatten", "movedim"),
     *(
         f"nn.functional.{name}"
         for name in (
@@ -66,7 +67,7 @@ NARROW = (torch.float16, torch.bfloat16)
 
 _REFUSALS = re.compile(
     "of complex values|in training|indexing with an array|memory_format|a conversion to torch"
-    "|`p` below 1|booleans or narrow integers"
+    "|array of counts|`p` below 1|booleans or narrow integers"
     "|'(decimals|device|requires_grad|layout)'|ufunc 'logaddexp' not supported"
 )
 """What the manual says is not traced. Any other refusal is a failure."""

@@ -16,7 +16,7 @@ REFUSED = [
     (lambda z: torch.sort(z), "torch.sort", "outside", None),
     (lambda z: torch.linalg.inv(z), "torch.linalg.inv", "outside", None),
     (lambda z: torch.special.i0(z), "torch.special.i0", "outside", None),
-    (lambda z: F.pdist(z), "F.pdist", "outside", None),
+    (lambda z: F.tanhshrink(z), "F.tanhshrink", "outside", None),
     (lambda z: nn.Softmin(1)(z), "F.softmin", "outside", None),
     (lambda z: z.item(), ".item()", "outside", None),
     (lambda z: Z.dist(z), ".dist()", "outside", None),

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from gemmsmith.graph import dtypes, elementwise, views
+from gemmsmith.graph.errors import case_refusal
 from gemmsmith.graph.nodes import constant
 from gemmsmith.graph.traced import FUNCTIONS, Traced, as_node, as_term
 
@@ -97,3 +101,28 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Traced:
     wanted = dtypes.supported(dtype or a.dtype, "the filled array")
     fill = as_node(fill_value) if isinstance(fill_value, Traced) else constant(fill_value, wanted)
     return Traced(views.broadcast_to(elementwise.astype(fill, wanted), a.shape))
+
+
+@stands_in_for(np.split)
+def split(ary: Traced, indices_or_sections: Any, axis: int = 0) -> list[Traced]:
+    axis, cuts = normalize_axis_index(axis, ary.ndim), indices_or_sections
+    if not isinstance(cuts, Sequence | np.ndarray):
+        if operator.index(cuts) < 1 or ary.shape[axis] % cuts:
+            raise ValueError(f"an axis of size {ary.shape[axis]} has no {cuts} equal parts")
+        cuts = [ary.shape[axis] // cuts * i for i in range(1, cuts)]
+    return [ary.viewed(views.part, axis, slice(*each)) for each in pairwise([0, *cuts, None])]
+
+
+@stands_in_for(np.repeat)
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Traced:
+    if not isinstance(repeats, int | np.integer):
+        way_out = "Pass their cumulative sum as an argument, for the `ends` of gs.per_group."
+        raise case_refusal("np.repeat", "by an array of counts", way_out)
+    if (repeats := int(repeats)) < 0:
+        raise ValueError(f"repeats is {repeats}, but must not be negative")
+    x = as_node(a)
+    x = views.reshape(x, -1) if axis is None or not x.ndim else x
+    axis = normalize_axis_index(axis or 0, x.ndim)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    spread = views.broadcast_to(views.expand_dims(x, axis + 1), (*before, size, repeats, *after))
+    return Traced(views.reshape(spread, (*before, size * repeats, *after)))

@@ -115,6 +115,10 @@ def index(x: Node, key: Any) -> Node:
     return rearrange(x, sources)
 
 
+def part(x: Node, axis: int, which: int | slice) -> Node:
+    return index(x, (*[slice(None)] * axis, which))
+
+
 def _one_for_each_axis(key: tuple[Any, ...], ndim: int) -> list[Any]:
     items = [_plain_index(item) for item in key]
     missing = ndim - sum(item is not None and item is not ... for item in items)

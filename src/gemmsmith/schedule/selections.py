@@ -64,13 +64,13 @@ def _by_blocks(x: Node, kind: str, axis: int, block: int) -> Node:
     count, rest = divmod(values.shape[axis], block)
     pieces: dict[int, Node] = {}
     if count and kind == "pairs":
-        low, high = (_along(values, axis, slice(i, 2 * count, 2)) for i in (0, 1))
+        low, high = (views.part(values, axis, slice(i, 2 * count, 2)) for i in (0, 1))
         pieces[0] = apply(np.bitwise_or, _low_half(low), apply(np.left_shift, high, 4))
     elif count:
         folded = _folded(values, axis, 0, count, block)
         pieces[0] = views.squeeze(states.reduce(kind, folded, axis + 1)[0], axis + 1)
     if rest and kind == "pairs":
-        pieces[count] = _low_half(_along(values, axis, slice(-1, None)))
+        pieces[count] = _low_half(views.part(values, axis, slice(-1, None)))
     elif rest:
         folded = _folded(values, axis, count * block, 1, rest)
         pieces[count] = views.squeeze(states.reduce(kind, folded, axis + 1)[0], axis + 1)
@@ -82,10 +82,6 @@ def _by_blocks(x: Node, kind: str, axis: int, block: int) -> Node:
 
 def _low_half(codes: Node) -> Node:
     return apply(np.bitwise_and, codes, 15)
-
-
-def _along(x: Node, axis: int, part: slice) -> Node:
-    return views.index(x, (*[slice(None)] * axis, part))
 
 
 def _folded(x: Node, axis: int, start: int, count: int, block: int) -> Node:
@@ -101,6 +97,6 @@ def _folded(x: Node, axis: int, start: int, count: int, block: int) -> Node:
         shape = (*y.shape[:at], count, block, *y.shape[at + 1 :])
         if y.is_elementwise:
             return node(y.op, map(fold, y.args), shape, y.dtype, y.detail)
-        return views.reshape(_along(y, at, slice(start, start + count * block)), shape)
+        return views.reshape(views.part(y, at, slice(start, start + count * block)), shape)
 
     return fold(x)

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,54 @@ def chunk(input: Any, chunks: int, dim: int = 0) -> Any:
     axis = normalize_axis_index(dim, input.ndim)
     size = -(-input.shape[axis] // chunks)
     starts = range(0, input.shape[axis], size) if size else [0] * chunks
-    return tuple(input[*[slice(None)] * axis, start : start + size] for start in starts)
+    return tuple(input.viewed(views.part, axis, slice(start, start + size)) for start in starts)
+
+
+@stands_for(torch.split, Tensor.split, torch.split_with_sizes, Tensor.split_with_sizes)
+def _split(input: Any, split_size: Any, dim: int = 0) -> Any:
+    axis = normalize_axis_index(dim, input.ndim)
+    length, sizes = input.shape[axis], _listed([split_size], None)
+    if not isinstance(split_size, Sequence) and split_size > 0:
+        sizes = [min(split_size, length - start) for start in range(0, length or 1, split_size)]
+    if sum(sizes) != length or min(sizes, default=0) < 0:
+        raise ValueError(f"an axis of size {length} cannot be split by {split_size}")
+    bounds = pairwise(accumulate(sizes, initial=0))
+    return tuple(input.viewed(views.part, axis, slice(*each)) for each in bounds)
+
+
+@stands_for(torch.unbind, Tensor.unbind)
+def _unbind(input: Any, dim: int = 0) -> Any:
+    axis = normalize_axis_index(dim, input.ndim)
+    return tuple(input.viewed(views.part, axis, i) for i in range(input.shape[axis]))
+
+
+@stands_for(torch.unflatten, Tensor.unflatten)
+def _unflatten(input: Any, dim: int, sizes: Any) -> Any:
+    axis, sizes = normalize_axis_index(dim, input.ndim), _listed([sizes], None)
+    if sizes.count(-1) == 1 and (known := -math.prod(sizes)):
+        sizes[sizes.index(-1)] = input.shape[axis] // known
+    if math.prod(sizes) != input.shape[axis]:
+        raise ValueError(f"axis {dim} of shape {input.shape} cannot be unflattened to {sizes}")
+    return input.reshape((*input.shape[:axis], *sizes, *input.shape[axis + 1 :]))
+
+
+@stands_for(torch.movedim, Tensor.movedim, torch.moveaxis, Tensor.moveaxis)
+def _movedim(input: Any, source: Any, destination: Any) -> Any:
+    return np.moveaxis(input, axes_of(input, source), axes_of(input, destination))
+
+
+@stands_for(torch.repeat_interleave, Tensor.repeat_interleave)
+def _repeat_interleave(
+    input: Any, repeats: Any, dim: int | None = None, *, output_size: Any = None
+) -> Any:
+    result = np.repeat(input, repeats, dim)
+    if output_size not in (None, size := result.shape[dim or 0]):
+        raise ValueError(f"output_size is {output_size}, but the result's is {size}")
+    return result
+
+
+stands_for(Tensor.view_as, Tensor.reshape_as)(lambda input, other: input.reshape(other.shape))
+stands_for(Tensor.expand_as)(lambda input, other: expand(input, other.shape))
 
 
 @stands_for("positive")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,9 @@ _MAY_DO_NOTHING = {
     *(views.to, views.contiguous, views.positive, layers.dropout, layers.dropout_if),
 }
 """Unless the dtype changes, PyTorch gives the tensor itself, which `no_grad` does not detach."""
+
+STAND_INS: ContextVar[dict[int, Any] | None] = ContextVar("stand-ins", default=None)
+"""By a real tensor's `id`, the symbol that the function being traced gets for it."""
 
 _NOWHERE = torch.device("meta")
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -174,7 +178,12 @@ def wrapped(tree: Any) -> Any:
 
 
 def unwrapped(tree: Any) -> Any:
-    return map_tree(tree, lambda x: x._as_operand() if isinstance(x, Symbol) else x)
+    return map_tree(with_stand_ins(tree), lambda x: x._as_operand() if isinstance(x, Symbol) else x)
+
+
+def with_stand_ins(tree: Any) -> Any:
+    symbols = STAND_INS.get()
+    return map_tree(tree, lambda x: symbols.get(id(x), x)) if symbols else tree
 
 
 def fixed(value: Any) -> Any:

@@ -123,6 +123,18 @@ def test_a_weights_heads_are_the_columns_of_one_product():
     assert "1 kernel," in str(plan) and "product, 128 x 128 x 96" in str(plan), plan
 
 
+@pytest.mark.parametrize("library", [np, torch])
+@pytest.mark.parametrize("equation", ["ij->ji", "ii->i"])
+def test_a_write_to_a_view_never_goes_unseen(library, equation):
+    def function(x):
+        view = library.einsum(equation, z := x * 2)
+        view += 1
+        return z * 1
+
+    with pytest.raises(gs.FusionError):
+        gs.fuse(function)(library.ones((2, 2)))
+
+
 def test_the_cheapest_order_is_taken():
     shapes = (4000, 8), (8, 4000), (4000, 3)
     plan = fused_einsum("ij,jk,kl->il").plan(*(np.empty(shape, "f4") for shape in shapes))

@@ -40,7 +40,9 @@ def einsum(*operands: Any, optimize: Any = None) -> Traced:
     result = _labels(output, len(output.replace("...", "")) + unnamed * ("..." in output))
     if len({*result}) < len(result) or not {*result} <= counts.keys():
         raise ValueError(f"the result of {equation!r} repeats a letter, or has one of its own")
-    return Traced(contract(factors, result))
+    contracted = contract(factors, result)
+    is_view = len(arrays) == 1 and counts.keys() == {*result}
+    return arrays[0].viewed(lambda _: contracted) if is_view else Traced(contracted)
 
 
 def _in_letters(operands: Sequence[Any]) -> list[Any]:

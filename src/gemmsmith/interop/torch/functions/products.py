@@ -98,7 +98,7 @@ def einsum(*args: Any) -> Any:
     equation, *operands = args
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         (operands,) = operands
-    operands = promoted(*operands)
+    operands = promoted(*operands) if len(operands) > 1 else operands  # one may give a view
     if not dtypes.rank(operands[0].dtype) and operands[0].dtype != dtypes.INT64:
         # PyTorch's dtype then depends on which steps it takes.
         way_out = "Convert them to int64 or to floats, or use np.einsum."

@@ -1,7 +1,8 @@
-"""A fused function uses the parameters and buffers of the modules that it is given."""
+"""A fused module uses its own parameters and buffers."""
 
 import gc
 import importlib
+import itertools
 import threading
 import weakref
 
@@ -35,7 +36,14 @@ class Block(nn.Module):
         y = y * gate(x, self.up.weight) + gs.matmul(x, self.down.weight.T)[:, : len(self.scale)]
         return self.down(y) / self.scale.shape[0], self.scale[:2], self.scale
 
-    fused = gs.fuse(forward)
+
+class Around(nn.Module):
+    def __init__(self, function, inner):
+        super().__init__()
+        self.function, self.inner = function, inner
+
+    def forward(self, x):
+        return self.function(x, self.inner)
 
 
 def with_gradients(function, module, *args):
@@ -45,17 +53,8 @@ def with_gradients(function, module, *args):
     return results, torch.autograd.grad(total, [*module.parameters()], allow_unused=True)
 
 
-WAYS = {
-    "module": gs.fuse,
-    "method": lambda block: block.fused,
-    "bound method": lambda block: gs.fuse(block.forward),
-    "argument": lambda block: lambda x, f=gs.fuse(lambda x, m: m(x)): f(x, m=block),  # noqa: B008
-}
-
-
-@pytest.mark.parametrize("way", WAYS)
-def test_values_and_gradients_follow_every_change(way):
-    fused = WAYS[way](block := Block())
+def test_values_and_gradients_follow_every_change():
+    fused = gs.fuse(block := Block())
     for change in (
         lambda: None,
         lambda: block.up.weight.data.mul_(2),
@@ -71,7 +70,7 @@ def test_each_instance_has_its_own_and_is_not_kept_alive():
     first, second = Block(), Block()
     second.scale.data += 1
     for block in (first, second):
-        assert_close(block.fused(X), block(X))
+        assert_close(gs.fuse(block)(X), block(X))
     gone = weakref.ref(second), weakref.ref(second.scale)
     del second, block
     gc.collect()
@@ -95,7 +94,7 @@ def test_another_thread_sees_the_real_parameters():
         thread.start(), thread.join()
         return layer(x)
 
-    assert_close(gs.fuse(function)(X, layer), layer(X))
+    assert_close(gs.fuse(Around(function, layer))(X), layer(X))
     assert seen and all(torch.equal(x, layer(X)) for x in seen)
 
 
@@ -108,7 +107,7 @@ def test_a_parameter_cannot_be_written():
 
     bias = (layer := nn.Linear(8, 4)).bias.clone()
     with pytest.raises(gs.FusionError):
-        gs.fuse(function)(X, layer)
+        gs.fuse(Around(function, layer))(X)
     assert torch.equal(layer.bias, bias)
 
 
@@ -120,40 +119,41 @@ def test_a_buffer_cannot_be_replaced():
 
     shift = (block := Block()).shift
     with pytest.raises(gs.FusionError, match="module's `shift`"):
-        gs.fuse(function)(X, block)
+        gs.fuse(Around(function, block))(X)
     assert block.shift is shift
 
 
 def test_any_other_tensor_is_still_refused():
     outside = nn.Linear(4, 4)
     with pytest.raises(gs.FusionError, match="not passed as an argument"):
-        gs.fuse(lambda x, layer: outside(layer(x)))(X, nn.Linear(8, 4))
+        gs.fuse(Around(lambda x, layer: outside(layer(x)), nn.Linear(8, 4)))(X)
 
 
-class Decorated(nn.Linear):
-    @gs.fuse
-    def forward(self, x):
-        return super().forward(x)
+def test_each_call_runs_the_module_once():
+    steps = itertools.count(1)
+    fused = gs.fuse(Around(lambda x, layer: layer(x * next(steps)), layer := nn.Linear(8, 4)))
+    for step in (1, 2):
+        assert_close(fused(X), layer(X * step))
 
 
-class Calling(Block):
-    def forward(self, x):
-        return self.fused(x)
+def test_a_module_that_is_an_argument_is_refused():
+    with pytest.raises(gs.FusionError, match="not passed as an argument"):
+        gs.fuse(lambda x, layer: layer(x))(X, nn.Linear(8, 4))
 
 
 @pytest.mark.parametrize("tool", ["functional_call", *slow("compile", "export")])
 def test_under_pytorchs_tools(tool):
-    block, stock = Calling(), Block()
-    stock.scale.data += 1
+    fused, stock = gs.fuse(inner := nn.Linear(8, 4)), nn.Linear(8, 4)
+    block = Around(lambda x, _: fused(x), inner)
+    state = {f"inner.{name}": value for name, value in stock.state_dict().items()}
     if tool == "functional_call":
-        found = torch.func.functional_call(block, {"scale": stock.scale}, X)
+        found = torch.func.functional_call(block, state, X)
     elif tool == "compile":
         (compiled := torch.compile(block, backend="aot_eager"))(X)
-        block.scale.data += 1
+        block.load_state_dict(state)
         found = compiled(X)
     else:
-        block, stock = Decorated(8, 4), nn.Linear(8, 4)
-        (exported := torch.export.export(block, (X,)).module()).load_state_dict(stock.state_dict())
+        (exported := torch.export.export(block, (X,)).module()).load_state_dict(state)
         found = exported(X)
     assert_close(found, stock(X))
 

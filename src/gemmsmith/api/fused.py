@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from types import CodeType, MethodType
 from typing import Any
 
 from gemmsmith.backend.plans import Plan
@@ -121,11 +120,6 @@ class Fused(Function):
             return found.adapter.on_plain(self, "plan", args, options)
         return call.program.plan
 
-    @property
-    def __code__(self) -> CodeType:
-        """`torch.export` asks a module's `forward` for this."""
-        return self._function.__code__
-
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
@@ -144,8 +138,6 @@ class _Method(functools.partial[Any]):
     """A fused method of one object."""
 
     def __getattr__(self, name: str) -> Any:
-        if name == "__wrapped__":  # so that its signature has no `self`
-            return MethodType(self.func._function, *self.args)  # type: ignore[attr-defined]
         found = getattr(self.func, name)
         if name == "grouped":
             return lambda *lists: found(self.args * len(lists[0]), *lists)

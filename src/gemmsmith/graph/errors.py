@@ -16,7 +16,6 @@ class FusionError(TypeError):
 
     __module__ = "gemmsmith"
     _operation = ""  # the name in its message, if `respell` may replace that
-    _is_unpassed = False  # whether an array was not an argument
 
 
 class WorkspaceError(MemoryError):

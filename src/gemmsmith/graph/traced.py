@@ -275,12 +275,10 @@ def as_term(x: Any) -> Term:
 
 
 def unpassed_array(shape: Shape) -> Exception:
-    error = refusal(
+    return refusal(
         f"an array of shape {tuple(shape)} that was not passed as an argument",
         "Pass it to the fused function, so that a change to it cannot go unseen.",
     )
-    error._is_unpassed = True
-    return error
 
 
 def kept_array() -> Exception:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from gemmsmith.backend.plans import Plan
 from gemmsmith.graph.traced import unpassed_array
 from gemmsmith.interop.torch import eager
 from gemmsmith.interop.torch.eager import Arguments
-from gemmsmith.interop.torch.parameters import modules_of, with_parameters
+from gemmsmith.interop.torch.parameters import with_parameters
 from gemmsmith.interop.torch.symbols import STAND_INS, unwrapped, with_stand_ins, wrapped
 from gemmsmith.interop.torch.tensors import to_tensor
 from gemmsmith.interop.torch.twins import twin
@@ -25,12 +24,8 @@ from gemmsmith.operands.foreign import map_tree
 def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
     if STAND_INS.get():
         args, kwargs = with_stand_ins((args, kwargs))
-    elif modules := modules_of(fused, args, kwargs):
-        return with_parameters(partial(_call, out=out), modules, fused, args, kwargs)
-    return _call(fused, args, kwargs, out)
-
-
-def _call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
+    elif isinstance(fused._subject, torch.nn.Module):
+        fused, args, kwargs = with_parameters(fused, args, kwargs)
     if not kwargs and out is None and (results := eager.simple_call(fused, args)) is not None:
         return results
     given = Arguments(args, kwargs, fused=fused, read_all=False)
@@ -66,15 +61,10 @@ def _needs_operator(out: Any) -> bool:
 
 
 def on_plain(fused: Fused, method: str, args: Any, kwargs: Any) -> Plan:
-    options = {x: kwargs.pop(x) for x in ("target", "out") if method == "plan"}
-    run = partial(_on_plain, method, options)
-    if modules := modules_of(fused, args, kwargs):
-        return with_parameters(run, modules, fused, args, kwargs)  # type: ignore[no-any-return]
-    return run(fused, args, kwargs)
-
-
-def _on_plain(method: str, options: Any, fused: Fused, args: Any, kwargs: Any) -> Plan:
-    kwargs = kwargs | options
+    if isinstance(fused._subject, torch.nn.Module):
+        options = {x: kwargs.pop(x) for x in ("target", "out") if method == "plan"}
+        fused, args, _ = with_parameters(fused, args, kwargs)
+        kwargs = options
     given = Arguments(args, kwargs, read_all=False)
     if not all(has_values(tensor) for tensor, _ in given.pairs):
         raise TypeError(f"`{method}` takes tensors with memory of their own")

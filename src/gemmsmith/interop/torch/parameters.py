@@ -1,12 +1,11 @@
-"""Makes operands of the parameters and buffers of the modules that a fused function is given.
+"""Makes operands of the parameters and buffers of a module that is fused.
 
 They are passed as further arguments. While the function is traced, this thread sees a symbol in
-place of each. The modules themselves do not change, so other threads may use them meanwhile.
+place of each. The module itself does not change, so other threads may use it meanwhile.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -18,53 +17,36 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gemmsmith.api.fused import Fused, named
-from gemmsmith.graph.errors import FusionError, refusal
+from gemmsmith.graph.errors import refusal
 from gemmsmith.interop.torch.symbols import STAND_INS, Symbol, with_stand_ins
-
-Runner = Callable[[Fused, Any, Any], Any]
-"""Takes a fused function, its arguments and its keyword arguments."""
 
 _READ_VALUES = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__"}
 """These give no tensor, and the real one can answer them, since every call is traced."""
 
 
-def modules_of(fused: Fused, args: Any, kwargs: Any) -> list[nn.Module]:
-    if (function := fused._subject) is None:
-        return []
-    given: tuple[Any, ...] = getattr(function, "__self__", function), *args, *kwargs.values()
-    return [x for x in given if issubclass(type(x), nn.Module)]
-
-
-def with_parameters(
-    run: Runner, modules: list[nn.Module], fused: Fused, args: Any, kwargs: Any
-) -> Any:
-    """Most methods read only a module's settings, so none gets its tensors until it needs one."""
-    key = "with parameters", *map(type, modules)
-    if (wider := fused._calls.get(key)) is None:
-        try:
-            return run(fused, args, kwargs)
-        except FusionError as error:
-            if not error._is_unpassed:
-                raise
+def with_parameters(fused: Fused, args: Any, kwargs: Any) -> tuple[Fused, Any, dict[str, Any]]:
+    """The call of a fused module, as one of a function that also takes its tensors."""
+    module: Any = fused._subject
+    if (wider := fused._calls.get(_traced)) is None:
         wider = named(fused._name, partial(_traced, fused))
-        wider._subject = fused._subject
-        fused._calls.keep(key, wider)
-    own = {id(x): x for module in modules for x in chain(module.parameters(), module.buffers())}
-    return run(wider, (_Owners(modules, [*own]), [*own.values()], args, kwargs), {})
+        wider._subject = _traced  # so that it counts as a user's function
+        fused._calls.keep(_traced, wider)
+    own = {id(x): x for x in chain(module.parameters(), module.buffers())}
+    return wider, (_Owner(module, [*own]), [*own.values()], args, kwargs), {}
 
 
 @dataclass(frozen=True, eq=False)
-class _Owners:
-    """The modules, and the `id` of each tensor. A call that is given this is always traced."""
+class _Owner:
+    """The module, and the `id` of each tensor. A call that is given this is always traced."""
 
-    modules: list[nn.Module]
+    module: nn.Module
     identities: list[int]
 
 
-def _traced(fused: Fused, owners: _Owners, symbols: Any, args: Any, kwargs: Any) -> Any:
-    inner = (x for module in owners.modules for x in module.modules())
+def _traced(fused: Fused, owner: _Owner, symbols: Any, args: Any, kwargs: Any) -> Any:
+    inner = owner.module.modules()
     saved = [(table, dict(table)) for x in inner for table in (vars(x), x._buffers, x._parameters)]
-    token = STAND_INS.set(dict(zip(owners.identities, symbols, strict=True)))
+    token = STAND_INS.set(dict(zip(owner.identities, symbols, strict=True)))
     try:
         with _Substituting():
             results = with_stand_ins(fused._run(*args, **kwargs))

@@ -79,9 +79,9 @@ def _layer_norm(
 @stands_for(F.rms_norm, torch.rms_norm)
 def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
     axes = _normalised_axes("rms_norm", input, normalized_shape, weight)
-    if eps is None:
-        eps = float(np.finfo(dtypes.carried(floats(input, "rms_norm").dtype)).eps)
     mean = np.square(floats(input, "rms_norm")).mean(axes, keepdims=True)
+    if eps is None:
+        eps = float(np.finfo(dtypes.carried(input.dtype)).eps)
     return _affine(input * rsqrt(add(mean, eps)), weight, None)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from gemmsmith.graph.nodes import Node
+from gemmsmith.kernel.chains import ChainSizes, ChainTiling
 from gemmsmith.kernel.problem import ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
 
@@ -44,3 +45,6 @@ class FusionPolicy:
 
     lower_selections: Callable[[Sequence[Node], Container[Node]], Sequence[Node]] = lambda x, _: x
     """Given some nodes and what is in memory: the same, without reductions that kernels lack."""
+
+    chain_tiling: Callable[[ChainSizes], ChainTiling | None] = lambda _: None
+    """Given two products in a row: how one kernel would tile them, or None if none can."""

@@ -9,8 +9,8 @@ from gemmsmith.graph.dtypes import DType
 SCANS = ("cumsum", "exclusive cumsum", "reverse cumsum", "exclusive reverse cumsum")
 """The kinds of `Reduction` that keep a value for every column."""
 
-LOOKUPS = ("gather", "scatter", "position")
-"""The instructions that depend on where an element is."""
+LOOKUPS = ("gather", "scatter")
+"""The instructions that read an array at computed places."""
 
 
 class Instruction(NamedTuple):
@@ -27,7 +27,6 @@ class Instruction(NamedTuple):
     | "gather"      | a view, a stride and a length; it reads as many strides on as its input |
     | "scatter"     | a view and a stride for values, and for indices; a view whose offsets   |
     |               | are the elements' own indices; and how many values there are            |
-    | "position"    | a view whose offsets are the values                                     |
     | anything else | element-wise, as in the graph                                           |
     """
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from gemmsmith.ir import Int, Pointer
+from gemmsmith.ir import Int, Pointer, null
 from gemmsmith.kernel.formats import Format, format_of
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.matrices import Folded, Matrix, Paired, Spread, times
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.patches import Patches, Windows
+from gemmsmith.kernel.rulers import Ruler
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class View:
     scales: View | None = None
     zeros: View | None = None
     windows: Windows | None = None  # for an image's patches; the last two strides are only hints
+    is_ruler: bool = False  # its offsets are its values, and its buffer is never touched
 
     @classmethod
     def of(cls, layout: Layout) -> View:
@@ -100,9 +102,12 @@ class View:
         self, buffer: Callable[[Int], Pointer], batch: Sequence[Int], group: Int = 0
     ) -> Matrix:
         """In generated code, the matrix at these batch coordinates, for this group of a cut."""
-        origin = buffer(self.buffer) + self.offset + times(group, self.group_stride)
+        origin = null() if self.is_ruler else buffer(self.buffer)
+        origin = origin + self.offset + times(group, self.group_stride)
         for coordinate, stride in zip(batch, self.strides[:-2], strict=True):
             origin += coordinate * stride
+        if self.is_ruler:
+            return Ruler(origin, self.format, self.row_stride, self.column_stride)
         if self.windows:
             base = buffer(self.buffer) + self.offset
             return Patches(origin, self.format, 0, 0, windows=self.windows, base=base)

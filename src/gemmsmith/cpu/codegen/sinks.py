@@ -17,6 +17,7 @@ from gemmsmith.kernel.epilogue import Epilogue, Fragment
 from gemmsmith.kernel.matrices import Matrix, is_fixed
 from gemmsmith.kernel.program import SCANS, Program, Reduction, Sweep
 from gemmsmith.kernel.reducers import REDUCERS, Piece
+from gemmsmith.kernel.rulers import Ruler
 from gemmsmith.kernel.selections import Top, scatter, take
 
 _LONGEST_PIECE = 2048
@@ -51,7 +52,7 @@ class Sink:
             if (
                 position in used
                 and matrix.has_contiguous_rows
-                and not is_fixed(matrix.row_stride, 0)
+                and not (is_fixed(matrix.row_stride, 0) or isinstance(matrix, Ruler))
             ):
                 tile = matrix.at(0, column)
                 for i in range(rows):

@@ -11,6 +11,7 @@ from gemmsmith.cuda.codegen.fragments import Fragments
 from gemmsmith.ir import U8, U16, U32, AlignedPointer, Int, Pointer, Type, Value, gpu
 from gemmsmith.kernel.formats import Format
 from gemmsmith.kernel.matrices import Matrix, Spread, is_fixed
+from gemmsmith.kernel.rulers import Ruler
 
 Access = Literal["by value", "scalars", "vectors", "shared memory", "TMA"]
 """How a view is accessed. `Direct` does scalars and vectors, and `hopper.subtiles` the last two."""
@@ -50,6 +51,18 @@ class ByValue(Accessor):
     def read(self, type: Type, i: int, j: int) -> Value:
         stored = self._format.stored
         return self._format.decode_as(self._word.to(stored.unsigned).view(stored), type)
+
+
+class Counted(Accessor):
+    """A ruler. It may be read beyond the result's edges."""
+
+    def __init__(self, ruler: Ruler, fragments: Fragments) -> None:
+        self.has_uniform_rows = ruler.has_uniform_rows
+        self._rows = [ruler.at(row, fragments.left) for row in fragments.rows]
+        self._offsets = fragments.offsets
+
+    def read(self, type: Type, i: int, j: int) -> Value:
+        return self._rows[i].read(type, 0, self._offsets[j])
 
 
 class Direct(Accessor):

@@ -29,8 +29,6 @@ class RowLookups:
         assert isinstance(j, int)
         lanes = range(fragment.lanes)
         columns = [self.fragments.left + self.fragments.nearest(j, lane) for lane in lanes]
-        if step.op == "position":
-            return self._positions(step.detail, columns)
         if step.op == "scatter":
             return self._scatter(type, columns, *step.detail)
         view, stride, length = step.detail

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 
-from gemmsmith.cuda.codegen.accessors import Accessor, ByValue, Direct
+from gemmsmith.cuda.codegen.accessors import Accessor, ByValue, Counted, Direct
 from gemmsmith.cuda.codegen.fragments import Fragments, WarpTile
 from gemmsmith.cuda.codegen.lookups import RowLookups
 from gemmsmith.cuda.codegen.reducers import PIECE, Exchange
@@ -16,6 +16,7 @@ from gemmsmith.ir import Int, Type, Value
 from gemmsmith.kernel.epilogue import Epilogue, Fragment
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.program import Reduction, Sweep
+from gemmsmith.kernel.rulers import Ruler
 
 Source = Callable[[int, int], Value]
 """Gives one plane's accumulators for a thread's fragment (i, j)."""
@@ -133,6 +134,8 @@ class Sink:
     def _direct(self, sweep: Sweep, number: int, fragments: Fragments) -> Accessor:
         if isinstance(array := self._array(number), ByValue):
             return array
+        if isinstance(array, Ruler):
+            return Counted(array, fragments)
         accesses = self.output.accesses
         loads = [x for x in sweep.views("load") if x < len(accesses)]
         sharing = max(sum(accesses[x] in ("scalars", "vectors") for x in loads), 1)

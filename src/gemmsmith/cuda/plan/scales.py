@@ -44,7 +44,7 @@ def _with_scales_last(product: Node) -> Node:
 
 def _zero_past(ends: Node, result: Node) -> Node:
     """Rows past the last end are zeros, even if their scales are not finite."""
-    row = node("position", [ends], (result.shape[0], 1), INT64, 0)
+    row = node("position", [], (result.shape[0], 1), INT64, 0)
     last = convert(views.index(ends, (-1,)), INT64)
     kept: Any = np.where(Traced(row) < Traced(last), Traced(result), np.float32(0))
     return kept.node  # type: ignore[no-any-return]

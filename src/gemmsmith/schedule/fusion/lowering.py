@@ -16,6 +16,7 @@ from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.patches import Windows
 from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term, slice_depth
 from gemmsmith.kernel.program import LOOKUPS, SCANS, Instruction
+from gemmsmith.kernel.rulers import ruler_of
 from gemmsmith.kernel.views import View
 from gemmsmith.schedule.fusion import quantized
 from gemmsmith.schedule.fusion.group import FusionGroup, argument_axes, axes_of, is_inlined
@@ -68,6 +69,7 @@ class _Lowering:
         self._positions: dict[Use, int] = {}
         self._reductions: dict[Any, int] = {}
         self._cut: Cut | None = None
+        self._written = 0  # some buffer that the kernel has, for views that need none
 
     def run(
         self,
@@ -76,6 +78,8 @@ class _Lowering:
         splits: ReductionSplits,
     ) -> tuple[Problem, list[Node]]:
         group = self._group
+        written = [layout for _, layout in outputs] + [x.fields[0] for x in partials]
+        self._written = written[0].buffer
         roots = [(node, group.members[node]) for node, _ in outputs]
         roots += [use for reduction, _ in partials for use in self._sources(reduction)]
         products = [node for node in self._order(roots) if self._is_own(node, "matmul")]
@@ -135,7 +139,7 @@ class _Lowering:
             elif self._is_decoded_on_load(node):
                 for source in quantized.sources(node):
                     self._place(source)
-            elif self._is_leaf(node) and node not in self._group.members and not _is_number(node):
+            elif self._is_leaf(node) and not (node in self._group.members or _is_free(node)):
                 self._place(node)  # its kernel may store more of what is needed here
         order = self._order(roots)
         uses: dict[Node, dict[Axes, None]] = defaultdict(dict)
@@ -184,6 +188,9 @@ class _Lowering:
         if node.op == "repeat" and node not in self._stored and self._follows_groups(node, axes):
             values, axis = self._place(node.args[0]), node.detail
             self._views.append(self._by_group(values, axis, axes))
+        elif ruler := ruler_of(node):
+            view = self._over_domain(ruler, axes)
+            self._views.append(replace(view, buffer=self._written, is_ruler=True))
         elif self._is_decoded_on_load(node) and quantized.can_view(axes, len(self._group.domain)):
             self._views.append(quantized.view_of(node, axes, self._locate))
         else:
@@ -208,8 +215,6 @@ class _Lowering:
                 replace(self._place(indices), shape=node.shape, strides=steps, offset=0), axes
             )
 
-        if node.op == "position":
-            return self._emit("position", node.dtype, detail=ruler())
         length = Runtime(values.shape[axis])
         if node.op == "gather":
             index = self._emit("load", indices.dtype, detail=view(self._place(indices), axes))
@@ -355,6 +360,11 @@ class _Lowering:
 
 def _is_number(node: Node) -> bool:
     return node.op == "constant" and not node.shape
+
+
+def _is_free(node: Node) -> bool:
+    """Whether a kernel has its values without reading memory."""
+    return _is_number(node) or ruler_of(node) is not None
 
 
 def _size(count: int) -> int:

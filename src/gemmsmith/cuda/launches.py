@@ -70,7 +70,10 @@ AnyMap = TensorMap | Im2colMap
 
 
 class Launch(NamedTuple):
-    """A kernel's parameters are its `maps`, then a word for each buffer, and then `numbers`."""
+    """A kernel's parameters are its `maps`, then a word for each buffer, and then `numbers`.
+
+    The device starts clusters of the `preferred_cluster_size` where it has room, if one is given.
+    """
 
     blocks: int
     threads: int
@@ -79,3 +82,4 @@ class Launch(NamedTuple):
     maps: tuple[AnyMap, ...] = ()
     buffers: int = 0
     numbers: tuple[int, ...] = ()
+    preferred_cluster_size: int = 0

@@ -34,6 +34,14 @@ def block_count() -> Value:
     return ir.call("llvm.nvvm.read.ptx.sreg.nctaid.x", I32).to(I64)
 
 
+def cluster_size() -> Value:
+    return gpu.pure("mov.u32", "$, %cluster_nctarank", I32)
+
+
+def cluster_rank() -> Value:
+    return gpu.pure("mov.u32", "$, %cluster_ctarank", I32)
+
+
 def quad_place() -> tuple[Value, Value]:
     """The number of this thread's group of four lanes, and its number in that group."""
     return lane_number() >> 2, lane_number() & 3

@@ -13,6 +13,7 @@ from gemmsmith.cuda.codegen.hopper import wgmma
 from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
 from gemmsmith.cuda.codegen.hopper.config import (
     ITEMSIZE,
+    SPLITTERS,
     WARP_ROWS,
     FastDivmod,
     HopperConfig,
@@ -163,6 +164,7 @@ class Planner:
             has_whole_tiles=bool(problem.epilogue.reductions)
             and problem.columns % tiling.columns == 0,
             is_transposed=choice.is_transposed,
+            warp_tile=WarpTile(WARP_ROWS, tiling.columns),
         )
         sizes = blocks, tiling.threads, shared.nbytes, tiling.cluster_size
         return KernelPlan(config, wgmma.name(passes[0]), *sizes, tuple(maps))
@@ -296,7 +298,7 @@ class Planner:
             inputs=len(staged) - outputs,
             input_subtiles=1,
             messages=messages,
-            splits=passes[0].atom.splits,
+            preparers=SPLITTERS * passes[0].atom.splits,
         )
         for name, most in (
             ("stages", _ENOUGH_STAGES),

@@ -53,8 +53,9 @@ class StepPlanner:
     def _tuned(self, problem: Problem) -> Choice | None:
         if (kept := tuning.recall((problem, self._target))) is None:
             return None
-        (rows, columns, consumers, is_pingpong, (down, across)), is_transposed = kept
-        return Choice(Tiling(rows, columns, consumers, is_pingpong, (down, across)), is_transposed)
+        (rows, columns, consumers, is_pingpong, cluster, is_paired), is_transposed = kept
+        tiling = Tiling(rows, columns, consumers, is_pingpong, tuple(cluster), is_paired)
+        return Choice(tiling, is_transposed)
 
     def _buffers(self, step: Step) -> Buffers:
         known = dict(enumerate(self._request.remainders))

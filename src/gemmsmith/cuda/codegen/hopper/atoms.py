@@ -1,4 +1,4 @@
-"""Which `wgmma` multiplies two operands, and what the main loop must do around it."""
+"""What a product asks of the tensor cores, and which `wgmma` multiplies two operands."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ class Atom(NamedTuple):
     each code times its scale is exact in `a`, so the scales are applied there.
 
     If it `splits`, both operands are float32, and each is multiplied as three pieces.
+
+    With `scales`, the tensor cores themselves apply one to each `block` of K in both operands.
     """
 
     a: Format
@@ -56,10 +58,17 @@ class Atom(NamedTuple):
     codes: Format | None = None
     scales_codes: bool = False
     splits: bool = False
+    scales: Format | None = None
+    block: int = 0
 
     @property
     def step(self) -> int:
-        return STEP_BYTES // self.b.itemsize
+        return 8 * STEP_BYTES // self.b.bits
+
+    @property
+    def scale_words(self) -> int:
+        """How many words of four scales each line has in a stage."""
+        return self.block and self.depth // (4 * self.block)
 
     @property
     def is_integer(self) -> bool:

@@ -11,7 +11,7 @@ from gemmsmith.ir import I32, Int, Value, gpu
 
 _WAIT = f"""{{
 .reg .pred p; .reg .u32 polls; mov.u32 polls, 0;
-poll_${{:uid}}: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @p bra passed_${{:uid}};
+poll_${{:uid}}: mbarrier.try_wait.parity%s.shared::cta.b64 p, [$0], $1; @p bra passed_${{:uid}};
 add.u32 polls, polls, 1; setp.lt.u32 p, polls, {MOST_POLLS}; @p bra poll_${{:uid}}; trap;
 passed_${{:uid}}: }}"""
 
@@ -24,19 +24,23 @@ class Barrier:
         """The barrier that lies so many further on."""
         return Barrier(self.address + number * BARRIER_BYTES)
 
-    def initialise(self, arrivals: int) -> None:
-        gpu.instruction("mbarrier.init.shared::cta.b64", f"[$], {arrivals}", (), self.address)
+    def initialise(self, arrivals: Int) -> None:
+        count, inputs = ("$", [arrivals]) if isinstance(arrivals, Value) else (arrivals, [])
+        gpu.instruction("mbarrier.init.shared::cta.b64", f"[$], {count}", (), self.address, *inputs)
 
-    def wait(self, parity: Value) -> None:
-        """Wait until the latest phase of this parity has ended. A new barrier's phase 1 has."""
-        gpu.assembly(_WAIT, (), [self.address, parity])
+    def wait(self, parity: Value, order: str = "") -> None:
+        """Wait until the latest phase of this parity has ended. A new barrier's phase 1 has.
+
+        An `order` such as ".acquire.cluster" is for writes that other blocks' threads have made.
+        """
+        gpu.assembly(_WAIT % order, (), [self.address, parity])
 
     def arrive(self, guard: Value) -> None:
         gpu.instruction("mbarrier.arrive.shared::cta.b64", "_, [$]", (), self.address, guard=guard)
 
-    def arrive_in(self, rank: Value, guard: Value) -> None:
+    def arrive_in(self, rank: Value, guard: Value, order: str = "") -> None:
         """Arrive at the same barrier of another block of the cluster."""
-        opcode, remote = "mbarrier.arrive.shared::cluster.b64", in_block(rank, self.address)
+        opcode, remote = f"mbarrier.arrive{order}.shared::cluster.b64", in_block(rank, self.address)
         gpu.instruction(opcode, "_, [$]", (), remote, guard=guard)
 
     def expect(self, nbytes: Int, guard: Value | None = None) -> None:

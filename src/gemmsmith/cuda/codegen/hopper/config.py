@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from gemmsmith.cuda.codegen.accessors import Access
+from gemmsmith.cuda.codegen.fragments import WarpTile
 from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES, Atom
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.targets import Architecture
@@ -23,6 +24,8 @@ ITEMSIZE = 2
 BARRIER_BYTES = 8
 SPLITTERS = 3
 """The warps that split float32 into pieces: all of the producer's warpgroup but the first."""
+SCALE_WORD_BYTES = 4 * 128
+"""For `tcgen05`: a word of four block scales for each of a tile's lines."""
 MESSAGE_BYTES = 128
 """A warp's partial reductions, as it sends them to another block: 64 bits for each row."""
 
@@ -33,6 +36,9 @@ class Tiling(NamedTuple):
     Consumer warpgroups split each tile's rows, or with `is_pingpong` take whole tiles in turn, so
     that one multiplies while the other runs its epilogue. A `cluster` of blocks takes so many
     neighbouring tiles, down and across, and multicasts what they share.
+
+    If it `is_paired`, which needs `tcgen05`, each two blocks of a column multiply their tiles as
+    one, and each stages half of B.
     """
 
     rows: int
@@ -40,9 +46,17 @@ class Tiling(NamedTuple):
     consumers: int
     is_pingpong: bool = False
     cluster: tuple[int, int] = (1, 1)
+    is_paired: bool = False
+
+    @property
+    def blocks(self) -> int:
+        """How many multiply as one."""
+        return 1 + self.is_paired
 
     @property
     def schedule(self) -> str:
+        if self.is_paired:
+            return "pairs of blocks"
         if self.is_pingpong:
             return "ping-pong"
         return "cooperative" if self.consumers > 1 else "one consumer"
@@ -202,7 +216,9 @@ class Pass(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.offsets[-1] + 3 * self.bs[0].piece.nbytes * self.atom.splits
+        """B's pieces, or the scales of A and of B, follow the operands."""
+        pieces = 3 * self.bs[0].piece.nbytes * self.atom.splits
+        return self.offsets[-1] + pieces + 2 * self.atom.scale_words * SCALE_WORD_BYTES
 
     @property
     def offsets(self) -> list[int]:
@@ -241,6 +257,8 @@ class SharedStorage(NamedTuple):
 
     A warp has `output_subtiles`, and `input_subtiles` for each of the epilogue's `inputs` that TMA
     brings. It gets `messages` from the blocks that hold the rest of its rows.
+
+    So many `preparers`, which are warps, may work on each full stage before it is multiplied.
     """
 
     stages: int
@@ -251,7 +269,8 @@ class SharedStorage(NamedTuple):
     inputs: int
     input_subtiles: int
     messages: int
-    splits: bool = False  # each stage has a third barrier, for B's pieces
+    preparers: int = 0
+    accumulator_barriers: int = 2  # for taking turns, or for the buffers in tensor memory
 
     @property
     def subtiles_at(self) -> int:
@@ -271,8 +290,8 @@ class SharedStorage(NamedTuple):
 
     @property
     def pipeline_barriers(self) -> int:
-        """Each stage's full and empty ones, and two for taking turns. The warps' own follow."""
-        return (2 + self.splits) * self.stages + 2
+        """Each stage is full, empty, and maybe prepared. The warps' own barriers follow these."""
+        return (2 + bool(self.preparers)) * self.stages + self.accumulator_barriers
 
     @property
     def warp_barriers(self) -> int:
@@ -304,13 +323,15 @@ class HopperConfig:
     overlaps_next: int  # whether the next kernel may start while this one ends
     has_whole_tiles: bool  # along the rows; known only if the kernel reduces them
     is_transposed: bool  # the problem is B'A' in place of AB
+    warp_tile: WarpTile  # what a consumer warp takes through the epilogue at a time
+    may_split_cluster: bool = False  # the device may start its blocks, or its pairs, on their own
 
     @property
     def registers(self) -> tuple[int, int]:
         """How many a producer's thread has, and a consumer's. Groups and patches take more."""
         if self.tiling.consumers > 2:
             return 32, 160 if self.tiling.consumers == 3 else 112
-        if self.shared.splits:
+        if self.shared.preparers:
             return 56, 224
         unfolds = any(view.windows for view in self.problem.operands)
         return (40, 232) if self.order.ragged or unfolds else (24, 240)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from gemmsmith.cuda.codegen.accessors import Accessor
-from gemmsmith.cuda.codegen.fragments import Fragments, WarpTile
+from gemmsmith.cuda.codegen.fragments import Fragments
 from gemmsmith.cuda.codegen.hopper import tma
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
 from gemmsmith.cuda.codegen.hopper.config import MESSAGE_BYTES, SLAB_ROWS, WARP_ROWS, HopperConfig
@@ -57,7 +57,7 @@ def run_states(
         return
     assert first.run is not None
     output, split = _output(config, words, first), Split(first.run.to(I64), first.column.to(I64))
-    tile, slabs = WarpTile(WARP_ROWS, config.tiling.columns), range(config.tiling.slabs)
+    tile, slabs = config.warp_tile, range(config.tiling.slabs)
     starts = [_fragments(config, first, top + slab * SLAB_ROWS) for slab in slabs]
     states = [begin_run(output, tile, fragments, split, is_long=True) for fragments in starts]
     yield states
@@ -70,7 +70,7 @@ def _output(config: HopperConfig, words: Sequence[Value], tile: Tile) -> Output:
 
 
 def _fragments(config: HopperConfig, tile: Tile, top: Value) -> Fragments:
-    own, (rows, columns) = WarpTile(WARP_ROWS, config.tiling.columns), tile.bounds(config)
+    own, (rows, columns) = config.warp_tile, tile.bounds(config)
     fragments = Fragments.of(own, (top.to(I64), tile.column.to(I64)), Span(0, rows), columns)
     return replace(fragments, room=None) if config.has_whole_tiles else fragments
 
@@ -111,7 +111,7 @@ class TileEpilogue:
 
     def _sink(self, slab: int) -> Sink:
         config, output, top = self._config, self._output, self._top + slab * SLAB_ROWS
-        tile = WarpTile(WARP_ROWS, config.tiling.columns)
+        tile = config.warp_tile
         fragments = _fragments(config, self._tile, top)
         fragments = fragments.opaque_copy() if slab else fragments
         staged = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
@@ -13,10 +14,18 @@ from gemmsmith.cuda.codegen.hopper.tma import Plane
 from gemmsmith.ir import I32, Int, Value
 
 
+class _Share(NamedTuple):
+    """The lines from `line` on, of each box that the tile has."""
+
+    source: Plane | Patches
+    line: Value
+    has_box: list[Value]
+
+
 class TileLoad:
     """From row or column `first` on. This block loads one `share`, for a mask of `sharers`.
 
-    `nbytes` is what each stage gets from all of them.
+    Given none, it loads them all for itself. `nbytes` is what each stage gets in either case.
     """
 
     def __init__(
@@ -25,11 +34,10 @@ class TileLoad:
         maps: Sequence[Value],
         tile: Tile,
         first: Value,
-        share: Value,
-        sharers: Value,
+        share: Value | None = None,
+        sharers: Value | None = None,
     ) -> None:
-        length, lines = operand.box
-        self._operand, self._first, self._line = operand, first, share * lines
+        self._operand, self._maps, self._first = operand, maps, first
         self._k = tile.k >> 1 if operand.has_pairs else tile.k
         self._blocks = sharers if operand.sharers > 1 else None
         plane = Plane.of(operand.array, maps, tile)
@@ -38,27 +46,37 @@ class TileLoad:
         inside: Int = ir.lesser(
             ir.greater(ir.as_value(operand.extent).to(I32) - first, 0), operand.size
         )
-        if operand.is_along_k and (operand.unfolded or operand.is_ragged):
-            inside, self._has_box = operand.size, [share < operand.shares] * operand.boxes
-        elif operand.is_along_k:
-            map = ir.select(self._line + lines <= inside, plane.map, maps[operand.array.map + 1])
-            plane = plane._replace(map=map)
-            self._has_box = [self._line < inside] * operand.boxes
-        else:
-            inside = (inside + (length - 1)) & -length
-            starts = range(0, operand.size, length)
-            self._has_box = [(share < operand.shares) & (inside > start) for start in starts]
-        self._plane = Patches(plane, operand.unfolded) if operand.unfolded else plane
+        if not operand.is_along_k:
+            inside = (inside + (operand.line_length - 1)) & -operand.line_length
+        elif operand.unfolded or operand.is_ragged:
+            inside = operand.size
+        own = [ir.constant(i, I32) for i in range(operand.shares)] if share is None else [share]
+        self._shares = [self._share(number, plane, inside) for number in own]
         self.nbytes = inside * operand.row_bytes
+
+    def _share(self, number: Value, plane: Plane, inside: Int) -> _Share:
+        operand, (length, lines) = self._operand, self._operand.box
+        line = number * lines
+        if not operand.is_along_k:
+            starts = range(0, operand.size, length)
+            has_box = [(number < operand.shares) & (inside > start) for start in starts]
+        elif operand.unfolded or operand.is_ragged:
+            has_box = [number < operand.shares] * operand.boxes
+        else:
+            map = ir.select(line + lines <= inside, plane.map, self._maps[operand.array.map + 1])
+            plane, has_box = plane._replace(map=map), [line < inside] * operand.boxes
+        source = Patches(plane, operand.unfolded) if operand.unfolded else plane
+        return _Share(source, line, has_box)
 
     def start(self, address: Value, step: Value, full: Barrier) -> None:
         operand = self._operand
         length, k = operand.line_length, self._k + step * operand.depth
-        for number, has_box in enumerate(self._has_box):
-            if operand.is_along_k:
-                position, line = k + number * length if number else k, self._first
-            else:
-                position, line = self._first + number * length, k
-            box = number * operand.lines * operand.line_bytes
-            target = address + box + self._line * operand.line_bytes
-            self._plane.load(target, position, line + self._line, full, self._blocks, has_box)
+        for source, own_line, guards in self._shares:
+            for number, has_box in enumerate(guards):
+                if operand.is_along_k:
+                    position, line = k + number * length if number else k, self._first
+                else:
+                    position, line = self._first + number * length, k
+                box = number * operand.lines * operand.line_bytes
+                target = address + box + own_line * operand.line_bytes
+                source.load(target, position, line + own_line, full, self._blocks, has_box)

@@ -10,7 +10,7 @@ from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.hopper import tma
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
-from gemmsmith.cuda.codegen.hopper.config import SPLITTERS, SharedStorage, Tiling
+from gemmsmith.cuda.codegen.hopper.config import SharedStorage, Tiling
 from gemmsmith.ir import I32, U32, Int, Value, Variable, gpu
 
 _WARPS = 4
@@ -29,11 +29,13 @@ class Pipeline:
     Each thread keeps its own place in the ring.
     """
 
+    _prepared_order = ""
+
     def __init__(self, shared: Value, plan: SharedStorage, tiling: Tiling) -> None:
         self._shared, self._plan, self._tiling = shared, plan, tiling
         self._full = Barrier(shared + plan.barriers_at)
         self._empty, self._turns = self._full[plan.stages], self._full[2 * plan.stages]
-        self._split = self._turns[2]
+        self._prepared = self._turns[plan.accumulator_barriers]
         self._index, self._phase, self._previous = (Variable(ir.constant(0, I32)) for _ in range(3))
 
     def initialise(self, takes_turns: bool) -> None:
@@ -45,9 +47,9 @@ class Pipeline:
         with ir.when(warp == 0), ir.when(warps.is_elected()):
             for number in range(plan.stages):
                 self._full[number].initialise(1)
-                self._empty[number].initialise(_WARPS * tiling.sharing * tiling.cluster_size)
-                if plan.splits:
-                    self._split[number].initialise(SPLITTERS)
+                self._empty[number].initialise(self._releasers)
+                if plan.preparers:
+                    self._prepared[number].initialise(plan.preparers)
             for number in range(2 * takes_turns):
                 self._turns[number].initialise(_WARPS)
         if plan.warp_barriers:
@@ -79,21 +81,21 @@ class Pipeline:
                 self._advance()
 
     @contextmanager
-    def stage_to_split(self) -> Iterator[Value]:
-        """The address of the next stage, once it is full. The body must write B's pieces there."""
+    def stage_to_prepare(self) -> Iterator[Value]:
+        """The address of the next stage, once it is full. The body may add to it."""
         self._stage.full.wait(self._phase.value)
         yield self._stage.address
         tma.fence()
         warps.sync_warp()
-        self._split[self._index.value].arrive(warps.lane_number() == 0)
+        self._mark_prepared(self._prepared[self._index.value])
         self._advance()
 
     @contextmanager
     def filled_stage(self) -> Iterator[Value]:
         """The address of the next stage, once it is full."""
         self._stage.full.wait(self._phase.value)
-        if self._plan.splits:
-            self._split[self._index.value].wait(self._phase.value)
+        if self._plan.preparers:
+            self._prepared[self._index.value].wait(self._phase.value, self._prepared_order)
         yield self._stage.address
         self._previous.value = self._index.value
         self._advance()
@@ -119,6 +121,13 @@ class Pipeline:
     def pass_turn(self, consumer: Value, guard: Value | None = None) -> None:
         is_first = warps.lane_number() == 0
         self._turns[consumer ^ 1].arrive(is_first if guard is None else is_first & guard)
+
+    @property
+    def _releasers(self) -> Int:
+        return _WARPS * self._tiling.sharing * self._tiling.cluster_size
+
+    def _mark_prepared(self, barrier: Barrier) -> None:
+        barrier.arrive(warps.lane_number() == 0)
 
     @property
     def _stage(self) -> Stage:

@@ -96,6 +96,13 @@ class Scheduler:
             column.value += self._config.tiling.columns
             leave_if(column.value >= stop)
 
+    @contextmanager
+    def every_tile(self) -> Iterator[Tile]:
+        """Run the body for each of this block's tiles, those within runs too."""
+        round = Variable(ir.constant(0, I32))
+        with self.tiles() as first, self.run_from(first, round) as tile:
+            yield tile
+
     def _tile(self, number: Value, round: Value) -> Tile:
         """Within a band, tiles run down first, so that those in flight share operands in L2.
 

@@ -59,6 +59,7 @@ class Epilogue:
     """Generates a sweep for fragments of the row at which `matrices` start.
 
     What does not change along the row is computed once, as scalars, when this is made.
+    `operate` generates each element-wise step.
     """
 
     def __init__(
@@ -67,8 +68,9 @@ class Epilogue:
         matrices: Sequence[Operand] | Mapping[int, Operand],
         column_states: ColumnStates | None = None,
         lookups: Lookups | None = None,
+        operate: Callable[..., Value] = operators.generate,
     ) -> None:
-        self._instructions = instructions
+        self._instructions, self._operate = instructions, operate
         self._matrices = matrices
         self._column_states = column_states
         self._lookups = lookups
@@ -84,7 +86,7 @@ class Epilogue:
                 and self._along_row.keys() >= {*step.inputs}
             ):
                 args = [self._along_row[i] for i in step.inputs]
-                self._along_row[position] = operators.generate(step, *args)
+                self._along_row[position] = operate(step, *args)
 
     def finish(self, fragment: Fragment) -> None:
         column, lanes, count = fragment.column, fragment.lanes, fragment.count
@@ -114,7 +116,7 @@ class Epilogue:
                 assert self._lookups is not None
                 values[position] = self._lookups.generate(step, args, fragment)
             else:
-                values[position] = operators.generate(step, *args)
+                values[position] = self._operate(step, *args)
 
 
 def _type(step: Instruction) -> Type:

@@ -46,7 +46,7 @@ class Sink:
     def __post_init__(self) -> None:
         program = self.output.problem.epilogue
         self._stages = [*_stages(program.along), *_stages(program.after)]
-        self._buffers: dict[int, _Registers] = {}
+        self._buffers: dict[int, InRegisters] = {}
         self._accessors: dict[int, dict[int, Accessor]] = {}  # by the identity of their sweep
 
     def prefetch(self) -> None:
@@ -105,12 +105,12 @@ class Sink:
 
     def _finish(self, states: RowStates) -> None:
         for buffer, values in states.finish(self.exchange).items():
-            self._buffers[buffer] = _Registers(is_uniform=True)
+            self._buffers[buffer] = InRegisters(is_uniform=True)
             self._buffers[buffer].update({(i, 0): value for i, value in enumerate(values)})
 
     def _epilogue(self, sweep: Sweep, fragments: Fragments, i: int) -> Epilogue:
         used = sweep.views("load", "total", "store")
-        rows = {number: _Row(self._accessor(sweep, number, fragments), i) for number in used}
+        rows = {number: Row(self._accessor(sweep, number, fragments), i) for number in used}
         output, views = self.output, self.output.problem.views
         columns = _ColumnReducer(self.columns, fragments) if self.columns else None
         lookups = RowLookups(self._array, lambda x: output.words[views[x].buffer], fragments, i)
@@ -126,7 +126,7 @@ class Sink:
         problem, accessors = self.output.problem, self._accessors.setdefault(id(sweep), {})
         if number >= len(problem.views):
             buffer = problem.epilogue.windows[number - len(problem.views)].buffer
-            return self._buffers.setdefault(buffer, _Registers())
+            return self._buffers.setdefault(buffer, InRegisters())
         if number not in accessors:
             accessors[number] = self.staged.get(number) or self._direct(sweep, number, fragments)
         return accessors[number]
@@ -157,7 +157,7 @@ def begin_run(
     return RowStates(output, tile, fragments, output.problem.epilogue.reductions, split, is_long)
 
 
-class _Registers(dict[tuple[int, int], Value], Accessor):
+class InRegisters(dict[tuple[int, int], Value], Accessor):
     """One of the program's buffers: a value for each fragment, or one for each row."""
 
     def __init__(self, is_uniform: bool = False) -> None:
@@ -171,7 +171,7 @@ class _Registers(dict[tuple[int, int], Value], Accessor):
 
 
 @dataclass(frozen=True)
-class _Row:
+class Row:
     """An accessor as `Epilogue` sees it from row `i`. Its columns are the fragments' `j`."""
 
     accessor: Accessor

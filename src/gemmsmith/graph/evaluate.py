@@ -30,6 +30,9 @@ def _compute(node: Node, *args: Array) -> Any:
     match node.op:
         case "constant":
             return value_of(node)
+        case "position":
+            along = [-1 if axis == node.detail else 1 for axis in range(node.ndim)]
+            return np.broadcast_to(np.arange(node.shape[node.detail]).reshape(along), node.shape)
         case "axes":
             kept = [axis for axis in node.detail if axis is not None]
             dropped = [axis for axis in range(args[0].ndim) if axis not in kept]

@@ -37,12 +37,13 @@ class Node:
     | "total"       | (the sum, in order, of the slices of a split product)                |
     | "gather"      | the axis of a "take" that reads its values from memory, one by one   |
     | "scatter"     | the axis of a "scatter" in which each element looks for its values   |
-    | "position"    | the axis along which it counts; its argument is any array in memory  |
+    | "position"    | the axis along which it counts                                       |
     | "reduce"      | a `states.Reduce`                                                    |
     | "scan"        | a `scans.Scan`                                                       |
     | "spread"      | a `states.Reduce`; each value is repeated for its block              |
     | "dequantize"  | a `coding.Coding`                                                    |
     | "encode"      | a `coding.Codec`; element-wise, like its inverse, "decode"           |
+    | "routine"     | a `schedule.routines.Routine`, and which of its results this is      |
     | "checked"     | a `checks.Check`, which its argument's values must pass              |
     | "detach"      | (an element-wise copy, through which no gradient passes)             |
     | anything else | element-wise (see `operations`), on arguments already converted      |
@@ -70,7 +71,7 @@ class Node:
 VIEWS = frozenset({"axes", "slice", "reshape"})
 _STRUCTURAL = VIEWS | {
     *("input", "constant", "size", "matmul", "reduce", "checked"),
-    *("repeat", "total", "spread", "dequantize", "scan"),
+    *("repeat", "total", "spread", "dequantize", "scan", "routine"),
     *("conv", "patches", "assemble", "tied", "gather", "scatter", "position"),
 }
 _interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()

@@ -5,27 +5,33 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from itertools import cycle
 
 import numpy as np
 
 from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap, Im2colMap, Launch
 from gemmsmith.cuda.runtime.devices import Bytes, Device, Encoder, Launcher
 from gemmsmith.cuda.simulator import im2col, tma
-from gemmsmith.cuda.simulator.blocks import Block, Program, run_cluster
+from gemmsmith.cuda.simulator.blocks import Block, Cluster, Program
 from gemmsmith.cuda.simulator.interleaving import Interleaving
 from gemmsmith.cuda.simulator.memory import GlobalMemory
-from gemmsmith.cuda.simulator.parser import parse
+from gemmsmith.cuda.simulator.parser import SimulationError, parse
 from gemmsmith.cuda.targets import TARGETS, Target
 
 
 class Simulator(Device):
-    """A device that does everything at once, so it ignores streams."""
+    """A device that does everything at once, so it ignores streams.
+
+    `grants_preferred` tells, in turn and over again, whether the blocks of a preferred cluster get
+    to be one, or fall back to smaller ones.
+    """
 
     def __init__(self, target: Target) -> None:
         self.name, self.ordinal, self.target = "cuda-sim", 0, target
         self.memory = GlobalMemory()
         self.bank_conflicts: int = 0
         self.interleaving = Interleaving()
+        self.grants_preferred: Sequence[bool] = (True, False)
         self._lock = threading.RLock()
 
     def allocate(self, size: int, stream: int) -> int:
@@ -74,19 +80,37 @@ class Simulator(Device):
             words = [x if isinstance(x, int) else self._record(x) for x in parameters]
 
             def block(number: int) -> Block:
-                return Block(program, self.memory, words, launch, number, [], [])
+                return Cluster(program, self.memory, words, launch, number, 1).blocks[0]
 
             try:
                 if program.is_interleaved:
                     self.bank_conflicts += self.interleaving.run(block, launch.blocks, self.memory)
                     return
-                for first in reversed(range(0, launch.blocks, launch.cluster_size)):
-                    self.bank_conflicts += run_cluster(program, self.memory, words, launch, first)
+                for place in reversed(self._clusters(launch)):
+                    self.bank_conflicts += Cluster(
+                        program, self.memory, words, launch, *place
+                    ).run()
             finally:
                 self.memory.posted.clear()
                 for word, given in zip(words, parameters, strict=True):
                     if isinstance(given, bytes):
                         self.memory.free(word)
+
+    def _clusters(self, launch: Launch) -> list[tuple[int, int]]:
+        """The first block of each, and its size."""
+        fallback = launch.cluster_size
+        preferred = launch.preferred_cluster_size or fallback
+        if preferred % fallback or launch.blocks % preferred:
+            raise SimulationError(
+                f"{launch.blocks} blocks cannot make clusters of {preferred}, or else of {fallback}"
+            )
+        starts = zip(range(0, launch.blocks, preferred), cycle(self.grants_preferred))
+        return [
+            (first, size)
+            for start, is_granted in starts
+            for size in [preferred if is_granted else fallback]
+            for first in range(start, start + preferred, size)
+        ]
 
     def _record(self, data: bytes) -> int:
         address = self.memory.allocate(len(data))

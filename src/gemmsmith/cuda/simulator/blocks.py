@@ -5,6 +5,7 @@ Within a block, threads that branch apart take turns, furthest behind first, unt
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,9 +14,12 @@ from gemmsmith.cuda.launches import Launch
 from gemmsmith.cuda.simulator import arithmetic, collectives
 from gemmsmith.cuda.simulator.mbarriers import Mbarriers
 from gemmsmith.cuda.simulator.memory import GlobalMemory
-from gemmsmith.cuda.simulator.parser import Kernel, SimulationError, Statement
-from gemmsmith.cuda.simulator.registers import Array, Registers, several
+from gemmsmith.cuda.simulator.named_barriers import NamedBarriers
+from gemmsmith.cuda.simulator.ordering import Clock
+from gemmsmith.cuda.simulator.parser import Kernel, SimulationError, Statement, unknown
+from gemmsmith.cuda.simulator.registers import RANK_SHIFT, Array, Registers, several
 from gemmsmith.cuda.simulator.shared import SharedMemory
+from gemmsmith.cuda.simulator.tcgen05 import Tcgen05
 from gemmsmith.cuda.simulator.tma import Tma
 from gemmsmith.cuda.simulator.transfers import Transfers
 from gemmsmith.cuda.simulator.wgmma import WARPGROUP, TensorCores
@@ -39,7 +43,11 @@ class Program:
             i for i, x in enumerate(kernel.statements) if self.is_interleaved and _pauses(x)
         }
         collective = (i for i, count in enumerate(self.together) if count != 1)
-        self.meetings = {*kernel.names.values(), *collective}
+        self.meetings = {*kernel.labels.values(), *collective}
+        tcgen05 = (x.qualifiers for x in kernel.statements if x.opcode[0] == "tcgen05")
+        self.group_size, *others = {int(x["cta_group"]) for x in tcgen05 if "cta_group" in x} or {1}
+        if others:
+            raise SimulationError("a kernel's `tcgen05` instructions differ in `.cta_group`")
 
 
 def _together(statement: Statement) -> int:
@@ -53,13 +61,24 @@ def _together(statement: Statement) -> int:
             return 32
         case ["wgmma" | "setmaxnreg", *_]:
             return WARPGROUP
+        case ["tcgen05", *flags] if "aligned" in flags:
+            return 32
         case ["bar" | "barrier", *_]:
-            return 0
+            return 32 if _is_named_barrier(statement) else 0
     return 1
 
 
+def _is_named_barrier(statement: Statement) -> bool:
+    return statement.opcode[0] in ("bar", "barrier") and len(statement.operands) == 2
+
+
 def _waits(statement: Statement) -> bool:
-    return statement.opcode[1:2] == ["try_wait"] or statement.opcode[1:3] == ["cluster", "wait"]
+    match statement.opcode:
+        case (
+            [_, "try_wait", *_] | [_, "cluster", "wait", *_] | ["tcgen05", "alloc" | "dealloc", *_]
+        ):
+            return True
+    return _is_named_barrier(statement) and "sync" in statement.opcode
 
 
 def _pauses(statement: Statement) -> bool:
@@ -83,14 +102,22 @@ def _action(statement: Statement) -> _Action:
             )
         case ["wgmma", *_]:
             return lambda block: block.tensor_cores.wgmma(statement)
+        case ["tcgen05", name, *_]:
+            if not hasattr(Tcgen05, name):
+                raise unknown(statement)
+            return lambda block: getattr(block.tcgen05, name)(statement)
         case ["fence", "proxy", "async", *_]:
             return lambda block: block.shared.fence(block.registers.active)
         case ["bar", "warp", "sync"]:
             return lambda block: block.shared.warp_barrier(block.registers.active)
         case ["barrier", "cluster", "arrive", *_]:
             return Block.arrive
+        case ["barrier", "cluster", "wait", *_]:
+            return Block.leave
+        case ["bar" | "barrier", *_] if _is_named_barrier(statement):
+            return lambda block: block.named_barriers.bar(statement)
         case ["bar" | "barrier", *_]:
-            return lambda block: block.shared.barrier()
+            return Block.synchronise
         case ["nanosleep", *_]:
             return lambda block: None
         case ["trap"]:
@@ -101,22 +128,49 @@ def _action(statement: Statement) -> _Action:
     return lambda block: compute(block.registers)
 
 
-def run_cluster(
-    program: Program, memory: GlobalMemory, words: Sequence[int], launch: Launch, first: int
-) -> int:
-    """From block number `first` on. Gives the count of bank conflicts."""
-    blocks: list[Block] = []
-    barriers: list[Mbarriers] = []
-    for number in range(first, first + launch.cluster_size):
-        blocks.append(Block(program, memory, words, launch, number, blocks, barriers))
-        barriers.append(blocks[-1].barriers)
-    with np.errstate(all="ignore"):
-        while running := [block for block in blocks if not block.barriers.has_ended]:
-            if not sum(block.run() for block in running):
-                raise SimulationError(
-                    f"deadlock: threads wait for ever, at {running[0].waiting_at()}"
-                )
-    return sum(block.shared.bank_conflicts for block in blocks)
+class Cluster:
+    """So many blocks as `size`, from block number `first` on."""
+
+    def __init__(
+        self,
+        program: Program,
+        memory: GlobalMemory,
+        words: Sequence[int],
+        launch: Launch,
+        first: int,
+        size: int,
+    ) -> None:
+        if size % program.group_size:
+            raise SimulationError(f"a cluster of {size} is not made of pairs")
+        self.size = size
+        self.barriers: list[Mbarriers] = []
+        self.tcgen05: list[Tcgen05] = []
+        self.clocks: dict[int, Clock] = defaultdict(Clock)  # for each use of the cluster's barrier
+        self.blocks = [Block(program, memory, words, launch, first + i, self) for i in range(size)]
+
+    def run(self) -> int:
+        """Gives the count of bank conflicts."""
+        with np.errstate(all="ignore"):
+            while running := [block for block in self.blocks if not block.barriers.has_ended]:
+                if not sum(block.run() for block in running):
+                    raise SimulationError(
+                        f"deadlock: threads wait for ever, at {running[0].waiting_at()}"
+                    )
+        return sum(block.shared.bank_conflicts for block in self.blocks)
+
+
+def _special_registers(launch: Launch, number: int, cluster_size: int) -> dict[str, int]:
+    """Blocks, clusters and the grid all have one axis."""
+    cluster, rank = divmod(number, cluster_size)
+    places = {"tid": 0, "ctaid": number, "clusterid": cluster, "cluster_ctaid": rank}
+    sizes = {"ntid": launch.threads, "nctaid": launch.blocks, "cluster_nctaid": cluster_size}
+    sizes["nclusterid"] = launch.blocks // cluster_size
+    return {
+        **{f"%{name}.{axis}": int(name in sizes) for name in places | sizes for axis in "yz"},
+        **{f"%{name}.x": value for name, value in (places | sizes).items() if name != "tid"},
+        "%cluster_ctarank": rank,
+        "%cluster_nctarank": cluster_size,
+    }
 
 
 class Block:
@@ -127,20 +181,25 @@ class Block:
         words: Sequence[int],
         launch: Launch,
         number: int,
-        cluster: Sequence[Block],
-        barriers: Sequence[Mbarriers],
+        cluster: Cluster,
     ) -> None:
         self._program, self._number, self._cluster = program, number, cluster
-        kernel = program.kernel
-        given = {name: x % (1 << 64) for name, x in zip(kernel.parameters, words, strict=True)}
-        sizes = {"%ctaid.x": number, "%nctaid.x": launch.blocks, "%ntid.x": launch.threads}
-        self.registers = Registers(launch.threads, kernel.names | given | sizes)
+        kernel, rank = program.kernel, number % cluster.size
+        constants = {name: x % (1 << 64) for name, x in zip(kernel.parameters, words, strict=True)}
+        constants |= {name: x | rank << RANK_SHIFT for name, x in kernel.arrays.items()}
+        constants |= _special_registers(launch, number, cluster.size)
+        self.registers = Registers(launch.threads, constants, rank)
         self.registers.write("%tid.x", self.registers.threads)
+        self.registers.write("%laneid", self.registers.threads % 32)
         self.shared = SharedMemory(kernel.shared_bytes + launch.shared_bytes, launch.threads)
         self.transfers = Transfers(self.registers, memory, self.shared)
-        self.barriers = Mbarriers(self.registers, self.shared, barriers)
+        self.barriers = Mbarriers(self.registers, self.shared, cluster.barriers, program.group_size)
+        self.named_barriers = NamedBarriers(self.registers, self.shared, self.barriers.ordering)
         self.tma = Tma(self.registers, memory, self.barriers)
         self.tensor_cores = TensorCores(self.registers, self.shared)
+        self.tcgen05 = Tcgen05(self.registers, self.barriers, cluster.tcgen05)
+        cluster.barriers.append(self.barriers)
+        cluster.tcgen05.append(self.tcgen05)
         self._places = np.zeros(launch.threads, np.intp)
         self._arrivals = 0
         self._polled = b""
@@ -153,16 +212,33 @@ class Block:
             self._advance(*found)
             has_moved = True
         if (self._places == _DONE).all():
+            self.tcgen05.memory.check_free()
             self.shared.check_idle()
-            self.barriers.has_ended = True
+            self.barriers.end()
         return has_moved
 
     def waiting_at(self) -> str:
         places = np.unique(self._places[self._places != _DONE]).tolist()
         return " and ".join(f"`{self._program.kernel.statements[place].text}`" for place in places)
 
+    def synchronise(self) -> None:
+        ordering, threads = self.barriers.ordering, self.registers.threads
+        self.shared.barrier()
+        if any(ordering.heard):
+            ordering.tell(threads, ordering.told_by(threads))
+
     def arrive(self) -> None:
+        """At the cluster's barrier."""
         self._arrivals += 1
+        self._cluster.clocks[self._arrivals] |= self.barriers.ordering.told_by(
+            self.registers.active
+        )
+        if self._have_all_arrived():
+            for block in self._cluster.blocks:
+                block.shared.barrier()
+
+    def leave(self) -> None:
+        self.barriers.ordering.tell(self.registers.active, self._cluster.clocks[self._arrivals])
 
     def trap(self) -> None:
         raise SimulationError("the kernel trapped")
@@ -183,12 +259,24 @@ class Block:
                 return place, threads
         return None
 
+    def _have_all_arrived(self) -> bool:
+        return all(block._arrivals >= self._arrivals for block in self._cluster.blocks)
+
     def _passing(self, statement: Statement, threads: Array) -> Array:
-        if statement.opcode[0] == "barrier":
-            have_arrived = all(block._arrivals >= self._arrivals for block in self._cluster)
-            return threads if have_arrived else threads[:0]
+        """Those that need not wait at it."""
         self.registers.active = threads
-        return threads[self.barriers.can_pass(statement)]
+        if statement.guard and not (runs := self.registers.read(statement.guard, np.bool_)).all():
+            skipping: Array = threads[~runs]
+            return skipping
+        if statement.opcode[0] == "mbarrier":
+            passes = self.barriers.can_pass(statement)
+        elif _is_named_barrier(statement):
+            passes = self.named_barriers.can_pass(statement)
+        elif statement.opcode[0] == "tcgen05":
+            passes = np.full(len(threads), self.tcgen05.has_met_peer())
+        else:
+            passes = np.full(len(threads), self._have_all_arrived())
+        return threads if passes.all() else threads[passes]
 
     def _advance(self, place: int, threads: Array) -> None:
         """Run until a jump, or until these threads may have to wait for others."""
@@ -200,7 +288,7 @@ class Block:
             if statement.opcode[0] in _JUMPS:
                 self._places[threads] = place + 1
                 target = statement.operands and str(statement.operands[0])
-                self._places[registers.active] = program.kernel.names[target] if target else _DONE
+                self._places[registers.active] = program.kernel.labels[target] if target else _DONE
                 return
             if len(registers.active):
                 self._execute(statement, program.actions[place])

@@ -39,7 +39,9 @@ def shfl(statement: Statement, registers: Registers) -> None:
         mode
     ]
     chosen = np.where((chosen >= 0) & (chosen < 32), chosen, _LANE)
-    registers.write(result, np.take_along_axis(values, chosen, axis=1).ravel())
+    registers.write(
+        str(result).partition("|")[0], np.take_along_axis(values, chosen, axis=1).ravel()
+    )
 
 
 def ldmatrix(statement: Statement, registers: Registers, shared: SharedMemory) -> None:

@@ -14,6 +14,9 @@ from gemmsmith.graph import dtypes
 
 Array = np.ndarray[Any, Any]
 
+RANK_SHIFT = 24
+"""As on a GPU, an address of shared memory has its block's rank in the cluster from this bit up."""
+
 
 @cache
 def dtype_of(suffix: str) -> dtypes.DType | None:
@@ -39,7 +42,8 @@ class Registers:
     `busy` has, for each warpgroup, those that its tensor cores have yet to finish with.
     """
 
-    def __init__(self, threads: int, constants: dict[str, int]) -> None:
+    def __init__(self, threads: int, constants: dict[str, int], rank: int) -> None:
+        self.window = np.uint64(rank << RANK_SHIFT)
         self.threads = np.arange(threads)
         self.active: Array = self.threads
         self.busy: dict[int, set[str]] = {}
@@ -77,10 +81,15 @@ class Registers:
         return np.stack([self.read(x, dtype_of(type)) for x in several(operand)], 1).view(np.uint8)
 
     def address(self, operand: Operand, is_short: bool = False) -> Array:
-        """The value of `[base+offset]`. Addresses of shared memory are short."""
+        """The value of `[base+offset]`. Addresses of shared memory are short.
+
+        Their rank is given by how its bits differ from this block's, so its own are mere offsets.
+        """
         base, _, offset = str(operand).strip("[]").partition("+")
         addresses = self.read(base, np.uint64) + np.uint64(_literal(offset or "0") or 0)
-        return np.asarray(addresses & np.uint64(0xFFFFFFFF) if is_short else addresses)
+        return np.asarray(
+            addresses & np.uint64(0xFFFFFFFF) ^ self.window if is_short else addresses
+        )
 
     @property
     def _chosen(self) -> Any:

@@ -10,28 +10,41 @@ from gemmsmith.cuda.simulator.memory import UNWRITTEN, Array
 from gemmsmith.cuda.simulator.parser import SimulationError
 
 _NOBODY, _SEVERAL, _SYNCHRONISED = -1, -2, -3
+_OF_ANOTHER_BLOCK = 1 << 14
 _BANKS = 32
 
 
 class _Accessors:
-    """Which warp, and which of its threads, has touched each byte since the last barrier."""
+    """Which warp, and which of its threads, has touched each byte since the last barrier.
+
+    All such bytes lie in `_span`, which saves searching the rest.
+    """
 
     def __init__(self, size: int) -> None:
         self._warp, self._thread = np.full((2, size), _NOBODY, np.int16)
+        self._span = slice(size, 0)
 
     def forget(self, places: Array | slice) -> None:
         self._warp[places] = self._thread[places] = _NOBODY
 
+    def clear(self) -> None:
+        self.forget(self._span)
+        self._span = slice(self._warp.size, 0)
+
     def synchronise(self, warps: Array) -> None:
         for warp in warps.tolist():
-            self._thread[self._warp == warp] = _SYNCHRONISED
+            self._thread[self._span][self._warp[self._span] == warp] = _SYNCHRONISED
 
     def owned(self, warp: int, thread: int) -> Array:
         """The bytes that this thread has touched, its synchronised warp, or several warps."""
-        is_ordered = (self._thread == thread) | (self._thread == _SYNCHRONISED)
-        return np.flatnonzero((self._warp == warp) & is_ordered | (self._warp == _SEVERAL))
+        warps, threads = self._warp[self._span], self._thread[self._span]
+        is_ordered = (threads == thread) | (threads == _SYNCHRONISED)
+        found: Array = np.flatnonzero((warps == warp) & is_ordered | (warps == _SEVERAL))
+        return found + int(self._span.start)
 
     def check(self, places: Array, threads: Array, what: str) -> None:
+        if not self._span.stop:
+            return
         warp, thread = self._warp[places], self._thread[places]
         is_ordered = (thread == threads) | ((thread == _SYNCHRONISED) & (warp == threads >> 5))
         if ((warp != _NOBODY) & ~is_ordered).any():
@@ -41,6 +54,8 @@ class _Accessors:
 
     def replace(self, places: Array, threads: Array) -> None:
         self._warp[places], self._thread[places] = threads >> 5, threads
+        start, stop = places.min(initial=self._span.start), places.max(initial=self._span.stop - 1)
+        self._span = slice(int(start), int(stop) + 1)
 
     def add(self, places: Array, threads: Array, is_for_warp: bool) -> None:
         warp, thread = self._warp[places], self._thread[places]
@@ -68,8 +83,8 @@ class SharedMemory:
         self._copies: list[tuple[Array, Array, Array, Array]] = []
 
     def barrier(self) -> None:
-        self._readers.forget(slice(None))
-        self._writers.forget(slice(None))
+        self._readers.clear()
+        self._writers.clear()
 
     def warp_barrier(self, threads: Array) -> None:
         for accessors in (self._readers, self._writers):
@@ -141,13 +156,14 @@ class SharedMemory:
         self._readers.forget(places)
         self._writers.forget(places)
 
-    def hold(self, places: Array, thread: int) -> Array:
+    def hold(self, places: Array, thread: int | None) -> Array:
         """What TMA or the tensor cores start to read. It must not change until its `release`."""
         self._check_bounds(places)
         self._check_arrived(places)
         if (self._unfenced[places] != _NOBODY).any():
             raise SimulationError("shared memory is read asynchronously with no proxy fence")
-        self._writers.check(places, np.array(thread), "has a copy read what another has written")
+        reader = np.array(_OF_ANOTHER_BLOCK if thread is None else thread)
+        self._writers.check(places, reader, "has a copy read what another has written")
         self._holds[places] += 1
         return self._data[places]
 

@@ -1,11 +1,11 @@
-"""Bulk tensor copies, through tiled tensor maps of three axes or im2col ones."""
+"""Bulk copies: plain loads, and those through tiled tensor maps of three axes or im2col ones."""
 
 from __future__ import annotations
 
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from gemmsmith.cuda.simulator import im2col
 from gemmsmith.cuda.simulator.mbarriers import Mbarriers
 from gemmsmith.cuda.simulator.memory import Array, GlobalMemory, check_alignment
-from gemmsmith.cuda.simulator.parser import Operand, SimulationError, Statement
+from gemmsmith.cuda.simulator.parser import Operand, SimulationError, Statement, unknown
 from gemmsmith.cuda.simulator.registers import Registers
 from gemmsmith.cuda.simulator.shared import swizzled
 
@@ -37,7 +37,7 @@ def encoded(
             0 < x < 2**40 and not x % 16 for x in strides
         ),
         "a box of at most 256 lines as long as a swizzle": 0 < box[1] <= 256
-        and box[0] * itemsize in (32, 64, 128),
+        and box[0] * itemsize in (16, 32, 64, 128),
     }
     for rule, holds in rules.items():
         if not holds:
@@ -46,17 +46,21 @@ def encoded(
 
 
 class _Box(NamedTuple):
-    """The addresses of a box's bytes that lie within its array, and which bytes those are."""
+    """The addresses of a box's bytes that lie within its array, and which bytes those are.
+
+    Lines of 16 bytes are not swizzled, and a plain copy counts as such lines.
+    """
 
     addresses: Array
     is_inside: Array
     ends_unevenly: bool
     is_tf32: bool
+    alignment: int = 128
 
     def places(self, start: int) -> Array:
         """Where the box's bytes lie in shared memory."""
         line_bytes = self.is_inside.shape[1]
-        check_alignment(np.array([start]), 8 * line_bytes)
+        check_alignment(np.array([start]), 8 * line_bytes if line_bytes > 16 else self.alignment)
         return swizzled(start + np.arange(self.is_inside.size), line_bytes)
 
 
@@ -82,36 +86,56 @@ class Tma:
         elif kind == "prefetch":
             list(self._boxes(statement.operands[0]))
         elif "im2col" in statement.opcode:
-            target, source, barrier, offsets, *mask = statement.operands
-            self._load(target, self._patches(source, offsets), barrier, *mask)
-        elif kind == "tensor" and [*statement.opcode[4:6]] == ["3d", "shared"]:
+            target, source, barrier, offsets, *others = statement.operands
+            self._load(statement, target, self._patches(source, offsets), barrier, *others)
+        elif kind == "tensor" and statement.opcode[4] == "3d" and "mbarrier" in statement.opcode:
             target, source, *others = statement.operands
             for map, _ in self._corners(source):  # an H200 touches this for what is out of bounds
                 self._memory.span(_MAP.unpack(map)[0], 1)
-            self._load(target, self._boxes(source), *others)
+            self._load(statement, target, self._boxes(source), *others)
         elif kind == "tensor" and statement.opcode[4] == "3d":
             self._store(*statement.operands)
+        elif statement.opcode[3:5] == ["shared", "global"]:
+            target, source, size, *others = statement.operands
+            self._load(statement, target, self._spans(source, size), *others)
         else:
-            raise SimulationError(f"the simulator does not know `{statement.text}`")
+            raise unknown(statement)
 
     def _load(
-        self, target: Operand, boxes: Iterator[_Box], barrier: Operand, *mask: Operand
+        self,
+        statement: Statement,
+        target: Operand,
+        boxes: Iterable[_Box],
+        barrier: Operand,
+        *others: Operand,
     ) -> None:
+        """With `.cta_group::2`, bytes count at the barrier's own side of the pair they go to."""
         registers, own = self._registers, self._barriers
         starts, counters = (registers.address(x, is_short=True).tolist() for x in (target, barrier))
-        masks = registers.read(mask[0] if mask else "0", np.uint16).tolist()
+        masks = registers.read(others[0], np.uint16) if "multicast" in statement.opcode else None
+        side = int(statement.qualifiers.get("cta_group") == "2")
         for i, box in enumerate(boxes):
             values = np.zeros(box.is_inside.shape, np.uint8)
             if box.addresses.size:
                 values[box.is_inside] = self._memory.read(box.addresses, 1)[:, 0]
             if box.is_tf32:
                 values = _rounded_to_tf32(values.view(np.uint32)).view(np.uint8)
-            if masks[i] >> len(own.cluster) or (mask and not masks[i]):
-                raise SimulationError(f"a multicast's mask is {masks[i]:#b}")
-            blocks = [block for rank, block in enumerate(own.cluster) if masks[i] >> rank & 1]
-            for block in blocks or [own]:
+            (home, start), (counting, counter) = own.owner(starts[i]), own.owner(counters[i])
+            if masks is None and (home.rank ^ counting.rank) > side:
+                raise SimulationError("a copy counts at another block's mbarrier")
+            for block in [home] if masks is None else own.chosen(int(masks[i])):
                 thread = int(registers.active[i]) if block is own else None
-                block.send(box.places(starts[i]), values.ravel(), counters[i], thread)
+                signalled = own.cluster[block.rank & ~side | counting.rank & side]
+                block.send(box.places(start), values.ravel(), signalled.at(counter), thread)
+
+    def _spans(self, source: Operand, size: Operand) -> Iterator[_Box]:
+        starts, sizes = self._registers.address(source), self._registers.read(size, np.uint32)
+        check_alignment(starts, 16)
+        for start, nbytes in zip(starts.tolist(), sizes.tolist(), strict=True):
+            if not nbytes or nbytes % 16:
+                raise SimulationError(f"a bulk copy of {nbytes} bytes is not of whole lines of 16")
+            is_inside = np.ones((nbytes // 16, 16), np.bool_)
+            yield _Box(start + np.arange(nbytes), is_inside, False, False, alignment=16)
 
     def _store(self, target: Operand, source: Operand) -> None:
         starts = self._registers.address(source, is_short=True).tolist()

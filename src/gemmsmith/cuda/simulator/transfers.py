@@ -87,6 +87,6 @@ class Transfers:
         is_shared = "shared" in statement.opcode
         addresses = self._registers.address(place, is_shared)
         if "global" not in statement.opcode and (addresses >= _SHARED_WINDOW).all():
-            addresses, is_shared = addresses ^ _SHARED_WINDOW, True
+            addresses, is_shared = addresses ^ _SHARED_WINDOW ^ self._registers.window, True
         check_alignment(addresses, size)
         return addresses, is_shared

@@ -52,12 +52,6 @@ REFUSED = [
     (lambda z: z[z > 0].sum(), "indexing", "where", lambda z: np.where(z > 0, z, 0).sum()),
     (lambda z: z[[0, 1]], "indexing", "take_along", lambda z: np.take_along_axis(z, [[0], [1]], 0)),
     (
-        lambda z: (operator.setitem(z, z > 0, 1), z)[1],
-        "an assignment",
-        "where",
-        lambda z: np.where(z > 0, 1, z),
-    ),
-    (
         lambda z: (operator.iadd(z.T, 1), z + 1)[1],
         "an array that was",
         "z + y",

@@ -41,12 +41,14 @@ NAMES = {
     *("to", "float", "double", "half", "bfloat16", "long", "int", "bool"),
     *("zeros_like", "ones_like", "view_as", "reshape_as", "expand_as", "repeat_interleave"),
     *("split", "split_with_sizes", "unbind", "unflatten", "movedim"),
+    *("cat", "stack", "hstack", "vstack", "column_stack", "flip", "roll", "tile", "repeat"),
+    *("tril", "triu", "diag", "diagonal", "full_like", "new_zeros", "new_ones", "new_full", "fill"),
     *(
         f"nn.functional.{name}"
         for name in (
             *("linear", "conv1d", "conv2d", "conv3d", "layer_norm", "batch_norm", "dropout"),
             *("relu", "relu6", "leaky_relu", "hardtanh", "gelu", "silu", "hardswish", "softplus"),
-            *("rms_norm", "normalize"),
+            *("rms_norm", "normalize", "pad"),
         )
     ),
 }
@@ -55,7 +57,7 @@ NAMES.update(
     for operation in OPERATIONS.values()
     for spelling in operation.torch.split()
 )
-_OTHER_VARIANTS = ("decimals", "decomposed", "complex", "without_cudnn")
+_OTHER_VARIANTS = ("decimals", "decomposed", "complex", "without_cudnn", "re", "circular")
 OPERATORS = [
     op for op in op_db if op.name in NAMES and not op.variant_test_name.startswith(_OTHER_VARIANTS)
 ]

@@ -30,7 +30,7 @@ REFUSED = [
     (lambda z: DROPOUT(z), "F.dropout in training", ".eval()", None),
     (lambda z: torch.dropout(z, 0.5, True), "torch.dropout in training", "mask", None),
     (lambda z: F.batch_norm(z, z[0], z[1], training=True), "F.batch_norm in", ".eval()", None),
-    (lambda z: z + torch.ones(3), "an array of shape (3,) that was not passed", "Pass it", None),
+    (lambda z: z + torch.rand(3), "an array of shape (3,) that was not passed", "Pass it", None),
     (lambda z: torch.abs(z, out=-z), "torch.abs with `out=`", "result", torch.abs),
     (lambda z: z.add_(1), ".add_() writing into an array", "Return", lambda z: z + 1),
     (lambda z: F.relu(z, inplace=True), "F.relu writing into an array", "Return", F.relu),

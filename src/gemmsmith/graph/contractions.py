@@ -81,10 +81,8 @@ def _diagonal(x: Factor) -> Factor:
     for label in x.labels:
         axes = [axis for axis, other in enumerate(x.labels) if other == label][:2]
         if len(axes) == 2:
-            size, moved = x.size(label), views.moveaxis(x.node, axes, (-2, -1))
-            flat = views.reshape(moved, (*moved.shape[:-2], size * size))
             others = [other for axis, other in enumerate(x.labels) if axis not in axes]
-            x = Factor(views.index(flat, (..., slice(None, None, size + 1))), [*others, label])
+            x = Factor(views.diagonal(x.node, 0, *axes), [*others, label])
     return x
 
 

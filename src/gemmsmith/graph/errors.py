@@ -30,7 +30,7 @@ _LIBRARIES = ("gemmsmith", "numpy", "scipy", "torch", "dask")
 
 
 def refusal(operation: str, way_out: str = AFTERWARDS) -> FusionError:
-    return FusionError(f"cannot fuse {operation}\n{_quoted(_user_frame())}{way_out}")
+    return FusionError(f"cannot fuse {operation}\n{_quoted(user_frame())}{way_out}")
 
 
 def case_refusal(operation: str, case: str, way_out: str = AFTERWARDS) -> FusionError:
@@ -38,7 +38,7 @@ def case_refusal(operation: str, case: str, way_out: str = AFTERWARDS) -> Fusion
 
     The function that the user called then puts its own name in, with `respell`.
     """
-    if symbol := _running_operator(_user_frame()):
+    if symbol := _running_operator(user_frame()):
         return refusal(f"`{symbol}` {case}", way_out)
     error = refusal(f"{operation} {case}".strip(), way_out)
     error._operation = operation
@@ -76,7 +76,7 @@ def at_least(lowest: int, value: Any, name: str) -> int | None:
     return operator.index(value)
 
 
-def _user_frame() -> FrameType | None:
+def user_frame() -> FrameType | None:
     """The innermost frame that is neither ours nor an array library's."""
     frame = inspect.currentframe()
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:

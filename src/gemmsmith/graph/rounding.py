@@ -11,11 +11,14 @@ def is_rounded(x: Node) -> bool:
     """Whether a node's values are known to have no more bits than its dtype holds."""
     while x.op in VIEWS:
         x = x.args[0]
-    return x.op in ("input", "round", "dequantize")
+    if x.op == "assemble":
+        return all(map(is_rounded, x.args))
+    return x.op in ("input", "round", "dequantize", "routine")
 
 
 def rounded(x: Node) -> Node:
     """`x` rounded to its own dtype. All views of a value share one rounding."""
     if not dtypes.is_narrow(x.dtype) or is_rounded(x):
         return x
-    return with_args(x, [rounded(x.args[0])]) if x.op in VIEWS else astype(x, x.dtype)
+    is_moved = x.op in VIEWS or x.op == "assemble"
+    return with_args(x, map(rounded, x.args)) if is_moved else astype(x, x.dtype)

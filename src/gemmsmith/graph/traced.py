@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gemmsmith.graph import dtypes, elementwise, products, tracing, views
+from gemmsmith.graph import constants, dtypes, elementwise, joins, products, tracing, views
 from gemmsmith.graph.elementwise import Term
 from gemmsmith.graph.errors import (
     FusionError,
@@ -20,6 +21,7 @@ from gemmsmith.graph.errors import (
     respell,
     spelled,
 )
+from gemmsmith.graph.evaluate import evaluate
 from gemmsmith.graph.nodes import Node, Shape, constant
 from gemmsmith.graph.operations import ALIASES, UFUNCS, Operation
 
@@ -31,7 +33,7 @@ _METHODS = {
     for name in (
         *("clip", "copy", "dot", "ravel", "round", "squeeze", "swapaxes"),
         *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
-        "cumsum",
+        *("cumsum", "diagonal", "repeat", "trace"),
     )
 }
 
@@ -49,6 +51,7 @@ class Traced(NDArrayOperatorsMixin):
     """Stands in for an array while a function is traced, and records what is done to it."""
 
     _kind: type | None = None
+    _overwritten: Node | None = None
 
     def __init__(self, node: Node, memory: _Memory | None = None) -> None:
         self._findings = tracing.count_operation()
@@ -77,7 +80,7 @@ class Traced(NDArrayOperatorsMixin):
 
     @property
     def node(self) -> Node:
-        if self._findings.is_finished:
+        if self._findings.is_finished and not constants.is_known(self._node):
             raise kept_array()
         if self._writes_seen != self._memory.writes:
             raise refusal(
@@ -166,7 +169,7 @@ class Traced(NDArrayOperatorsMixin):
         return super().__pow__(exponent)
 
     def overwrite(self, value: Node) -> None:
-        _overwrite(self, value)
+        overwrite(self, value)
 
     def __getitem__(self, key: Any) -> Traced:
         return self.viewed(views.index, key)
@@ -210,17 +213,33 @@ class Traced(NDArrayOperatorsMixin):
             respell(error, f"{function.__module__.replace('numpy', 'np')}.{function.__name__}")
             raise
 
-    def __bool__(self) -> NoReturn:
+    def expect_assignment(self, key: Any, value: Any) -> None:
+        """`z[key] += y` updates a view and then assigns it, which brings `z` up to date again."""
+        is_next = self._writes_seen + 1 == self._memory.writes
+        if is_next and type(value) is Traced and value._memory is self._memory:
+            self._writes_seen += value._overwritten is views.index(self._node, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.expect_assignment(key, value)
+        if type(key) is Traced and key.dtype == dtypes.BOOL and not np.ndim(value):
+            if key.shape != self.shape[: key.ndim]:
+                raise IndexError(f"a mask of shape {key.shape} does not fit shape {self.shape}")
+            mask = views.expand_dims(key.node, range(key.ndim, self.ndim))
+            overwrite(self, elementwise.where(mask, _stored(value, self.dtype), self.node))
+        else:
+            overwrite(self, joins.with_part(self.node, key, _stored(value, self.dtype)))
+
+    def known_values(self) -> Any:
+        """A real array, if this one follows from constants alone. Otherwise None."""
+        return evaluate([self.node], [])[0] if constants.is_known(self.node) else None
+
+    def __bool__(self) -> bool:
+        if (values := self.known_values()) is not None:
+            return bool(values)
         raise refusal(
             "a branch on an array's values (`if`, `while`, `and`, `or`, `max` or `min`)",
             "The values are not known while tracing. Use np.where, np.maximum, `&` or `|`, "
             "or for tensors torch.where or `.clamp()`.",
-        )
-
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise refusal(
-            "an assignment to part of an array (`x[...] = y`)",
-            "Make a new array with `where`, from a mask that is computed or passed as an argument.",
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -229,13 +248,25 @@ class Traced(NDArrayOperatorsMixin):
             "Leave that conversion out, or call this code outside the fused function.",
         )
 
-    def __float__(self) -> NoReturn:
+    def _number(self) -> Any:
+        if (values := self.known_values()) is not None:
+            return values.item()
         raise refusal(
             "a conversion of an array to a Python number (`float`, `int` or a function of `math`)",
             "The values are not known while tracing. Keep it as an array, and use array functions.",
         )
 
-    __int__ = __index__ = __complex__ = __float__
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __index__(self) -> int:
+        return operator.index(self._number())
+
+    def __complex__(self) -> complex:
+        return complex(self._number())
 
 
 def _in_place(name: str) -> Callable[[Traced, Any], Any]:
@@ -269,12 +300,15 @@ def as_term(x: Any) -> Term:
     if is_number or isinstance(x, list | tuple) or (type(x) is np.ndarray and not x.ndim):
         value = np.asarray(x)
         return constant(value, dtypes.supported(value.dtype, f"the constant {x!r:.40}"))
+    if type(x) is np.ndarray:
+        tracing.claims().read(x, unpassed_array(x.shape))
+        return constants.recognised(x)
     if hasattr(x, "shape"):
         raise unpassed_array(x.shape)
     raise TypeError(f"cannot compute with an array and a {type(x).__name__}")
 
 
-def unpassed_array(shape: Shape) -> Exception:
+def unpassed_array(shape: Shape) -> FusionError:
     return refusal(
         f"an array of shape {tuple(shape)} that was not passed as an argument",
         "Pass it to the fused function, so that a change to it cannot go unseen.",
@@ -290,6 +324,14 @@ def kept_array() -> Exception:
 def as_node(x: Any) -> Node:
     term = as_term(x)
     return term if isinstance(term, Node) else constant(term, np.result_type(type(term)))
+
+
+def _stored(value: Any, dtype: dtypes.DType) -> Node:
+    """As an assignment converts it."""
+    term = as_term(value)
+    if isinstance(term, Node) and term.dtype == dtype:
+        return term
+    return elementwise.astype(term if isinstance(term, Node) else constant(term, dtype), dtype)
 
 
 def _spread(args: tuple[Any, ...]) -> Any:
@@ -312,7 +354,7 @@ def _call_with_options(
         way_out = "Use np.where." if option == "where" else "Leave it out; `.astype` converts."
         raise case_refusal("a ufunc", f"with `{option}=`", way_out)
     result = _call(ufunc, terms) if dtype is None else _call_for(dtype, ufunc, terms)
-    return Traced(result) if out[0] is None else _overwrite(out[0], result)
+    return Traced(result) if out[0] is None else overwrite(out[0], result)
 
 
 def _call(ufunc: Any, terms: list[Term]) -> Node:
@@ -350,8 +392,14 @@ def _stand_in(key: Any, args: Any, kwargs: Any) -> Any:
         raise case_refusal("a NumPy function", f"with these arguments ({reason})") from None
 
 
-def _overwrite(out: Any, result: Node) -> Traced:
+def overwrite(out: Any, result: Node) -> Traced:
     """What `z += y` and a ufunc's `out=` do."""
+    if type(out) is np.ndarray and out.ndim and out.flags.writeable:
+        array, out = out, Traced(constant(0, dtypes.supported(out.dtype, "the array written")))
+        out._node = views.broadcast_to(out.node, array.shape)
+        way_out = "Make it with `like=`, as in `np.zeros(shape, like=x)`, or with np.zeros_like."
+        case = "writing into an array that is also kept elsewhere"
+        tracing.claims().replace(array, out, case_refusal("an update", case, way_out))
     if not isinstance(out, Traced) or not out._memory.writable:
         raise case_refusal(
             "an update",
@@ -363,6 +411,7 @@ def _overwrite(out: Any, result: Node) -> Traced:
         raise case_refusal("an update", "writing into one part of a complex array", way_out)
     if not dtypes.can_store(result.dtype, out.dtype):
         raise TypeError(f"cannot store {result.dtype} values in place in a {out.dtype} array")
+    out._overwritten = out._node
     out._node = views.broadcast_to(elementwise.convert(result, out.dtype), out.shape)
     out._memory.writes += 1
     out._writes_seen = out._memory.writes

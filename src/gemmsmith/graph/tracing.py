@@ -14,6 +14,7 @@ from gemmsmith.graph.dtypes import INTEGERS
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.evaluate import evaluate
 from gemmsmith.graph.nodes import Node, in_order
+from gemmsmith.graph.ownership import Claims
 
 MOST_OPERATIONS = 20_000
 """Each argument, view and result of a NumPy function counts as one."""
@@ -35,6 +36,7 @@ class Findings:
     operations: int = 0
     is_finished: bool = False
     watch: Callable[[Node], None] | None = None
+    claims: Claims = field(default_factory=Claims)
 
     def hold_for(self, arrays: Sequence[Any]) -> bool:
         """Whether the trace serves these arrays too. Raises if their ends are not valid."""
@@ -64,9 +66,18 @@ def recording(arrays: Sequence[Any], kind: type = np.ndarray) -> Iterator[Findin
     token = _current.set((findings, arrays))
     try:
         yield findings
+        findings.claims.check()
     finally:
         _current.reset(token)
         findings.is_finished = True
+
+
+def is_recording() -> bool:
+    return _current.get(None) is not None
+
+
+def claims() -> Claims:
+    return found[0].claims if (found := _current.get(None)) else Claims()
 
 
 def count_operation() -> Findings:
@@ -128,14 +139,14 @@ def _cannot_be_read(x: Node) -> bool:
 
 def device_of(x: Node) -> str:
     """Where the real value would be. One that is made of constants alone is on the "cpu"."""
-    _, arrays = _current.get()
+    _, arrays = _current.get((None, ()))
     sources = (arrays[node.detail] for node in in_order([x]) if node.op == "input")
     return max((str(getattr(array, "device", "cpu")) for array in sources), default="cpu")
 
 
 def device_of_call() -> str:
     """Where the kernels would run, and their results would be."""
-    _, arrays = _current.get()
+    _, arrays = _current.get((None, ()))
     return max((str(getattr(array, "device", "cpu")) for array in arrays), default="cpu")
 
 

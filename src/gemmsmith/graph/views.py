@@ -14,6 +14,9 @@ from gemmsmith.graph.elementwise import broadcast
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, Shape, constant, is_symbolic, node
 
+Steps = tuple[tuple[int, int], ...]
+"""A start and a step for each axis."""
+
 
 def rearrange(x: Node, sources: Iterable[int | None], shape: Shape | None = None) -> Node:
     """Take each axis from `sources`, where None makes a new one. Axes of size 1 may be left out."""
@@ -93,26 +96,39 @@ def as_shape(shape: Any) -> Shape:
 
 def index(x: Node, key: Any) -> Node:
     """`x[key]`, for integers, slices, None and an ellipsis."""
-    parts: dict[int, range] = {}  # for the axes that are not taken whole
+    shape, steps, sources = selection(x.shape, key)
+    if shape != x.shape or any(step != (0, 1) for step in steps):
+        x = node("slice", [x], shape, x.dtype, steps)
+    return rearrange(x, sources)
+
+
+def selection(whole: Shape, key: Any) -> tuple[Shape, Steps, list[int | None]]:
+    """The shape and the steps of the slice that a key takes, and the sources of its axes."""
+    shape, steps = list(whole), [(0, 1)] * len(whole)
     sources: list[int | None] = []
-    axes = iter(range(x.ndim))
-    for item in _one_for_each_axis(key if isinstance(key, tuple) else (key,), x.ndim):
+    axes = iter(range(len(whole)))
+    for item in _one_for_each_axis(key if isinstance(key, tuple) else (key,), len(whole)):
         axis = None if item is None else next(axes)
         if axis is None or isinstance(item, slice):
             sources.append(axis)
         if axis is None or item == slice(None):
             continue
-        whole = range(x.shape[axis])
-        if not isinstance(item, slice) and not -len(whole) <= item < len(whole):
-            raise IndexError(f"index {item} is out of bounds for axis {axis} of shape {x.shape}")
-        if (part := whole[item] if isinstance(item, slice) else whole[item:][:1]) != whole:
-            parts[axis] = part
-    if parts:
-        shape, steps = list(x.shape), [(0, 1)] * x.ndim
-        for axis, part in parts.items():
+        line = range(whole[axis])
+        if not isinstance(item, slice) and not -len(line) <= item < len(line):
+            raise IndexError(f"index {item} is out of bounds for axis {axis} of shape {whole}")
+        if (part := line[item] if isinstance(item, slice) else line[item:][:1]) != line:
             shape[axis], steps[axis] = len(part), (part.start if part else 0, part.step)
-        x = node("slice", [x], tuple(shape), x.dtype, tuple(steps))
-    return rearrange(x, sources)
+    return tuple(shape), tuple(steps), sources
+
+
+def diagonal(x: Node, offset: int, first: int, second: int) -> Node:
+    """It becomes the last axis."""
+    moved = moveaxis(x, (first, second), (-2, -1))
+    *batch, rows, columns = moved.shape
+    top, left = max(-offset, 0), max(offset, 0)
+    start, count = top * columns + left, max(min(rows - top, columns - left), 0)
+    line = slice(start, start + count * (columns + 1), columns + 1)
+    return index(reshape(moved, (*batch, rows * columns)), (..., line))
 
 
 def part(x: Node, axis: int, which: int | slice) -> Node:

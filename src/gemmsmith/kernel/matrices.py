@@ -147,7 +147,9 @@ class Matrix:
             replace(self, origin=self.origin + size).store(0, column, imag, count)
             return
         pairs = ir.shuffle(real, imag, [i + half for i in range(lanes) for half in (0, lanes)])
-        self.address(0, column).store(pairs, None if count is None else 2 * count)
+        self.address(0, column).store(
+            self.format.encode(pairs), None if count is None else 2 * count
+        )
 
 
 @dataclass(frozen=True)

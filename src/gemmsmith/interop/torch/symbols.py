@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from gemmsmith.graph import purity
+from gemmsmith.graph.constants import is_known
 from gemmsmith.graph.errors import (
     FusionError,
     attribute_refusal,
@@ -22,12 +25,14 @@ from gemmsmith.graph.errors import (
 from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.operations import UFUNCS
 from gemmsmith.graph.traced import Traced
-from gemmsmith.graph.tracing import device_of, device_of_call
+from gemmsmith.graph.tracing import device_of, device_of_call, is_recording
+from gemmsmith.interop.torch import constants
 from gemmsmith.interop.torch.autocast import cast_for
 from gemmsmith.interop.torch.dtypes import torch_dtype
 from gemmsmith.interop.torch.functions import FUNCTIONS, IN_PLACE, layers, views
 from gemmsmith.interop.torch.functions.elementwise import DIVISIONS
-from gemmsmith.interop.torch.promotion import applied, converted
+from gemmsmith.interop.torch.functions.factories import FACTORIES
+from gemmsmith.interop.torch.promotion import applied, converted, fitted, is_number
 from gemmsmith.operands.foreign import map_tree
 from gemmsmith.operands.packed import Packed
 
@@ -42,7 +47,8 @@ STAND_INS: ContextVar[dict[int, Any] | None] = ContextVar("stand-ins", default=N
 
 _NOWHERE = torch.device("meta")
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_TAKE_SIZES = (views.reshape, views.expand)
+_TAKE_SIZES = {views.reshape, views.expand, FUNCTIONS[Tensor.new_zeros], FUNCTIONS[Tensor.new_ones]}
+_TAKE_SIZES |= {FACTORIES[x] for x in (torch.zeros, torch.ones, torch.eye)}
 
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes NumPy's spellings too
 
@@ -126,6 +132,8 @@ class Symbol(Tensor):
             return partial(spelled, f".{name}()", _apply, FUNCTIONS[method], self)
         if method in IN_PLACE:
             return partial(spelled, f".{name}()", _update, IN_PLACE[method], self)
+        if name in ("item", "tolist") and is_known(self._traced.node):
+            return partial(constants.computed, method, (self._traced,), {})
         if name in ("real", "imag"):
             return _apply(getattr(views, name), self)
         if name in ("T", "mT", "ndim", "H", "mH", "itemsize"):
@@ -138,6 +146,8 @@ class Symbol(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if device := _eager_device((args, kwargs)):
+            return constants.computed(function, *unwrapped((args, kwargs or {})), device)
         try:
             return _call(function, args, dict(kwargs or {}))
         except FusionError as error:
@@ -157,6 +167,14 @@ class Symbol(Tensor):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(function(*unwrapped(args), **unwrapped(kwargs)))
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        def assigned(x: Any, key: Any, value: Any) -> Any:
+            (changed := x.copy())[key] = fitted(value, x.dtype) if is_number(value) else value
+            return changed
+
+        self._traced.expect_assignment(key, getattr(value, "_traced", value))
+        _update(assigned, self, key, value)
+
     def __iter__(self) -> Iterator[Any]:
         return map(wrapped, self._as_operand())
 
@@ -164,6 +182,45 @@ class Symbol(Tensor):
         return f"<traced {self.dtype} tensor of shape {self._traced.shape}>"
 
     __format__ = object.__format__
+
+
+class Factories(TorchFunctionMode):
+    """In this thread, makes symbols of new tensors, such as those of `torch.arange`."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        options = dict(kwargs or {})
+        if function in constants.BY_VALUE:
+            return _by_value(function, args, options)
+        is_sample = str(options.get("device")) == "meta" or (
+            function is torch.empty and args == (0,)
+        )
+        if function not in FACTORIES or is_sample:
+            return function(*args, **options)
+        return spelled(_described(function), _apply, FACTORIES[function], *args, **options)
+
+
+def _by_value(function: Any, args: Any, options: dict[str, Any]) -> Any:
+    if function is torch.as_tensor and args and type(given := with_stand_ins(args[0])) is Symbol:
+        return given.to(options.get("dtype") or next(iter(args[1:]), given.dtype))
+    has_arrays = any(hasattr(x, "shape") and x.shape for x in tree_leaves((args, options)))
+    if has_arrays or options.get("requires_grad") or _symbols_in((args, options)):
+        return function(*args, **options)
+    args, options = map_tree((args, options | {"device": "cpu"}), fixed)
+    return wrapped(constants.as_traced(constants.computed(function, args, options)))
+
+
+def _symbols_in(tree: Any) -> list[Symbol]:
+    return [x for x in tree_leaves(tree) if type(x) is Symbol]
+
+
+def _eager_device(tree: Any) -> torch.device | None:
+    """A function may keep a mask that it made. That serves eager code too, on its device."""
+    if is_recording() or not all(is_known(x._traced._node) for x in _symbols_in(tree)):
+        return None
+    real = (x for x in tree_leaves(tree) if isinstance(x, Tensor) and type(x) is not Symbol)
+    return max((x.device for x in real), key=str, default=torch.device("cpu"))
 
 
 def argument(traced: Traced, kind: type | None = None) -> Symbol:
@@ -252,7 +309,8 @@ def _compute(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if function in DIVISIONS:
         options["is_checked"] = device_of_call() == "cpu"
     try:
-        return wrapped(function(*args, **options))
+        with torch._C.DisableTorchFunction():  # the tensors that it makes are real
+            return wrapped(function(*args, **options))
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
@@ -279,6 +337,8 @@ def _forwarded(name: str) -> Callable[..., Any]:
 def _operator(method: Any, how: str) -> Callable[..., Any]:
     def operate(self: Symbol, *other: Any) -> Any:
         operands = (*other, self) if how == "r" else (self, *other)
+        if how != "i" and (device := _eager_device(operands)):
+            return constants.computed(method, unwrapped(operands), {}, device)
         return (_update if how == "i" else _apply)(FUNCTIONS[method], *operands)
 
     return operate
@@ -293,7 +353,7 @@ def _divided_into(self: Symbol, other: Any) -> Any:
 for _name in dir(Tensor):
     if not _name.startswith("_") and _name not in vars(Symbol):
         setattr(Symbol, _name, property(partial(Symbol._attribute, name=_name)))
-for _name in ("getitem", "setitem", "len", "bool", "float", "int", "index", "array"):
+for _name in ("getitem", "len", "bool", "float", "int", "index", "array"):
     setattr(Symbol, f"__{_name}__", _forwarded(f"__{_name}__"))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
     setattr(Symbol, f"__{_name}__", _operator(getattr(Tensor, _name), ""))
@@ -319,5 +379,6 @@ for _name, _method, _hows in (
 Symbol.__rtruediv__ = _divided_into  # type: ignore[assignment]
 
 purity.trust([*FUNCTIONS, *IN_PLACE, torch.detach, torch.is_tensor, torch.finfo, torch.iinfo])
+purity.trust([*FACTORIES, *constants.BY_VALUE])
 purity.trust([torch.no_grad, torch.autocast], classes=[Tensor, torch.nn.Parameter])
 purity.trust(immutable=[torch.dtype, torch.device, torch.Size])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from gemmsmith.api.fused import Fused, named
 from gemmsmith.graph import purity
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.autocast import modes
-from gemmsmith.interop.torch.symbols import argument, unwrapped
+from gemmsmith.interop.torch.symbols import Factories, argument, unwrapped
 
 
 class Conjugated(NamedTuple):
@@ -69,4 +70,5 @@ def _on_symbols(fused: Fused, /, *args: Any, **kwargs: Any) -> Any:
         return argument(value) if fused._subject is not None and type(value) is Traced else value
 
     args, kwargs = resolved((args, kwargs))
-    return unwrapped(fused._run(*args, **kwargs))
+    with nullcontext() if fused._subject is None else Factories():
+        return unwrapped(fused._run(*args, **kwargs))

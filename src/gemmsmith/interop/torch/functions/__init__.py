@@ -1,6 +1,14 @@
 """What PyTorch's functions and tensor methods mean, on traced arrays."""
 
-from gemmsmith.interop.torch.functions import elementwise, layers, products, reductions, views
+from gemmsmith.interop.torch.functions import (
+    elementwise,
+    factories,
+    joins,
+    layers,
+    products,
+    reductions,
+    views,
+)
 from gemmsmith.interop.torch.functions.table import ATEN, FUNCTIONS, IN_PLACE
 
 __all__ = [
@@ -8,6 +16,8 @@ __all__ = [
     "FUNCTIONS",
     "IN_PLACE",
     "elementwise",
+    "factories",
+    "joins",
     "layers",
     "products",
     "reductions",

@@ -30,7 +30,7 @@ def axes_of(x: Any, dims: Any) -> tuple[int, ...]:
     return axes if x.ndim else ()
 
 
-def _listed(spread: Sequence[Any], named: Any) -> list[int]:
+def listed(spread: Sequence[Any], named: Any) -> list[int]:
     """Sizes and axes come one by one, as a sequence, or by keyword."""
     given = spread[0] if len(spread) == 1 and isinstance(spread[0], Sequence) else spread
     return [*views.as_shape(tuple(given if named is None else named))]
@@ -40,7 +40,7 @@ def _listed(spread: Sequence[Any], named: Any) -> list[int]:
 def reshape(input: Any, *sizes: Any, shape: Any = None, size: Any = None) -> Any:
     if any(isinstance(each, torch.dtype) for each in sizes):
         raise refusal(".view() of a tensor's bits as another dtype")
-    return input.reshape(_listed(sizes, size if shape is None else shape))
+    return input.reshape(listed(sizes, size if shape is None else shape))
 
 
 @stands_for(torch.flatten, Tensor.flatten)
@@ -54,7 +54,7 @@ def flatten(input: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
 @stands_for(torch.squeeze, Tensor.squeeze)
 def squeeze(input: Any, *dims: Any, dim: Any = None) -> Any:
     named = [dim] if isinstance(dim, int) else dim
-    axes = axes_of(input, _listed(dims, named)) if dims or dim is not None else range(input.ndim)
+    axes = axes_of(input, listed(dims, named)) if dims or dim is not None else range(input.ndim)
     return input.squeeze(tuple(axis for axis in axes if input.shape[axis] == 1))
 
 
@@ -83,12 +83,12 @@ def _swapaxes(input: Any, axis0: int, axis1: int) -> Any:
 
 @stands_for(torch.permute, Tensor.permute)
 def permute(input: Any, *order: Any, dims: Any = None) -> Any:
-    return input.transpose(_listed(order, dims))
+    return input.transpose(listed(order, dims))
 
 
 @stands_for(Tensor.expand)
 def expand(input: Any, *sizes: Any, size: Any = None) -> Any:
-    wanted = _listed(sizes, size)
+    wanted = listed(sizes, size)
     own = (-1,) * (len(wanted) - input.ndim) + input.shape
     shape = [old if new == -1 else new for old, new in zip(own, wanted, strict=False)]
     if len(wanted) < input.ndim or min(shape, default=0) < 0:
@@ -109,7 +109,7 @@ def chunk(input: Any, chunks: int, dim: int = 0) -> Any:
 @stands_for(torch.split, Tensor.split, torch.split_with_sizes, Tensor.split_with_sizes)
 def _split(input: Any, split_size: Any, dim: int = 0) -> Any:
     axis = normalize_axis_index(dim, input.ndim)
-    length, sizes = input.shape[axis], _listed([split_size], None)
+    length, sizes = input.shape[axis], listed([split_size], None)
     if not isinstance(split_size, Sequence) and split_size > 0:
         sizes = [min(split_size, length - start) for start in range(0, length or 1, split_size)]
     if sum(sizes) != length or min(sizes, default=0) < 0:
@@ -126,7 +126,7 @@ def _unbind(input: Any, dim: int = 0) -> Any:
 
 @stands_for(torch.unflatten, Tensor.unflatten)
 def _unflatten(input: Any, dim: int, sizes: Any) -> Any:
-    axis, sizes = normalize_axis_index(dim, input.ndim), _listed([sizes], None)
+    axis, sizes = normalize_axis_index(dim, input.ndim), listed([sizes], None)
     if sizes.count(-1) == 1 and (known := -math.prod(sizes)):
         sizes[sizes.index(-1)] = input.shape[axis] // known
     if math.prod(sizes) != input.shape[axis]:
@@ -212,16 +212,6 @@ CASTS = {
 }
 for _method, _dtype in CASTS.items():
     stands_for(_method)(partial(lambda dtype, input: cast(input, dtype), _dtype))
-
-
-@stands_for(torch.zeros_like)
-def _zeros_like(input: Any, *, dtype: Any = None) -> Any:
-    return np.zeros_like(input, dtype)
-
-
-@stands_for(torch.ones_like)
-def _ones_like(input: Any, *, dtype: Any = None) -> Any:
-    return np.ones_like(input, dtype)
 
 
 @stands_for(Tensor.size)

@@ -26,6 +26,7 @@ from gemmsmith.schedule.fusion.lowering import Partial, lower
 from gemmsmith.schedule.fusion.outputs import outputs_of
 from gemmsmith.schedule.fusion.policy import FusionPolicy
 from gemmsmith.schedule.packed_inputs import PackedInputs, require_plain
+from gemmsmith.schedule.routines import beneath_views, direct_targets
 from gemmsmith.schedule.steps import IndexCheck, Temporary, Work
 
 
@@ -47,7 +48,7 @@ def _with_repeats_marked(work: Sequence[Work], products: Mapping[int, list[Node]
     counts = Counter(node for own in products.values() for node in own)
     return [
         replace(kernel, is_repeated=True)
-        if isinstance(kernel, Problem) and any(counts[node] > 1 for node in products[i])
+        if isinstance(kernel, Problem) and any(counts[node] > 1 for node in products.get(i, ()))
         else kernel
         for i, kernel in enumerate(work)
     ]
@@ -88,7 +89,10 @@ class _Builder:
         self._chunk_goals = []
         while pending := [node for node in self._targets if node not in self._stored]:
             goal, (value,) = pending[0], pending[0].args
-            if self._is_standalone_scan(value):
+            source, _ = beneath_views(value, self._targets[goal])
+            if source.op == "routine" and source not in self._stored:
+                self._add_routine(source)
+            elif self._is_standalone_scan(value):
                 self._stored[goal] = self._add_scan(value, self._targets[goal])
             elif merged := self._add_kernel(goal):
                 self._substitute(merged)
@@ -130,6 +134,8 @@ class _Builder:
                 self._stored[node] = self._view(node)
             elif self._is_standalone_scan(node):
                 self._stored[node] = self._add_scan(node, self._temporary_for(node))
+            elif node.op == "routine":
+                self._add_routine(node)
             elif node.op == "assemble":
                 whole = self._temporary_for(node)
                 for goal in self._add_target(node, whole):
@@ -161,6 +167,19 @@ class _Builder:
         source, *ends = (require_plain(self._place(arg)) for arg in node.args)
         self.work.append(ScanProblem.of(node, source, target, ends[0] if ends else None))
         return target
+
+    def _add_routine(self, result: Node) -> None:
+        routine, _ = result.detail
+        sources = [require_plain(self._place(arg)) for arg in result.args]
+        results = routine.on(result.args)
+        direct = direct_targets(results, self._targets)
+        places = [direct[x][1] if x in direct else self._temporary_for(x) for x in results]
+        unused = self._first_temporary + len(self.temporaries)
+        work, temporaries = routine.kernels(sources, places, unused)
+        self.work += work
+        self.temporaries += temporaries
+        self._stored.update(zip(results, places, strict=True))
+        self._stored |= {goal: self._targets[goal] for goal, _ in direct.values()}
 
     def _add_kernel(self, goal: Node) -> dict[Node, Node]:
         """Add the next kernel on the way to `goal`.

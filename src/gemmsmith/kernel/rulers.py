@@ -10,13 +10,15 @@ from gemmsmith.ir import Int, Type, Value
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.matrices import Matrix, is_fixed, times
 
+_MOST_VIEWS = 16
 
-def ruler_of(node: Node) -> Layout | None:
+
+def ruler_of(node: Node, views: int = _MOST_VIEWS) -> Layout | None:
     """For a "position" or a view of one: the layout whose offsets, in elements, are its values."""
     if node.op == "position":
         strides = (node.dtype.itemsize * (axis == node.detail) for axis in range(node.ndim))
         return Layout(0, node.dtype, node.shape, tuple(strides))
-    source = ruler_of(node.args[0]) if node.op in VIEWS else None
+    source = ruler_of(node.args[0], views - 1) if views and node.op in VIEWS else None
     return source and source.viewed(node)
 
 

@@ -66,7 +66,9 @@ def _our_fp8_experts(x: Any, w: Any, down: Any, across: Any, ends: Any) -> Any:
     return gs.grouped_matmul(a, b, ends=ends, out_dtype=BF16)
 
 
-def _scaled(m: int, n: int, k: int, dtype: torch.dtype, block: int = 0) -> list[torch.Tensor]:
+def scaled_factors(
+    m: int, n: int, k: int, dtype: torch.dtype, block: int = 0
+) -> list[torch.Tensor]:
     """Block scales lie as cuBLASLt wants them."""
     a, b = ((24 * normal(rows, k)).clamp(-127, 127).to(dtype) for rows in (m, n))
     if block:
@@ -74,7 +76,7 @@ def _scaled(m: int, n: int, k: int, dtype: torch.dtype, block: int = 0) -> list[
     return [a, b.T, _scales(m, 1), _scales(1, n)]
 
 
-def _dequantised_product(a: Any, b: Any, down: Any, across: Any) -> Any:
+def dequantised_product(a: Any, b: Any, down: Any, across: Any) -> Any:
     def spread(scales: Any, like: Any) -> Any:
         for axis in (0, 1):
             scales = scales.repeat_interleave(like.shape[axis] // scales.shape[axis], axis)
@@ -95,15 +97,15 @@ def _scaled_row(name: str, target: float, function: Function, *shape: Any, **pee
             left, gs.Quantized(b, across, format=format, block=blocks[1]), out_dtype=BF16
         )
 
-    operands = partial(_scaled, *shape)
-    return Row(name, target, function, operands, peers, ours=ours, answer=_dequantised_product)
+    operands = partial(scaled_factors, *shape)
+    return Row(name, target, function, operands, peers, ours=ours, answer=dequantised_product)
 
 
-def _fp8_product(a: Any, b: Any, down: Any, across: Any) -> Any:
+def fp8_product(a: Any, b: Any, down: Any, across: Any) -> Any:
     return torch._scaled_mm(a, b, down, across, out_dtype=BF16)
 
 
-def _int8_product(a: Any, b: Any, down: Any, across: Any) -> Any:
+def int8_product(a: Any, b: Any, down: Any, across: Any) -> Any:
     return (torch._int_mm(a, b) * down * across).to(BF16)
 
 
@@ -132,7 +134,7 @@ def _int4_row(name: str, target: float, rows: int) -> Row:
 
 
 @contextmanager
-def _tf32() -> Iterator[None]:
+def in_tf32() -> Iterator[None]:
     torch.set_float32_matmul_precision("high")
     try:
         yield
@@ -178,18 +180,18 @@ GROUPS = {
         Row("list", 1.0, _each_pair, _list, prepared=_our_list, is_graphed=True),
     ],
     "narrow": [
-        _scaled_row("fp8-rowwise", 1.0, _fp8_product, 4096, 8192, 8192, FP8),
-        _scaled_row("fp8-blocks", 1.0, _fp8_product, 4096, 7168, 8192, FP8, 128),
+        _scaled_row("fp8-rowwise", 1.0, fp8_product, 4096, 8192, 8192, FP8),
+        _scaled_row("fp8-blocks", 1.0, fp8_product, 4096, 7168, 8192, FP8, 128),
         _scaled_row(
-            *("int8-scaled", 1.2, _int8_product, 4096, 8192, 4096, torch.int8),
-            **compiled(_int8_product),
+            *("int8-scaled", 1.2, int8_product, 4096, 8192, 4096, torch.int8),
+            **compiled(int8_product),
         ),
         _int4_row("int4-1-row", 1.1, 1),
         _int4_row("int4-32-rows", 2.2, 32),
     ],
     "wide": [
         Row(
-            *("tf32", 1.0, _tf32()(torch.matmul), _SQUARE),
+            *("tf32", 1.0, in_tf32()(torch.matmul), _SQUARE),
             ours=lambda a, b: gs.matmul(a, b, algorithm="tf32"),
             answer=torch.matmul,
         ),

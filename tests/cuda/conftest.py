@@ -7,6 +7,7 @@ import pytest
 from numpy.lib.array_utils import byte_bounds
 
 import gemmsmith as gs
+from gemmsmith.cuda.codegen import kernels
 from gemmsmith.cuda.plan.hopper import Choice, Planner
 from gemmsmith.cuda.runtime import bindings, driver
 from gemmsmith.cuda.targets import TARGETS
@@ -93,6 +94,25 @@ def uses(handle):
         assert re.search(rf"wgmma\S*{opcode}", str(plan)) and len(plan.launches) == kernels, plan
 
     return check
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Replaces one occurrence of a pattern in each kernel's PTX, or all of them."""
+    original = kernels.ptx
+
+    def replace(pattern, new, which=0):
+        def spoilt(template):
+            ptx = original(template)
+            found = list(re.finditer(pattern, ptx))
+            assert found
+            for match in reversed(found if which is None else [found[which]]):
+                ptx = ptx[: match.start()] + match.expand(new) + ptx[match.end() :]
+            return ptx
+
+        monkeypatch.setattr(kernels, "ptx", spoilt)
+
+    return replace
 
 
 @pytest.fixture

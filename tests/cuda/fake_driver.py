@@ -222,8 +222,14 @@ class FakeDriver:
     @documented()
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         sizes = config.gridDimX, config.blockDimX, config.sharedMemBytes, cluster_size(config)
+        preferred = cluster_size(config, "PREFERRED_CLUSTER_DIMENSION", "preferredClusterDim", 0)
         self.launched.append((function[1], int(config.hStream)))
-        self._launch(function, Launch(*sizes), int(config.hStream), parameters)
+        self._launch(
+            function,
+            Launch(*sizes, preferred_cluster_size=preferred),
+            int(config.hStream),
+            parameters,
+        )
 
     def _launch(self, function, launch, stream, parameters):
         ordinal, ptx = function
@@ -237,9 +243,9 @@ class FakeDriver:
         self.simulator.run(ptx, launch, values)
 
 
-def cluster_size(config):
-    shapes = [x.value.clusterDim for x in config.attrs if x.id.name.endswith("CLUSTER_DIMENSION")]
-    return shapes[0].x if shapes else 1
+def cluster_size(config, name="ATTRIBUTE_CLUSTER_DIMENSION", field="clusterDim", default=1):
+    shapes = [getattr(x.value, field) for x in config.attrs if x.id.name.endswith(name)]
+    return shapes[0].x if shapes else default
 
 
 class Foreign:

@@ -25,8 +25,9 @@ def ptxas():
 
 
 def assert_assembles(ptx, target, folder):
+    """`target` is a name, or an architecture."""
     (source := folder / "kernel.ptx").write_text(ptx)
-    name = TARGETS[target].architecture.machine.cpu
+    name = (TARGETS[target].architecture if target in TARGETS else target).machine.cpu
     command = [ptxas(), "--verbose", "--gpu-name", name, source, "--output-file", folder / "cubin"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

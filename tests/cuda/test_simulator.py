@@ -1,12 +1,9 @@
 """The simulator finds the faults that it promises to, in kernels that have been given them."""
 
-import re
-
 import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cuda.codegen import kernels
 from gemmsmith.cuda.codegen.ampere.stages import StageLayout
 from gemmsmith.cuda.codegen.hopper.config import Tiling
 from gemmsmith.cuda.plan.hopper import Choice, Planner
@@ -18,25 +15,6 @@ from tests.support import whole_numbers
 pytestmark = pytest.mark.parametrize("handle", ["cuda-sim"], indirect=True)
 
 A = whole_numbers(40, 160, dtype=np.float16)
-
-
-@pytest.fixture
-def spoil(monkeypatch):
-    """Replaces one occurrence of a pattern in each kernel's PTX, or all of them."""
-    original = kernels.ptx
-
-    def replace(pattern, new, which=0):
-        def spoilt(template):
-            ptx = original(template)
-            found = list(re.finditer(pattern, ptx))
-            assert found
-            for match in reversed(found if which is None else [found[which]]):
-                ptx = ptx[: match.start()] + match.expand(new) + ptx[match.end() :]
-            return ptx
-
-        monkeypatch.setattr(kernels, "ptx", spoilt)
-
-    return replace
 
 
 @pytest.mark.parametrize(

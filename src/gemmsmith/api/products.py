@@ -48,6 +48,7 @@ def matmul(a: Any, b: Any, **options: Unpack[ProductOptions]) -> Any:
     | `split_k`      | into how many slices to cut K; by default, as the shape suggests    |
     | `split_k_mode` | "parallel" (the default), or "serial" to add them up in one buffer  |
     | `algorithm`    | "3m" if complex; "bf16x3", "bf16x9", "tf32" or "tf32x3" if float32  |
+    |                | "tcgen05" or "tcgen05-tf32" for the tensor cores of a Blackwell GPU |
     """
     if is_tracing():
         return dynamo.in_graph(matmul, (a, b), options)

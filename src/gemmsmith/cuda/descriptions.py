@@ -8,9 +8,9 @@ from gemmsmith.backend.descriptions import epilogue_of, headline
 from gemmsmith.backend.plans import Launch, Printer
 from gemmsmith.cuda.codegen import kernels
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig
-from gemmsmith.cuda.codegen.hopper import wgmma
 from gemmsmith.cuda.codegen.hopper.config import HopperConfig
 from gemmsmith.cuda.codegen.scans.config import ScanConfig
+from gemmsmith.cuda.plan.hopper import family
 from gemmsmith.cuda.plan.kernels import KernelPlan
 from gemmsmith.jit import cache, compiler
 
@@ -50,9 +50,9 @@ def _of_hopper(config: HopperConfig, kernel: KernelPlan) -> _Details:
     tiling = config.tiling
     remarks = ", operands swapped" * config.is_transposed + " (tuned)" * kernel.is_tuned
     yield "tile", f"{tiling.rows} x {tiling.columns}, {tiling.schedule}{remarks}"
-    for atom in dict.fromkeys(map(wgmma.name, config.passes)):
+    for atom in dict.fromkeys(family(config, product) for product in config.passes):
         yield "atom", f"{atom}, over {config.shared.stages} stages filled by TMA"
-    fallback = "1 x 1" if kernel.fallback else "none"
+    fallback = f"{tiling.blocks} x 1" if kernel.fallback or config.may_split_cluster else "none"
     yield "cluster", "{} x {} preferred; fallback {}".format(*tiling.cluster, fallback)
     if run := config.order.run_columns:
         yield "runs", f"of {run} columns{', with staggered consumers' * config.is_staggered}"

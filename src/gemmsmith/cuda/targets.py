@@ -10,10 +10,14 @@ LARGEST_CLUSTER = 8
 
 
 class Architecture(NamedTuple):
-    """`ptx` is the version of the language, times ten, which the driver has to know."""
+    """`ptx` is the version of the language, times ten, which the driver has to know.
+
+    Only calls that ask for it get one that `has_tcgen05`.
+    """
 
     capability: int
     ptx: int
+    has_tcgen05: bool = False
 
     @property
     def name(self) -> str:
@@ -28,6 +32,10 @@ class Architecture(NamedTuple):
         return self.capability == 90
 
     @property
+    def has_tma_kernel(self) -> bool:
+        return self.has_wgmma or self.has_tcgen05
+
+    @property
     def has_run_on_hardware(self) -> bool:
         """The others try each family of kernels on a small input, at its first use."""
         return self.capability == 90
@@ -40,7 +48,7 @@ class Architecture(NamedTuple):
     @property
     def machine(self) -> Machine:
         traits = ("half", "bfloat16", "aligned elements")
-        name = self.name + "a" * self.has_wgmma
+        name = self.name + "a" * self.has_tma_kernel
         return Machine("nvptx64-nvidia-cuda", name, f"+ptx{self.ptx}", traits)
 
 
@@ -48,7 +56,7 @@ class Target(NamedTuple):
     """A device, as planners see it.
 
     `clusters` tells how many clusters of 1, 2 and more blocks it can run at once, if each block
-    fills a multiprocessor. Only kernels that use `wgmma` need that.
+    fills a multiprocessor. Only a device that has `wgmma` or `tcgen05` is asked.
     """
 
     architecture: Architecture
@@ -63,6 +71,8 @@ class Target(NamedTuple):
 
 
 _H100 = (132, 66, 39, 30, 22, 17, 15, 15)
+_B200 = tuple(148 // size for size in range(1, LARGEST_CLUSTER + 1))
+"""An upper bound, for plans that are made without a device."""
 
 TARGETS = {
     target.name: target
@@ -70,7 +80,7 @@ TARGETS = {
         Target(Architecture(80, 70)),
         Target(Architecture(89, 84)),
         Target(Architecture(90, 84), _H100),
-        Target(Architecture(100, 86)),
+        Target(Architecture(100, 86), _B200),
         Target(Architecture(120, 87)),
     )
 }

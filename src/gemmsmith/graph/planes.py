@@ -80,7 +80,8 @@ def _cast(old: Node, x: Node | Planes) -> Node | Planes:
 
 
 def _product(old: Node, a: Node | Planes, b: Node | Planes, ends: list[Node]) -> Planes:
-    part, how = dtypes.real_part(old.dtype), old.detail._replace(algorithm=None)
+    part, is_3m = dtypes.real_part(old.dtype), old.detail.algorithm == "3m"
+    how = old.detail._replace(algorithm=None) if is_3m else old.detail
 
     def times(x: Node, y: Node) -> Any:
         (x, x_negated), (y, y_negated) = _bare(x), _bare(y)
@@ -94,7 +95,7 @@ def _product(old: Node, a: Node | Planes, b: Node | Planes, ends: list[Node]) ->
     if isinstance(b, Node):
         return Planes(*(times(plane, b).node for plane in a))
     reals, imaginaries = times(a.real, b.real), times(a.imag, b.imag)
-    if old.detail.algorithm == "3m":
+    if is_3m:
         sums = (apply(np.add, convert(x.real, part), convert(x.imag, part)) for x in (a, b))
         mixed = times(*sums) - reals - imaginaries
     else:

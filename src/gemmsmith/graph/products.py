@@ -15,7 +15,7 @@ from gemmsmith.graph.errors import at_least
 from gemmsmith.graph.nodes import Node, Shape, node
 from gemmsmith.graph.rounding import rounded
 
-ALGORITHMS = ("3m", "bf16x3", "bf16x9", "tf32", "tf32x3")
+ALGORITHMS = ("3m", "bf16x3", "bf16x9", "tf32", "tf32x3", "tcgen05", "tcgen05-tf32")
 
 
 class Product(NamedTuple):
@@ -92,10 +92,14 @@ def summed_in(dtype: DType) -> DType:
     return dtypes.INT32 if dtype.itemsize == 1 and not dtypes.is_float(dtype) else dtype
 
 
+def asks_for_tcgen05(x: Node) -> bool:
+    return x.op in ("matmul", "conv") and (x.detail.algorithm or "").startswith("tcgen05")
+
+
 def check_algorithm(algorithm: str | None, dtype: DType) -> None:
     if algorithm == "3m" and dtype.kind != "c":
         raise ValueError(f"algorithm '3m' is for complex products, and this one is {dtype}")
-    if algorithm not in (None, "3m") and dtype != dtypes.FLOAT32:
+    if algorithm not in (None, "3m", "tcgen05") and dtype != dtypes.FLOAT32:
         raise ValueError(
             f"algorithm {algorithm!r} is for float32 products, and this one is {dtype}"
         )

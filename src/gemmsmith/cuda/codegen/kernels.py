@@ -62,7 +62,9 @@ def ptx(template: Template) -> str:
 def generate(template: Template) -> ir.Module:
     # A process that finds its kernels on disk never waits for these imports.
     from gemmsmith.cuda.codegen.ampere import main_loop as ampere
+    from gemmsmith.cuda.codegen.blackwell.cores import Tcgen05Cores
     from gemmsmith.cuda.codegen.hopper import main_loop as hopper
+    from gemmsmith.cuda.codegen.hopper.cores import WgmmaCores
     from gemmsmith.cuda.codegen.scans.main_loop import scan_loop
 
     module = ir.Module(template.config.architecture.machine)
@@ -76,7 +78,8 @@ def generate(template: Template) -> ir.Module:
             cell, maps, words = _from_table(words[0], words[1], template, cell)
         config = parameters.bind(template.config, lambda slot: words[template.buffers + slot.index])
         if isinstance(config, HopperConfig):
-            hopper.main_loop(config, maps, words, cell if template.is_listed else None)
+            cores = Tcgen05Cores if config.architecture.has_tcgen05 else WgmmaCores
+            hopper.main_loop(cores, config, maps, words, cell if template.is_listed else None)
         elif isinstance(config, AmpereConfig):
             ampere.main_loop(config, words, cell)
         else:

@@ -1,11 +1,13 @@
-"""Finds the `wgmma` for a product: in a graph for the policy, and in a problem for the planner."""
+"""Finds the atom for a product: in a graph for the policy, and in a problem for the planner."""
 
 from __future__ import annotations
 
 import math
 from typing import Any, NamedTuple
 
-from gemmsmith.cuda.codegen.hopper.atoms import TF32, Atom, Operand, atom_for
+from gemmsmith.cuda.codegen.blackwell import atoms as blackwell
+from gemmsmith.cuda.codegen.hopper import atoms as hopper
+from gemmsmith.cuda.codegen.hopper.atoms import TF32, Atom, Operand
 from gemmsmith.cuda.plan.images import can_unfold
 from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
 from gemmsmith.cuda.targets import Target
@@ -31,13 +33,15 @@ def of_node(product: Node, target: Target) -> Match | None:
     left, right, *ends = product.args
     depth, how = left.shape[-1], product.detail
     sizes = depth, *product.shape, math.prod(product.shape[:-2])
-    if not (target.architecture.has_wgmma and all(0 < size <= LONGEST_AXIS for size in sizes)):
+    if not (target.architecture.has_tma_kernel and all(0 < size <= LONGEST_AXIS for size in sizes)):
         return None
     a, b = _from_node(left, -1), _from_node(right, -2)
-    found = a and b and _either_way(a, b, dtypes.carried(product.dtype))
+    found = a and b and _either_way(a, b, dtypes.carried(product.dtype), target)
     if not found or how.is_depthwise or (found.atom.a is TF32 and how.algorithm != "tf32"):
         return None  # TMA rounds to TF32 in its own way, which the lesser pieces would not match
     if found.atom.codes and "patches" in (left.op, right.op):
+        return None
+    if found.atom.b.bits == 4 and depth % 2:  # the last bytes' spare codes would meet
         return None
     if found.atom.splits:
         return (
@@ -51,14 +55,15 @@ def of_node(product: Node, target: Target) -> Match | None:
     return found
 
 
-def of_term(term: Term, accumulator: dtypes.DType) -> Match:
+def of_term(term: Term, accumulator: dtypes.DType, target: Target) -> Match:
     """For a product that `of_node` has accepted."""
-    found = _either_way(_from_view(term.a), _from_view(term.b.T), accumulator)
+    found = _either_way(_from_view(term.a), _from_view(term.b.T), accumulator, target)
     assert found is not None
     return found
 
 
-def _either_way(a: Operand, b: Operand, accumulator: dtypes.DType) -> Match | None:
+def _either_way(a: Operand, b: Operand, accumulator: dtypes.DType, target: Target) -> Match | None:
+    atom_for = blackwell.atom_for if target.architecture.has_tcgen05 else hopper.atom_for
     if atom := atom_for(a, b, accumulator):
         return Match(atom, False)
     return (atom := atom_for(b, a, accumulator)) and Match(atom, True)

@@ -1,6 +1,7 @@
 """The warp-specialised kernel's cost model: which tilings there are, and how long each takes.
 
 Times are in nanoseconds, fitted to an H100 over 176 shapes. `benchmarks.gpu.shapes` checks them.
+Nothing has been fitted for `tcgen05`, whose tensor cores are taken to be twice as fast.
 """
 
 from __future__ import annotations
@@ -43,6 +44,12 @@ PROMOTING_MENU = [
 ]
 """Consumers that promote must all work at once, to keep the tensor cores busy."""
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
+TCGEN05_MENU = [
+    Tiling(128, columns, 2, cluster=cluster, is_paired=is_paired)
+    for columns in (256, 192, 128, 64, 32, 16)
+    for is_paired, clusters in ((False, CLUSTERS), (True, [(2, 1), (2, 2)]))
+    for cluster in clusters
+]
 
 _LAUNCH, _CLUSTER_LAUNCH, _FIRST_LINE = 4090, 390, 3.8
 _MERGE_LAUNCH, _MERGE_BYTES_PER_NS = 1520, 2060
@@ -100,6 +107,7 @@ class Workload(NamedTuple):
     splits: bool = False  # a stage is six products of half the depth
     scale_columns: int = 0  # how many share a scale that changes along K, if there is one
     ragged: str | None = None  # the axis whose size is only the groups' mean
+    has_scales: bool = False  # which the tensor cores apply
 
     def multiplied_by(self, atom: Atom) -> Workload:
         return self._replace(
@@ -107,6 +115,7 @@ class Workload(NamedTuple):
             a_bytes=atom.depth * atom.codes.bits // 8 if atom.codes else LINE_BYTES,
             b_bytes=atom.depth * atom.b.itemsize if atom.codes else LINE_BYTES,
             splits=atom.splits,
+            has_scales=bool(atom.scales),
             unit=max(self.unit, 16 * (atom.is_integer or atom.splits)),
         )
 
@@ -134,12 +143,46 @@ class Workload(NamedTuple):
         return sum(bs for bs, _ in self.passes)
 
 
-def widest(planes: int) -> int:
-    """The most columns of a tile that has so many planes of accumulators."""
-    return WIDEST >> (planes - 1).bit_length()
+def widest(planes: int, has_scales: bool = False) -> int:
+    """The most columns of a tile that has so many planes of accumulators.
+
+    In tensor memory, block scales take the room of half of them.
+    """
+    return WIDEST >> ((planes - 1).bit_length() + has_scales)
 
 
 def tilings(work: Workload, target: Target) -> Iterator[Tiling]:
+    offered = _for_tcgen05(work) if target.architecture.has_tcgen05 else _for_wgmma(work)
+    return (tiling for tiling in offered if room_for(work, tiling, target))
+
+
+def room_for(work: Workload, tiling: Tiling, target: Target) -> int:
+    """How many of its clusters run at once. Those that may be split fill any gaps."""
+    least = least_cluster(work, tiling, target)
+    return target.room_for(least) * least // tiling.cluster_size
+
+
+def least_cluster(work: Workload, tiling: Tiling, target: Target) -> int:
+    """The size of the clusters that the device may start in place of its own."""
+    may_split = target.architecture.has_tcgen05 and not work.holds_whole_rows
+    return tiling.blocks if may_split else tiling.cluster_size
+
+
+def _for_tcgen05(work: Workload) -> Iterator[Tiling]:
+    for tiling in TCGEN05_MENU:
+        columns = tiling.columns * widest(work.planes, work.has_scales) // WIDEST
+        found = tiling._replace(columns=columns)
+        if not columns or columns % (work.unit * tiling.blocks):
+            continue
+        if work.run_columns and (tiling.cluster[1] > 1 or not _suits_runs(work, found)):
+            continue
+        if not work.holds_whole_rows:
+            yield found
+        elif tiling.cluster_size == 1 and not (work.is_one_block and columns < work.columns):
+            yield found._replace(cluster=(1, -(-work.columns // columns)))
+
+
+def _for_wgmma(work: Workload) -> Iterator[Tiling]:
     for tiling in PROMOTING_MENU if work.periods else MENU:
         columns = tiling.columns * widest(work.planes) // WIDEST
         if not columns or columns % work.unit or (tiling.is_pingpong and work.is_split):
@@ -155,9 +198,7 @@ def tilings(work: Workload, target: Target) -> Iterator[Tiling]:
             continue
         clusters = [x for x in CLUSTERS if x[1] == 1 or not work.run_columns]
         for cluster in [(1, -(-work.columns // columns))] if work.holds_whole_rows else clusters:
-            found = tiling._replace(columns=columns, cluster=cluster)
-            if target.room_for(found.cluster_size):
-                yield found
+            yield tiling._replace(columns=columns, cluster=cluster)
 
 
 def _has_room_to_promote(work: Workload, tiling: Tiling, columns: int) -> bool:
@@ -187,8 +228,9 @@ def _suits_runs(work: Workload, tiling: Tiling) -> bool:
     return tiling.columns == SPLIT_COLUMNS or taken <= (240 if tiling.consumers < 3 else 160)
 
 
-def is_staggered(work: Workload, tiling: Tiling) -> bool:
-    is_short = sum(steps for _, steps in work.passes) <= STAGGERED_STEPS
+def is_staggered(work: Workload, tiling: Tiling, target: Target) -> bool:
+    steps = sum(steps for _, steps in work.passes)
+    is_short = steps <= STAGGERED_STEPS and target.architecture.has_wgmma
     return bool(work.run_columns) and tiling.sharing == 2 and is_short and not work.periods
 
 
@@ -198,16 +240,19 @@ def seconds(work: Workload, tiling: Tiling, target: Target) -> float:
     wide = _tiles(work.columns, tiling.columns * across, work.ragged == "columns")
     each = -(-min(work.run_columns or 1, work.columns) // tiling.columns)
     runs = math.ceil(work.matrices * tall * (-(-wide // each) if each > 1 else wide))
-    waves = -(-runs // target.room_for(size))
+    waves = -(-runs // room_for(work, tiling, target))
     crowding = -(-runs // waves) * size / target.room_for(1)
     waves *= each
 
-    multiplying = sum(steps * _stage(work, tiling, bs, crowding) for bs, steps in work.passes)
+    in_memory = target.architecture.has_tcgen05
+    multiplying = sum(n * _stage(work, tiling, bs, crowding, in_memory) for bs, n in work.passes)
     multiplying += _CROWDED_BYTE * tiling.rows * tiling.columns * work.epilogue_bytes * crowding
     finishing = _epilogue(work, tiling) + _FIRST_SCALES * (work.b_bytes > LINE_BYTES)
-    if tiling.is_pingpong:
+    if in_memory:
+        computing = waves * max(multiplying, finishing) + min(multiplying, finishing)
+    elif tiling.is_pingpong:
         computing = max(waves * multiplying + finishing, -(-waves // 2) * (multiplying + finishing))
-    elif is_staggered(work, tiling):
+    elif is_staggered(work, tiling, target):
         computing = waves * max(multiplying, multiplying / 2 + finishing) + finishing
     else:
         computing = waves * (multiplying + finishing)
@@ -241,15 +286,16 @@ def _lines(work: Workload, tiling: Tiling, bs: int) -> tuple[int, int]:
     ) * bs * work.b_bytes // LINE_BYTES
 
 
-def _stage(work: Workload, tiling: Tiling, bs: int, crowding: float) -> float:
+def _stage(work: Workload, tiling: Tiling, bs: int, crowding: float, in_memory: bool) -> float:
+    """With accumulators `in_memory`, one instruction takes all the rows, so it reads B once."""
     (a, b), (down, across), width = _lines(work, tiling, bs), tiling.cluster, bs * tiling.columns
     width *= 3 if work.splits else work.b_bytes // LINE_BYTES
-    own = a / across + b / down
+    own, rows = a / across + b / down, tiling.rows if in_memory else SLAB_ROWS
     requests = own * (_STRADDLING if work.straddles else 1)
     bounds = [
-        _SUM * tiling.rows * width,
-        _READ_LINE * (tiling.rows // SLAB_ROWS) * (SLAB_ROWS + width),
-        _LOAD_LINE * requests + _RECEIVE_LINE * (a + b - own),
+        _SUM * tiling.rows * width / (1 + in_memory),
+        _READ_LINE * (tiling.rows // rows) * (rows + width // tiling.blocks),
+        _LOAD_LINE * requests + _RECEIVE_LINE * (a + b / tiling.blocks - own),
         _promoting(work, tiling, width) if work.periods else _LEAST_STAGE,
     ]
     return _overlapped(bounds, sharpness=9.4) + _CROWDED_LINE * crowding * requests

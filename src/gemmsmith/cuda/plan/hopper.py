@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from gemmsmith.cuda.codegen.accessors import Access
+from gemmsmith.cuda.codegen.blackwell import atoms as tcgen05_atoms
 from gemmsmith.cuda.codegen.fragments import WarpTile
-from gemmsmith.cuda.codegen.hopper import wgmma
-from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
+from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES, Atom
 from gemmsmith.cuda.codegen.hopper.config import (
     ITEMSIZE,
     SPLITTERS,
@@ -25,7 +25,7 @@ from gemmsmith.cuda.codegen.hopper.config import (
     Tiling,
 )
 from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap
-from gemmsmith.cuda.plan import atoms, costs, images, splits
+from gemmsmith.cuda.plan import atoms, blackwell, costs, images, splits
 from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, KernelPlan, stored_views
 from gemmsmith.cuda.plan.operands import lines_of, make_loadable, with_groups_as_batch
@@ -72,12 +72,20 @@ def takes(problem: Problem) -> bool:
     return bool(problem.terms) and problem.splits.rows == WARP_ROWS
 
 
+def family(config: HopperConfig, product: Pass) -> str:
+    """The instruction that multiplies."""
+    if config.architecture.has_tcgen05:
+        return tcgen05_atoms.name(product.atom, config.tiling)
+    return product.atom.opcode(product.columns)
+
+
 class Planner:
     """Operands that TMA cannot take are first copied, by the kernels in `copies`."""
 
     def __init__(self, problem: Problem, target: Target, buffers: Buffers) -> None:
         self._target, self._buffers = target, buffers
-        atom, self._must_swap = atoms.of_term(problem.terms[0], problem.dtype)
+        self._has_tcgen05 = target.architecture.has_tcgen05
+        atom, self._must_swap = atoms.of_term(problem.terms[0], problem.dtype, target)
         self._depth, cut, self._slice_depth = atom.depth, problem.cut, 0
         if cut and cut.axis == "depth" and cut.slice_depth and cut.slice_depth % atom.depth == 0:
             problem, self._slice_depth = replace(problem, cut=None), cut.slice_depth
@@ -113,7 +121,7 @@ class Planner:
         least, choice = next((x for x in ranked if x[1] == tuned), ranked[0])
         alternatives = [(str(x), seconds / least) for seconds, x in ranked if x != choice]
         alone = choice._replace(tiling=choice.tiling._replace(cluster=(1, 1)))
-        has_fallback = alone != choice and not self._holds_whole_rows
+        has_fallback = alone != choice and not (self._holds_whole_rows or self._has_tcgen05)
         return self.kernel(choice)._replace(
             fallback=self.kernel(alone) if has_fallback else None,
             alternatives=tuple(alternatives[:_ALTERNATIVES_SHOWN]),
@@ -133,7 +141,8 @@ class Planner:
         ragged = self._ragged(choice.is_transposed)
         work = self._workload(problem, ragged)
         passes = tuple(self._passes(problem, tiling, ragged, maps))
-        accesses = self._accesses(problem, tiling.subtile_columns, ragged)
+        own = self._warp_tile(problem, tiling, ragged)
+        accesses = self._accesses(problem, tiling.subtile_columns, own.lanes, ragged)
         box = tiling.subtile_columns, WARP_ROWS
         clipped = stored_views(problem) if ragged == "rows" else set()
         mapped: list[Mapped | None] = [
@@ -147,7 +156,10 @@ class Planner:
             self._shared(problem, tiling, passes, accesses),
         )
         # The fewest clusters that take no more waves. Idle ones leave power and L2 to the rest.
-        room = self._target.room_for(tiling.cluster_size)
+        room, least = (
+            costs.room_for(work, tiling, self._target),
+            costs.least_cluster(work, tiling, self._target),
+        )
         waves = -(-order.tiles // room)
         clusters = min(order.tiles, room) if ragged else -(-order.tiles // waves)
         blocks = clusters * tiling.cluster_size
@@ -156,7 +168,7 @@ class Planner:
             accesses=accesses,
             mapped=tuple(mapped),
             state_registers=work.state_registers,
-            is_staggered=costs.is_staggered(work, tiling),
+            is_staggered=costs.is_staggered(work, tiling, self._target),
             # Otherwise the next kernel's blocks would all crowd onto the idle multiprocessors.
             overlaps_next=Runtime(
                 4 * blocks > 3 * self._target.room_for(1) and not self._slice_depth
@@ -164,10 +176,14 @@ class Planner:
             has_whole_tiles=bool(problem.epilogue.reductions)
             and problem.columns % tiling.columns == 0,
             is_transposed=choice.is_transposed,
-            warp_tile=WarpTile(WARP_ROWS, tiling.columns),
+            warp_tile=own,
+            may_split_cluster=least < tiling.cluster_size,
         )
-        sizes = blocks, tiling.threads, shared.nbytes, tiling.cluster_size
-        return KernelPlan(config, wgmma.name(passes[0]), *sizes, tuple(maps))
+        sizes = blocks, tiling.threads, shared.nbytes, least
+        preferred = tiling.cluster_size * config.may_split_cluster
+        return KernelPlan(
+            config, family(config, passes[0]), *sizes, tuple(maps), preferred_cluster_size=preferred
+        )
 
     @property
     def _holds_whole_rows(self) -> bool:
@@ -180,13 +196,16 @@ class Planner:
         axis = self._problem.cut and self._problem.cut.axis
         return "columns" if axis == "rows" and is_transposed else axis
 
+    def _atom(self, problem: Problem, plane: int) -> Atom:
+        return atoms.of_term(problem.terms[plane], problem.dtype, self._target).atom
+
     def _sharing_a(self, problem: Problem) -> list[list[int]]:
-        """The terms of each pass. One that promotes has a pass to itself."""
+        """The terms of each pass. One that promotes, or has block scales, has a pass to itself."""
         groups: dict[object, list[int]] = {}
         for plane, (a, b, depth) in enumerate(problem.terms):
-            atom = atoms.of_term(problem.terms[plane], problem.dtype).atom
+            atom = self._atom(problem, plane)
             is_along_k = self._is_along_k(problem, b.T, problem.columns, depth)
-            key = plane if atom.period else (a, depth, atom, is_along_k)
+            key = plane if atom.period or atom.scales else (a, depth, atom, is_along_k)
             groups.setdefault(key, []).append(plane)
         return list(groups.values())
 
@@ -220,7 +239,7 @@ class Planner:
         if ragged in ("rows", "columns"):
             length = getattr(work, ragged)
             work = work._replace(matrices=min(count, length), **{ragged: -(-length // count)})
-        return work.multiplied_by(atoms.of_term(terms[0], problem.dtype).atom)
+        return work.multiplied_by(self._atom(problem, 0))
 
     def _passes(
         self, problem: Problem, tiling: Tiling, ragged: Ragged, maps: list[AnyMap]
@@ -229,10 +248,12 @@ class Planner:
             """`side` is 0 for A, and 1 for B."""
             count, size = problem.shape[side - 2], tiling[side]
             assert isinstance(size, int)
+            halves = tiling.blocks if side else 1
+            size, sharers = size // halves, tiling.cluster[1 - side] // halves
             lines = lines_of(problem, view, count, depth)
             is_along_k = self._is_along_k(problem, view, count, depth)
             operand = StagedOperand(
-                *(Mapped(0, ()), size, Runtime(count), is_along_k, tiling.cluster[1 - side]),
+                *(Mapped(0, ()), size, Runtime(count), is_along_k, sharers),
                 depth=self._depth // view.block[1],
                 itemsize=view.itemsize,
                 has_pairs=view.block[1] == 2,
@@ -248,20 +269,27 @@ class Planner:
             return operand._replace(array=array)
 
         for planes in self._sharing_a(problem):
-            a, _, depth = term = problem.terms[planes[0]]
+            a, _, depth = problem.terms[planes[0]]
             left = staged(a, 0, depth)
             right = tuple(staged(problem.terms[plane].b.T, 1, depth) for plane in planes)
-            atom, steps = atoms.of_term(term, problem.dtype).atom, -(-depth // self._depth)
+            atom, steps = self._atom(problem, planes[0]), -(-depth // self._depth)
             yield Pass(atom, left, right, tuple(planes), Runtime(steps))
 
+    def _warp_tile(self, problem: Problem, tiling: Tiling, ragged: Ragged) -> WarpTile:
+        is_free = self._has_tcgen05 and ragged != "columns"
+        rows = blackwell.row_for_each_thread(problem, tiling, self._buffers) if is_free else None
+        return rows or WarpTile(WARP_ROWS, tiling.columns)
+
     def _accesses(
-        self, problem: Problem, subtile_columns: int, ragged: Ragged
+        self, problem: Problem, subtile_columns: int, lanes: int, ragged: Ragged
     ) -> tuple[Access, ...]:
         """Matrices of 16-bit values go through subtiles. Wider ones fill sectors as they are."""
         buffers, stored = self._buffers, stored_views(problem)
-        accesses = [buffers.direct_access(view, problem, lanes=2) for view in problem.views]
+        accesses = [buffers.direct_access(view, problem, lanes) for view in problem.views]
         if ragged == "columns":  # a group may start at any address
             return tuple("scalars" if access == "vectors" else access for access in accesses)
+        if self._has_tcgen05:
+            return tuple(accesses)
         wide = [sweep for sweep in problem.epilogue.sweeps if sweep.width is None]
         numbers = [number for op in ("store", "load") for x in wide for number in x.views(op)]
         staged = 0
@@ -300,11 +328,15 @@ class Planner:
             messages=messages,
             preparers=SPLITTERS * passes[0].atom.splits,
         )
+        most_stages = _MOST_STAGES
+        if self._has_tcgen05:
+            plan = blackwell.with_barriers(plan, tiling, passes[0])
+            most_stages = min(most_stages, blackwell.most_stages(tiling, passes))
         for name, most in (
             ("stages", _ENOUGH_STAGES),
             ("input_subtiles", 2),
             ("output_subtiles", 2 * outputs),
-            ("stages", _MOST_STAGES),
+            ("stages", most_stages),
             ("input_subtiles", _MOST_SUBTILES),
             ("output_subtiles", _MOST_SUBTILES * outputs),
         ):

@@ -61,6 +61,8 @@ class Buffers:
 class KernelPlan(NamedTuple):
     """One launch. If the device cannot schedule its clusters, its `fallback` runs instead.
 
+    With a `preferred_cluster_size` one kernel serves both sizes, and the device may mix them.
+
     `alternatives` names the candidates that lost, with their estimated time over this one's.
     """
 
@@ -74,6 +76,7 @@ class KernelPlan(NamedTuple):
     fallback: KernelPlan | None = None
     alternatives: tuple[tuple[str, float], ...] = ()
     is_tuned: bool = False
+    preferred_cluster_size: int = 0
 
 
 def stored_views(problem: Problem) -> set[int]:

@@ -53,7 +53,7 @@ def make_loadable(
         elif is_ragged or view.itemsize == 1 or is_crowded or not atom.can_transpose:
             direction = "along K"
         if (key := (lines_of(problem, view, count, depth), direction)) not in known:
-            known[key], copy = _loadable(*key, buffers)
+            known[key], copy = for_tma(*key, buffers)
             copies.extend([ampere.plan(copy, architecture, buffers, False)] if copy else [])
         return replace(known[key], block=view.block, scales=view.scales, zeros=view.zeros)
 
@@ -67,7 +67,8 @@ def make_loadable(
     return replace(problem, terms=terms), copies
 
 
-def _loadable(lines: Lines, direction: Direction, buffers: Buffers) -> tuple[View, Problem | None]:
+def for_tma(lines: Lines, direction: Direction, buffers: Buffers) -> tuple[View, Problem | None]:
+    """The view itself if TMA can take it, or else a copy and the kernel that makes it."""
     view = lines.view
     if view.windows:
         return images.loadable(lines, buffers)

@@ -13,6 +13,7 @@ from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.images import is_worth_transposing
 from gemmsmith.cuda.plan.scales import scale_results
 from gemmsmith.cuda.plan.splits import Extents, Runs
+from gemmsmith.cuda.plan.tcgen05 import lower_algorithms
 from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.elementwise import combine, convert
@@ -81,13 +82,15 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
         return splits.split_reductions(group, extents(group.seeds), has_packed)
 
     return FusionPolicy(
-        rewrite=lambda roots: _approximate_narrow_results(scale_results(roots)),
+        rewrite=lambda roots: _approximate_narrow_results(scale_results(lower_algorithms(roots))),
         k_slices=k_slices,
         max_products=4,
         max_accumulator_bytes=16,  # a thread's accumulators then take at most 128 registers
         rules=rules,
         split_reductions=split_reductions,
-        wants_channels_last=lambda x: target.architecture.has_wgmma and is_worth_transposing(x),
+        wants_channels_last=lambda x: (
+            target.architecture.has_tma_kernel and is_worth_transposing(x)
+        ),
         lower_selections=lower_selections,
     )
 
@@ -116,7 +119,7 @@ def _extents(
     first = seeds[0]
     if match is None:
         return ampere.extents(first, is_uniform)
-    widest = costs.widest(len(seeds) + bool(match.atom.period))
+    widest = costs.widest(len(seeds) + bool(match.atom.period), bool(match.atom.scales))
     largest = max(size for size in range(1, LARGEST_CLUSTER + 1) if target.room_for(size))
     shape = first.shape[-1:] if is_packed else first.shape  # the rows must then change nothing
     keeps_all_busy = math.prod(shape) >= SLAB_ROWS * widest * target.room_for(1) // 4

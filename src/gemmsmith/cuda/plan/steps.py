@@ -20,19 +20,19 @@ _MOST_BLOCKS = 2**31 - 1
 
 class StepPlanner:
     def __init__(self, schedule: Schedule, target: Target, request: Request) -> None:
-        self.schedule, self._target, self._request = schedule, target, request
+        self.schedule, self.target, self._request = schedule, target, request
         self.by_value = frozenset(i for i in request.numbers if _can_pass_by_value(schedule, i))
 
     def plan(self, step: Step, choice: Choice | None = None) -> StepPlan:
         """A `choice` overrules the cost model and any tuning."""
-        work, architecture, buffers = step.work, self._target.architecture, self._buffers(step)
+        work, architecture, buffers = step.work, self.target.architecture, self._buffers(step)
         if isinstance(work, ScanProblem):
             kernels = [scans.plan(work, architecture, buffers)]
         else:
             assert isinstance(work, Problem)
             is_uniform = self._request.limits.is_uniform
             if hopper.takes(work):
-                planner = hopper.Planner(work, self._target, buffers)
+                planner = hopper.Planner(work, self.target, buffers)
                 kernel = (
                     planner.for_list() if is_uniform else planner.plan(choice or self._tuned(work))
                 )
@@ -47,11 +47,11 @@ class StepPlanner:
         """What a step could be tuned to, the most promising first."""
         if not (isinstance(step.work, Problem) and hopper.takes(step.work)):
             return []
-        planner = hopper.Planner(step.work, self._target, self._buffers(step))
+        planner = hopper.Planner(step.work, self.target, self._buffers(step))
         return [choice for _, choice in planner.ranked()]
 
     def _tuned(self, problem: Problem) -> Choice | None:
-        if (kept := tuning.recall((problem, self._target))) is None:
+        if (kept := tuning.recall((problem, self.target))) is None:
             return None
         (rows, columns, consumers, is_pingpong, cluster, is_paired), is_transposed = kept
         tiling = Tiling(rows, columns, consumers, is_pingpong, tuple(cluster), is_paired)

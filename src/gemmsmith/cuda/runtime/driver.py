@@ -52,7 +52,8 @@ class Gpu(Device):
         self._context = call("cuDevicePrimaryCtxRetain", device)
         self._functions: dict[str, Any] = {}
         self._architecture = architecture = targets.best_for(10 * major + minor)
-        sizes = range(2, targets.LARGEST_CLUSTER + 1) if architecture.has_wgmma else ()
+        has_own_kernel = (major, minor) in ((9, 0), (10, 0))
+        sizes = range(2, targets.LARGEST_CLUSTER + 1) if has_own_kernel else ()
         with self._current():
             probes = (Launch(size, writer.THREADS, SHARED_BYTES, size) for size in sizes)
             clusters = [self._room_for(writer.ptx(architecture), probe) for probe in probes]
@@ -150,7 +151,7 @@ class Gpu(Device):
         return self._functions[ptx]
 
     def _room_for(self, ptx: str, launch: Launch) -> int:
-        config = configured(launch, overlaps=False)
+        config = configured(launch._replace(preferred_cluster_size=0), overlaps=False)
         return int(call("cuOccupancyMaxActiveClusters", self._function(ptx, launch), config))
 
     @contextmanager

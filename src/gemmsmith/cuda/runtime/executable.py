@@ -76,8 +76,9 @@ class CudaExecutable(Executable):
         for template, members in alike.items():
             (kernel, buffers, numbers), ptx = members[0], kernels.ptx(template)
             sizes = kernel.threads, kernel.shared_bytes, kernel.cluster_size
+            parameters = kernel.maps, len(buffers), tuple(numbers)
             launch = launches.Launch(
-                kernel.blocks, *sizes, kernel.maps, len(buffers), tuple(numbers)
+                kernel.blocks, *sizes, *parameters, kernel.preferred_cluster_size
             )
             if template.is_listed:
                 yield self._listed(ptx, launch, members)

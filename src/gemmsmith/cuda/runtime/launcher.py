@@ -24,13 +24,16 @@ def configured(launch: Launch, overlaps: bool) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
     config.sharedMemBytes = launch.shared_bytes
-    if launch.cluster_size > 1:
+    if launch.cluster_size > 1 or launch.preferred_cluster_size:
         attributes.append(attribute := driver.CUlaunchAttribute())
-        attribute.id, shape = (
-            kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-            attribute.value.clusterDim,
-        )
+        attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape = attribute.value.clusterDim
         shape.x, shape.y, shape.z = launch.cluster_size, 1, 1
+    if launch.preferred_cluster_size:
+        attributes.append(attribute := driver.CUlaunchAttribute())
+        attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION
+        shape = attribute.value.preferredClusterDim
+        shape.x, shape.y, shape.z = launch.preferred_cluster_size, 1, 1
     if overlaps:
         attributes.append(attribute := driver.CUlaunchAttribute())
         attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

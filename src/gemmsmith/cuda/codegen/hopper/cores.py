@@ -87,7 +87,7 @@ class WgmmaCores(Cores):
 
     def product(self, tile: Tile, first_row: Value) -> Planes:
         config, pipeline, tiling = self._config, self.pipeline, self._config.tiling
-        pass_turn = partial(pipeline.pass_turn, self._consumer)
+        pass_turn = partial(pipeline.turns.pass_on, self._consumer)
         scales = (
             partial(TileScales, config, x, self._words, tile, first_row) for x in config.passes
         )
@@ -96,7 +96,7 @@ class WgmmaCores(Cores):
             for product, own in zip(config.passes, scales, strict=True)
         ]
         if tiling.is_pingpong or config.is_staggered:
-            pipeline.wait_for_turn(self._consumer, tile.round)
+            pipeline.turns.wait(self._consumer, tile.round)
         if config.is_staggered:
             accumulators[0].under_way = pass_turn
         for product, accumulator in zip(config.passes, accumulators, strict=True):

@@ -14,7 +14,7 @@ from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.hopper import tma
 from gemmsmith.cuda.codegen.hopper.config import HopperConfig
-from gemmsmith.cuda.codegen.hopper.cores import Cores, WgmmaCores
+from gemmsmith.cuda.codegen.hopper.cores import Cores
 from gemmsmith.cuda.codegen.hopper.epilogue import TileEpilogue, WarpMemory, run_states
 from gemmsmith.cuda.codegen.hopper.loads import TileLoad
 from gemmsmith.cuda.codegen.hopper.pipeline import Pipeline
@@ -23,7 +23,11 @@ from gemmsmith.ir import I32, Value, gpu
 
 
 def main_loop(
-    config: HopperConfig, maps: Sequence[Value], words: Sequence[Value], only: Value | None
+    kind: type[Cores],
+    config: HopperConfig,
+    maps: Sequence[Value],
+    words: Sequence[Value],
+    only: Value | None,
 ) -> None:
     """A block of a list takes `only` one tile. Its maps are in global memory."""
     shared, warp = gpu.shared_memory(), warps.warp_number()
@@ -31,7 +35,7 @@ def main_loop(
     with ir.when(warp == 3), ir.when(warps.is_elected()):
         for map in maps:
             (tma.prefetch_map if only is None else tma.acquire_map)(map)
-    cores = WgmmaCores(config, words, shared, scheduler)
+    cores = kind(config, words, shared, scheduler)
     warps.follow_previous_kernel()
     # With one consumer all have plenty. In a list, the producer needs registers for its words.
     registers = config.tiling.consumers > 1 and only is None and config.registers

@@ -19,10 +19,6 @@ Slab = list[Variable]
 """A thread's accumulators for 64 rows."""
 
 
-def name(product: Pass) -> str:
-    return product.atom.opcode(product.columns)
-
-
 def new_slab(product: Pass) -> Slab:
     zero = ir.constant(0, I32 if product.atom.is_integer else F32)
     return [Variable(zero) for _ in range(product.columns // 2)]
@@ -33,6 +29,7 @@ def multiply(
 ) -> None:
     """Start one instruction. `a` is a descriptor, or the four registers of a fragment."""
     atom, inputs = product.atom, [a, b] if isinstance(a, Value) else [*a, b]
+    opcode = atom.opcode(product.columns)
     flags: list[object] = [
         "$" if isinstance(adds, Value) else int(adds),
         *(() if atom.is_integer else (1, 1)),
@@ -43,12 +40,10 @@ def multiply(
     left = "$" if isinstance(a, Value) else gpu.registers(4)
     text = f"{gpu.registers(len(slab))}, {left}, $, {', '.join(map(str, flags))}"
     if adds is not False:
-        gpu.update(name(product), text, slab, *inputs, *([] if adds is True else [adds]))
+        gpu.update(opcode, text, slab, *inputs, *([] if adds is True else [adds]))
         return
     types = [I32 if atom.is_integer else F32] * len(slab)
-    for register, value in zip(
-        slab, gpu.instruction(name(product), text, types, *inputs), strict=True
-    ):
+    for register, value in zip(slab, gpu.instruction(opcode, text, types, *inputs), strict=True):
         register.value = value
 
 
@@ -82,8 +77,8 @@ def descriptor(operand: StagedOperand, address: Value) -> Value:
 def advanced(descriptor: Value, operand: StagedOperand, k: int, slab: int = 0) -> Value:
     """The descriptor of one slab of the operand, from a step of K on."""
     if operand.is_along_k:
-        box, within = divmod(k * operand.itemsize, LINE_BYTES)
-        offset = box * operand.size * LINE_BYTES + within
+        box, within = divmod(k * operand.itemsize, operand.line_bytes)
+        offset = box * operand.size * operand.line_bytes + within
     else:
         offset = k * operand.line_bytes
     return descriptor + ((slab * SLAB_ROWS * LINE_BYTES + offset) >> 4)

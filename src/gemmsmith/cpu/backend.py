@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from gemmsmith.backend import tuning
@@ -13,6 +14,7 @@ from gemmsmith.backend.plans import Plan, StepPlan
 from gemmsmith.backend.requests import Limits, Request
 from gemmsmith.backend.support import Support
 from gemmsmith.cpu import hardware, kernels, self_check
+from gemmsmith.cpu.chains.planner import chain_tiling
 from gemmsmith.cpu.descriptions import PRINTER
 from gemmsmith.cpu.executable import CpuExecutable
 from gemmsmith.cpu.launches import LaunchPlan, threads_for
@@ -80,6 +82,7 @@ class CpuBackend(Backend):
 
     def _schedule(self, request: Request) -> Schedule:
         policy = fusion_policy(request.limits.is_uniform)
+        policy = replace(policy, chain_tiling=partial(chain_tiling, self.target))
         return schedule(request.graph, request.inputs, request.results, policy)
 
     def _plan(self, request: Request, steps: Schedule, tweaks: Mapping[int, Tweak]) -> Plan:

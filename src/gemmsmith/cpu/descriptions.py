@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gemmsmith.backend import chains
 from gemmsmith.backend.descriptions import epilogue_of, headline
 from gemmsmith.backend.plans import Launch, Printer
 from gemmsmith.cpu import kernels
+from gemmsmith.cpu.chains.planner import ChainConfig
 from gemmsmith.cpu.codegen.atoms import WordAtom
 from gemmsmith.cpu.launches import LaunchPlan
 from gemmsmith.cpu.plan.candidates import Rejection
@@ -25,7 +27,17 @@ def _source(launch: Launch, form: str) -> str:
 def _describe(kernel: LaunchPlan) -> tuple[str, Iterator[tuple[str, str]]]:
     if isinstance(kernel, KernelPlan):
         return headline(kernel.choice.problem), _details(kernel)
+    if isinstance(kernel.config, ChainConfig):
+        return chains.headline(kernel.config.problem), _chain_details(kernel)
     return headline(kernel.config.problem), _scan_details(kernel)
+
+
+def _chain_details(step: LaunchPlan) -> Iterator[tuple[str, str]]:
+    problem, lanes = step.config.problem, "rows" if step.config.has_rows_in_lanes else "keys"
+    yield "tile", f"{problem.tile_rows} x {problem.tile_keys}, with the {lanes} along the vectors"
+    yield from chains.details(problem)
+    yield "threads", f"{step.threads}, over {step.cells} cells"
+    yield "scratch", f"{step.scratch_bytes:,} bytes for each thread"
 
 
 def _scan_details(step: LaunchPlan) -> Iterator[tuple[str, str]]:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from gemmsmith import ir
+from gemmsmith.cpu.chains import planner as chain_planner
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.launches import LaunchPlan
 from gemmsmith.cpu.plan import planner
@@ -17,12 +18,13 @@ from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.jit import cache
 from gemmsmith.kernel import parameters
+from gemmsmith.kernel.chains import ChainProblem
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.scans import ScanProblem
 
 
 def plan(
-    problem: Problem | ScanProblem,
+    problem: Problem | ScanProblem | ChainProblem,
     target: Target,
     caches: Caches,
     threads: int,
@@ -32,6 +34,8 @@ def plan(
 ) -> LaunchPlan:
     if isinstance(problem, ScanProblem):
         return scan_planner.plan(problem, target, max(threads >> -tweak.threads, 1))
+    if isinstance(problem, ChainProblem):
+        return chain_planner.plan(problem, target, max(threads >> -tweak.threads, 1), room)
     return planner.plan(problem, target, caches, threads, room, tweak, is_uniform)
 
 
@@ -57,6 +61,10 @@ def _loop_for(template: object) -> Callable[..., None]:
         from gemmsmith.cpu.scans.loop import scan_loop
 
         return scan_loop
+    if isinstance(template, chain_planner.ChainConfig):
+        from gemmsmith.cpu.chains.loop import chain_loop
+
+        return chain_loop
     from gemmsmith.cpu.codegen.main_loop import main_loop
 
     return main_loop

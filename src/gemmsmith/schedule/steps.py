@@ -12,6 +12,7 @@ import numpy as np
 from gemmsmith.graph.checks import Check
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.nodes import Shape
+from gemmsmith.kernel.chains import ChainProblem
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.scans import ScanProblem
@@ -46,7 +47,7 @@ class IndexCheck:
         self.check.run(self.indices.array_in(buffer))
 
 
-Work = Problem | ScanProblem | IndexCheck
+Work = Problem | ScanProblem | ChainProblem | IndexCheck
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Two products in a row, whose middle matrix is never stored whole."""

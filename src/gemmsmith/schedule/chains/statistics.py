@@ -1,0 +1,190 @@
+"""Moves what depends on a whole row out of a second product, so that keys can go by only once.
+
+For any shift and factor that are the same along a row, and the row's `peak`:
+
+    (factor * exp(s - shift)) @ v = factor * exp(peak - shift) * (exp(s - peak) @ v)
+
+and likewise for a sum. Each way to write a softmax or a logsumexp is a case of this.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gemmsmith.graph import dtypes, states, views
+from gemmsmith.graph.dtypes import carried
+from gemmsmith.graph.elementwise import apply, convert, where
+from gemmsmith.graph.nodes import Node, constant, node, substituted, value_of
+from gemmsmith.schedule.chains.frames import Frame, SecondProduct
+
+
+@dataclass(frozen=True)
+class _Form:
+    """`core` less the shifts, or the exponential of that; then times or over each factor."""
+
+    core: Node
+    shifts: tuple[Node, ...] = ()
+    is_exponential: bool = False
+    factors: tuple[tuple[np.ufunc, Node], ...] = ()
+
+
+@dataclass(frozen=True)
+class Weights:
+    """How a chain multiplies by a product's weights, and which of the reductions it serves."""
+
+    frame: Frame
+    form: _Form
+    statistics: Mapping[Node, _Form] = field(default_factory=dict)
+
+    @property
+    def tile(self) -> Node:
+        return self.form.core
+
+    @property
+    def is_online(self) -> bool:
+        return self.form.is_exponential
+
+    def finish(self, sums: Node, peak: Node, total: Node) -> tuple[Node, dict[Node, Node]]:
+        """The product and the reductions, from what a chain computes."""
+        frame, dtype = self.frame, sums.dtype
+        known: dict[Node, Node] = {}
+
+        def resolved(x: Node) -> Node:
+            (found,) = substituted([x], known, lambda y: y in frame.leaves or y.op == "reduce")
+            return convert(found, dtype)
+
+        def shifted(form: _Form) -> Node:
+            value = peak
+            for shift in form.shifts:
+                value = apply(np.subtract, value, resolved(shift))
+            return value
+
+        def scaled(value: Node, form: _Form) -> Node:
+            factor = apply(np.exp, shifted(form)) if form.is_exponential else constant(1, dtype)
+            for ufunc, other in form.factors:
+                factor = apply(ufunc, factor, resolved(other))
+            is_plain = not (form.is_exponential or form.factors)
+            return value if is_plain else apply(np.multiply, value, factor)
+
+        found = {}
+        for x, form in self.statistics.items():
+            value = scaled(total, form) if x.detail.kind == "sum" else shifted(form)
+            if x.detail.field:
+                value = where(apply(np.isfinite, value), total, constant(1, dtype))
+            found[x] = known[frame.reduction(x)] = convert(value, x.dtype)
+        return scaled(sums, self.form), found
+
+
+def weights_of(frame: Frame, product: SecondProduct, levels: Mapping[Node, int]) -> Weights:
+    """Online if it can be; or else with its own total taken outside; or else as it is."""
+    along = [x for x in frame.middle.reductions if frame.reduced_axis(x) == frame.keys]
+    operand = product.original.args[product.original.args[0] in frame.middle.members]
+    # The chain cannot give a reduction that its other operand may need first.
+    along = [x for x in along if levels[x] > levels[operand]]
+    for is_online in (True, False):
+        form = _factored(frame, product.weights, is_online)
+        forms = {x: _reduced(frame, frame.reduction(x), is_online) for x in along}
+        served = {
+            x: own
+            for x, own in forms.items()
+            if own
+            and own.core is form.core
+            and own.is_exponential == (is_online and x.detail.kind == "sum")
+        }
+        has_peak = any(x.detail.kind != "sum" for x in served)
+        if served and has_peak == is_online == form.is_exponential:
+            return Weights(frame, form, served)
+    return Weights(frame, _Form(product.weights))
+
+
+def _reduced(frame: Frame, reduction: Node, is_online: bool) -> _Form | None:
+    if reduction.detail.kind == "sum":
+        return _factored(frame, reduction.args[0], is_online)
+    has_peak = is_online and reduction.detail.kind in ("max", "logsumexp")
+    return _Form(*_unshifted(frame, reduction.args[0])) if has_peak else None
+
+
+def _factored(frame: Frame, x: Node, is_online: bool) -> _Form:
+    """Only weights of at most 1 are sure to fit float16 without their factors."""
+    factors: list[tuple[np.ufunc, Node]] = []
+    while not frame.is_read(x):
+        rows = [i for i, arg in enumerate(x.args) if _is_along_rows(arg)]
+        if _is_copy(x) and (is_online or x.dtype.name == "bfloat16" or x.op != "round"):
+            x = x.args[0]
+        elif (x.op, rows) in (("multiply", [0]), ("multiply", [1]), ("divide", [1])):
+            if not (is_online or _is_statistic(frame, x.args[rows[0]])):
+                break
+            factors.insert(0, (getattr(np, x.op), x.args[rows[0]]))
+            x = x.args[1 - rows[0]]
+        elif x.op == "exp" and is_online:
+            return _Form(*_unshifted(frame, x.args[0]), True, tuple(factors))
+        else:
+            break
+    return _Form(x, factors=tuple(factors))
+
+
+def _unshifted(frame: Frame, x: Node) -> tuple[Node, tuple[Node, ...]]:
+    shifts: list[Node] = []
+    while not frame.is_read(x):
+        if x.op == "subtract" and _is_statistic(frame, x.args[1]):
+            shifts.insert(0, x.args[1])
+        elif not _is_copy(x) or x.op == "round" or _is_narrowing(x):
+            break
+        x = x.args[0]
+    return x, tuple(shifts)
+
+
+def _is_copy(x: Node) -> bool:
+    """Whether it changes at most a float's precision. Eight bits are too few to pass over."""
+    is_float = all(dtypes.is_float(y.dtype) and y.dtype.itemsize > 1 for y in (x, *x.args))
+    return x.op in ("cast", "round", "detach") and is_float
+
+
+def _is_narrowing(x: Node) -> bool:
+    return carried(x.dtype).itemsize < carried(x.args[0].dtype).itemsize
+
+
+def _is_along_rows(x: Node) -> bool:
+    return x.shape[-1:] in ((), (1,))
+
+
+def _is_statistic(frame: Frame, x: Node) -> bool:
+    return _is_along_rows(x) and x in frame.sources and x not in frame.leaves
+
+
+def without_scale(frame: Frame, scores: Node) -> tuple[Node, float]:
+    """Scores less a last positive factor, which the exponential can apply at no cost."""
+    if frame.is_read(scores):
+        return scores, 1.0
+    numbers = [value_of(x).item() if x.op == "constant" and not x.shape else 0 for x in scores.args]
+    if scores.op == "where" and -math.inf in numbers[1:]:
+        kept = 3 - numbers.index(-math.inf, 1)
+        inner, scale = without_scale(frame, scores.args[kept])
+        args = (inner if i == kept else arg for i, arg in enumerate(scores.args))
+        return node("where", args, scores.shape, scores.dtype), scale
+    for op, place in (("multiply", 1), ("multiply", 0), ("divide", 1)):
+        if scores.op == op and 2**-20 < numbers[place] < 2**20:
+            return scores.args[1 - place], numbers[place] ** (-1 if op == "divide" else 1)
+    return scores, 1.0
+
+
+def merged(sums: Sequence[Node], peak: Node, total: Node, is_online: bool) -> list[Node]:
+    """What a chain would give for all its keys, from its splits, which lie along a last axis."""
+
+    def added(parts: Node, peaks: Node) -> Node:
+        if is_online:
+            share = apply(np.exp, apply(np.subtract, peaks, _over_splits("max", peaks)))
+            is_empty = apply(np.equal, peaks, -math.inf)
+            parts = apply(np.multiply, parts, where(is_empty, constant(0, parts.dtype), share))
+        return views.squeeze(convert(_over_splits("sum", parts), parts.dtype), -1)
+
+    highest = views.squeeze(_over_splits("max", peak), -1)
+    return [*(added(x, peak) for x in sums), highest, added(total, peak)]
+
+
+def _over_splits(kind: str, x: Node) -> Node:
+    return states.reduce(kind, x, x.ndim - 1)[0]

@@ -8,6 +8,10 @@ TOLERANCE = 6e-3
 """Of the error's norm over the answer's: room for a few roundings to bfloat16."""
 
 
+class WrongAnswer(Exception):
+    pass
+
+
 def widened(x: torch.Tensor) -> torch.Tensor:
     """Indices and ends stay as they are."""
     wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -23,6 +27,6 @@ def check(name: str, found: Any, answer: Any) -> None:
     for one, wanted in zip(*pairs, strict=True):
         if not wanted.is_floating_point() and not wanted.is_complex():
             if (share := float((one != wanted).float().mean())) > WRONG_INDICES:
-                raise SystemExit(f"{name} has {share:.0%} of its indices wrong")
+                raise WrongAnswer(f"{name} has {share:.0%} of its indices wrong")
         elif not (error := float(((one - wanted).norm() / wanted.norm()).detach())) < TOLERANCE:
-            raise SystemExit(f"{name} is off by {error:.1e}")
+            raise WrongAnswer(f"{name} is off by {error:.1e}")

@@ -26,6 +26,7 @@ class Row:
     peers: Mapping[str, Callable[..., Function]] = field(default_factory=dict)
     is_on_host: bool = False
     trains: bool = False
+    skips_forward: bool = False  # of a row that trains, only the gradients are timed
     is_graphed: bool = False
     ours: Function | None = None  # fused instead of `function`
     prepared: Callable[..., Function] | None = None  # makes our contender, as a peer is made

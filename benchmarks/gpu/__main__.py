@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import gemmsmith as gs
-from benchmarks.gpu import chains, doubles, products, reductions, scans, startup, timing
+from benchmarks.gpu import blackwell, chains, doubles, products, reductions, scans, startup, timing
 from benchmarks.gpu.answers import check, widened
 from benchmarks.gpu.rows import GROUPS, Function, Row, normal
 from benchmarks.report import Report, verdict
@@ -20,6 +20,8 @@ GROUPS["scan"] = scans.ROWS
 GROUPS["doubles"] = doubles.ROWS
 GROUPS["reduce"] = reductions.ROWS
 GROUPS["chains"] = chains.ROWS
+if torch.cuda.is_available() and torch.cuda.get_device_capability() == (10, 0):
+    GROUPS["tcgen05"] = blackwell.ROWS
 NAMES = [*GROUPS, "startup", *(row.name for rows in GROUPS.values() for row in rows)]
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig
+from gemmsmith.cuda.codegen.chains.config import ChainConfig
 from gemmsmith.cuda.codegen.hopper.config import HopperConfig
 from gemmsmith.cuda.codegen.scans.config import ScanConfig
 from gemmsmith.graph.errors import FusionError
@@ -15,7 +16,7 @@ from gemmsmith.ir import I64, WORD, Pointer, Value, gpu
 from gemmsmith.jit import cache
 from gemmsmith.kernel import parameters
 
-KernelConfig = AmpereConfig | HopperConfig | ScanConfig
+KernelConfig = AmpereConfig | ChainConfig | HopperConfig | ScanConfig
 
 _PARAMETER_BYTES = 4096
 """What every driver takes. Those that know tensor maps take `_MOST_PARAMETER_BYTES`."""
@@ -52,7 +53,7 @@ def lift(
 
 def ptx(template: Template) -> str:
     text = cache.assembly(template, partial(generate, template))
-    if not isinstance(template.config, HopperConfig):
+    if not isinstance(template.config, ChainConfig | HopperConfig):
         return text
     # These fix the registers at entry, without which ptxas ignores `setmaxnreg`.
     limits = f".maxntid {template.config.tiling.threads}\n.minnctapersm 1\n"
@@ -63,6 +64,7 @@ def generate(template: Template) -> ir.Module:
     # A process that finds its kernels on disk never waits for these imports.
     from gemmsmith.cuda.codegen.ampere import main_loop as ampere
     from gemmsmith.cuda.codegen.blackwell.cores import Tcgen05Cores
+    from gemmsmith.cuda.codegen.chains.main_loop import chain_loop
     from gemmsmith.cuda.codegen.hopper import main_loop as hopper
     from gemmsmith.cuda.codegen.hopper.cores import WgmmaCores
     from gemmsmith.cuda.codegen.scans.main_loop import scan_loop
@@ -82,6 +84,8 @@ def generate(template: Template) -> ir.Module:
             hopper.main_loop(cores, config, maps, words, cell if template.is_listed else None)
         elif isinstance(config, AmpereConfig):
             ampere.main_loop(config, words, cell)
+        elif isinstance(config, ChainConfig):
+            chain_loop(config, maps, words)
         else:
             scan_loop(config, words, cell)
     return module

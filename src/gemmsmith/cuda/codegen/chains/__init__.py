@@ -1,0 +1,1 @@
+"""The Hopper kernel for `f(a @ b) @ c`, whose middle matrix never leaves the registers."""

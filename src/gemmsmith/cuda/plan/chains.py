@@ -59,8 +59,8 @@ _CELL_STEPS, _MERGE_STEPS = 2, 6
 """Estimates of what starting and ending a cell costs, and merging splits, in the longest steps."""
 
 
-def chain_tiling(sizes: ChainSizes, target: Target) -> ChainTiling | None:
-    """None for a chain that the kernel cannot take."""
+def chain_tiling(sizes: ChainSizes, target: Target, ignores_batch: bool) -> ChainTiling | None:
+    """None if the kernel cannot take it. If it `ignores_batch`, other rows change no row's bits."""
     *batch, rows, keys = sizes.shape
     widths = sum(map(_padded, sizes.widths))
     if not (
@@ -74,7 +74,8 @@ def chain_tiling(sizes: ChainSizes, target: Target) -> ChainTiling | None:
         return None
     height = SLAB_ROWS * (1 + (rows > SLAB_ROWS))
     cells = math.prod(batch) * -(-rows // height)
-    return ChainTiling(height, _STEPS[-1], _split_keys(cells, keys, target.room_for(1)))
+    split_keys = 0 if ignores_batch else _split_keys(cells, keys, target.room_for(1))
+    return ChainTiling(height, _STEPS[-1], split_keys)
 
 
 def _split_keys(cells: int, keys: int, blocks: int) -> int:
@@ -96,11 +97,11 @@ def _padded(size: int) -> int:
 
 
 class Planner:
-    """Operands that TMA cannot take are first copied, by the kernels in `copies`."""
+    """Operands that TMA cannot take are first copied, by kernels of their own."""
 
     def __init__(self, problem: ChainProblem, target: Target, buffers: Buffers) -> None:
         self._target, self._buffers = target, buffers
-        self.copies: list[KernelPlan] = []
+        self._copies: list[KernelPlan] = []
         self._problem = middles.prepared(self._loadable(problem))
         shape = self._problem.shape
         self._middle_reaches = tuple(self._reaches(self._problem.middle, shape))
@@ -108,8 +109,8 @@ class Planner:
         if problem.ranges and self._cells > target.room_for(1):
             self._tickets = buffers.add(Scratch(8, is_zeroed=True))
 
-    def plan(self) -> KernelPlan:
-        return next(kernel for tiling in self.tilings() if (kernel := self.kernel(tiling)))
+    def plan(self) -> list[KernelPlan]:
+        return [*self._copies, next(filter(None, map(self.kernel, self.tilings())))]
 
     def tilings(self) -> list[KeyTiling]:
         """Those that the registers allow, the most promising first. The last needs the fewest."""
@@ -166,7 +167,7 @@ class Planner:
             found, copy = for_tma(_with_unit_strides(lines), "either", self._buffers)
             if copy:
                 architecture = self._target.architecture
-                self.copies.append(ampere.plan(copy, architecture, self._buffers, False))
+                self._copies.append(ampere.plan(copy, architecture, self._buffers, False))
             known.append((lines, found))
             return found
 

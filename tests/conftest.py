@@ -1,5 +1,6 @@
 """Settings that make every run of the tests the same."""
 
+import gc
 import os
 import shutil
 import signal
@@ -43,12 +44,28 @@ def traces(monkeypatch):
     return made
 
 
+@pytest.fixture
+def without_onednn():
+    """With AVX-512, oneDNN's GELU of infinity is NaN. PyTorch's own kernel gives infinity."""
+    import torch
+
+    with torch.backends.mkldnn.flags(enabled=False):
+        yield
+
+
+def pytest_collection_finish():
+    """Generating code makes many objects, and each full collection would visit all of PyTorch."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     seen = Counter()
     for item in items:
         sweep = item.get_closest_marker("sweep")
         if sweep and not any(map(item.get_closest_marker, ("gpu", "slow"))):
-            if seen[item.function] % sweep.args[0]:
+            # Steps of the golden ratio, since every nth case could share one parameter's value.
+            if seen[item.function] * 0.618034 % 1 >= 1 / sweep.args[0]:
                 item.add_marker("slow")
             seen[item.function] += 1

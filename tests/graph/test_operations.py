@@ -75,6 +75,7 @@ def in_pytorch(spelling):
 
 
 @pytest.mark.parametrize(("operation", "spelling"), SPELLINGS, ids=[x for _, x in SPELLINGS])
+@pytest.mark.usefixtures("without_onednn")
 def test_pytorchs_spellings(operation, spelling):
     x = torch.tensor([-np.inf, -30, -2.5, -0.5, 0, 0.25, 1, 3, np.inf, np.nan])
     if operation.ufunc and not any("f" in types for types in operation.ufunc.types):

@@ -60,6 +60,7 @@ CORNERS = {
 
 @pytest.mark.filterwarnings("ignore:__array_wrap__")
 @pytest.mark.parametrize("name", CORNERS)
+@pytest.mark.usefixtures("without_onednn")
 def test_corners_on_kernels(name):
     function = CORNERS[name]
     torch.testing.assert_close(gs.fuse(function)(X), function(X), equal_nan=True)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import slow
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -24,7 +26,12 @@ def test_demo():
 
 @pytest.mark.parametrize(
     "name",
-    ["cross_entropy", "dask_search", "kmeans_digits", "mixture_of_experts", "neighbours_digits"],
+    [
+        "cross_entropy",
+        "kmeans_digits",
+        "mixture_of_experts",
+        *slow("dask_search", "neighbours_digits"),
+    ],
 )
 def test_an_example_agrees_with_its_peer(name):
     """Each one checks itself, and fails if they disagree."""

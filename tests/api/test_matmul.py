@@ -134,6 +134,7 @@ def test_rows_far_apart(tmp_path):
     ],
 )
 @pytest.mark.parametrize(("rows", "prepare"), [(1, np.asarray), (13, gs.pack)])
+@pytest.mark.sweep(2)
 def test_dtypes(left, right, result, rows, prepare):
     a, b = whole_numbers(rows, 21, dtype=left), whole_numbers(21, 35, dtype=right)
     b[:, ::3] = 0

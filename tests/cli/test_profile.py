@@ -62,6 +62,7 @@ def test_the_figures_follow_from_the_time(command):
         "--split-k 3 --split-k-mode parallel,serial --epilogue none,bias",
     ],
 )
+@pytest.mark.sweep(2)
 def test_every_choice_verifies(command, flags):
     status, _, errors = command(f"{SMALL} {flags} --csv out.csv")
     assert (status, errors) == (0, "")

@@ -51,6 +51,7 @@ def test_a_large_stride_takes_few_kernels(layout, image, filter, options):
 
 @each_layout
 @pytest.mark.parametrize("dtype", ["f8", "f2", ml_dtypes.bfloat16, "i1", "u1"])
+@pytest.mark.sweep(2)
 def test_dtypes(layout, dtype):
     COMMON.check(layout, dtype, gradients=np.dtype(dtype).itemsize > 1)
     DEPTHWISE.check(layout, dtype, gradients=False)

@@ -55,6 +55,7 @@ def test_every_family(family, target, tmp_path):
 
 
 @pytest.mark.parametrize("tiling", costs.MENU, ids=lambda x: f"{x.rows}x{x.columns} {x.schedule}")
+@pytest.mark.sweep(3)
 def test_every_tiling_with_a_heavy_epilogue(tiling, monkeypatch, tmp_path):
     choice = Choice(tiling._replace(cluster=(2, 1)), is_transposed=False)
     monkeypatch.setattr(Planner, "ranked", lambda _: [(1.0, choice)])

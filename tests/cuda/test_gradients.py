@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
+from tests.support import slow
 
 
 def layer(x, w, bias):
@@ -62,6 +63,9 @@ def test_a_product_that_no_gradient_needs_is_not_kept(handle):
     assert str(handle.last_operation).count("store") == 1
 
 
+@pytest.mark.parametrize(
+    "handle", [*slow("cuda-sim"), pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
 def test_a_gradient_of_a_gradient_passes_through_a_deep_product(handle):
     def second(function, dtype):
         arrays = [x.to(dtype) for x in operands(264, torch.float32)]

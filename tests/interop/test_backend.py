@@ -54,6 +54,7 @@ def test_the_back_end_is_registered():
 
 
 @pytest.mark.parametrize("weights", [None, "int8"])
+@pytest.mark.sweep(2)
 def test_an_encoder(weights, names):
     model = gs.torch.optimize(bert(), weights) if weights else bert()
     with torch.no_grad():

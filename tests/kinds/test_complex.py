@@ -39,6 +39,7 @@ def assert_planar(actual, expected):
         ((0, 3), (3, 2)),
     ],
 )
+@pytest.mark.sweep(2)
 def test_shapes(dtype, left, right):
     a, b = gaussian(*left, dtype=dtype), gaussian(*right, dtype=dtype, seed=1)
     assert_identical(gs.matmul(a, b), a @ b)
@@ -75,6 +76,7 @@ def test_complex_by_real(real):
     [(np.copy, np.complex64), (planar, np.complex64), (np.copy, np.complex128)],
     ids=["interleaved", "planar", "mixed"],
 )
+@pytest.mark.sweep(3)
 def test_conjugation_needs_no_temporary(function, form, right):
     a, b = gaussian(19, 19), gaussian(19, 19, dtype=right, seed=1)
     fused = gs.fuse(function)

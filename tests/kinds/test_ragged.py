@@ -41,6 +41,7 @@ def operands(form, ends=ENDS, sizes=(9, 19), dtype=np.float32, make=whole_number
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("ends", [ENDS, [5], [1], [0, 1, 1], [0, 0], [1, 2, 3]], ids=str)
+@pytest.mark.sweep(2)
 def test_each_form(form, ends):
     for sizes in [(9, 19), (1, 1), (0, 3), (3, 0)]:
         a, b = operands(form, ends, sizes)

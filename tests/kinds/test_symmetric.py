@@ -17,6 +17,7 @@ def is_triangular(plan):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("shape", [(5, 700), (47, 33), (48, 1), (301, 300), (2, 97, 130)])
+@pytest.mark.sweep(2)
 def test_exactly_symmetric(dtype, shape):
     x = normal(*shape, dtype=dtype)
     actual, wide = gram(x), x.astype(np.float64)

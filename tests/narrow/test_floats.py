@@ -41,6 +41,7 @@ def test_the_dtype_of_a_mixed_product(a, b, result):
 @each_narrow
 @one_row_and_many
 @pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray, gs.pack])
+@pytest.mark.sweep(2)
 def test_every_code_passes_through_a_product(dtype, rows, layout):
     codes = every_code(dtype)
     expected = codes.astype(np.float32)

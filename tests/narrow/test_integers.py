@@ -96,6 +96,7 @@ def test_a_deep_product_can_be_asked_for_in_int32():
         (np.int32, np.int8),
     ],
 )
+@pytest.mark.sweep(3)
 def test_other_types_follow_numpy(rows, a, b):
     x, w = any_values((rows, 67), a), any_values((67, 70), b)
     x = x & (np.arange(67) > 64) if a is b is bool else x

@@ -144,6 +144,7 @@ def test_an_empty_array(format, shape):
 
 
 @each_format
+@pytest.mark.sweep(2)
 def test_a_block_scaled_output(format):
     @gs.fuse
     def layer(x, w, bias):

@@ -69,6 +69,7 @@ def test_bits_do_not_depend_on_threads_or_workspace(m, n, k):
     "epilogue",
     [lambda z: gs.logsumexp(z, 1), lambda z: softmax(z, 1), lambda z: (softmax(z, 1) * z).sum(1)],
 )
+@pytest.mark.sweep(2)
 def test_with_a_packed_operand_a_row_does_not_depend_on_its_company(epilogue, n, k):
     f = gs.fuse(lambda x, w: epilogue(x @ w))
     x, w = normal(4200, k) / 8, gs.pack(normal(k, n))

@@ -88,6 +88,7 @@ def test_empty_axes(shape, axis):
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int32, np.uint64])
+@pytest.mark.sweep(2)
 def test_integers_and_bools(dtype):
     def epilogue(lib, z):
         y = abs(z).astype(dtype)

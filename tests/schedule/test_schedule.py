@@ -37,7 +37,7 @@ KERNELS = {
     "work ahead": (2, lambda x, w, v: 2 * x @ w),
     "residual block": (2, lambda x, w, v: np.maximum(x @ w, 0) @ v + x),
     "shared hidden value": (2, lambda x, w, v: (x @ w, x @ w @ v + x @ w)),
-    "halves of a product": (2, lambda x, w, v: (x @ w)[:, :10] * (x @ w)[:, 10:]),
+    "halves of a product": (1, lambda x, w, v: (x @ w)[:, :10] * (x @ w)[:, 10:]),
 }
 
 

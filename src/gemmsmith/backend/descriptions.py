@@ -32,6 +32,9 @@ def headline(problem: Problem | ScanProblem) -> str:
 
 
 def epilogue_of(problem: Problem) -> Iterator[str]:
+    for section in problem.sections:
+        steps = "; ".join(epilogue_of(section))
+        yield f"on {section.shape[0]} heads of {problem.head_width}: {steps}"
     for part in (*problem.epilogue.along, *problem.epilogue.after):
         if isinstance(part, Reduction):
             yield f"{part.kind} along rows"

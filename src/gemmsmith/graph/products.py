@@ -18,6 +18,19 @@ from gemmsmith.graph.rounding import rounded
 ALGORITHMS = ("3m", "bf16x3", "bf16x9", "tf32", "tf32x3", "tcgen05", "tcgen05-tf32")
 
 
+class Columns(NamedTuple):
+    """The part of B that a product takes, once it has been cut: from `start`, `step` apart.
+
+    With a `head_width`, the product's first axis counts heads, which lie so many columns apart.
+    Those are a batch of narrow products, unless they only come apart `in_epilogue`.
+    """
+
+    start: int
+    step: int
+    head_width: int
+    in_epilogue: bool
+
+
 class Product(NamedTuple):
     """The detail of a "matmul" node. With a `cut`, its third argument is the groups' ends.
 
@@ -29,6 +42,7 @@ class Product(NamedTuple):
     algorithm: str | None = None
     cut: Literal["rows", "depth"] | None = None
     is_depthwise: bool = False  # each of its channels meets only its own patches
+    columns: Columns | None = None
 
     @classmethod
     def asked(cls, split_k: Any, split_k_mode: Any, algorithm: Any) -> Product:

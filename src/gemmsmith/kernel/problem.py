@@ -57,11 +57,28 @@ class ReductionSplits(NamedTuple):
     ignore_batch: bool = False
 
 
+class Heads(NamedTuple):
+    """Where a section's accumulators lie in a wide product, whose heads are `width` columns each.
+
+    It takes the heads from number `first` on. Each of its accumulators is one of the `parts` of a
+    head: a term and a column, from which so many `columns` lie `step` apart.
+    """
+
+    first: int
+    width: int
+    columns: int
+    step: int
+    parts: tuple[tuple[int, int], ...]
+
+
 @dataclass(frozen=True)
 class Problem:
     """For each matrix of a batch, some products (`terms`) and an epilogue over their accumulators.
 
     `shape` is the batch, then rows and columns. With no terms, the epilogue is all there is.
+
+    In place of an epilogue it may have `sections`, which each take some of its `heads`. A section
+    is a problem with no terms, and a narrow matrix for each head along a first batch axis.
     """
 
     shape: tuple[int, ...]
@@ -77,6 +94,8 @@ class Problem:
     is_depthwise: bool = False  # each row or column of the weights has patches of its own
     scales_operands: bool = False  # apply scales to the operands, never to the accumulator
     adopts_groups: bool = False  # only the epilogue needs the cut, so padding is multiplied too
+    sections: tuple[Problem, ...] = ()
+    heads: Heads | None = None
 
     @property
     def rows(self) -> int:
@@ -96,12 +115,17 @@ class Problem:
 
     @property
     def accumulators(self) -> int:
-        return len(self.terms)
+        return len(self.heads.parts if self.heads else self.terms)
+
+    @property
+    def head_width(self) -> int:
+        """How many columns an epilogue needs at once, if there are sections."""
+        return next((x.heads.width for x in self.sections if x.heads), 0)
 
     @property
     def reduces(self) -> bool:
-        """Whether the epilogue has a reduction, so that rows and columns are not alike."""
-        return bool(self.column_states or self.epilogue.reductions)
+        """Whether the epilogue has a reduction or heads, so that rows and columns are not alike."""
+        return bool(self.column_states or self.epilogue.reductions or self.sections)
 
     @property
     def is_ragged(self) -> bool:
@@ -124,7 +148,7 @@ class Problem:
 
     @property
     def epilogue_views(self) -> list[View]:
-        return [part for view in self.views for part in view.parts]
+        return [part for x in (self, *self.sections) for view in x.views for part in view.parts]
 
     @property
     def all_views(self) -> list[View]:
@@ -163,10 +187,16 @@ class Problem:
         terms = (term._replace(a=change(term.a), b=change(term.b)) for term in self.terms)
         views, states = tuple(map(change, self.views)), tuple(map(change, self.column_states))
         cut = self.cut and self.cut._replace(ends=change(self.cut.ends))
-        return replace(self, terms=tuple(terms), views=views, column_states=states, cut=cut)
+        sections = tuple(section.with_views(of_part) for section in self.sections)
+        return replace(
+            self, terms=tuple(terms), views=views, column_states=states, cut=cut, sections=sections
+        )
 
     def for_any_size(self) -> Problem:
         """The problem with its sizes left to the launch, and without what only planners need."""
+        return self._without_sizes().with_views(View.generalised)
+
+    def _without_sizes(self) -> Problem:
         rows, columns, _ = self.splits
         return replace(
             self,
@@ -176,7 +206,9 @@ class Problem:
             cut=self.cut and Cut(self.cut.axis, self.cut.ends, Runtime(self.cut.groups)),
             slices=1,
             is_repeated=False,
-        ).with_views(View.generalised)
+            sections=tuple(section._without_sizes() for section in self.sections),
+            heads=self.heads and self.heads._replace(first=Runtime(self.heads.first)),
+        )
 
     def with_unit_strides(self) -> Problem:
         """Give each axis of length 1 a contiguous stride: any is right, and that is fastest."""
@@ -203,11 +235,20 @@ class Problem:
             return self
         problem = self
         for axis in reversed(range(len(self.shape) - 2)):
-            problem = problem._merged(axis)
+            merged = replace(problem, sections=())._merged(axis)
+            sections = tuple(section._merged(axis + 1) for section in problem.sections)
+            if all(section.shape[1:-1] == merged.shape[:-1] for section in sections):
+                problem = replace(merged, sections=sections)
         if not self.terms and not self.reduces:  # then rows and columns are axes like any other
             while (merged := problem._rows_merged_into_columns()) is not problem:
                 problem = merged
         return problem
+
+    def with_tall_product(self) -> Problem:
+        """`simplified`, for a kernel that can find each row's matrix in a section by itself."""
+        if not self.sections:
+            return self
+        return replace(replace(self, sections=()).simplified(), sections=self.sections)
 
     def _merged(self, axis: int) -> Problem:
         """Fold a batch axis into the next axis, if every view steps evenly across both."""

@@ -39,7 +39,7 @@ class PackedInputs:
                 raise NeedsUnpacking(a.buffer)
         left = [term.a for term in problem.terms]
         scales_and_zeros = [part for term in problem.terms for part in term.b.parts[1:]]
-        for whole in (*problem.views, *left, *scales_and_zeros):
+        for whole in (*problem.epilogue_views, *left, *scales_and_zeros):
             for view in whole.parts:
                 if view.panel_width:
                     raise NeedsUnpacking(view.buffer)

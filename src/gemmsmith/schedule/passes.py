@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.schedule.columns import cut_columns
 from gemmsmith.schedule.complex_planes import lower_complex
 from gemmsmith.schedule.fusion.kernels import fuse_into_kernels
 from gemmsmith.schedule.fusion.policy import FusionPolicy
@@ -55,5 +56,6 @@ def _run_passes(
     check_groups_along_k(roots, packed)
     roots = push_down_slices(roots, packed)
     roots = split_k(roots, packed, policy.k_slices)
+    roots = cut_columns(roots, packed, policy)
     kernels, temporaries = fuse_into_kernels(roots, stored, targets, first_temporary, policy)
     return assign_lifetimes(kernels, temporaries, first_temporary)

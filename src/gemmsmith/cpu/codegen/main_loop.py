@@ -15,6 +15,7 @@ from gemmsmith import ir
 from gemmsmith.cpu.codegen import depthwise, scaling
 from gemmsmith.cpu.codegen.atoms import WordAtom
 from gemmsmith.cpu.codegen.config import KernelConfig, Region
+from gemmsmith.cpu.codegen.heads import drain_heads
 from gemmsmith.cpu.codegen.packing import pack, pack_strip
 from gemmsmith.cpu.codegen.prefetching import UNROLL, NextBlock
 from gemmsmith.cpu.codegen.scaling import Scaling
@@ -67,6 +68,7 @@ class _ItemWork:
         problem = config.problem
         self.config = config
         self.worker = worker
+        self.batch = item.batch
         spans = [_within(group.depth or Span(0, term.depth), term.depth) for term in problem.terms]
         self.a: list[Matrix] = []
         self.b: list[Matrix] = []
@@ -205,12 +207,16 @@ class _ItemWork:
         """Run the epilogue on a strip, but for what its tiles did from their registers."""
         config, columns = self.config, block.columns.size
         program, tiling = config.problem.epilogue, config.tiling
+        rows = Span(block.rows.start + strip.start, strip.size)
+        if config.problem.sections:
+            drain_heads(config, self.worker, self.batch, block._replace(rows=rows), planes)
+            return
         buffers = [
             self._in_scratch(region, format_of(buffer.dtype)).at(strip.start, 0)
             for region, buffer in zip(config.scratch.buffers, program.buffers, strict=True)
         ]
         place = Place(
-            Span(block.rows.start + strip.start, strip.size),
+            rows,
             block.columns,
             block.down if self.column_states else None,
             block.across if program.reductions else None,

@@ -32,11 +32,13 @@ def blocks_for(choice: Candidate, caches: Caches) -> Blocks:
         rows = min(rows, 256 if any(choice.method.packs_b) else 96)
     elif program.reductions and problem.terms and not (choice.streams_b or problem.is_depthwise):
         columns = _piece_length(choice, caches)
+    elif problem.sections:
+        columns = _share(width, columns, math.lcm(problem.head_width, tiling.width))
     if problem.is_depthwise:
         columns = b_columns = (
             columns if program.reductions else _share(width, columns, tiling.width)
         )
-    elif program.reductions:
+    elif program.reductions or problem.sections:
         b_columns = _share(columns, b_columns, tiling.width)
     else:
         b_columns = _share(width, b_columns, tiling.width)
@@ -106,7 +108,7 @@ def _piece_length(choice: Candidate, caches: Caches) -> int:
 def tweaked(blocks: Blocks, choice: Candidate, tweak: Tweak) -> Blocks:
     tiling, (rows, columns, depth, b_columns) = choice.method.tiling, blocks
     scaled = round_up(math.ceil(b_columns * 2**tweak.columns), tiling.width)
-    if not choice.problem.epilogue.reductions:
+    if not (choice.problem.epilogue.reductions or choice.problem.sections):
         columns = scaled if columns == b_columns else round_up(columns, scaled)
     rows = round_up(math.ceil(rows * 2**tweak.rows), tiling.height)
     return Blocks(rows, columns, depth, min(scaled, round_up(columns, tiling.width)))
@@ -115,7 +117,7 @@ def tweaked(blocks: Blocks, choice: Candidate, tweak: Tweak) -> Blocks:
 def shrinking(blocks: Blocks, choice: Candidate) -> Iterator[Blocks]:
     """The blocks, then ever smaller ones that give the same bits."""
     tiling, (rows, columns, depth, b_columns) = choice.method.tiling, blocks
-    keeps_columns = bool(choice.problem.epilogue.reductions)
+    keeps_columns = bool(choice.problem.epilogue.reductions or choice.problem.sections)
     yield blocks
     while (rows, b_columns) != (tiling.height, tiling.width) or (
         columns > b_columns and not keeps_columns

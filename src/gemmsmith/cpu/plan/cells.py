@@ -23,6 +23,8 @@ def grid_for(choice: Candidate, blocks: Blocks, caches: Caches, threads: int) ->
     row_unit = tiling.height if problem.terms and not problem.is_ragged else 1
     # Panels of B start at cells' edges, and threads should not share a line of the output.
     column_unit = max(tiling.width, 16)
+    if problem.sections:
+        column_unit = math.lcm(column_unit, problem.head_width)
 
     first = Grid.over(problem.shape, fixed_rows or blocks.rows, fixed_columns or blocks.columns)
     if threads == 1:

@@ -105,6 +105,8 @@ def shares_cache_sets(stride: int) -> bool:
 
 
 def finishing(problem: Problem, lanes: int) -> float:
+    if problem.sections:
+        return sum(finishing(section, lanes) for section in problem.sections)
     strided = sum(
         3 if shares_cache_sets(view.column_stride) else 1
         for view in problem.views

@@ -53,6 +53,7 @@ def plan(
 
     The plan's workspace fits in `room` bytes, or else is the smallest there is.
     """
+    problem = problem.with_tall_product()
     options = list(candidates(problem.with_unit_strides(), target, caches, is_uniform))
     best = min((c for c in options if isinstance(c, Candidate)), key=lambda c: c.cycles)
     threads = max(
@@ -75,7 +76,7 @@ def plan(
     grid = cells.grid_for(choice, blocks, caches, threads)
 
     direct = _from_registers(choice)
-    is_fixed = is_batch_of_tiny(problem) and grid.down == grid.across == 1
+    is_fixed = is_batch_of_tiny(problem) and grid.down == grid.across == 1 and not problem.sections
     fitted = replace(choice.problem, epilogue=direct or choice.problem.epilogue)
     general = _for_any_batch(fitted) if is_fixed else fitted.for_any_size()
     config = KernelConfig(
@@ -128,6 +129,7 @@ def _from_registers(choice: Candidate) -> Program | None:
         or len(problem.terms) != 1
         or choice.method.is_triangular
         or problem.column_states
+        or problem.sections
         or not all(view.is_unit_or_broadcast for view in problem.views)
     ):
         return None

@@ -16,6 +16,9 @@ from gemmsmith.schedule.split_k import even_slices
 _LONGEST_WHOLE_ROW = 1 << 18
 """A strip of rows this long takes 6 MiB of each thread's scratch."""
 
+_WIDEST_HEAD = 2048
+"""Threads share a product by whole heads."""
+
 _MAX_SPLITS = 64
 _MAX_PARTIAL_BYTES = 16 << 20
 
@@ -28,12 +31,20 @@ def fusion_policy(is_uniform: bool) -> FusionPolicy:
         max_products=9,  # enough for "bf16x9"; more would crowd each other out of L2
         max_accumulator_bytes=72,
         rules=_rules,
+        takes_heads=_takes_heads,
         split_reductions=_split_reductions,
     )
 
 
 def _rules(seeds: Sequence[Node], columns: int) -> FusionRules:
     return FusionRules(holds_whole_rows=columns <= _LONGEST_WHOLE_ROW)
+
+
+def _takes_heads(parts: Sequence[Node], is_packed: bool) -> bool:
+    """A part of under 16 columns would leave most of the lanes of its vectors idle."""
+    columns, is_small = parts[0].detail.columns, not is_packed and parts[0].size <= 1 << 12
+    is_wide = all(part.shape[-1] >= 16 for part in parts) or is_packed or is_small
+    return bool(columns.in_epilogue and columns.head_width <= _WIDEST_HEAD and is_wide)
 
 
 def _split_reductions(group: FusionGroup, is_packed: bool) -> tuple[FusionGroup, ReductionSplits]:

@@ -52,7 +52,11 @@ def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int
         )
         for buffer in problem.epilogue.buffers
     )
+    for section in problem.sections:
+        sizes = ((x.dtype.itemsize, x.width or section.columns) for x in section.epilogue.buffers)
+        buffers += tuple(arena.buffer(*size, rows=0) for size in sizes)
     overrun = _OVERRUN * bool(problem.epilogue.reductions)
+    overrun += sum(_OVERRUN * x.heads.step for x in problem.sections if x.heads)
     return Scratch(
         a, b, accumulators, strip_stride, buffers, choice.packs_strips
     ), arena.used + overrun

@@ -6,11 +6,12 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from gemmsmith.graph.dtypes import carried
-from gemmsmith.graph.nodes import Node, in_order
+from gemmsmith.graph.nodes import VIEWS, Node, in_order
 from gemmsmith.graph.states import SELECTIONS
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import ReductionSplits
+from gemmsmith.schedule.fusion import heads
 from gemmsmith.schedule.fusion.group import FusionGroup, frame, is_inlined
 from gemmsmith.schedule.fusion.policy import FusionPolicy
 
@@ -29,6 +30,9 @@ def next_group(
     nodes = _remaining(goals, stored)
     seeds = _seeds(goals, nodes, stored, taken, policy)
     is_packed = any(seed.op == "matmul" and seed.args[1] in packed for seed in seeds)
+    if heads.has_heads(seeds[0]):  # a head's reductions are never split
+        group = FusionGroup(seeds, _orientations(seeds, stored)[0], nodes, taken, heads.RULES)
+        return group, policy.split_reductions(group.regrown(reduces=False), is_packed)[1]
     # A reduction that only feeds another kernel leaves the full-width work to that kernel.
     only_reduces = goals[0].op == seeds[0].op == "reduce"
     options = []
@@ -79,7 +83,32 @@ def _seeds(
         return _compatible_reductions(first, [n for n in nodes if n not in taken], stored)
     # Start before a rounding, since other goals may want the unrounded values too.
     can_share = goal.op == "round" and goal.args[0] in fusable and goal.args[0] not in taken
-    return [goal.args[0] if can_share and goal.args[0].is_elementwise else goal]
+    if can_share and goal.args[0].is_elementwise:
+        return [goal.args[0]]
+    return [
+        goal,
+        *(x for x in dict.fromkeys(goals) if x not in taken and _are_twins(goal, x, stored)),
+    ]
+
+
+def _are_twins(goal: Node, other: Node, stored: Container[Node]) -> bool:
+    """Whether two goals are made from the same arrays, as two pieces of one result may be."""
+
+    def sources(copy: Node) -> set[Node]:
+        found = set()
+        for x in in_order([copy], stop=lambda x: x in stored or not is_inlined(x)):
+            if x in stored or not is_inlined(x):
+                while x.op in (*VIEWS, "total"):
+                    x = x.args[0]
+                found.add(x)
+        return {x for x in found if x.op != "constant"}
+
+    if other is goal or other in stored or other.shape != goal.shape:
+        return False
+    if not all(x.op == "cast" and x.dtype == x.args[0].dtype for x in (goal, other)):
+        return False
+    is_plain = all(x.op not in ("reduce", "matmul", "scan") for x in fusable_into(other, stored))
+    return is_plain and sources(other) == sources(goal) != set()
 
 
 def _products(nodes: Sequence[Node], stored: Container[Node]) -> dict[Node, set[Node]]:
@@ -94,6 +123,9 @@ def _compatible_products(needs: Mapping[Node, set[Node]], policy: FusionPolicy) 
         if all(_kind(product) == _kind(node) and product not in needs[node] for node in chosen):
             chosen.append(product)
     fitting = policy.max_accumulator_bytes // carried(chosen[0].dtype).itemsize
+    if heads.has_heads(chosen[0]):  # the parts of a head are one accumulator
+        wholes = [*dict.fromkeys(map(heads.whole_of, chosen))][: min(policy.max_products, fitting)]
+        return [node for node in needs if node in chosen and heads.whole_of(node) in wholes]
     return [node for node in needs if node in chosen[: min(policy.max_products, fitting)]]
 
 
@@ -104,7 +136,17 @@ def _kind(product: Node) -> object:
     """
     operands, ends, how = product.args[:2], product.args[2:], product.detail
     is_narrow = all(format_of(x.dtype).fits_bfloat16 or x.op == "dequantize" for x in operands)
-    return product.shape, carried(product.dtype), how.cut, how.is_depthwise, ends, is_narrow
+    start, step, width, _ = how.columns if heads.has_heads(product) else (0, 0, 1, False)
+    section = start // width, step, width
+    return (
+        product.shape,
+        carried(product.dtype),
+        how.cut,
+        how.is_depthwise,
+        ends,
+        is_narrow,
+        section,
+    )
 
 
 def _compatible_reductions(

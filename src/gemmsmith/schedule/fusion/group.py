@@ -26,6 +26,7 @@ class FusionRules:
     adopts_groups: bool = True  # it can cut its rows into groups only for a `per_group`'s sake
     reduces_columns: bool = True
     keeps_several: bool = True  # values for a row; otherwise a selection goes straight to memory
+    selects: bool = True  # otherwise it only has reductions with one value for a row
 
 
 @dataclass
@@ -115,7 +116,8 @@ class FusionGroup:
             return
         if node.op == "reduce":
             axes = self._broadcast_axes(node.args[0].shape, inside, spanning=node.detail.axis)
-            if axes is not None and self.rules.reduces:
+            is_plain = node.detail.kind not in SELECTIONS and not node.detail.block
+            if axes is not None and self.rules.reduces and (is_plain or self.rules.selects):
                 self._add_reduction(node, axes)
             return
         if node.op == "scan":

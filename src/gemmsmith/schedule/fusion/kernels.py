@@ -22,6 +22,7 @@ from gemmsmith.kernel.scans import ScanProblem
 from gemmsmith.schedule.fusion.choice import fusable_into, next_group
 from gemmsmith.schedule.fusion.chunks import chunk_outputs
 from gemmsmith.schedule.fusion.group import FusionGroup
+from gemmsmith.schedule.fusion.heads import with_sections_joined
 from gemmsmith.schedule.fusion.lowering import Partial, lower
 from gemmsmith.schedule.fusion.outputs import outputs_of
 from gemmsmith.schedule.fusion.policy import FusionPolicy
@@ -40,7 +41,8 @@ def fuse_into_kernels(
     """The kernels that write each root to its target, in order, and the arrays between them."""
     builder = _Builder(inputs, first_temporary, policy, max(root.size for root in roots))
     builder.compute(roots, targets)
-    return _with_repeats_marked(builder.work, builder.products), builder.temporaries
+    work = _with_repeats_marked(builder.work, builder.products)
+    return with_sections_joined(work), builder.temporaries
 
 
 def _with_repeats_marked(work: Sequence[Work], products: Mapping[int, list[Node]]) -> list[Work]:
@@ -82,7 +84,7 @@ class _Builder:
             if root.size:
                 self._add_target(root, target)
         for outputs in chunk_outputs(self._targets):
-            self._chunk_goals = outputs
+            self._chunk_goals = list(outputs)
             for node in outputs:
                 self._place(node)
             self._merges.clear()
@@ -138,7 +140,9 @@ class _Builder:
                 self._add_routine(node)
             elif node.op == "assemble":
                 whole = self._temporary_for(node)
-                for goal in self._add_target(node, whole):
+                pieces = self._add_target(node, whole)
+                self._chunk_goals += pieces if self._chunk_goals else ()
+                for goal in pieces:
                     self._place(goal)
                 self._stored[node] = whole
             elif node.op == "checked":
@@ -201,7 +205,7 @@ class _Builder:
         self._stored.update(outputs)
         if all(problem.shape):
             self.products[len(self.work)] = products
-            self.work.append(problem.simplified())
+            self.work.append(problem if problem.sections else problem.simplified())
         return merged
 
     def _allocate_partials(

@@ -18,7 +18,7 @@ from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term, slice_
 from gemmsmith.kernel.program import LOOKUPS, SCANS, Instruction
 from gemmsmith.kernel.rulers import ruler_of
 from gemmsmith.kernel.views import View
-from gemmsmith.schedule.fusion import quantized
+from gemmsmith.schedule.fusion import heads, quantized
 from gemmsmith.schedule.fusion.group import FusionGroup, argument_axes, axes_of, is_inlined
 from gemmsmith.schedule.fusion.stages import Width, in_stages
 from gemmsmith.schedule.packed_inputs import require_plain
@@ -104,7 +104,8 @@ class _Lowering:
             slices=max((product.detail.split_k or 1 for product in products), default=1),
             is_depthwise=any(product.detail.is_depthwise for product in products),
         )
-        return problem, products
+        is_narrow = products and heads.has_heads(products[0])
+        return heads.widened(problem, products) if is_narrow else problem, products
 
     def _is_own(self, node: Node, *ops: str) -> bool:
         return node.op in ops and node in self._group.members
@@ -321,6 +322,8 @@ class _Lowering:
         if ends:
             self._cut = self._cut_by(product.detail.cut, ends[0])
         a, b = self._operand(left), self._operand(right, by_group=product.detail.cut == "rows")
+        if (columns := product.detail.columns) and not columns.in_epilogue:
+            b = heads.from_column(b, *columns[:3])
         if self._group.is_transposed:
             a, b = b.T, a.T
         self._terms.append(Term(a, b, left.shape[-1]))

@@ -40,6 +40,9 @@ class FusionPolicy:
     Also returns the group to compute, which it may have `regrown` under stricter rules.
     """
 
+    takes_heads: Callable[[Sequence[Node], bool], bool] = lambda *_: False
+    """Given the parts of a product's heads and whether B is packed: whether that form is fast."""
+
     wants_channels_last: Callable[[Node], bool] = lambda _: False
     """Given a convolution: whether it is worth copying its images into that layout."""
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.schedule.chains.recognition import fuse_chains
 from gemmsmith.schedule.columns import cut_columns
 from gemmsmith.schedule.complex_planes import lower_complex
 from gemmsmith.schedule.fusion.kernels import fuse_into_kernels
@@ -49,6 +50,7 @@ def _run_passes(
     roots = policy.rewrite(graph.results)
     roots, stored, targets = lower_complex(roots, stored, results)
     roots = drop_operand_casts(roots)
+    roots = fuse_chains(roots, PackedInputs(stored), policy)
     roots = split_precision(roots)
     roots = lower_convolutions(roots, stored, policy.wants_channels_last)
     roots = policy.lower_selections(roots, stored)

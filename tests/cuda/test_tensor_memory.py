@@ -10,6 +10,7 @@ from gemmsmith.cuda.launches import Launch, TensorMap
 from gemmsmith.cuda.simulator import Simulator, descriptors
 from gemmsmith.cuda.simulator.parser import SimulationError
 from gemmsmith.cuda.targets import TARGETS
+from tests.cuda.test_simulated_instructions import uploaded, words_from
 from tests.support import assert_identical, whole_numbers
 
 PIPELINE = Path(__file__).with_name("tcgen05.ptx").read_text()
@@ -20,12 +21,6 @@ def pipeline(blocks):
     values = {"blocks": blocks, "mask": 2 * blocks - 1, "warps": 4 * blocks}
     values |= {"bytes": 4096 * blocks + 1024, "instruction": FLOAT16 + (blocks - 1 << 27)}
     return re.sub(r"<([a-z]+)>", lambda found: str(values[found[1]]), PIPELINE)
-
-
-def uploaded(simulator, array):
-    address = simulator.allocate(array.nbytes, 0)
-    simulator.upload(address, array.reshape(-1).view(np.uint8), 0)
-    return address
 
 
 def run_pipeline(ptx, blocks, groups=1):
@@ -141,40 +136,6 @@ def test_a_wrong_matrix_descriptor(bits, size, message):
         descriptors.places(1 << 46 | bits, 64, 32, size, is_transposed=True)
 
 
-def words_from(body, launch, simulator=None):
-    """Runs statements that leave a word in each thread's `%out`. Global memory counts from 0 up."""
-    simulator = simulator or Simulator(TARGETS["sm_100"])
-    words = np.arange(launch.blocks * launch.threads, dtype="u4")
-    ptx = f""".extern .shared .align 1024 .b8 memory[];
-    .entry words(.param .u64 result) {{
-        ld.param.u64 %all, [result];  mad.lo.u32 %own, %ctaid.x, %ntid.x, %tid.x;
-        mad.wide.u32 %own, %own, 4, %all;  shr.u32 %warp, %tid.x, 5;
-        {body}
-        st.global.u32 [%own], %out;
-    }}"""
-    simulator.run(ptx, launch, [address := uploaded(simulator, words)])
-    return simulator.download(address, words.nbytes, 0).view("u4").tolist()
-
-
-@pytest.mark.parametrize(
-    ("grants", "sizes"),
-    [
-        (None, [4, 2, 2, 4]),
-        ([True], [4, 4, 4]),
-        ([False], [2] * 6),
-        ([False, True], [2, 2, 4, 2, 2]),
-    ],
-)
-def test_clusters_of_two_sizes_in_one_grid(grants, sizes):
-    simulator = Simulator(TARGETS["sm_100"])
-    simulator.grants_preferred = grants or simulator.grants_preferred
-    launch = Launch(12, 32, cluster_size=2, preferred_cluster_size=4)
-    got = words_from("mad.lo.u32 %out, %cluster_nctarank, 10, %cluster_ctarank;", launch, simulator)
-    assert got[::32] == [10 * size + rank for size in sizes for rank in range(size)]
-    with pytest.raises(SimulationError, match="10 blocks cannot make clusters of 4"):
-        words_from("", launch._replace(blocks=10))
-
-
 def test_a_store_must_end_before_its_cells_are_loaded():
     body = """
         tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [memory], 32;
@@ -188,35 +149,3 @@ def test_a_store_must_end_before_its_cells_are_loaded():
     assert words_from(body, Launch(1, 32, 4)) == [*range(16, 32)] * 2
     with pytest.raises(SimulationError, match="read before a store is known"):
         words_from(body.replace("wait::st", "wait::ld"), Launch(1, 32, 4))
-
-
-def test_a_plain_bulk_copy_to_two_blocks():
-    body = """
-        setp.eq.u32 %first, %tid.x, 0;  setp.eq.and.u32 %sends, %ctaid.x, 1, %first;
-        @%first mbarrier.init.shared.b64 [memory], 2;
-        @%first mbarrier.expect_tx.shared.b64 [memory], 128;
-        @%first mbarrier.arrive.shared.b64 _, [memory], 2;
-        barrier.cluster.arrive;  barrier.cluster.wait;
-        @%sends cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster
-            [memory+16], [%all+64], 128, [memory], 3;
-        mbarrier.try_wait.parity.shared.b64 %p, [memory], 0;
-        mad.lo.u32 %place, %tid.x, 4, memory;  ld.shared.u32 %out, [%place+16];
-    """
-    assert words_from(body, Launch(2, 32, 144, 2)) == [*range(16, 48)] * 2
-
-
-def test_a_named_barrier_orders_only_the_warps_that_come_to_it():
-    body = """
-        setp.eq.u32 %writes, %warp, 2;  setp.eq.u32 %reads, %warp, 0;
-        mad.lo.u32 %place, %laneid, 4, memory;
-        @%writes st.shared.u32 [%place], %tid.x;
-        @%writes bar.arrive 1, 64;
-        @%reads bar.sync 1, 64;
-        @%reads ld.shared.u32 %out, [memory+4];
-    """
-    launch = Launch(1, 96, 128)
-    assert words_from(body, launch) == [65] * 32 + [0] * 64
-    with pytest.raises(SimulationError, match="race in shared memory"):
-        words_from(body.replace("@%reads ld", "ld"), launch)
-    with pytest.raises(SimulationError, match="deadlock"):
-        words_from(body.replace("1, 64", "1, 96"), launch)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.cuda.simulator.parser import SimulationError, Statement
+from gemmsmith.cuda.simulator.parser import Statement, unknown
 from gemmsmith.cuda.simulator.registers import Array, Registers, dtype_of
 
 _U32 = np.dtype(np.uint32)
@@ -21,9 +21,9 @@ _UNKNOWN_FLAGS = {"rz", "rm", "rp", "sat", "ftz", "approx", "full", "cc", "relu"
 def prepare(statement: Statement) -> Callable[[Registers], None]:
     name, *flags = statement.opcode
     types = [dtype for dtype in map(dtype_of, flags) if dtype is not None]
-    unknown = _UNKNOWN_FLAGS - {"approx", "ftz"} if name in ("ex2", "rcp") else _UNKNOWN_FLAGS
-    if name not in _OPERATIONS or unknown.intersection(flags):
-        raise SimulationError(f"the simulator does not know `{statement.text}`")
+    known = {"approx", "ftz"} if name in _SPECIAL else {"full"} if name == "div" else set()
+    if name not in _OPERATIONS or _UNKNOWN_FLAGS.intersection(flags) - known:
+        raise unknown(statement)
     (result, *operands), (operation, special) = statement.operands, _OPERATIONS[name]
     kinds = [special.get(i, types[-1]) for i in range(len(operands))]
     if name == "mad" and "wide" in flags:
@@ -174,12 +174,17 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
+}
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "rcp": np.reciprocal,
     "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "ex2": np.exp2,
+    "lg2": np.log2,
 }
 _OPERATIONS: dict[str, tuple[Callable[..., Any], dict[int, np.dtype[Any]]]] = {
     **{name: (_plain(function), {}) for name, function in _UFUNCS.items()},
-    "rcp": (partial(_special, function=np.reciprocal), {}),
-    "ex2": (partial(_special, function=np.exp2), {}),
+    **{name: (partial(_special, function=function), {}) for name, function in _SPECIAL.items()},
     "mov": (_plain(np.asarray), {}),
     "copysign": (_plain(lambda sign, magnitude: np.copysign(magnitude, sign)), {}),
     "selp": (_plain(lambda x, y, condition: np.where(condition, x, y)), {2: _BOOL}),

@@ -90,7 +90,11 @@ def _action(statement: Statement) -> _Action:
     match statement.opcode:
         case ["cp", "async", "bulk", *_]:
             return lambda block: block.tma.cp(statement)
-        case ["mbarrier" | "mapa" as name, *_] | ["st" as name, "async", *_]:
+        case (
+            ["mbarrier" | "mapa" as name, *_]
+            | ["st" as name, "async", *_]
+            | ["cp" as name, "async", "mbarrier", *_]
+        ):
             return lambda block: getattr(block.barriers, name)(statement)
         case ["ld" | "st" | "cp" | "atom" | "cvta" as name, *_]:
             return lambda block: getattr(block.transfers, name)(statement)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from gemmsmith.cuda.simulator.memory import check_alignment
-from gemmsmith.cuda.simulator.parser import SimulationError, Statement
+from gemmsmith.cuda.simulator.parser import SimulationError, Statement, unknown
 from gemmsmith.cuda.simulator.registers import Array, Registers, dtype_of
 from gemmsmith.cuda.simulator.shared import SharedMemory
 from gemmsmith.graph import dtypes
@@ -24,7 +24,7 @@ def elect(statement: Statement, registers: Registers) -> None:
 
 def vote(statement: Statement, registers: Registers) -> None:
     if statement.opcode[2:] != ["any", "pred"]:
-        raise SimulationError(f"the simulator does not know `{statement.text}`")
+        raise unknown(statement)
     result, source, _ = statement.operands
     votes = registers.read(source, np.bool_).reshape(-1, 32)
     registers.write(result, votes.any(axis=1).repeat(32))
@@ -61,7 +61,7 @@ def ldmatrix(statement: Statement, registers: Registers, shared: SharedMemory) -
 def stmatrix(statement: Statement, registers: Registers, shared: SharedMemory) -> None:
     operand, sources = statement.operands
     if "trans" in statement.opcode or len(sources) != 4:
-        raise SimulationError(f"the simulator does not know `{statement.text}`")
+        raise unknown(statement)
     check_alignment(addresses := registers.address(operand, is_short=True), 16)
     matrices = np.stack([registers.read(x, np.uint32).reshape(-1, 8, 4) for x in sources], axis=1)
     shared.write(registers.active, addresses, matrices.reshape(-1, 4).view(np.uint8))
@@ -74,7 +74,7 @@ def mma(statement: Statement, registers: Registers) -> None:
         _mma_of_doubles(statement, registers)
         return
     if not statement.opcode[3].startswith("m16n8") or accumulator not in ("f32", "s32"):
-        raise SimulationError(f"the simulator does not know `{statement.text}`")
+        raise unknown(statement)
     left = _operand(registers, list(a), a_type, 16)
     right = _operand(registers, list(b), b_type, 8)
     product, dtype = np.einsum("wmk,wnk->wmn", left, right), np.dtype(dtype_of(accumulator))

@@ -144,6 +144,16 @@ class Mbarriers:
         else:
             raise unknown(statement)
 
+    def cp(self, statement: Statement) -> None:
+        """Only `cp.async.mbarrier.arrive`. Like any copy, these land only when they must."""
+        addresses = self._registers.address(statement.operands[0], is_short=True)
+        for address in set(addresses.tolist()):
+            barrier, threads = self.at(address), self._registers.active[addresses == address]
+            barrier.flights.append((self.shared, threads[:0], threads[:0]))  # of no bytes
+            barrier.handovers.append(self.shared.landing(threads))
+            if "noinc" in statement.opcode:
+                barrier.arrive(Clock(), count=len(threads))
+
     def mapa(self, statement: Statement) -> None:
         result, *operands = statement.operands
         address, rank = (self._registers.read(x, np.uint32) for x in operands)

@@ -39,7 +39,8 @@ def _literal(text: str) -> int | None:
 class Registers:
     """Each holds 64 bits for every thread. Only the `active` threads are read and written.
 
-    `busy` has, for each warpgroup, those that its tensor cores have yet to finish with.
+    For each warpgroup, `busy` has those that its tensor cores have yet to finish writing, `lent`
+    those that they may still read, and `touched` those that it has used since its `wgmma.fence`.
     """
 
     def __init__(self, threads: int, constants: dict[str, int], rank: int) -> None:
@@ -47,6 +48,8 @@ class Registers:
         self.threads = np.arange(threads)
         self.active: Array = self.threads
         self.busy: dict[int, set[str]] = {}
+        self.lent: dict[int, set[str]] = {}
+        self.touched: dict[int, set[str]] = {}
         self._constants = constants
         self._values: dict[str, Array] = defaultdict(lambda: np.zeros(threads, np.uint64))
 
@@ -73,6 +76,8 @@ class Registers:
                 self.write(part, parts[i :: len(operand)])
         else:
             self._check_idle(operand)
+            if any(operand in names and self._is_active(x) for x, names in self.lent.items()):
+                raise SimulationError("a fragment of A is written before its product is awaited")
             bits = values if values.dtype.kind in "iub" else values.view(f"u{values.itemsize}")
             self._values[operand][self._chosen] = bits.astype(np.uint64)
 
@@ -97,8 +102,16 @@ class Registers:
 
     def _check_idle(self, name: str) -> None:
         for group, names in self.busy.items():
-            if name in names and (self.active >> 7 == group).any():
+            if name in names and self._is_active(group):
                 raise SimulationError("an accumulator is used before its product is awaited")
+        for group, names in self.touched.items():
+            if name not in names and self._is_active(group):
+                names.add(name)
+
+    def _is_active(self, group: int) -> bool:
+        """Whether any thread of a warpgroup is."""
+        first, last = int(self.active[0]) >> 7, int(self.active[-1]) >> 7
+        return group in (first, last) or (first < group < last and group in self.active >> 7)
 
 
 def several(operand: Operand) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -69,6 +70,16 @@ class _Accessors:
         self._warp[places[is_across]] = _SEVERAL
 
 
+class _Copies(NamedTuple):
+    """Those of one `cp.async`, with a row for each thread."""
+
+    threads: Array
+    groups: Array
+    places: Array
+    values: Array
+    is_on_its_way: Array
+
+
 class SharedMemory:
     """Asynchronous work takes as long as it may: it ends only when something waits for it."""
 
@@ -80,7 +91,7 @@ class SharedMemory:
         self._holds = np.zeros(size, np.int16)  # how many asynchronous reads have yet to end
         self._unfenced = np.full(size, _NOBODY, np.int16)  # who wrote it, until that thread's fence
         self._groups = np.zeros(threads, np.intp)
-        self._copies: list[tuple[Array, Array, Array, Array]] = []
+        self._copies: list[_Copies] = []
 
     def barrier(self) -> None:
         self._readers.clear()
@@ -124,22 +135,30 @@ class SharedMemory:
     def start_copy(self, threads: Array, addresses: Array, rows: Array) -> None:
         places = self._claim(threads, addresses, rows.shape[1])
         self._is_awaited[places] = True
-        self._copies.append((threads, self._groups[threads], places, rows))
+        self._copies.append(
+            _Copies(threads, self._groups[threads], places, rows, np.ones(len(threads), np.bool_))
+        )
 
     def commit(self, threads: Array) -> None:
         self._groups[threads] += 1
 
     def wait(self, waiting: Array, but: int) -> None:
         """A thread's copy then counts as its own write."""
-        copies, self._copies = self._copies, []
-        for threads, groups, places, rows in copies:
-            is_due = np.isin(threads, waiting) & (groups < self._groups[threads] - but)
-            self.land(places[is_due], rows[is_due])
-            self._writers.replace(places[is_due], threads[is_due, None])
-            if not is_due.all():
-                self._copies.append(
-                    (threads[~is_due], groups[~is_due], places[~is_due], rows[~is_due])
-                )
+        for copies in self._copies:
+            threads, is_old = copies.threads, copies.groups < self._groups[copies.threads] - but
+            is_due = self._land_copies(copies, np.isin(threads, waiting) & is_old)
+            self._writers.replace(copies.places[is_due], threads[is_due, None])
+
+    def landing(self, threads: Array) -> Callable[[], None]:
+        """What ends these threads' copies so far, and lets all threads see them."""
+        own = [(copies, np.isin(copies.threads, threads)) for copies in self._copies]
+
+        def complete() -> None:
+            for copies, is_theirs in own:
+                self._land_copies(copies, is_theirs)
+                self._writers.forget(copies.places[is_theirs])
+
+        return complete
 
     def expect(self, places: Array, thread: int | None) -> None:
         """Bytes are on their way, which one of this block's threads asked for, or another block."""
@@ -173,6 +192,16 @@ class SharedMemory:
     def check_idle(self) -> None:
         if self._holds.any() or self._is_awaited.any():
             raise SimulationError("a block ends while its shared memory is in asynchronous use")
+
+    def _land_copies(self, copies: _Copies, chosen: Array) -> Array:
+        """Tells which of them had yet to land."""
+        is_due: Array = chosen & copies.is_on_its_way
+        if is_due.any():
+            self.land(copies.places[is_due], copies.values[is_due])
+            copies.is_on_its_way[is_due] = False
+            if not copies.is_on_its_way.any():
+                self._copies = [x for x in self._copies if x is not copies]
+        return is_due
 
     def _claim(self, threads: Array, addresses: Array, size: int) -> Array:
         places, who = self._locate(threads, addresses, size), threads[:, None]

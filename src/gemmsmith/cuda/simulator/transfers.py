@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gemmsmith.cuda.simulator.memory import GlobalMemory, check_alignment
-from gemmsmith.cuda.simulator.parser import Operand, SimulationError, Statement
+from gemmsmith.cuda.simulator.parser import Operand, SimulationError, Statement, unknown
 from gemmsmith.cuda.simulator.registers import Array, Registers, dtype_of, several
 from gemmsmith.cuda.simulator.shared import SharedMemory
 
@@ -51,12 +51,14 @@ class Transfers:
             self._memory.write(addresses, rows)
 
     def atom(self, statement: Statement) -> None:
-        if statement.opcode != ["atom", "global", "add", "u64"]:
-            raise SimulationError(f"the simulator does not know `{statement.text}`")
+        *flags, type = statement.opcode
+        if flags != ["atom", "global", "add"] or type not in ("u32", "u64"):
+            raise unknown(statement)
+        dtype = np.dtype(dtype_of(type))
         (result, place, amount), earlier = statement.operands, []
-        addresses, _ = self._locate(statement, place, 8)
-        for address, added in zip(addresses, self._registers.read(amount, np.uint64), strict=True):
-            cell = self._memory.span(int(address), 8).view(np.uint64)
+        addresses, _ = self._locate(statement, place, dtype.itemsize)
+        for address, added in zip(addresses, self._registers.read(amount, dtype), strict=True):
+            cell = self._memory.span(int(address), dtype.itemsize).view(dtype)
             earlier.append(cell[0])
             cell += added
         self._registers.write(result, np.array(earlier))
@@ -67,8 +69,10 @@ class Transfers:
             self._shared.commit(registers.active)
         if kind in ("wait_group", "wait_all"):
             self._shared.wait(registers.active, int(str(next(iter(statement.operands), 0))))
-        if kind in ("ca", "cg"):
+        elif kind in ("ca", "cg"):
             self._start_copy(*statement.operands)
+        elif kind != "commit_group":
+            raise unknown(statement)
 
     def _start_copy(self, target: Operand, source: Operand, size: Operand, *read: Operand) -> None:
         """What is not read is filled with zeros."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmsmith.cuda.simulator.memory import Array
-from gemmsmith.cuda.simulator.parser import SimulationError, Statement
+from gemmsmith.cuda.simulator.parser import SimulationError, Statement, unknown
 from gemmsmith.cuda.simulator.registers import Registers, dtype_of
 from gemmsmith.cuda.simulator.shared import SharedMemory, swizzled
 from gemmsmith.graph import dtypes
@@ -23,6 +23,7 @@ _THREAD = np.arange(WARPGROUP)[:, None]
 
 class _Product(NamedTuple):
     accumulator: list[str]
+    fragment: list[str]
     places: list[Array]
 
 
@@ -33,22 +34,28 @@ class TensorCores:
         self._registers, self._shared = registers, shared
         self._open: dict[int, list[_Product]] = defaultdict(list)
         self._groups: dict[int, list[list[_Product]]] = defaultdict(list)
-        self._fenced: set[int] = set()
 
     def wgmma(self, statement: Statement) -> None:
         registers, kind, everyone = self._registers, statement.opcode[1], self._registers.active
         for threads in everyone.reshape(-1, WARPGROUP):
             group, registers.active = int(threads[0]) // WARPGROUP, threads
             if kind == "fence":
-                self._fenced.add(group)
+                registers.touched[group] = set()
             elif kind == "commit_group":
                 self._groups[group].append(self._open.pop(group, []))
             elif kind == "wait_group":
                 self._wait(group, int(str(statement.operands[0])))
             else:
                 registers.busy.pop(group, None)
-                self._open[group].append(self._multiply(statement, group))
-            products = (x for each in (*self._groups[group], self._open[group]) for x in each)
+                touched = registers.touched.pop(group, None)
+                self._open[group].append(product := self._multiply(statement, group))
+                if touched is None or touched.intersection(product.accumulator + product.fragment):
+                    raise SimulationError(
+                        "a product starts with no `wgmma.fence` after its registers' last use"
+                    )
+                registers.touched[group] = touched
+            products = [x for each in (*self._groups[group], self._open[group]) for x in each]
+            registers.lent[group] = {name for product in products for name in product.fragment}
             registers.busy[group] = {name for product in products for name in product.accumulator}
         registers.active = everyone
 
@@ -57,7 +64,7 @@ class TensorCores:
             for places in (x for product in self._groups[group].pop(0) for x in product.places):
                 self._shared.release(places)
         if not pending:
-            self._fenced.discard(group)
+            self._registers.touched.pop(group, None)
 
     def _multiply(self, statement: Statement, group: int) -> _Product:
         """The sum is rounded once."""
@@ -75,11 +82,7 @@ class TensorCores:
             and (size == 2 or not isinstance(a, list))
         )
         if not found or not is_known:
-            raise SimulationError(f"the simulator does not know `{statement.text}`")
-        if group not in self._fenced:
-            raise SimulationError(
-                "a product starts with no `wgmma.fence` after its registers' last use"
-            )
+            raise unknown(statement)
         places, matrices = [], []
         sides = zip((a, b), (64, int(found[1])), types, ["0", "0", *transposes][-2:], strict=True)
         for operand, lines, dtype, flag in sides:
@@ -104,7 +107,7 @@ class TensorCores:
         for name, added in zip(names, own.T, strict=True):
             total = np.where(keeps, registers.read(name, kind), 0) + added
             registers.write(name, (total.astype(np.int64) if is_integer else total).astype(kind))
-        return _Product(list(names), places)
+        return _Product(list(names), a if isinstance(a, list) else [], places)
 
     def _from_registers(self, names: list[str], dtype: dtypes.DType) -> Array:
         """Registers 1 and 3 are 8 rows down, and registers 2 and 3 are 8 steps of K on."""

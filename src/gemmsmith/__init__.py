@@ -8,7 +8,15 @@ from gemmsmith.api.grouped import grouped_matmul, per_group
 from gemmsmith.api.products import gemm, matmul
 from gemmsmith.api.quantizing import quantize
 from gemmsmith.api.reductions import logsumexp, topk
-from gemmsmith.api.scans import cumsum, segment_sum
+from gemmsmith.api.scans import (
+    cummax,
+    cummin,
+    cumprod,
+    cumsum,
+    linear_scan,
+    logcumsumexp,
+    segment_sum,
+)
 from gemmsmith.backend.plans import Plan
 from gemmsmith.dispatch import thread_limits as _thread_limits  # noqa: F401  (registers itself)
 from gemmsmith.dispatch.handle import Handle
@@ -29,10 +37,15 @@ __all__ = [
     "conv",
     "conv_grad_input",
     "conv_grad_weight",
+    "cummax",
+    "cummin",
+    "cumprod",
     "cumsum",
     "fuse",
     "gemm",
     "grouped_matmul",
+    "linear_scan",
+    "logcumsumexp",
     "logsumexp",
     "matmul",
     "pack",

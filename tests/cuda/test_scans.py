@@ -4,11 +4,8 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cuda.codegen.scans.config import Operator, ScanConfig
 from gemmsmith.cuda.plan import scans
 from gemmsmith.cuda.simulator.interleaving import Interleaving
-from gemmsmith.ir import select
-from gemmsmith.jit import cache
 from tests.cuda.families import BF16, E4M3, F16
 from tests.cuda.test_assembly import assert_assembles
 from tests.scans.oracles import expected, ragged_ends
@@ -160,20 +157,6 @@ def test_the_bits_do_not_depend_on_timing(handle, device, small, monkeypatch, ch
         assert_identical(results[-1], results[0])
     assert f"over {chunks} chunks" in str(handle.last_operation)
     np.testing.assert_allclose(results[0], x.cumsum(0), atol=1e-11)
-
-
-@simulated
-@pytest.mark.parametrize(("shape", "size"), [((1200, 16), 1100), ((3000,), None)])
-def test_the_operator_need_not_commute(handle, small, monkeypatch, shape, size):
-    """This one keeps the latest value that is not zero."""
-    latest = Operator(0, lambda earlier, later: select(later != 0, later, earlier))
-    monkeypatch.setattr(ScanConfig, "operator", latest)
-    monkeypatch.setattr(cache, "_texts", {})
-    monkeypatch.setenv("GEMMSMITH_CACHE_DIR", "")
-    places = np.indices(shape)[0] + 1
-    x = places * (np.random.default_rng(0).random(shape) < 0.01)
-    wanted = np.concatenate([np.maximum.accumulate(part) for part in np.split(x, [size or len(x)])])
-    assert_identical(fused(0)(x, segment_size=size), wanted)
 
 
 @pytest.mark.parametrize("form", ["totals", *slow("forward", "back")])

@@ -25,7 +25,7 @@ REFUSED = [
     (lambda z: np.spacing(z), "np.spacing", "outside", None),
     (lambda z: special.gammaln(z), "scipy.special.gammaln", "outside", None),
     (lambda z: special.softmax(z), "np.asarray", "outside", None),
-    (lambda z: np.maximum.accumulate(z), "np.maximum.accumulate", "outside", None),
+    (lambda z: np.subtract.accumulate(z), "np.subtract.accumulate", "outside", None),
     (lambda z: np.where(z), "np.where with these", "outside", None),
     (lambda z: z.sum(initial=1), ".sum() with these", "outside", None),
     (lambda z: np.reshape(z, -1, order="F"), "np.reshape with these", "outside", None),

@@ -35,6 +35,7 @@ NAMES = {
     *("bitwise_left_shift", "bitwise_right_shift", "__rand__", "__ror__", "__rxor__"),
     *("where", "clamp", "masked_fill", "maximum", "minimum", "fmax", "fmin", "heaviside"),
     *("sigmoid", "erf", "softmax", "log_softmax", "logsumexp", "topk", "gather", "cumsum"),
+    *("cumprod", "cummax", "cummin", "logcumsumexp"),
     *("sum", "prod", "mean", "var", "std", "max", "min", "amax", "amin", "argmax", "argmin"),
     *("any", "all", "view", "reshape", "flatten", "t", "transpose", "permute", "squeeze"),
     *("unsqueeze", "expand", "chunk", "clone", "contiguous", "T", "mT", "H", "mH", "__getitem__"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gemmsmith.kernel.problem import Problem
-from gemmsmith.kernel.program import SCANS, Instruction, Reduction
+from gemmsmith.kernel.program import Instruction, Reduction
 from gemmsmith.kernel.scans import ScanProblem
 
 _AXES = {"rows": "M", "depth": "K"}
@@ -14,7 +14,8 @@ _AXES = {"rows": "M", "depth": "K"}
 def headline(problem: Problem | ScanProblem) -> str:
     if isinstance(problem, ScanProblem):
         how, lines = problem.how, problem.size // problem.length
-        kind = "segment totals" if how.totals else SCANS[how.exclusive + 2 * how.reverse]
+        kind = "exclusive " * how.exclusive + "reverse " * how.reverse + how.operator
+        kind = "segment totals" if how.totals else kind
         segments = (
             f"{problem.segments} ragged segments" if problem.ends else f"segments of {how.size}"
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from gemmsmith.graph import scans
 from gemmsmith.graph.checks import InBounds, NonZero
 from gemmsmith.graph.dtypes import is_float
 from gemmsmith.graph.errors import FusionError
@@ -60,7 +61,9 @@ FEATURES = {
     "blocks": Feature(("gs.quantize",), lambda x: x.op == "reduce" and x.detail.block),
     "indices": Feature(("np.take_along_axis",), lambda x: _is_checked(x, InBounds)),
     "divisors": Feature(("//", "%"), lambda x: _is_checked(x, NonZero), "of integer tensors"),
-    "scans": Feature(("gs.cumsum", "np.cumsum", "gs.segment_sum"), lambda x: x.op == "scan"),
+    "scans": Feature(
+        (*(f"gs.{name}" for name in scans.OPERATORS), "gs.segment_sum"), lambda x: x.op == "scan"
+    ),
 }
 
 

@@ -71,9 +71,11 @@ def _of_ampere(config: AmpereConfig) -> _Details:
 
 
 def _of_scan(config: ScanConfig) -> _Details:
+    if config.repairers is not None:
+        return
     tile, repeats = config.tile, config.walk.repeats
     yield "tile", f"{tile.lines} x {tile.span}, in runs of {tile.run}; {repeats or 1} to a block"
-    for name, access in [("loads", config.loads), ("stores", config.stores)]:
+    for name, access in [*(("loads", x) for x in config.loads), ("stores", config.stores)]:
         direction = "across" if access.is_across else "along"
         yield name, f"{'vectors' if access.is_vector else 'scalars'}, {direction} the lines"
     if config.state_buffer is not None:

@@ -11,6 +11,7 @@ import numpy as np
 from gemmsmith.graph.dtypes import carried, rank
 from gemmsmith.graph.nodes import Node, in_order, value_of
 from gemmsmith.graph.operations import OPERATIONS
+from gemmsmith.graph.scan_reference import by_segments
 from gemmsmith.graph.states import REDUCTIONS, Reduce
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -62,7 +63,7 @@ def _compute(node: Node, *args: Array) -> Any:
         case "reduce":
             return _reduced(node.detail, *args)
         case "scan":
-            return _by_segments(node, *args)
+            return by_segments(node, *args)
         case "spread":
             _, axis, size, _, block = node.detail
             return args[0].take(np.arange(size) // block, axis)
@@ -129,21 +130,6 @@ def _tap_by_tap(conv: Node, a: Array, b: Array) -> Array:
             seen += np.einsum("ngo...,goc->ngc...", made, weights, optimize=True)
         else:
             weights += np.einsum("ngo...,ngc...->...goc", made, seen).sum(tuple(range(len(tap))))
-    return result
-
-
-def _by_segments(scan: Node, x: Array, ends: Array | None = None) -> Array:
-    totals, exclusive, reverse, _, size, axis = scan.detail
-    wide = np.promote_types(carried(scan.dtype), np.float64) if rank(scan.dtype) else scan.dtype
-    result = np.zeros(scan.shape, wide)
-    values, outputs = np.moveaxis(x.astype(wide), axis, 0), np.moveaxis(result, axis, 0)
-    stops = range(size, len(values) + size, size) if ends is None else ends.tolist()
-    for number, (start, stop) in enumerate(pairwise([0, *stops])):
-        if totals:
-            outputs[number] = values[start:stop].sum(0, wide)
-            continue
-        terms, prefixes = (part[start:stop][:: -1 if reverse else 1] for part in (values, outputs))
-        prefixes[exclusive:] = terms.cumsum(0, wide)[: len(terms) - exclusive]
     return result
 
 

@@ -16,6 +16,7 @@ from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, constant, in_order, is_symbolic, node
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.products import Product
+from gemmsmith.graph.scan_gradients import of_scan
 from gemmsmith.graph.traced import Traced
 
 _MOST_COMPARED = 32
@@ -123,7 +124,7 @@ def _rule(y: Node, position: int, g: Any) -> Any:
             ends = _over_padding(y.args[1], y.shape[y.detail])
             return Traced(scans.scan(g.node, y.detail, ends, g.dtype, scans.Scan(totals=True)))
         case "scan":
-            return Traced(_of_scan(y, g.node))
+            return of_scan(y, position, g)
         case "reduce" if not y.detail.block:
             return _of_reduction(y, g, *args)
         case op if op in OPERATIONS:
@@ -170,17 +171,6 @@ def _of_convolution(y: Node, position: int, g: Any, other: Any) -> Node:
         y.detail._replace(kind=kind, split_k=None),
     )
     return node("conv", args, y.args[position].shape, y.dtype, detail)
-
-
-def _of_scan(y: Node, g: Node) -> Node:
-    how, (x, *ends) = y.detail, y.args
-    if not how.totals:
-        return scans.scan(
-            g, how.axis, next(iter(ends), None), g.dtype, how._replace(reverse=not how.reverse)
-        )
-    length = x.shape[how.axis]
-    ends = ends or [constant([*range(how.size, length, how.size), length], INT64)]
-    return products.per_group(g, ends[0], how.axis)
 
 
 def _of_reduction(y: Node, g: Any, x: Any, *indices: Any) -> Any:

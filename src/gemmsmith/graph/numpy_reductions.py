@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.graph import dtypes, reductions, scans, views
+from gemmsmith.graph import dtypes, reductions, views
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.errors import AFTERWARDS, refusal
 from gemmsmith.graph.numpy_functions import stands_in_for
@@ -56,25 +56,6 @@ for _reduce, _kind, _ufunc in (
     FUNCTIONS[getattr(np, _kind)] = partial(_reduce, _kind)
     FUNCTIONS[_ufunc, "reduce"] = partial(_along_first_axis, getattr(np, _kind))
 FUNCTIONS[np.amax], FUNCTIONS[np.amin] = FUNCTIONS[np.max], FUNCTIONS[np.min]
-
-
-@stands_in_for(np.cumsum)
-def cumsum(a: Traced, axis: int | None = None, dtype: Any = None) -> Traced:
-    wanted = _dtype(dtype)
-    terms = a if wanted is None or wanted == a.dtype else a.astype(wanted)
-    return Traced(scans.scan(terms.node, axis, None, wanted, scans.Scan()))
-
-
-@stands_in_for((np.add, "accumulate"))
-def accumulate(array: Traced, axis: int = 0, dtype: Any = None) -> Traced:
-    return cumsum(array, axis, dtype)
-
-
-@stands_in_for(np.cumulative_sum)
-def cumulative_sum(x: Traced, *, axis: int | None = None, dtype: Any = None) -> Traced:
-    if axis is None and x.ndim > 1:
-        raise ValueError(f"np.cumulative_sum needs an `axis` for an array of shape {x.shape}")
-    return cumsum(x, axis, dtype)
 
 
 @stands_in_for(np.mean)

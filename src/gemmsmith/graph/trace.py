@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 import gemmsmith.graph.numpy_products
-import gemmsmith.graph.numpy_reductions  # noqa: F401  (registers the stand-ins)
+import gemmsmith.graph.numpy_reductions
+import gemmsmith.graph.numpy_scans  # noqa: F401  (registers the stand-ins)
 from gemmsmith.graph import tracing
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, in_order

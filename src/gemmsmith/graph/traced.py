@@ -33,7 +33,7 @@ _METHODS = {
     for name in (
         *("clip", "copy", "dot", "ravel", "round", "squeeze", "swapaxes"),
         *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
-        *("cumsum", "diagonal", "repeat", "trace"),
+        *("cumprod", "cumsum", "diagonal", "repeat", "trace"),
     )
 }
 

@@ -50,7 +50,7 @@ def _picked(x: Value, lanes: list[int | None], zero: float) -> Value:
 def scan(
     source: Matrix, target: Matrix, span: Span, carry: Value, exclusive: bool, ahead: Int | None
 ) -> None:
-    """Scan part of a row, starting from `carry`. Prefetches so many bytes `ahead`."""
+    """Scan part of a row, starting from `carry`. Prefetches so many values `ahead`."""
     type, running = carry.type.vector(LANES), Variable(carry.splat(LANES))
 
     def advance(offset: Int, count: Int | None) -> None:
@@ -76,9 +76,9 @@ def by_vectors(size: Int, generate: Callable[[Int, Int | None], None]) -> None:
 
 
 def prefetch(source: Matrix, position: Int, ahead: Int | None) -> None:
-    if ahead is not None:
+    if ahead is not None and not source.has_uniform_rows:
         for lane in range(0, LANES, ir.CACHE_LINE // source.itemsize):
-            (source.address(0, position + lane) + ahead).prefetch(level=2)
+            source.at(0, ahead).address(0, position + lane).prefetch(level=2)
 
 
 def scan_row(source: Matrix, target: Matrix, length: Int, exclusive: bool, reverse: bool) -> None:

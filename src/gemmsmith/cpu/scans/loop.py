@@ -2,10 +2,13 @@
 
 A long segment is shared among threads in one trip through memory. Each adds up its chunk, takes
 the total so far from the chunk before, passes the new one on, and only then scans, from the cache.
+If the operator needs it, each then checks that total against where the chunk before really ended.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -13,14 +16,14 @@ import numpy as np
 from gemmsmith import ir, platforms
 from gemmsmith.cpu.codegen.atoms import Atom
 from gemmsmith.cpu.codegen.prefixes import LANES
-from gemmsmith.cpu.scans.planner import ScanConfig
-from gemmsmith.cpu.scans.scanners import Scanner, Shifts, SideBySide
-from gemmsmith.cpu.scans.stripes import scan_stripes
+from gemmsmith.cpu.scans.planner import STATES, ScanConfig
+from gemmsmith.cpu.scans.scanners import BySegments, Scanner, Shifts, SideBySide, States
+from gemmsmith.cpu.scans.stripes import Cuts, Stripes
 from gemmsmith.cpu.scans.triangles import Tiles, Triangles
 from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.ir import Int, Pointer, Span, Value, loop, when
-from gemmsmith.kernel.formats import format_of
-from gemmsmith.kernel.matrices import Matrix, Streamed, coordinates
+from gemmsmith.kernel.matrices import Streamed, coordinates
+from gemmsmith.kernel.scan_operators import chosen
 from gemmsmith.kernel.scans import Segments
 
 _SPINS = 2000
@@ -42,33 +45,41 @@ class _Cells:
     """Generates the work on a cell."""
 
     def __init__(self, config: ScanConfig, worker: Worker) -> None:
-        problem, how = config.problem, config.problem.how
-        self.config, self.worker = config, worker
+        problem, how, type = config.problem, config.problem.how, config.accumulator
+        self.config, self.worker, self.operator = config, worker, problem.operator
         ends = problem.ends.matrix(worker.buffer, ()) if problem.ends else None
         self.segments = Segments(problem.length, problem.segments, how.size, ends, how.reverse)
-        self.atom = Atom.widest(
-            config.target, np.dtype(f"{config.accumulator.kind}{config.accumulator.itemsize}")
-        )
+        self.atom = Atom.widest(config.target, np.dtype(f"{'if'[type.is_float]}{type.itemsize}"))
         self.tiles = Tiles(self.atom, how.exclusive) if config.method == "matmul" else None
-        scratch, is_wide = worker.scratch.pointer(), config.method == "side by side"
-        self.carry, self.total = (
-            Matrix(memory, format_of(self.atom.dtype), 0, config.accumulator.itemsize)
-            for i in range(2)
-            for memory in [scratch + i * config.slot_bytes if is_wide else ir.stack(ir.WORD)]
+        self.cuts = Cuts() if config.method == "stripes" else None
+        words, is_wide = len(self.operator.identity), config.method == "side by side"
+        self.carry, self.total, self.predicted = (
+            States(worker.scratch.pointer() + i * words * pitch, type, words, pitch)
+            if is_wide
+            else States(ir.stack(words * pitch), type, words, pitch)
+            for i in range(STATES)
+            for pitch in [config.row_bytes if is_wide else ir.WORD]
         )
 
     def scanner(self, batch: list[Value], line: Int) -> Scanner:
-        config, problem = self.config, self.config.problem
-        source, target = (
-            view.matrix(self.worker.buffer, batch).at(line, 0) for view in problem.all_views[:2]
+        config, problem, poll = self.config, self.config.problem, self.worker.poll
+        arrays = (view.matrix(self.worker.buffer, batch).at(line, 0) for view in problem.arrays)
+        sources, target = tuple(next(arrays) for _ in problem.sources), next(arrays)
+        fields = (
+            sources,
+            Streamed(**vars(target)) if config.streams else target,
+            next(arrays, None),
+            ir.lesser(problem.shape[-2] - line, config.width),
+            self.operator,
+            config.accumulator,
+            problem.how.exclusive,
+            config.ahead,
         )
-        if config.streams:
-            target = Streamed(**vars(target))
-        lines = ir.lesser(problem.shape[-2] - line, config.width)
-        fields = source, target, lines, config.accumulator, problem.how.exclusive, config.ahead
         if self.tiles:
             return Triangles(*fields, self.atom, self.tiles)
-        return Shifts(*fields) if config.method == "simd" else SideBySide(*fields, self.worker.poll)
+        if self.cuts:
+            return Stripes(*fields, config.block, problem.is_checked, self.cuts, poll)
+        return Shifts(*fields) if config.method == "simd" else SideBySide(*fields, poll)
 
     def compute(self, scanner: Scanner, number: Value, slot: Int) -> None:
         config, segments, how = self.config, self.segments, self.config.problem.how
@@ -77,7 +88,8 @@ class _Cells:
         first = ir.select(start == 0, 0, segments.number_at(start))
         unfinished = segments.number_at(chunk.stop)
 
-        scanner.clear(self.carry)
+        scanner.restart(self.carry)
+        checking = None
         if config.carry_buffer is not None:
             begun = ir.greater(segments.start(unfinished), start)
             scanner.clear(self.total)
@@ -86,25 +98,30 @@ class _Cells:
             adder.add(Span(begun, chunk.stop - begun), self.total)
             carries = self.worker.buffer(config.carry_buffer) + slot * config.slot_bytes
             self._pass_on(carries, number, scanner.lines, begun == start)
+            if config.problem.is_checked:
+                checking = self._until_confirmed(carries, number, scanner.lines)
 
         stop = unfinished if how.totals else ir.lesser(unfinished + 1, segments.count)
-        if isinstance(scanner, Shifts) and isinstance(how.size, int) and how.size:
-            first = self._short_segments(scanner, chunk, first, unfinished)
-        rest = chunk
-        if type(scanner) is Shifts and segments.ends and not how.totals:
-            rest, first = scan_stripes(scanner, segments, chunk, first, self.carry)
-        self._each_segment(scanner, rest, first, stop)
+        with checking or nullcontext():
+            if isinstance(scanner, Stripes):
+                scanner.scan(segments, chunk, first, self.carry)
+            else:
+                assert isinstance(scanner, BySegments)
+                if isinstance(scanner, Shifts) and isinstance(how.size, int) and how.size:
+                    first = self._short_segments(scanner, chunk, first, unfinished)
+                self._each_segment(scanner, chunk, first, stop)
         self.worker.poll(16 * (chunk.size * scanner.lines + stop - first))
 
-    def _each_segment(self, scanner: Scanner, chunk: Span, first: Int, stop: Int) -> None:
+    def _each_segment(self, scanner: BySegments, chunk: Span, first: Int, stop: Int) -> None:
         with loop(first, stop) as segment:
+            with when(segment > first):
+                scanner.restart(self.carry)
             part = self.segments.part_in(segment, chunk)
             if self.config.problem.how.totals:
                 scanner.add(part, self.carry)
                 scanner.store_totals(self.carry, segment)
             else:
                 scanner.scan(part, self.carry)
-            scanner.clear(self.carry)
 
     def _short_segments(self, scanner: Shifts, chunk: Span, first: Value, stop: Value) -> Value:
         """Take whole segments `LANES` at a time, and tell the first that is left."""
@@ -112,6 +129,7 @@ class _Cells:
         if how.reverse:
             whole = ir.greater(first, ir.as_value(segments.shortfall > 0).to(ir.I64))
             self._each_segment(scanner, chunk, first, whole)
+            scanner.restart(self.carry)
             first = whole
         else:
             stop = ir.lesser(stop, segments.length // how.size)
@@ -125,17 +143,45 @@ class _Cells:
         return done
 
     def _pass_on(self, slot: Pointer, number: Value, lines: Int, continues: Value | bool) -> None:
-        """Take the totals that the chunk before has left in the slot, and leave this chunk's."""
-        turn, spins = ir.Cell(slot), ir.Variable(0)
+        """Take the states that the chunk before has left in the slot, and leave this chunk's."""
+        wide = self.config.problem.wide
+        kept = States(slot + ir.CACHE_LINE, wide, self.carry.words, self.config.row_bytes)
+        self._wait(ir.Cell(slot), number)
+        with loop(lines) as line:
+            start, own = (tuple(x.to(wide) for x in y.get(line)) for y in (self.carry, self.total))
+            before = chosen(number == 0, start, kept.get(line))
+            self.carry.set(before, line)
+            self.predicted.set(before, line)
+            kept.set(self.operator.combine(chosen(continues, before, start), own), line)
+        ir.Cell(slot).exchange(number + 1)
+
+    @contextmanager
+    def _until_confirmed(self, slot: Pointer, number: Value, lines: Int) -> Iterator[None]:
+        """If the chunk before did not end as predicted, run the body again from where it did."""
+        turn, rows = ir.Cell(slot + ir.WORD), self.carry.words * self.config.row_bytes
+        found = States(slot + ir.CACHE_LINE + rows, ir.F64, 1, 0)
+        with ir.repeat() as leave_if:
+            yield
+            self._wait(turn, number)
+            is_right = ir.Variable(True)
+            with loop(lines) as line:
+                is_right.value &= self.operator.agrees(
+                    self.predicted.get(line)[0], *found.get(line)
+                )
+            leave_if(is_right.value | (number == 0))
+            with loop(lines) as line:
+                state = self.operator.start(ir.F64, *found.get(line))
+                self.carry.set(state, line)
+                self.predicted.set(state, line)
+        with loop(lines) as line:
+            found.set(self.carry.get(line)[:1], line)
+        turn.exchange(number + 1)
+
+    def _wait(self, turn: ir.Cell, number: Value) -> None:
+        spins = ir.Variable(0)
         with ir.repeat() as leave_if:
             leave_if(turn.atomic_get() == number)
             spins.value += 1
             with when(spins.value > _SPINS):
                 ir.call(platforms.YIELD_FUNCTION, ir.I32)
                 self.worker.poll(1 << 16)
-        wide = ir.F64 if self.config.accumulator.is_float else ir.I64
-        with loop(lines) as line:
-            kept = slot + ir.CACHE_LINE + line * ir.WORD
-            self.carry.store(0, line, kept.load(wide).to(self.config.accumulator))
-            kept.store(ir.select(continues, kept.load(wide), 0) + self.total.load(0, line).to(wide))
-        turn.exchange(number + 1)

@@ -12,12 +12,22 @@ from gemmsmith.cpu.codegen.prefixes import LANES
 from gemmsmith.cpu.launches import LaunchPlan, threads_for
 from gemmsmith.cpu.plan.blocking import round_up
 from gemmsmith.cpu.targets import Target
-from gemmsmith.ir import CACHE_LINE, F32, F64, I32, I64, WORD, Type
+from gemmsmith.ir import CACHE_LINE, WORD, Type
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.scans import LONGEST_SHORT, ScanProblem
 
 CHUNK = 1 << 14
 """Values in a cell. They wait in L2 between being added up and being scanned."""
+
+BLOCK = 1 << 11
+"""The most values that are scanned as stripes at a time. They and their results stay in L1."""
+
+STATES = 3
+"""A thread keeps so many for each line of a cell."""
+
+_SHORTEST_STRIPED = 128
+_LONGEST_UNEVEN = 256
+"""Longer segments lose little by a masked vector at the end of each."""
 
 _SIDE_BY_SIDE = range(256, 1024)
 """Lines in a cell. Memory is slow in shorter runs, and the sums of more would crowd L1."""
@@ -41,8 +51,10 @@ class ScanConfig:
     accumulator: Type
     chunk: int
     chunks: int
+    block: int
     width: int
     carry_buffer: int | None
+    row_bytes: int  # for a word of the state of each line
     slot_bytes: int
     ahead: int
     streams: bool  # the result goes past the caches
@@ -59,31 +71,38 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
     share = round_up(math.prod(batch) * lines // _ENOUGH_CELLS, LANES)
     width = min(lines, max(share, _SIDE_BY_SIDE.start), _SIDE_BY_SIDE.stop)
     groups, size = math.prod(batch) * -(-lines // width), problem.how.size
-    chunk, has_carries = CHUNK // width, False
-    if 0 < size <= chunk:
+    chunk, block, has_carries = CHUNK // width, BLOCK, False
+    if method == "stripes" and 0 < size <= BLOCK // LANES:
+        block -= BLOCK % (size * LANES)
+        chunk -= chunk % block
+    elif 0 < size <= chunk:
         chunk = round_up(chunk // size, LONGEST_SHORT if size <= LONGEST_SHORT else 1) * size
-    elif method == "side by side" and groups >= _ENOUGH_CELLS:
+    elif _has_enough_segments(problem, method, groups):
         chunk = size or length
     else:
         has_carries = length > chunk
     chunks = -(-(problem.segments * size if size and not has_carries else length) // chunk)
 
-    cycles = problem.size * (4 if method == "matmul" else 0.8) + 20 * groups * problem.segments
+    each = 4 if method == "matmul" or problem.how.operator == "logcumsumexp" else 0.8
+    cycles = problem.size * each * len(problem.sources) + 20 * groups * problem.segments
     threads = min(threads_for(cycles / 4, threads), groups * chunks)  # memory gains less by them
-    # Chunks that wait for each other go to the threads in turn, so this is a thread's next one.
-    ahead = threads * chunk if has_carries else max(_VALUES_AHEAD // width, 8)
-    slot_bytes = CACHE_LINE + round_up(WORD * width, CACHE_LINE)
+    near = block if method == "stripes" else max(_VALUES_AHEAD // width, 8)
+    row_bytes, words = round_up(WORD * width, 2 * CACHE_LINE), len(problem.operator.identity)
+    slot_bytes = CACHE_LINE + (words + problem.is_checked) * row_bytes
     config = ScanConfig(
         target=target,
-        problem=problem.for_any_size(),
+        problem=problem.for_any_size(0 if method == "stripes" else LONGEST_SHORT),
         method=method,
-        accumulator=_summed_in(problem, method),
+        accumulator=problem.wide if method == "side by side" else problem.narrowest,
         chunk=Runtime(chunk),
         chunks=Runtime(chunks),
+        block=Runtime(block),
         width=Runtime(width) if method == "side by side" else 1,
         carry_buffer=1 + max(view.buffer for view in problem.all_views) if has_carries else None,
+        row_bytes=Runtime(row_bytes),
         slot_bytes=Runtime(slot_bytes),
-        ahead=Runtime(ahead * problem.source.column_stride),
+        # Chunks that wait for each other go to the threads in turn, so this is a thread's next one.
+        ahead=Runtime(threads * chunk if has_carries else near),
         streams=_streams(problem, method),
     )
     return ScanPlan(
@@ -93,27 +112,46 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
         largest_claim=1 if has_carries else groups * chunks,
         is_in_order=has_carries,
         threads=threads,
-        scratch_bytes=2 * slot_bytes if method == "side by side" else 0,
+        scratch_bytes=STATES * words * row_bytes if method == "side by side" else 0,
         zeroed_bytes=groups * slot_bytes if has_carries else 0,
     )
 
 
+def _has_enough_segments(problem: ScanProblem, method: str, groups: int) -> bool:
+    """Whether each cell can take a whole one, or whole lines, and so pass nothing on."""
+    if method == "stripes":
+        return groups * (problem.segments if problem.how.size else 1) >= 2 * _ENOUGH_CELLS
+    return method == "side by side" and groups >= _ENOUGH_CELLS
+
+
 def _arranged(problem: ScanProblem) -> tuple[ScanProblem, str]:
-    """The problem with an axis of neighbouring lines next to last, and the method.
+    """The problem with an axis of lines next to last, and the method.
 
     On a CPU, shifts beat triangular products wherever both have been measured.
     """
-    views, last = (problem.target, problem.source), len(problem.shape) - 1
+    how, last = problem.how, len(problem.shape) - 1
+    views = problem.target, *problem.sources
+    if len(problem.sources) > 1:  # one that is broadcast along the lines has no say
+        views = tuple(view for view in views if view.column_stride)
     dense = [i for view in views for i in range(1, last) if abs(view.strides[i]) == view.itemsize]
-    axis = dense[0] if dense and problem.how.method != "matmul" else None
+    needs_stripes = how.operator != "cumsum"
+    if needs_stripes and last > 1 and problem.length < _SHORTEST_STRIPED:
+        dense.append(max(range(1, last), key=problem.shape.__getitem__))
+    if dense and how.method != "matmul":
+        order = [*(i for i in range(last) if i != dense[0]), dense[0], last]
+        return problem.transposed(order), "side by side"
 
-    def moved(sizes: tuple[int, ...], otherwise: int) -> tuple[int, ...]:
-        kept = (size for i, size in enumerate(sizes[:-1]) if i != axis)
-        return (*kept, otherwise if axis is None else sizes[axis], sizes[-1])
+    lone = (replace(x, strides=(*x.strides[:-1], 0, x.column_stride)) for x in problem.arrays)
+    problem = replace(problem.with_arrays(lone), shape=(*problem.shape[:-1], 1, problem.length))
+    if how.method == "matmul":
+        return problem, "matmul"
+    is_uneven = not _fills_vectors(how.size) and problem.segments > 1 and how.size < _LONGEST_UNEVEN
+    gains = is_uneven and not how.totals and problem.length >= _SHORTEST_STRIPED
+    return problem, "stripes" if needs_stripes or gains else "simd"
 
-    source, target = (replace(v, strides=moved(v.strides, 0)) for v in reversed(views))
-    method = "side by side" if axis else "matmul" if problem.how.method == "matmul" else "simd"
-    return replace(problem, shape=moved(problem.shape, 1), source=source, target=target), method
+
+def _fills_vectors(size: int) -> bool:
+    return size > 0 and (size % LANES == 0 or LANES % size == 0)
 
 
 def _streams(problem: ScanProblem, method: str) -> bool:
@@ -123,17 +161,8 @@ def _streams(problem: ScanProblem, method: str) -> bool:
         return False
     if method == "side by side":
         return target.row_stride == target.itemsize and problem.shape[-2] % LANES == 0
-    is_whole = (
-        (size % LANES == 0 or LANES % size == 0 or size >= CHUNK)
-        if size
-        else method == "simd" and not problem.ends
-    )
+    if method == "stripes":
+        is_whole = problem.length >= BLOCK or problem.length % LANES == 0
+    else:
+        is_whole = _fills_vectors(size) or size >= CHUNK
     return is_whole and abs(target.column_stride) == target.itemsize
-
-
-def _summed_in(problem: ScanProblem, method: str) -> Type:
-    """float32 is wide enough for one chunk of a narrow float."""
-    source, target = problem.source.format, problem.target.format
-    if not target.carried.is_float:
-        return I64 if target.bits == 64 else I32
-    return F32 if max(source.bits, target.bits) <= 16 and method != "side by side" else F64

@@ -11,60 +11,93 @@ from gemmsmith import ir
 from gemmsmith.cpu.codegen import prefixes
 from gemmsmith.cpu.codegen.prefixes import LANES, by_vectors
 from gemmsmith.cpu.codegen.tiles import lane_totals
-from gemmsmith.ir import Int, Span, Type, Value, Variable, blocks, loop
-from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.ir import Int, Pointer, Span, Type, Value, Variable, blocks, loop
+from gemmsmith.kernel.matrices import Matrix, times
+from gemmsmith.kernel.scan_operators import Operator, Running, State
 from gemmsmith.kernel.scans import store_sums
 
 _ROWS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
-class Scanner(ABC):
-    """`source` and `target` have a row for each line. `sums` are rows with a value for each."""
+class States:
+    """A state for each of some lines, in memory. Its words are rows, `pitch` bytes apart."""
 
-    source: Matrix
-    target: Matrix
-    lines: Int
+    origin: Pointer
     type: Type
-    exclusive: bool
-    ahead: Int | None  # how many bytes further on to prefetch
+    words: int
+    pitch: Int
 
-    @abstractmethod
-    def clear(self, sums: Matrix) -> None: ...
+    def get(self, line: Int = 0, lanes: int = 1) -> State:
+        return tuple(at.load(self.type.vector(lanes)) for at in self._places(line))
 
-    @abstractmethod
-    def add(self, span: Span, sums: Matrix) -> None: ...
+    def set(self, state: State, line: Int = 0) -> None:
+        for at, word in zip(self._places(line), state, strict=True):
+            at.store(word.to(self.type))
 
-    @abstractmethod
-    def scan(self, span: Span, sums: Matrix) -> None:
-        """Store the running sums, starting from `sums`, which may be overwritten."""
-
-    @abstractmethod
-    def store_totals(self, sums: Matrix, segment: Int) -> None:
-        """Store a segment's totals."""
+    def _places(self, line: Int) -> list[Pointer]:
+        first = self.origin + line * self.type.itemsize
+        return [first + times(word, self.pitch) for word in range(self.words)]
 
 
 @dataclass(frozen=True)
-class Shifts(Scanner):
-    """Along one line, inside vector registers."""
+class Scanner(ABC):
+    """Each matrix has a row for each of the `lines`."""
 
-    def clear(self, sums: Matrix) -> None:
-        sums.store(0, 0, ir.constant(0, self.type))
+    sources: tuple[Matrix, ...]
+    target: Matrix
+    initial: Matrix | None
+    lines: Int
+    operator: Operator
+    type: Type
+    exclusive: bool
+    ahead: Int | None  # how many values further on to prefetch
 
-    def add(self, span: Span, sums: Matrix) -> None:
+    def clear(self, states: States) -> None:
+        states.set(self.operator.empty(self.type))
+
+    def restart(self, states: States) -> None:
+        """Set the states that a segment starts from."""
+        states.set(self.start(self.type))
+
+    def start(self, type: Type) -> State:
+        return self.operator.start(type, self.initial and self.initial.read(type.scalar, 0, 0))
+
+    @abstractmethod
+    def add(self, span: Span, states: States) -> None:
+        """Take in part of a segment, and store no result."""
+
+
+class BySegments(Scanner):
+    """It takes one segment after another."""
+
+    @abstractmethod
+    def scan(self, span: Span, states: States) -> None:
+        """Store the results, starting from `states`, which may be overwritten."""
+
+    @abstractmethod
+    def store_totals(self, sums: States, segment: Int) -> None:
+        """Store a segment's totals."""
+
+
+class Shifts(BySegments):
+    """Sums along one line, inside vector registers."""
+
+    def add(self, span: Span, states: States) -> None:
         total, whole = Variable(ir.constant(0, self.type.vector(2 * LANES))), span.size & -2 * LANES
         with loop(span.start, span.start + whole, step=2 * LANES) as position:
             total.value += ir.join([self._load(position + i, None) for i in (0, LANES)])
         total = Variable(ir.fold(total.value, operator.add, LANES))
         with blocks(Span(span.start + whole, span.size - whole), LANES) as edge:
             total.value += self._load(*edge)
-        sums.store(0, 0, sums.load(0, 0) + ir.fold(total.value, operator.add))
+        states.set(self.operator.step(states.get(), ir.fold(total.value, operator.add)))
 
-    def scan(self, span: Span, sums: Matrix) -> None:
-        prefixes.scan(self.source, self.target, span, sums.load(0, 0), self.exclusive, self.ahead)
+    def scan(self, span: Span, states: States) -> None:
+        (source,), (carry,) = self.sources, states.get()
+        prefixes.scan(source, self.target, span, carry, self.exclusive, self.ahead)
 
-    def store_totals(self, sums: Matrix, segment: Int) -> None:
-        store_sums(self.target, segment, sums.load(0, 0))
+    def store_totals(self, sums: States, segment: Int) -> None:
+        store_sums(self.target, segment, *sums.get())
 
     def scan_short(self, start: Int, size: int) -> None:
         """Scan `LANES` segments of a size up to `LANES`, as many in a vector as fit."""
@@ -88,15 +121,17 @@ class Shifts(Scanner):
         store_sums(self.target, segment, totals)
 
     def _load(self, position: Int, count: Int | None) -> Value:
-        prefixes.prefetch(self.source, position, self.ahead)
-        return read(self.source, self.type, 0, position, count)
+        prefixes.prefetch(self.sources[0], position, self.ahead)
+        return read(self.sources[0], self.type, 0, position, count)
 
 
-def read(source: Matrix, type: Type, row: Int, column: Int, count: Int | None) -> Value:
-    """Always a vector, with zeros past `count`."""
+def read(
+    source: Matrix, type: Type, row: Int, column: Int, count: Int | None, padding: float = 0
+) -> Value:
+    """Always a vector, with `padding` past `count`."""
     x = source.read(type.vector(LANES), row, column, count)
-    if x.type.lanes == 1 and count is not None:
-        return ir.select(ir.first_lanes(count, LANES), x, 0)
+    if count is not None and (x.type.lanes == 1 or padding):
+        return ir.select(ir.first_lanes(count, LANES), x, padding)
     return x.splat(LANES)
 
 
@@ -111,40 +146,49 @@ def _add_neighbours(vectors: list[Value]) -> Value:
 
 
 @dataclass(frozen=True)
-class SideBySide(Scanner):
-    """Each lane has a line of its own, so a scan is plain addition. Its cells can be long."""
+class SideBySide(BySegments):
+    """Each lane has a line of its own, and runs the sequential loop. Its cells can be long."""
 
     poll: Callable[[Int], None]
 
-    def clear(self, sums: Matrix) -> None:
+    def clear(self, states: States) -> None:
         with loop(self.lines, step=LANES) as line:
-            sums.store(0, line, ir.constant(0, self.type.vector(LANES)))
+            states.set(self.operator.empty(self.type.vector(LANES)), line)
 
-    def add(self, span: Span, sums: Matrix) -> None:
-        self._run(span, sums, stores=False)
+    def restart(self, states: States) -> None:
+        if not (initial := self.initial):
+            self.clear(states)
+            return
+        with loop(self.lines) as line:
+            states.set(self.operator.start(self.type, initial.read(self.type, line, 0)), line)
 
-    def scan(self, span: Span, sums: Matrix) -> None:
-        self._run(span, sums, stores=True)
+    def add(self, span: Span, states: States) -> None:
+        self._run(span, states, stores=False)
 
-    def store_totals(self, sums: Matrix, segment: Int) -> None:
+    def scan(self, span: Span, states: States) -> None:
+        self._run(span, states, stores=True)
+
+    def store_totals(self, sums: States, segment: Int) -> None:
         def move(line: Int, count: Int | None) -> None:
-            store_sums(self.target.T.at(segment, 0), line, sums.load(0, line, LANES), count)
+            store_sums(self.target.T.at(segment, 0), line, sums.get(line, LANES)[0], count)
 
         by_vectors(self.lines, move)
 
-    def _run(self, span: Span, sums: Matrix, stores: bool) -> None:
+    def _run(self, span: Span, states: States, stores: bool) -> None:
         """A few positions at a time, which memory can deliver as so many streams."""
 
         def advance(line: Int, count: Int | None) -> None:
-            running = Variable(sums.load(0, line, LANES))
+            running = Running(states.get(line, LANES))
             with loop(few.start, few.stop) as position:
-                before = running.value
-                prefixes.prefetch(self.source.T.at(position, 0), line, self.ahead)
-                running.value += read(self.source.T, self.type, position, line, count)
+                before = running.state
+                for source in self.sources if self.ahead is not None else ():
+                    prefixes.prefetch(source.T.at(position + self.ahead, 0), line, 0)
+                values = [read(x.T, self.type, position, line, count) for x in self.sources]
+                running.state = self.operator.step(before, *values)
                 if stores:
-                    value = before if self.exclusive else running.value
+                    value = self.operator.result(before if self.exclusive else running.state)
                     store_sums(self.target.T.at(position, 0), line, value, count)
-            sums.store(0, line, running.value)
+            states.set(running.state, line)
 
         with blocks(span, ir.select(self.lines > LANES, _ROWS_AT_ONCE, 1024)) as few:
             self.poll(16 * few.size * self.lines)

@@ -16,7 +16,7 @@ from gemmsmith import ir
 from gemmsmith.cpu.codegen import prefixes
 from gemmsmith.cpu.codegen.atoms import Atom
 from gemmsmith.cpu.codegen.tiles import OuterTiling
-from gemmsmith.cpu.scans.scanners import Shifts
+from gemmsmith.cpu.scans.scanners import Shifts, States
 from gemmsmith.ir import Int, Span, Value, Variable, blocks, branch, loop
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.matrices import Matrix
@@ -49,25 +49,24 @@ class Triangles(Shifts):
     atom: Atom
     tiles: Tiles
 
-    def add(self, span: Span, sums: Matrix) -> None:
+    def add(self, span: Span, states: States) -> None:
         columns = Variable(ir.constant(0, self.type.vector(SIDE)))
         with blocks(span, SIDE * SIDE) as part:
             rows, _ = self._fill(part)
             columns.value += self._product(self.tiles.ones, self.tiles.values, 0, 1, rows)[0]
         self.tiles.earlier.store(0, 0, columns.value)
-        sums.store(
-            0, 0, sums.load(0, 0) + self._product(self.tiles.earlier, self.tiles.ones, 0, 1)[0][0]
-        )
+        total = self._product(self.tiles.earlier, self.tiles.ones, 0, 1)[0][0]
+        states.set(self.operator.step(states.get(), total))
 
-    def scan(self, span: Span, sums: Matrix) -> None:
+    def scan(self, span: Span, states: States) -> None:
         with blocks(span, SIDE * SIDE) as part:
-            (rows, total), carry = self._fill(part), sums.load(0, 0)
+            (rows, total), (carry,) = self._fill(part), states.get()
             with branch(_is_finite(total)) as (finite, otherwise):
                 with finite, loop(rows, step=self._height) as first:
                     self._scan_rows(part, first, rows, carry)
                 with otherwise:
-                    Shifts.scan(self, part, sums)
-            sums.store(0, 0, carry + total)
+                    Shifts.scan(self, part, states)
+            states.set((carry + total,))
 
     def _scan_rows(self, part: Span, first: Int, rows: Int, carry: Value) -> None:
         height, depth = self._height, ir.lesser(first + self._height, rows)

@@ -6,17 +6,18 @@ The order of summation follows from the tile and the walk, so only `_access` loo
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from gemmsmith.cuda.codegen.ampere.atoms import TensorAtom
 from gemmsmith.cuda.codegen.scans.config import (
     PIECE,
-    STATE_BYTES,
     VECTOR_BYTES,
     Access,
     Cuts,
     ScanConfig,
     Tile,
     Walk,
+    state_bytes,
 )
 from gemmsmith.cuda.codegen.scans.look_back import COUNTER_BYTES, state_count
 from gemmsmith.cuda.codegen.warps import WARP
@@ -38,37 +39,47 @@ MOST_STATE_BYTES = 32 << 20
 MANY_STRIPS = 4096
 """So many fill a GPU several times over, if each is one block's work."""
 
+_MOST_REPAIRING = 256  # blocks, which nearly always end at once
 _LONGEST_RUN = 64  # a bit for each value fits in a word
 _FEWEST_PARTS = 4  # and so children of a node in the look-back
 _CACHE_LINE = 128
 
 
-def plan(problem: ScanProblem, architecture: Architecture, buffers: Buffers) -> KernelPlan:
+def plan(problem: ScanProblem, architecture: Architecture, buffers: Buffers) -> list[KernelPlan]:
     if problem.length * problem.shape[-2] < THREADS * PIECE:  # too little for a block
         problem = problem.lengthened()
     atom, tile = _atom(problem), _tile(problem)
     walk, is_carried = _walk(problem, tile)
-    strips = math.prod(problem.shape[:-2]) * walk.strips
-    state_buffer, states = None, 0
-    if is_carried and walk.chunks > 1:
-        states = Runtime(state_count(walk.chunks, tile.parts))
-        nbytes = COUNTER_BYTES + strips * tile.lines * states * STATE_BYTES
-        state_buffer = buffers.add(Scratch(nbytes, is_zeroed=True))
-    loads, stores = (_access(x, tile, walk, buffers) for x in problem.all_views[:2])
+    strips, cuts = math.prod(problem.shape[:-2]) * walk.strips, _cuts(problem, tile, walk)
+    looks_back = is_carried and walk.chunks > 1
+    is_checked = problem.is_checked and cuts.reach != "thread" and problem.length > tile.run
+    states = Runtime(state_count(walk.chunks, tile.parts)) if looks_back else 0
+    nbytes = COUNTER_BYTES + strips * tile.lines * states * state_bytes(problem)
+    shared = buffers.add(Scratch(nbytes, is_zeroed=True)) if looks_back or is_checked else None
     config = ScanConfig(
         architecture,
         problem.for_any_size(),
         atom,
         tile,
-        loads,
-        Access() if problem.how.totals else stores,
-        _cuts(problem, tile, walk),
+        tuple(_access(view, tile, walk, buffers) for view in problem.sources),
+        Access() if problem.how.totals else _access(problem.target, tile, walk, buffers),
+        cuts,
         walk,
-        state_buffer,
+        shared if looks_back else None,
         states,
+        shared if is_checked else None,
     )
     family = "scan on tensor cores" if atom else "scan by shuffles"
-    return KernelPlan(config, family, strips * walk.chunks, tile.threads, config.shared_bytes)
+    scan = KernelPlan(config, family, strips * walk.chunks, tile.threads, config.shared_bytes)
+    if not is_checked:
+        return [scan]
+    segments = problem.size // problem.length * problem.segments
+    blocks = min(-(-segments // tile.threads), _MOST_REPAIRING)
+    repair = replace(config, repairers=Runtime(blocks * tile.threads))
+    return [
+        scan,
+        KernelPlan(repair, "scan by the sequential loop, if needed", blocks, tile.threads),
+    ]
 
 
 def _atom(problem: ScanProblem) -> TensorAtom | None:
@@ -76,7 +87,7 @@ def _atom(problem: ScanProblem) -> TensorAtom | None:
 
     They would round wider values, and sum in no more than float32.
     """
-    format = problem.source.format
+    format = problem.sources[0].format
     is_exact = format.name in ("float16", "bfloat16") and problem.target.itemsize <= 4
     return TensorAtom(format, format) if is_exact and problem.how.method == "matmul" else None
 
@@ -84,9 +95,9 @@ def _atom(problem: ScanProblem) -> TensorAtom | None:
 def _tile(problem: ScanProblem) -> Tile:
     """It takes several lines if they are neighbours in memory, or too short to fill it."""
     is_sparse = problem.how.totals and _grain(problem, PIECE) == PIECE
-    views = [problem.source] if is_sparse else [problem.source, problem.target]
+    views = [*problem.sources] if is_sparse else [*problem.sources, problem.target]
     widest = max(view.itemsize for view in views)
-    run = min(max(RUN_BYTES // widest, PIECE), _LONGEST_RUN)
+    run = min(max(RUN_BYTES // widest // len(problem.sources), PIECE), _LONGEST_RUN)
     most = _power_of_two(problem.shape[-2])
     if most == 1:
         return Tile(THREADS, 1, run)
@@ -114,7 +125,7 @@ def _walk(problem: ScanProblem, tile: Tile) -> tuple[Walk, bool]:
     repeats = 1
     if is_carried:
         all_strips = math.prod(problem.shape[:-2]) * strips
-        room = MOST_STATE_BYTES // (all_strips * tile.lines * STATE_BYTES)
+        room = MOST_STATE_BYTES // (all_strips * tile.lines * state_bytes(problem))
         leaves = room * (tile.parts - 1) // tile.parts
         is_busy = tile.lines > 1 and all_strips >= MANY_STRIPS
         repeats = tiles if is_busy else -(-tiles // max(leaves, 1))

@@ -27,7 +27,7 @@ class StepPlanner:
         """A `choice` overrules the cost model and any tuning."""
         work, architecture, buffers = step.work, self.target.architecture, self._buffers(step)
         if isinstance(work, ScanProblem):
-            kernels = [scans.plan(work, architecture, buffers)]
+            kernels = scans.plan(work, architecture, buffers)
         else:
             assert isinstance(work, Problem)
             is_uniform = self._request.limits.is_uniform

@@ -262,6 +262,8 @@ class _Expression:
             free = [0]
         self._whole.update(label for axis, label in enumerate(labels) if axis not in free)
         sharing = node.args if node.op == "reduce" else node.args[:1]
+        if node.op == "scan":
+            sharing = node.args[: node.detail.operands]
         return [
             tuple(
                 labels[axis]

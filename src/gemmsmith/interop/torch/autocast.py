@@ -32,7 +32,7 @@ _WIDENED = {
     "cpu": _of("prod"),
     "cuda": _of(
         "acos asin cosh exp expm1 log log10 log1p log2 pow reciprocal rsqrt sinh square tan "
-        "cumsum layer_norm log_softmax logsumexp prod softmax sum",
+        "cumprod cumsum layer_norm log_softmax logsumexp prod softmax sum",
         *(F.softplus, F.normalize, *[F.rms_norm] * _WIDENS_RMS_NORM),
     ),
 }

@@ -143,6 +143,7 @@ class FusionGroup:
         how, rules, (x, *_) = node.detail, self.rules, node.args
         is_plain = how.size == self.domain[-1] and not how.totals and how.method != "matmul"
         is_allowed = rules.reduces and rules.finishes_rows and rules.holds_whole_rows
+        is_plain = is_plain and how.operator == "cumsum"
         is_along_rows = is_plain and self.members[x][how.axis] == self.column_axis
         if is_along_rows and is_allowed and rules.scans:
             self.members[node] = self.members[x]

@@ -168,8 +168,8 @@ class _Builder:
         return all(other.op != "matmul" for other in fusable_into(node, self._stored))
 
     def _add_scan(self, node: Node, target: Layout) -> Layout:
-        source, *ends = (require_plain(self._place(arg)) for arg in node.args)
-        self.work.append(ScanProblem.of(node, source, target, ends[0] if ends else None))
+        arguments = [require_plain(self._place(arg)) for arg in node.args]
+        self.work.append(ScanProblem.of(node, arguments, target))
         return target
 
     def _add_routine(self, result: Node) -> None:

@@ -2,34 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from gemmsmith import ir
 from gemmsmith.cuda.codegen.ampere.atoms import TensorAtom
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.targets import Architecture
-from gemmsmith.ir import F32, F64, I32, I64, Type, Value
+from gemmsmith.ir import F32, WORD, Type
+from gemmsmith.kernel.scan_operators import Operator
 from gemmsmith.kernel.scans import ScanProblem
 
 VECTOR_BYTES = 16
 STATE_BYTES = 16
+"""What a word of a state takes, as it passes between warps or blocks."""
+
 PIECE = 16
 """The side of a triangular product. Every run is a multiple of it."""
-
-
-class Operator(NamedTuple):
-    """`combine` takes the earlier value first. It need not commute, or have an inverse."""
-
-    identity: float
-    combine: Callable[[Value, Value], Value]
-
-    def empty(self, type: Type) -> Value:
-        return ir.constant(self.identity, type)
-
-
-ADD = Operator(0, lambda earlier, later: earlier + later)
 
 
 class Tile(NamedTuple):
@@ -106,49 +94,69 @@ class Walk(NamedTuple):
     repeats: int | None  # None for one, which takes no loop
 
 
+def state_bytes(problem: ScanProblem) -> int:
+    """Of a line's node in the look-back. If the scan is checked, its last word is for that."""
+    return (len(problem.operator.identity) + problem.is_checked) * STATE_BYTES
+
+
 @dataclass(frozen=True)
 class ScanConfig:
-    """If blocks look back, the `state_buffer` has a counter, and `states` for each line."""
+    """If blocks look back, the `state_buffer` has a counter, and `states` for each line.
+
+    With a `flag_buffer` the carries are checked. A second launch of so many `repairers` follows.
+    """
 
     architecture: Architecture
     problem: ScanProblem
     atom: TensorAtom | None
     tile: Tile
-    loads: Access
+    loads: tuple[Access, ...]  # for each source
     stores: Access
     cuts: Cuts
     walk: Walk
     state_buffer: int | None
     states: int
+    flag_buffer: int | None
+    repairers: int | None = None
 
     @property
     def operator(self) -> Operator:
-        return ADD
+        return self.problem.operator
 
     @property
     def wide(self) -> Type:
         """The type of all that passes between threads."""
-        return F64 if self.problem.target.format.carried.is_float else I64
+        return self.problem.wide
 
     @property
     def local(self) -> Type:
-        """The type of the sums within a run."""
-        source, target = self.problem.source.format, self.problem.target.format
-        if self.wide.is_float:
-            return F32 if max(source.bits, target.bits) <= 16 else F64
-        return I32 if target.bits <= 32 else I64
+        """The type of the states within a run, which is too short to add up many roundings."""
+        problem = self.problem
+        is_narrow = all(view.itemsize <= 4 for view in problem.arrays)
+        return F32 if problem.how.operator == "logcumsumexp" and is_narrow else problem.narrowest
+
+    @property
+    def state_bytes(self) -> int:
+        return state_bytes(self.problem)
 
     @property
     def kept(self) -> int:
         """A run keeps one result in so many. Totals need only those where a segment can end."""
         return self.cuts.grain if self.problem.how.totals else 1
 
-    # Shared memory has a row for each thread, the warps' totals, and a mailbox of two words.
+    # Shared memory has a row for each thread, the warps' totals, and a mailbox of two words. If the
+    # carries are checked, the last result of each run follows.
+
+    @property
+    def source_offsets(self) -> list[int]:
+        """The first lies just before the end of the results, which so never overtake it."""
+        first, *others = (self.tile.run * view.itemsize for view in self.problem.sources)
+        end = max(first, self.tile.run // self.kept * self.problem.target.itemsize)
+        return [end - first, *(end for _ in others)]
 
     @property
     def row_bytes(self) -> int:
-        source, target = self.problem.source.itemsize, self.problem.target.itemsize
-        return max(self.tile.run * source, self.tile.run // self.kept * target)
+        return self.source_offsets[-1] + self.tile.run * self.problem.sources[-1].itemsize
 
     @property
     def pitch(self) -> int:
@@ -156,18 +164,21 @@ class ScanConfig:
         return (self.row_bytes // VECTOR_BYTES | 1) * VECTOR_BYTES
 
     @property
-    def source_offset(self) -> int:
-        """Values lie at the end of their row, so that wider results never overtake them."""
-        return self.row_bytes - self.tile.run * self.problem.source.itemsize
-
-    @property
     def totals_offset(self) -> int:
         return self.tile.threads * self.pitch
 
     @property
+    def total_bytes(self) -> int:
+        return len(self.operator.identity) * STATE_BYTES
+
+    @property
     def mailbox_offset(self) -> int:
-        return self.totals_offset + self.tile.threads // self.tile.warp_parts * STATE_BYTES
+        return self.totals_offset + self.tile.threads // self.tile.warp_parts * self.total_bytes
+
+    @property
+    def ends_offset(self) -> int:
+        return self.mailbox_offset + VECTOR_BYTES
 
     @property
     def shared_bytes(self) -> int:
-        return self.mailbox_offset + VECTOR_BYTES
+        return self.ends_offset + (self.flag_buffer is not None) * self.tile.threads * WORD

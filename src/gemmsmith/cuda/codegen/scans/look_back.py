@@ -5,7 +5,7 @@ publishes its chunk's total, and that of each node whose last leaf it is. Its pr
 earlier siblings of its leaf and of each ancestor. So every sum has a shape that its place alone
 decides, and a block waits through at most one other block for each level.
 
-A state is two words, each with half of the value and a mark that it has been written. An aligned
+A value passes as two words, each with half of it and a mark that it has been written. An aligned
 word is read and written whole, and nothing else depends on it, so relaxed accesses need no fence.
 """
 
@@ -17,6 +17,7 @@ from gemmsmith.cuda.codegen.scans.config import STATE_BYTES
 from gemmsmith.cuda.codegen.scans.threads import Partial, Threads
 from gemmsmith.cuda.codegen.warps import MOST_POLLS
 from gemmsmith.ir import I64, U32, U64, Int, Type, Value, Variable, gpu, when
+from gemmsmith.kernel.scan_operators import Running, State, chosen
 
 COUNTER_BYTES = 128
 """The counter has a cache line to itself."""
@@ -45,48 +46,58 @@ def look_back(
     chunks: ir.Span,
     own: Partial,
     is_wanted: Value | bool = True,
-) -> Value:
+) -> State:
     """Publish a chunk's total, and if it `is_wanted` give what its first segment has before it.
 
     `chunks` are those that hold the earlier values of that segment. They stop at this block's.
     """
     config, tile, combine = threads.config, threads.tile, threads.config.operator.combine
-    node_bytes, shift = tile.lines * STATE_BYTES, tile.parts.bit_length() - 1
+    node_bytes, shift = tile.lines * config.state_bytes, tile.parts.bit_length() - 1
     first, node, nodes = (
         Variable(ir.as_value(x).to(U32)) for x in (chunks.start, chunks.stop, config.walk.chunks)
     )
-    tree = buffer + COUNTER_BYTES + strip * config.states * node_bytes
-    level = Variable(tree + threads.line.to(I64) * STATE_BYTES)
-    prefix, total, is_last = Variable(threads.nothing.value), Variable(own.value), Variable(True)
+    level = Variable(leaves(threads, buffer, strip))
+    prefix, total, is_last = Running(threads.nothing.value), Running(own.value), Variable(True)
 
     def address(number: Value) -> Value:
         return level.value + number.to(I64) * node_bytes
 
     with ir.repeat() as leave_if:
-        _publish(address(node.value), total.value, is_last.value & (threads.part == 0))
+        for i, word in enumerate(total.state):
+            publish(
+                address(node.value) + i * STATE_BYTES, word, is_last.value & (threads.part == 0)
+            )
         older = node.value % tile.parts
         is_last.value &= older == tile.parts - 1
         with when((is_last.value | is_wanted) & (older > 0) & (first.value < node.value)):
-            sibling, state = node.value - older + threads.part, Variable(threads.nothing.value)
+            sibling, found = node.value - older + threads.part, Running(threads.nothing.value)
             with when((sibling >= first.value) & (sibling < node.value)):
-                state.value = _awaited(address(sibling), config.wide)
+                places = (address(sibling) + i * STATE_BYTES for i in range(len(own.value)))
+                found.state = tuple(awaited(place, config.wide) for place in places)
             warps.barrier()  # the warps' earlier totals have been read
-            before = threads.scan(Partial(state.value))[1].value
-            prefix.value = combine(before, prefix.value)
-            total.value = ir.select(own.restarts, total.value, combine(before, total.value))
+            before = threads.scan(Partial(found.state))[1].value
+            prefix.state = combine(before, prefix.state)
+            total.state = chosen(own.restarts, total.state, combine(before, total.state))
         level.value = address(nodes.value)
         nodes.value = (nodes.value + (tile.parts - 1)) >> shift
         first.value, node.value = first.value >> shift, node.value >> shift
         leave_if(~(is_last.value | ((first.value < node.value) & is_wanted)))
-    return prefix.value
+    return prefix.state
 
 
-def _publish(address: Value, value: Value, guard: Value) -> None:
+def leaves(threads: Threads, buffer: Value, strip: Int) -> Value:
+    """The address of the first chunk's state, for this thread's line."""
+    config = threads.config
+    number = strip * config.states * threads.tile.lines + threads.line.to(I64)
+    return buffer + COUNTER_BYTES + number * config.state_bytes
+
+
+def publish(address: Value, value: Value, guard: Value) -> None:
     words = [value.view(U32)[i].to(U64) | 1 << 32 for i in (0, 1)]
     gpu.instruction("st.relaxed.gpu.global.v2.b64", "[$], {$, $}", (), address, *words, guard=guard)
 
 
-def _awaited(address: Value, type: Type) -> Value:
+def awaited(address: Value, type: Type) -> Value:
     polls = Variable(ir.constant(0, U32))
     with ir.repeat() as leave_if:
         words = gpu.instruction("ld.relaxed.gpu.global.v2.b64", "{$, $}, [$]", [U64] * 2, address)

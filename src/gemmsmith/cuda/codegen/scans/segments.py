@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.scans.threads import Threads
 from gemmsmith.cuda.codegen.warps import WARP
-from gemmsmith.ir import I64, U32, U64, Int, Value, Variable
-from gemmsmith.kernel.scans import Segments
+from gemmsmith.ir import I64, U32, U64, Int, Pointer, Value, Variable
+from gemmsmith.kernel.scans import ScanProblem, Segments
 
 _LANE_BITS = 5
 
@@ -21,6 +22,12 @@ class Unchecked(Segments):
     def start(self, number: Int) -> Int:
         inside = ir.lesser(ir.greater(super().start(number), 0), self.length)
         return ir.select(number >= self.count, self.length, ir.select(number == 0, 0, inside))
+
+
+def segments_of(problem: ScanProblem, buffer: Callable[[Int], Pointer]) -> Segments:
+    ends = problem.ends.matrix(buffer, ()) if problem.ends else None
+    kind = Unchecked if ends else Segments
+    return kind(problem.length, problem.segments, problem.how.size, ends, problem.how.reverse)
 
 
 class Found(NamedTuple):

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
-from gemmsmith.cuda.codegen.scans.config import STATE_BYTES, ScanConfig
+from gemmsmith.cuda.codegen.scans.config import VECTOR_BYTES, ScanConfig
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.ir import I32, I64, U32, AlignedPointer, Int, Value, gpu, when
+from gemmsmith.kernel.scan_operators import State, chosen
 
 
 class Partial(NamedTuple):
     """The total of some neighbours. If a segment `restarts` among them, only of those since."""
 
-    value: Value
+    value: State
     restarts: Value | bool = False
 
 
@@ -52,9 +53,7 @@ class Threads:
 
     def joined(self, earlier: Partial, later: Partial) -> Partial:
         both = self.config.operator.combine(earlier.value, later.value)
-        return Partial(
-            ir.select(later.restarts, later.value, both), earlier.restarts | later.restarts
-        )
+        return Partial(chosen(later.restarts, later.value, both), earlier.restarts | later.restarts)
 
     def scan_warp(self, own: Partial) -> tuple[Partial, Partial]:
         """The total of the parts of this line that the warp has before this one, and up to it."""
@@ -81,33 +80,34 @@ class Threads:
             total = self.joined(total, self._read(other, own))
         return self.joined(before, within), total
 
-    def _slot(self, warp: Int) -> AlignedPointer:
-        return self.shared(
-            self.config.totals_offset + (warp * self.tile.lines + self.line) * STATE_BYTES
-        )
+    def _slot(self, warp: Int, word: int) -> AlignedPointer:
+        config, number = self.config, warp * self.tile.lines + self.line
+        return self.shared(config.totals_offset + number * config.total_bytes + word * VECTOR_BYTES)
 
     def _write(self, warp: Value, total: Partial) -> None:
-        words: Sequence[Value] = [total.value.view(I64)]
-        if not isinstance(total.restarts, bool):
-            words = [*words, total.restarts.to(I64)]
-        self._slot(warp).store(ir.join(words))
+        """Whether it restarts goes beside the first word."""
+        for i, word in enumerate(total.value):
+            flags = [] if i or isinstance(total.restarts, bool) else [total.restarts.to(I64)]
+            self._slot(warp, i).store(ir.join([word.view(I64), *flags]))
 
     def _read(self, warp: int, like: Partial) -> Partial:
+        wide = self.config.wide
+        others = [self._slot(warp, i).load(wide) for i in range(1, len(like.value))]
         if isinstance(like.restarts, bool):
-            return Partial(self._slot(warp).load(like.value.type))
-        words = self._slot(warp).load(I64.vector(2))
-        return Partial(words[0].view(like.value.type), words[1].to(I32) != 0)
+            return Partial((self._slot(warp, 0).load(wide), *others))
+        words = self._slot(warp, 0).load(I64.vector(2))
+        return Partial((words[0].view(wide), *others), words[1].to(I32) != 0)
 
 
 def _below(x: Partial, distance: int) -> Partial:
-    value = warps.shuffled(x.value, "up", distance)
+    value = tuple(warps.shuffled(word, "up", distance) for word in x.value)
     if isinstance(x.restarts, bool):
         return Partial(value)
     return Partial(value, warps.shuffled(x.restarts.to(I32), "up", distance) != 0)
 
 
 def _chosen(condition: Value, x: Partial, y: Partial) -> Partial:
-    value = ir.select(condition, x.value, y.value)
+    value = chosen(condition, x.value, y.value)
     if x.restarts is False and y.restarts is False:
         return Partial(value)
     return Partial(value, ir.select(condition, x.restarts, y.restarts))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -36,9 +36,8 @@ class _Place(NamedTuple):
     offset: Value
 
 
-def identity_bits(threads: Threads, format: Format) -> Value:
-    value = threads.config.operator.empty(format.carried)
-    return format.encode(value).view(format.stored.unsigned)
+def bits_of(number: float, format: Format) -> Value:
+    return format.encode(ir.constant(number, format.carried)).view(format.stored.unsigned)
 
 
 class Transfer:
@@ -54,10 +53,11 @@ class Transfer:
         flip = access.flip(matrix.itemsize) if access.lanes == 1 else 0
         self._first = self._moved(start, row + (threads.number - threads.lane), element, flip)
 
-    def start_loading(self) -> None:
-        """What lies outside the array becomes the operator's identity."""
+    def start_loading(self, padding: float) -> None:
+        """What lies outside the array becomes `padding`."""
+        load = partial(self._load, bits_of(padding, self._matrix.format))
         if not self._access.is_vector:
-            self._in_batches(self._load)
+            self._in_batches(load)
             return
 
         def copy(place: _Place, is_inside: Value) -> None:
@@ -65,12 +65,7 @@ class Transfer:
             opcode = "cp.async.cg.shared.global"
             gpu.instruction(opcode, "[$], [$], 16", (), *addresses, guard=is_inside)
 
-        self._in_vectors(copy, self._load)
-
-    def finish_loading(self) -> None:
-        if self._access.is_vector:
-            gpu.instruction("cp.async.wait_all")
-        warps.sync_warp()
+        self._in_vectors(copy, load)
 
     def store(self) -> None:
         warps.sync_warp()
@@ -106,8 +101,7 @@ class Transfer:
             first = self._place(batch * count)
             move([self._moved(first, *self._split(turn * WARP)) for turn in range(count)])
 
-    def _load(self, places: Sequence[_Place]) -> None:
-        fill = identity_bits(self._threads, self._matrix.format)
+    def _load(self, fill: Value, places: Sequence[_Place]) -> None:
         loaded = [
             [_load_if(*self._element(place, i), fill) for i in self._order] for place in places
         ]
@@ -165,6 +159,12 @@ class Transfer:
             place.address + times(down, matrix.row_stride) + times(along, matrix.column_stride),
             place.offset + row * self._threads.config.pitch + (element ^ flip) * matrix.itemsize,
         )
+
+
+def finish_loading(accesses: Sequence[Access]) -> None:
+    if any(access.is_vector for access in accesses):
+        gpu.instruction("cp.async.wait_all")
+    warps.sync_warp()
 
 
 def _number(x: int) -> Value:

@@ -17,7 +17,8 @@ from gemmsmith.cuda.codegen.scans.config import PIECE, VECTOR_BYTES
 from gemmsmith.cuda.codegen.scans.runs import Runs
 from gemmsmith.cuda.codegen.scans.threads import Threads
 from gemmsmith.cuda.codegen.warps import WARP
-from gemmsmith.ir import F32, I32, U32, Value, Variable, gpu
+from gemmsmith.ir import F32, U32, Value, gpu
+from gemmsmith.kernel.scan_operators import Running, State
 
 _WITHIN_PIECES = 0xFFFE_FFFE_FFFE_FFFE
 _ROWS = range(0, WARP, 8)
@@ -37,27 +38,29 @@ class Triangles(Runs):
         self._ones = self._constant(lambda k, column: k >= 0, 0)
         self._heads = [None] * len(_ROWS) if heads is None else [*self._of_rows(heads)]
 
-    def total(self) -> Value:
+    def total(self) -> State:
         if self.config.cuts.grain >= PIECE:
-            return self._total()
-        total = Variable(self.threads.nothing.value)
-        with ir.branch(_in_any_lane(self._has_inner_head())) as (by_value, by_piece):
+            return (self._total(),)
+        total = Running(self.threads.nothing.value)
+        with ir.branch(warps.any_lane(self._has_inner_head())) as (by_value, by_piece):
             with by_value:
-                total.value = super().total()
+                total.state = super().total()
             with by_piece:
-                total.value = self._total()
-        return total.value
+                total.state = (self._total(),)
+        return total.state
 
-    def scan(self, carry: Value) -> None:
+    def scan(self, carry: State, initial: Value | None) -> State:
+        """Sums are never checked, so this gives no state."""
         totals = (x for start in self._starts for x in self._totals(self._pieces(start)))
         everything = reduce(operator.add, totals)
         is_unfit = (everything - everything != 0) | self._has_inner_head()
         warps.sync_warp()
-        with ir.branch(_in_any_lane(is_unfit)) as (by_value, by_piece):
+        with ir.branch(warps.any_lane(is_unfit)) as (by_value, by_piece):
             with by_value:
-                super().scan(carry)
+                super().scan(carry, initial)
             with by_piece:
-                self._scan(self._of_rows(carry.to(F32)))
+                self._scan(self._of_rows(carry[0].to(F32)))
+        return ()
 
     def _total(self) -> Value:
         totals = [ir.constant(0, F32)] * len(_ROWS)
@@ -72,7 +75,7 @@ class Triangles(Runs):
 
     def _scan(self, carries: list[Value]) -> None:
         config, problem = self.config, self.config.problem
-        loads, stores = config.loads.flip(2), config.stores.flip(problem.target.itemsize)
+        loads, stores = config.loads[0].flip(2), config.stores.flip(problem.target.itemsize)
         gap = int(problem.how.exclusive)
         upper = {
             left: self._constant(lambda k, column: (k ^ loads) + gap <= column ^ stores, left)
@@ -101,14 +104,15 @@ class Triangles(Runs):
         return [warps.shuffled(x, "idx", self._quad + row) for row in _ROWS]
 
     def _carried(self, totals: list[Value], start: int) -> list[Value]:
-        return [self.restarted(*both, start) for both in zip(totals, self._heads, strict=True)]
+        zero, rows = self.config.operator.empty(F32), zip(totals, self._heads, strict=True)
+        return [self.restarted((total,), zero, heads, start)[0] for total, heads in rows]
 
     def _pieces(self, start: int) -> list[list[Value]]:
         """Of the warp's first 16 runs, and of the others. Each lane points at half of a row."""
         config, lane = self.config, self.threads.lane
         own = self._first_row + lane % PIECE * config.pitch + lane // PIECE * VECTOR_BYTES
         opcode, operands = "ldmatrix.sync.aligned.m8n8.x4.shared.b16", f"{gpu.registers(4)}, [$]"
-        offsets = (config.source_offset + 2 * start + row * config.pitch for row in (0, PIECE))
+        offsets = (config.source_offsets[0] + 2 * start + row * config.pitch for row in (0, PIECE))
         return [
             gpu.instruction(opcode, operands, [U32] * 4, self.threads.address(own + offset))
             for offset in offsets
@@ -130,7 +134,3 @@ class Triangles(Runs):
             ir.join([ir.select(is_one(k, column), one, 0) for k in pair]).view(U32)
             for pair in pairs
         ]
-
-
-def _in_any_lane(condition: Value) -> Value:
-    return warps.all_reduce(condition.to(I32), operator.or_, (1, 2, 4, 8, 16)) != 0

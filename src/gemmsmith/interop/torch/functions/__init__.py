@@ -7,6 +7,7 @@ from gemmsmith.interop.torch.functions import (
     layers,
     products,
     reductions,
+    scans,
     views,
 )
 from gemmsmith.interop.torch.functions.table import ATEN, FUNCTIONS, IN_PLACE
@@ -21,5 +22,6 @@ __all__ = [
     "layers",
     "products",
     "reductions",
+    "scans",
     "views",
 ]

@@ -1,4 +1,4 @@
-"""Reductions, selections and running sums."""
+"""Reductions and selections."""
 
 from __future__ import annotations
 
@@ -48,13 +48,6 @@ def _total(
 
 stands_for("sum")(partial(_total, np.sum))
 stands_for("prod")(partial(_total, np.prod))
-
-
-@stands_for("cumsum")
-def _cumsum(input: Any, dim: int, *, dtype: Any = None) -> Any:
-    terms = _terms(input, dtype)
-    sums = np.cumsum(_with_an_axis(terms), axis_of(input, dim), terms.dtype)
-    return sums.reshape(input.shape)
 
 
 @stands_for("mean")

@@ -59,9 +59,11 @@ def _batched(y: Node, made: dict[Node, Node], size: int) -> Node:
             pass
         case "reduce" | "spread":
             detail = detail._replace(axis=detail.axis + 1)
-        case "scan" | "repeat" if made.keys().isdisjoint(y.args[1:]):
-            args[1:] = y.args[1:]
-            detail = detail + 1 if y.op == "repeat" else detail._replace(axis=detail.axis + 1)
+        case "scan" if made.keys().isdisjoint(y.args[detail.operands :]):
+            args[detail.operands :] = y.args[detail.operands :]
+            detail = detail._replace(axis=detail.axis + 1)
+        case "repeat" if made.keys().isdisjoint(y.args[1:]):
+            args[1:], detail = y.args[1:], detail + 1
         case "conv" if detail.kind != "weight" and made.keys().isdisjoint(y.args[1:]):
             images = views.reshape(args[0], (size * y.shape[0], *args[0].shape[2:]))
             folded = (images.shape[0], *y.shape[1:])

@@ -47,8 +47,8 @@ class Program:
                 yield x.args[2], x.args[0].shape[x.detail.cut == "depth"], may_pad(x.args[2])
             elif x.op == "repeat":
                 yield x.args[1], x.shape[x.detail], may_pad(x.args[1])
-            elif x.op == "scan" and len(x.args) == 2:
-                yield x.args[1], x.args[0].shape[x.detail.axis], False
+            elif x.op == "scan" and len(x.args) > x.detail.operands:
+                yield x.args[-1], x.args[0].shape[x.detail.axis], False
 
 
 @dataclass(frozen=True, eq=False)

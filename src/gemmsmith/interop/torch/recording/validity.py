@@ -142,7 +142,7 @@ def _is_structural(y: Node) -> bool:
         case "reduce", (_, *_), Reduce():
             return _is_reduction(y, *y.args)
         case "scan", (_, *_), Scan():
-            return _is_scan(y, *y.args)
+            return _is_scan(y, y.args[0], *y.args[y.detail.operands :])
         case "dequantize", (_, *_), Coding():
             return _is_decoding(y, *y.args)
     return False
@@ -244,7 +244,7 @@ def _is_reduction(y: Node, x: Node, indices: Node | None = None) -> bool:
 
 
 def _is_scan(y: Node, x: Node, ends: Node | None = None) -> bool:
-    totals, exclusive, reverse, method, size, axis = y.detail
+    totals, exclusive, reverse, method, size, axis, _ = y.detail
     if _along(x, axis, 0) != _along(y, axis, 0) or not x.size or not _are_counts(size):
         return False
     length = x.shape[axis]
@@ -254,7 +254,7 @@ def _is_scan(y: Node, x: Node, ends: Node | None = None) -> bool:
         and method in scans.METHODS
         and (_are_ends(ends, segments) and not size if ends else size <= length)
         and y.shape[axis] == (segments if totals else length)
-        and y.dtype != BOOL
+        and scans.is_well_formed(y)
         and dtypes.can_store(x.dtype, y.dtype)
     )
 

@@ -149,3 +149,39 @@ def test_a_store_must_end_before_its_cells_are_loaded():
     assert words_from(body, Launch(1, 32, 4)) == [*range(16, 32)] * 2
     with pytest.raises(SimulationError, match="read before a store is known"):
         words_from(body.replace("wait::st", "wait::ld"), Launch(1, 32, 4))
+
+
+def test_scales_must_be_in_every_warps_lanes():
+    body = f"""
+        setp.eq.u32 %first, %tid.x, 0;  setp.eq.u32 %allocates, %warp, 0;
+        @%allocates tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [memory+256], 64;
+        bar.sync 0;
+        ld.shared.u32 %cells, [memory+256];  mad.lo.u32 %lanes, %warp, 0x200000, %cells;
+        tcgen05.st.sync.aligned.32x32b.x1.b32 [%lanes+32], {{%warp}};
+        tcgen05.wait::st.sync.aligned;  tcgen05.fence::before_thread_sync;
+        bar.sync 0;  tcgen05.fence::after_thread_sync;
+        @%first tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale.scale_vec::1X [%cells],
+            {1 << 46}, {1 << 46}, {FLOAT16 ^ 16 | 1 << 23}, [%cells+32], [%cells+32], 0;
+    """
+    with pytest.raises(SimulationError, match="have different scales"):
+        words_from(body, Launch(1, 128, 260))
+
+
+def test_a_block_must_outlast_the_commits_to_it():
+    body = f"""
+        setp.eq.u32 %first, %tid.x, 0;  setp.eq.u32 %leaves, %ctaid.x, 1;
+        @%first mbarrier.init.shared.b64 [memory+128], 1;
+        barrier.cluster.arrive;  barrier.cluster.wait;
+        @%leaves bra meet;
+        tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [memory+136], 32;
+        ld.shared.u32 %cells, [memory+136];
+        @%first tcgen05.cp.cta_group::1.32x128b.warpx4 [%cells], {1 << 46};
+        @%first tcgen05.commit.cta_group::1.mbarrier::arrive::one.multicast::cluster.b64
+            [memory+128], 3;
+    meet:
+        barrier.cluster.arrive;  barrier.cluster.wait;
+        @%leaves ret;
+        barrier.cluster.arrive;  barrier.cluster.wait;
+    """
+    with pytest.raises(SimulationError, match="a commit may be on its way"):
+        words_from(body, Launch(2, 32, 140, 2))

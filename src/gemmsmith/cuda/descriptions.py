@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gemmsmith.backend import chains
 from gemmsmith.backend.descriptions import epilogue_of, headline
 from gemmsmith.backend.plans import Launch, Printer
 from gemmsmith.cuda.codegen import kernels
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig
+from gemmsmith.cuda.codegen.chains.config import ChainConfig
 from gemmsmith.cuda.codegen.hopper.config import HopperConfig
 from gemmsmith.cuda.codegen.scans.config import ScanConfig
 from gemmsmith.cuda.plan.hopper import family
@@ -26,6 +28,8 @@ def _source(launch: Launch, form: str) -> str:
 
 
 def _describe(kernel: KernelPlan) -> tuple[str, _Details]:
+    if isinstance(kernel.config, ChainConfig):
+        return chains.headline(kernel.config.problem), _details(kernel)
     return headline(kernel.config.problem), _details(kernel)
 
 
@@ -33,6 +37,8 @@ def _details(kernel: KernelPlan) -> _Details:
     config = kernel.config
     if isinstance(config, HopperConfig):
         yield from _of_hopper(config, kernel)
+    elif isinstance(config, ChainConfig):
+        yield from _of_chain(config)
     elif isinstance(config, AmpereConfig):
         yield from _of_ampere(config)
     else:
@@ -58,6 +64,17 @@ def _of_hopper(config: HopperConfig, kernel: KernelPlan) -> _Details:
         yield "runs", f"of {run} columns{', with staggered consumers' * config.is_staggered}"
     if depth := config.order.slice_depth:
         yield "split-K", f"{config.problem.shape[0]} slices of {depth}"
+
+
+def _of_chain(config: ChainConfig) -> _Details:
+    manner = "overlapped" if config.tiling.overlaps else "in order"
+    yield "tile", f"{config.problem.tile_rows} rows x {config.tiling.keys} keys, {manner}"
+    products = (link.product for link in (*config.firsts, *config.seconds))
+    for atom in dict.fromkeys(x.atom.opcode(x.columns) for x in products):
+        yield "atom", atom
+    stages = " and ".join(str(count) for _, count in config.shared.rings[:-1])
+    yield "stages", f"{stages}, filled by TMA"
+    yield from chains.details(config.problem)
 
 
 def _of_ampere(config: AmpereConfig) -> _Details:

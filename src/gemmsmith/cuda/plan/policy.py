@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from gemmsmith.backend.requests import Request
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS
-from gemmsmith.cuda.plan import ampere, atoms, costs, splits
+from gemmsmith.cuda.plan import ampere, atoms, chains, costs, splits
 from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.images import is_worth_transposing
 from gemmsmith.cuda.plan.scales import scale_results
@@ -92,6 +92,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
             target.architecture.has_tma_kernel and is_worth_transposing(x)
         ),
         lower_selections=lower_selections,
+        chain_tiling=lambda x: None if is_uniform else chains.chain_tiling(x, target, has_packed),
     )
 
 

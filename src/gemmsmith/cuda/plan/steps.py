@@ -6,11 +6,12 @@ from gemmsmith.backend import tuning
 from gemmsmith.backend.plans import StepPlan
 from gemmsmith.backend.requests import Request
 from gemmsmith.cuda.codegen.hopper.config import Tiling
-from gemmsmith.cuda.plan import ampere, hopper, scans
+from gemmsmith.cuda.plan import ampere, chains, hopper, scans
 from gemmsmith.cuda.plan.hopper import Choice
 from gemmsmith.cuda.plan.kernels import Buffers
 from gemmsmith.cuda.targets import Target
 from gemmsmith.graph.errors import refusal
+from gemmsmith.kernel.chains import ChainProblem
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.scans import ScanProblem
 from gemmsmith.schedule.steps import Schedule, Step
@@ -28,6 +29,8 @@ class StepPlanner:
         work, architecture, buffers = step.work, self.target.architecture, self._buffers(step)
         if isinstance(work, ScanProblem):
             kernels = scans.plan(work, architecture, buffers)
+        elif isinstance(work, ChainProblem):
+            kernels = chains.Planner(work, self.target, buffers).plan()
         else:
             assert isinstance(work, Problem)
             is_uniform = self._request.limits.is_uniform

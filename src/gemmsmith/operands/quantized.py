@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -61,10 +61,9 @@ class Quantized(Operand):
             zeros = wrapping.codes_of(zero_points, scheme, "`zero_points`")
             wrapping.full_shape(zeros.shape, self._blocks, "`zero_points`")
         self._paired: int | None = None
+        codes, scales = wrapping.with_unsigned_scales(scheme, self._blocks, codes, scales)
         if scheme.element.bits == 4 and not isinstance(codes, Traced):
-            codes = on_host(codes)
-            self._paired = -2 if abs(codes.strides[-2]) < abs(codes.strides[-1]) else -1
-            codes = wrapping.paired(codes.swapaxes(self._paired, -1)).swapaxes(self._paired, -1)
+            codes, self._paired = wrapping.paired_in_memory(on_host(codes))
         overall = wrapping.global_scale_of(global_scale)
         arrays = [codes, scales, zeros]
         if home is None:
@@ -72,6 +71,22 @@ class Quantized(Operand):
         else:
             arrays = [home.as_it_is(x) if type(x) is np.ndarray else x for x in arrays]
         self._parts = Parts(*map(kept, (*arrays, overall)))
+
+    @classmethod
+    @dynamo.eager
+    def from_checkpoint(cls, tensors: Mapping[str, Any], config: Mapping[str, Any]) -> Quantized:
+        """One layer of a published checkpoint, with shape (inputs, outputs), on the host.
+
+        `tensors` has the layer's arrays by its own names, such as "qweight" and "scales", and
+        `config` is the checkpoint's `quantization_config`.
+        """
+        from gemmsmith.operands.checkpoints.layers import Layer
+        from gemmsmith.operands.checkpoints.methods import method_for
+
+        if not isinstance(tensors, Mapping):
+            raise TypeError(f"`tensors` must map names to arrays, not be {type(tensors).__name__}")
+        method, config = method_for(config)
+        return cls._of(*method.read(Layer(tensors, config)).stored())
 
     @classmethod
     def _of(cls, format: str, blocks: Blocks, paired: int | None, parts: Parts) -> Quantized:

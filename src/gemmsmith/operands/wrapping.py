@@ -16,6 +16,8 @@ from gemmsmith.operands.devices import is_resident, on_host
 from gemmsmith.operands.foreign import is_foreign
 from gemmsmith.operands.schemes import E8M0, UINT8, Blocks, nearest_codes
 
+_FP4_SIGN = np.uint8(8)
+
 
 def borrowed(given: tuple[Any, ...]) -> tuple[Any, ...]:
     """With one of our arrays for each that is on a GPU."""
@@ -104,6 +106,31 @@ def full_shape(given: Shape, blocks: Blocks, what: str) -> Shape:
         f"{what} has shape {given}, but blocks of {blocks.block} "
         f"in an array of shape {blocks.shape} need {(*batch, *counts)}"
     )
+
+
+def with_unsigned_scales(
+    scheme: Scheme, blocks: Blocks, codes: Any, scales: Any
+) -> tuple[Any, Any]:
+    """Tensor cores read NVFP4's scales without their signs, so those move to the codes."""
+    if scheme.scaling.method != "two levels":
+        return codes, scales
+    if isinstance(codes, Traced) and isinstance(scales, Traced):
+        flips = blocks.spread(scales.reshape(full_shape(scales.shape, blocks, "")).astype("f4")) < 0
+        return np.where(flips, codes ^ _FP4_SIGN, codes), abs(scales)
+    if isinstance(codes, Traced) or isinstance(scales, Traced):
+        return codes, scales
+    if not (flips := on_host(scales).astype(np.float32) < 0).any():
+        return codes, scales
+    flips = flips.reshape(full_shape(flips.shape, blocks, ""))
+    for axis, size in zip((-2, -1), blocks.block, strict=True):
+        flips = flips.take(np.arange(codes.shape[axis]) // (size or 1), axis)
+    return codes ^ flips * _FP4_SIGN, abs(on_host(scales))
+
+
+def paired_in_memory(codes: Array) -> tuple[Array, int]:
+    """Two to a byte along whichever of the last two axes is contiguous, and that axis."""
+    axis = -2 if abs(codes.strides[-2]) < abs(codes.strides[-1]) else -1
+    return paired(codes.swapaxes(axis, -1)).swapaxes(axis, -1), axis
 
 
 def paired(codes: Array) -> Array:

@@ -183,9 +183,9 @@ def test_a_wrong_input_gives_pytorchs_error(weights):
 
 def test_it_leaves_the_cpu_unless_it_is_quantised():
     assert twins()[1].to("meta")(torch.empty(3, 64, device="meta")).shape == (3, 8)
-    with pytest.raises(RuntimeError, match=r"on the CPU, and cannot become .* on meta"):
+    with pytest.raises(RuntimeError, match=r"on the CPU or a GPU, and cannot become .* on meta"):
         twins("int8")[1].to("meta")
-    with pytest.raises(ValueError, match="on the CPU only, but layer '0' is on meta"):
+    with pytest.raises(ValueError, match="on the CPU or a GPU only, but layer '0' is on meta"):
         gs.torch.optimize(small().to("meta"), "int8")
 
 
@@ -336,7 +336,7 @@ def saved_by_torch(thing):
 
 
 @pytest.mark.parametrize("save", [pickle.dumps, saved_by_torch])
-@pytest.mark.parametrize("weights", [None, *quantized.SCHEMES])
+@pytest.mark.parametrize("weights", [None, "int8", "int4"])
 def test_new_pickles_name_only_public_paths(weights, save):
     model = nn.Sequential(nn.Linear(64, 32), Conv1D(32, 32), nn.Linear(32, 32), nn.Linear(32, 32))
     model[3].weight = model[2].weight

@@ -12,13 +12,68 @@ from torch import Tensor, nn
 from gemmsmith.interop.torch import quantized
 from gemmsmith.interop.torch.linear import FLOATS, linear
 from gemmsmith.interop.torch.quantized import QuantizedWeight
+from gemmsmith.interop.torch.symbols import STAND_INS, Symbol
 
 
 class Optimized(nn.Module):
-    """Their common base. Unless its weight is quantised, such a layer has no state of its own."""
+    """Their common base. Unless a weight is quantised, such a layer has no state of its own."""
 
     __constants__ = ["_is_transposed"]  # for TorchScript  # noqa: RUF012
-    _is_transposed = True  # whether the weight is (outputs, inputs)
+    _is_transposed = True  # whether a weight is (outputs, inputs)
+    _WEIGHTS = ("weight",)  # those that may be quantised
+
+    def _quantized_weights(self) -> dict[str, QuantizedWeight]:
+        return {name: x for name, x in self._parameters.items() if isinstance(x, QuantizedWeight)}
+
+    def _remark(self) -> str:
+        schemes = " and ".join(sorted({x.scheme for x in self._quantized_weights().values()}))
+        return f"{schemes} on gemmsmith".lstrip()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A parameter is taken as it is, so that it can be tied. Another tensor is copied."""
+        is_values = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+        if name in self._WEIGHTS and is_values and (old := self._parameters.get(name)) is not None:
+            if isinstance(old, QuantizedWeight):
+                value = old.holding(value.detach().clone())
+            else:
+                value = nn.Parameter(value.detach().clone(), old.requires_grad)
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """What `.to` and `.half` call. A quantised weight keeps its codes."""
+        moved = {name: _moved(weight, fn) for name, weight in self._quantized_weights().items()}
+        self._parameters.update(dict.fromkeys(moved))
+        try:
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._parameters.update(moved)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, weight in () if keep_vars else self._quantized_weights().items():
+            destination[prefix + name] = weight.for_state_dict()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """A quantised layer stays so with `assign=True`."""
+        before = self._quantized_weights()
+        super()._load_from_state_dict(*args, **kwargs)
+        for name in before.keys() - self._quantized_weights():
+            setattr(self, name, before[name].holding(getattr(self, name).detach().clone()))
+
+
+def _moved(weight: QuantizedWeight, fn: Callable[[Tensor], Tensor]) -> Any:
+    wanted = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
+    if not (wanted.is_cpu or wanted.is_cuda) or wanted.dtype not in FLOATS:
+        raise RuntimeError(
+            "a quantised weight stands for floats on the CPU or a GPU, "
+            f"and cannot become {wanted.dtype} on {wanted.device}"
+        )
+    is_same = (wanted.dtype, wanted.device) == (weight.dtype, weight.device)
+    return weight if is_same else weight.like(wanted)
+
+
+class Product(Optimized):
+    """A layer that multiplies by one matrix."""
 
     if TYPE_CHECKING:  # TorchScript would fail to read these
         weight: Tensor
@@ -30,61 +85,14 @@ class Optimized(nn.Module):
                 input, self.weight if self._is_transposed else self.weight.t(), self.bias
             )
         weight = self.weight
+        if type(input) is Symbol or (not torch.compiler.is_compiling() and STAND_INS.get()):
+            return F.linear(input, weight if self._is_transposed else weight.T, self.bias)
         if type(weight) is QuantizedWeight and weight.is_transposed == self._is_transposed:
             return quantized.apply(input, weight, self.bias)
         return linear(input, weight, self.bias, self._is_transposed)
 
-    def _quantized_weight(self) -> Any:
-        weight: Any = self._parameters.get("weight")
-        return weight if isinstance(weight, QuantizedWeight) else None
 
-    def _remark(self) -> str:
-        weight = self._quantized_weight()
-        return "on gemmsmith" if weight is None else f"{weight.scheme} on gemmsmith"
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """A parameter is taken as it is, so that it can be tied. Another tensor is copied."""
-        is_values = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
-        if name == "weight" and is_values and (old := self._parameters.get(name)) is not None:
-            if isinstance(old, QuantizedWeight):
-                value = QuantizedWeight.of(value.detach().clone(), old.scheme, old.is_transposed)
-            else:
-                value = nn.Parameter(value.detach().clone(), old.requires_grad)
-        super().__setattr__(name, value)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """What `.to` and `.half` call. A quantised weight keeps its codes."""
-        if (weight := self._quantized_weight()) is None:
-            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        wanted = fn(torch.empty(0, dtype=weight.dtype, device="cpu"))
-        if not wanted.is_cpu or wanted.dtype not in FLOATS:
-            raise RuntimeError(
-                "a quantised weight stands for floats on the CPU, "
-                f"and cannot become {wanted.dtype} on {wanted.device}"
-            )
-        self._parameters["weight"] = None
-        try:
-            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            is_same = wanted.dtype == weight.dtype
-            self._parameters["weight"] = weight if is_same else weight.as_dtype(wanted.dtype)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if (weight := self._quantized_weight()) is not None and not keep_vars:
-            destination[f"{prefix}weight"] = weight.for_state_dict()
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """A quantised layer stays so with `assign=True`."""
-        old = self._quantized_weight()
-        super()._load_from_state_dict(*args, **kwargs)
-        if old is not None and self._quantized_weight() is None:
-            self.weight = QuantizedWeight.of(
-                self.weight.detach().cpu(), old.scheme, old.is_transposed
-            )
-
-
-class Linear(Optimized, nn.Linear):
+class Linear(Product, nn.Linear):
     """An `nn.Linear` that runs on our kernels."""
 
     __module__ = "gemmsmith.torch"

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
+import gemmsmith as gs
 from gemmsmith.api.fused import named
 from gemmsmith.dispatch.handle import active, current
 from gemmsmith.interop.torch import calls, eager
@@ -29,7 +30,13 @@ def trace_linear(x: Any, weight: Any, bias: Any) -> Any:
     return y if bias is None else y + bias
 
 
+def _trace_tf32(x: Any, weight: Any, bias: Any) -> Any:
+    y = gs.matmul(x, weight, algorithm="tf32")
+    return y if bias is None else y + bias
+
+
 kernel = named("linear", trace_linear)
+_tf32_kernel = named("linear", _trace_tf32)
 _transposed_kernel = named("linear", lambda x, weight, bias: trace_linear(x, weight.T, bias))
 
 
@@ -42,7 +49,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) 
     if not (is_dense(weight) and weight.ndim == 2 and weight.dtype in FLOATS):
         return _in_pytorch(x, weight, bias, is_transposed)
     shape = weight.shape
-    if not fits(x, bias, weight.dtype, shape[is_transposed], shape[not is_transposed]):
+    sizes = shape[is_transposed], shape[not is_transposed]
+    if not fits(x, bias, weight.dtype, weight.device, *sizes):
         return _in_pytorch(x, weight, bias, is_transposed)
     is_training = weight.requires_grad and torch.is_grad_enabled()
     if is_training and x.ndim > 2:
@@ -60,7 +68,7 @@ def is_eager() -> bool:
         or torch._C._is_tracing()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._len_torch_dispatch_stack()
-        or torch.is_autocast_enabled("cpu")
+        or torch._C._is_any_autocast_enabled()
     )
 
 
@@ -70,14 +78,35 @@ def is_transforming() -> bool:
 
 
 def is_dense(x: Tensor) -> bool:
-    """Whether it is an ordinary tensor on the CPU, with memory of its own."""
-    return type(x) in PLAIN and x.is_cpu and torch._C._has_storage(x) and not x.is_nested
+    """Whether it is an ordinary tensor on the CPU or a GPU, with memory of its own."""
+    is_near = type(x) in PLAIN and (x.is_cpu or x.is_cuda)
+    return is_near and torch._C._has_storage(x) and not x.is_nested
 
 
-def fits(x: Tensor, bias: Tensor | None, dtype: torch.dtype, inputs: int, outputs: int) -> bool:
-    if not (is_dense(x) and x.dtype is dtype and x.ndim and x.shape[-1] == inputs):
+def matches(x: Tensor, dtype: torch.dtype, device: torch.device) -> bool:
+    return is_dense(x) and x.dtype is dtype and x.device == device
+
+
+def fits(
+    x: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    inputs: int,
+    outputs: int,
+) -> bool:
+    if not (matches(x, dtype, device) and x.ndim and x.shape[-1] == inputs):
         return False
-    return bias is None or (is_dense(bias) and bias.dtype is dtype and bias.shape == (outputs,))
+    return bias is None or (matches(bias, dtype, device) and bias.shape == (outputs,))
+
+
+def allows_tf32(x: Tensor, settings: Any) -> bool:
+    """By PyTorch's settings for products or for convolutions."""
+    if not (x.is_cuda and x.dtype is torch.float32):
+        return False
+    if hasattr(torch.backends, "fp32_precision"):
+        return bool(getattr(settings, "conv", settings).fp32_precision == "tf32")
+    return bool(settings.allow_tf32)
 
 
 def needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
@@ -95,9 +124,12 @@ def _in_pytorch(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: b
 
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
+    if allows_tf32(x, torch.backends.cuda.matmul):
+        return _tf32_kernel(x, weight.T if is_transposed else weight, bias)  # type: ignore[no-any-return]
     chosen = _transposed_kernel if is_transposed else kernel
     result: Tensor = calls.call(chosen, (x, weight, bias), {}, None)
-    if shortcut := eager.shortcut_of(chosen, (x, weight, bias)):
+    # A GPU's kernel also depends on the addresses' alignment, which the guards do not see.
+    if x.is_cpu and (shortcut := eager.shortcut_of(chosen, (x, weight, bias))):
         tensors = (x, weight) if bias is None else (x, weight, bias)
         guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         kernel._calls.keep(_key(x, weight, bias, is_transposed), (guards.check, shortcut))

@@ -1,91 +1,22 @@
-"""A quantised weight as a frozen parameter, and the operators that read it."""
+"""A quantised weight as a frozen parameter."""
 
 from __future__ import annotations
 
-import secrets
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import gemmsmith as gs
-from gemmsmith.interop.torch import calls, linear
-from gemmsmith.interop.torch.tensors import to_array, to_tensor
+from gemmsmith.interop.torch import calls, linear, quantizing
+from gemmsmith.interop.torch.keyed import dequantized_weight, key_for, quantized_linear, rekey
+from gemmsmith.interop.torch.keyed import packed_for as packed_for
+from gemmsmith.interop.torch.tensors import to_array
 from gemmsmith.interop.torch.watched import Watched, written_by
-
-SCHEMES: dict[str, tuple[str, tuple[int | None, int]]] = {
-    "int8": ("int8", (None, 1)),
-    "int4": ("uint4", (32, 1)),
-}
-
-_PACKED: dict[int, gs.Packed] = {}
-"""A graph can hold only tensors and numbers, so a tensor with a key stands for each of these."""
-
-
-def packed_for(key: Tensor) -> gs.Packed:
-    """The weight that a key stands for, of shape (inputs, outputs)."""
-    if (packed := _PACKED.get(int(key))) is None:
-        raise RuntimeError("this graph reads a quantised weight that is not in this process")
-    return packed
-
-
-def _key_for(packed: gs.Packed) -> Tensor:
-    number = secrets.randbits(63)  # so that another process's key finds nothing here
-    with torch.inference_mode(False):
-        key = torch.tensor(number, device="cpu")
-    _PACKED[number] = packed
-    weakref.finalize(key, _PACKED.pop, number).atexit = False
-    return key
-
-
-def _quantized(values: Tensor, scheme: str, is_transposed: bool) -> gs.Packed:
-    format, block = SCHEMES[scheme]
-    array = to_array(values.T if is_transposed else values)
-    return gs.pack(gs.quantize(array, format, block=block))
-
-
-@torch.library.custom_op("gemmsmith::dequantized_weight", mutates_args=())
-def dequantized_weight(key: Tensor, inputs: int, outputs: int, dtype: torch.dtype) -> Tensor:
-    return to_tensor(np.asarray(packed_for(key))).to(dtype).contiguous()  # type: ignore[no-any-return]
-
-
-@dequantized_weight.register_fake
-def _(key: Tensor, inputs: int, outputs: int, dtype: torch.dtype) -> Tensor:
-    return key.new_empty(inputs, outputs, dtype=dtype)
-
-
-@torch.library.custom_op("gemmsmith::quantized_linear", mutates_args=())
-def quantized_linear(x: Tensor, key: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
-    return calls.call(linear.kernel, (x, packed_for(key), bias), {}, None)  # type: ignore[no-any-return]
-
-
-@quantized_linear.register_fake
-def _(x: Tensor, key: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
-    return x.new_empty((*x.shape[:-1], outputs))
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, key, _, outputs = inputs
-    ctx.sizes = x.shape[-1], outputs
-    ctx.save_for_backward(key if x.requires_grad else None)
-
-
-def _backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    (key,), of_x = context.saved_tensors, None
-    if key is not None:
-        weight = dequantized_weight(key, *context.sizes, gradient.dtype)
-        of_x = linear.linear(gradient, weight, None, True)
-    of_bias = linear.as_rows(gradient).sum(0) if context.needs_input_grad[2] else None
-    return of_x, None, of_bias, None
-
-
-quantized_linear.register_autograd(_backward, setup_context=_save)
 
 
 def _refuse() -> NoReturn:
@@ -99,48 +30,73 @@ class QuantizedWeight(Tensor):
     """Has a float weight's shape and dtype. Its values are made only for what is not a product."""
 
     key: Tensor
-    scheme: str
-    is_transposed: bool  # whether its shape is (outputs, inputs)
+    scheme: str  # one of `optimize`'s, or a checkpoint's method and format
+    is_transposed: bool  # whether its last two axes are (outputs, inputs)
+    order: Tensor | None  # under act-order, the input that each row of `operand` multiplies
 
     @staticmethod
-    def __new__(cls, key: Tensor, scheme: str, is_transposed: bool, shape: Any, dtype: Any) -> Any:
-        made: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=key.device)
-        made.key, made.scheme, made.is_transposed = key, scheme, is_transposed
+    def __new__(cls, key: Tensor, order: Tensor | None, form: Any, shape: Any) -> Any:
+        scheme, is_transposed, dtype, device = form
+        made: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        made.key, made.order, made.scheme, made.is_transposed = key, order, scheme, is_transposed
         return made
 
     @classmethod
     def of(cls, values: Tensor, scheme: str, is_transposed: bool) -> Any:
-        packed = _quantized(values, scheme, is_transposed)
+        """On their device. The codes are chosen on the host, so they are the same anywhere."""
+        matrix = (values.mT if is_transposed else values).cpu()
+        packed = gs.pack(_on(values.device, quantizing.quantized(matrix, scheme)))
         return frozen_parameter(packed, scheme, is_transposed, values.dtype)
 
-    def as_dtype(self, dtype: torch.dtype) -> Any:
-        return frozen_parameter(packed_for(self.key), self.scheme, self.is_transposed, dtype)
+    @property
+    def operand(self) -> gs.Packed:
+        """With inputs before outputs."""
+        return packed_for(self.key)
+
+    @property
+    def _form(self) -> tuple[str, bool, torch.dtype, torch.device]:
+        return self.scheme, self.is_transposed, self.dtype, self.device
+
+    def like(self, tensor: Tensor) -> Any:
+        """The same codes, with this tensor's dtype and device."""
+        form = self.scheme, self.is_transposed, tensor.dtype
+        return frozen_parameter(self.operand, *form, self.order, tensor)
+
+    def holding(self, values: Tensor) -> Any:
+        """Other values, quantised as these were. Its own values keep their codes."""
+        is_alike = values.shape == self.shape
+        if is_alike and torch.equal(values, _values(self).to(values)):
+            return self.like(values)
+        if self.scheme in quantizing.SCHEMES:
+            return self.of(values, self.scheme, self.is_transposed)
+        matrix, old = (values.mT if self.is_transposed else values).cpu(), self.operand._content
+        order = self.order if is_alike else None
+        matrix = matrix if order is None else matrix[order.cpu()]
+        packed = gs.pack(gs.quantize(to_array(matrix), old.format, block=old.block))
+        form = self.scheme, self.is_transposed, values.dtype
+        return frozen_parameter(packed, *form, order, values)
 
     def for_state_dict(self) -> Any:
         """The values, in a dense tensor. A write to it quantises them anew."""
-        values, seen = _values(self), packed_for(self.key)
+        values, seen = _values(self), self.operand
 
         @contextmanager
         def writing() -> Iterator[None]:
             nonlocal seen
-            if seen is not packed_for(self.key):
+            if seen is not self.operand:
                 values.copy_(_values(self))
             yield
             self._replace(values)
-            seen = packed_for(self.key)
+            seen = self.operand
 
         return Watched(values, writing)
 
     def _replace(self, source: Any) -> None:
-        form = self.scheme, self.is_transposed
         is_alike = isinstance(source, QuantizedWeight) and source.shape == self.shape
-        if is_alike and (source.scheme, source.is_transposed) == form:
-            packed = packed_for(source.key)
-        else:
-            values = torch.empty(self.shape, dtype=self.dtype, device="cpu").copy_(source)
-            packed = _quantized(values, *form)
-        _PACKED[int(self.key)] = packed
-        torch.autograd.graph.increment_version(self.key)
+        if not (is_alike and source._form == self._form and source.order is self.order):
+            values = torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(source)
+            source = self.holding(values)
+        rekey(self.key, source.operand)
 
     @classmethod
     def __torch_function__(
@@ -160,7 +116,7 @@ class QuantizedWeight(Tensor):
         if operator is aten.detach.default:
             (x,) = args
             with torch.inference_mode(x.is_inference()):
-                return cls(x.key, x.scheme, x.is_transposed, x.shape, x.dtype)
+                return cls(x.key, x.order, x._form, x.shape)
         if operator is aten.copy_.default and isinstance(args[0], cls):
             args[0]._replace(args[1])
             return args[0]
@@ -171,12 +127,11 @@ class QuantizedWeight(Tensor):
         return operator(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["key"], (self.scheme, self.is_transposed, self.dtype)
+        return ["key"] if self.order is None else ["key", "order"], self._form
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, form: Any, shape: Any, strides: Any) -> Any:
-        scheme, is_transposed, dtype = form
-        return QuantizedWeight(inner["key"], scheme, is_transposed, shape, dtype)
+        return QuantizedWeight(inner["key"], inner.get("order"), form, shape)
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         """The weight stays frozen when the model around it is thawed."""
@@ -191,10 +146,10 @@ class QuantizedWeight(Tensor):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes of its codes and scales."""
-        return packed_for(self.key).nbytes  # type: ignore[no-any-return]
+        return self.operand.nbytes  # type: ignore[no-any-return]
 
     def numpy(self, *, force: bool = False) -> Any:
-        return _read_only(self).numpy()
+        return _read_only(self).numpy(force=force)
 
     def tolist(self) -> Any:
         return _values(self).tolist()
@@ -205,61 +160,87 @@ class QuantizedWeight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not isinstance(self, torch.nn.Parameter):
             return _values(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
-        return frozen_parameter, (packed_for(self.key), self.scheme, self.is_transposed, self.dtype)
+        beside = torch.empty(0, device=self.device)  # which `map_location` moves
+        form = self.scheme, self.is_transposed, self.dtype
+        return frozen_parameter, (self.operand, *form, self.order, beside)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return self.as_dtype(self.dtype) if isinstance(self, torch.nn.Parameter) else _values(self)
+        return self.like(self) if isinstance(self, torch.nn.Parameter) else _values(self)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.scheme}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
-def frozen_parameter(packed: gs.Packed, scheme: str, is_transposed: bool, dtype: Any) -> Any:
-    """A packed, quantised matrix as a layer's weight. Pickles call this to rebuild one."""
-    shape = packed.shape[::-1] if is_transposed else packed.shape
+def frozen_parameter(
+    packed: gs.Packed,
+    scheme: str,
+    is_transposed: bool,
+    dtype: Any,
+    order: Tensor | None = None,
+    beside: Tensor | None = None,
+) -> Any:
+    """A packed, quantised matrix or stack as a layer's weight, on the device of `beside`, if given.
+
+    Pickles call this to rebuild one.
+    """
+    device = torch.device(packed.device) if beside is None else beside.device
+    *stack, inputs, outputs = packed.shape
+    shape = (*stack, outputs, inputs) if is_transposed else packed.shape
     with torch.inference_mode(False):
-        weight = QuantizedWeight(_key_for(packed), scheme, is_transposed, shape, dtype)
+        order = None if order is None else order.to(device)
+        form = scheme, is_transposed, dtype, device
+        weight = QuantizedWeight(key_for(_on(device, packed)), order, form, shape)
         return torch.nn.Parameter(weight, requires_grad=False)
 
 
 frozen_parameter.__module__ = "gemmsmith.torch"
 
 
+def _on(device: torch.device, operand: Any) -> Any:
+    return operand if operand.device == str(device) else operand.to(device)
+
+
 def apply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     """A linear layer with this weight."""
     with torch._C.DisableTorchFunctionSubclass():
-        (inputs, outputs), dtype = _sizes(weight), weight.dtype
-    if linear.is_eager():
-        if not linear.fits(x, bias, dtype, inputs, outputs):
+        (inputs, outputs), dtype, device = _sizes(weight), weight.dtype, weight.device
+    if is_eager := linear.is_eager():
+        if not linear.fits(x, bias, dtype, device, inputs, outputs):
             return F.linear(x, _matrix(weight).T, bias)
-        if not linear.needs_gradient(x, bias):
-            return calls.call(linear.kernel, (x, packed_for(weight.key), bias), {}, None)  # type: ignore[no-any-return]
-    elif linear.is_transforming() or not x.is_cpu or x.is_nested or x.layout != torch.strided:
+    elif linear.is_transforming() or x.device != device or x.is_nested or x.layout != torch.strided:
         return F.linear(x, _matrix(weight).T, bias)
-    elif torch.is_autocast_enabled("cpu") and torch.float64 not in (x.dtype, dtype):
-        x = x.to(torch.get_autocast_dtype("cpu"))
+    elif torch.is_autocast_enabled(device.type) and torch.float64 not in (x.dtype, dtype):
+        x = x.to(torch.get_autocast_dtype(device.type))
         bias = None if bias is None else bias.to(x.dtype)
     elif x.dtype != dtype:
         return F.linear(x, _matrix(weight).T, bias)
+    if weight.order is not None and x.shape[-1] == inputs:
+        x = x.index_select(-1, weight.order)
+    if is_eager and not linear.needs_gradient(x, bias):
+        return calls.call(linear.kernel, (x, packed_for(weight.key), bias), {}, None)  # type: ignore[no-any-return]
     return quantized_linear(x, weight.key, bias, outputs)  # type: ignore[no-any-return]
 
 
 def _is_transposed_weight(x: Any) -> bool:
-    return isinstance(x, QuantizedWeight) and x.is_transposed
+    return isinstance(x, QuantizedWeight) and x.is_transposed and x.ndim == 2
 
 
 def _sizes(weight: QuantizedWeight) -> tuple[int, int]:
-    rows, columns = weight.shape
+    rows, columns = weight.shape[-2:]
     return (columns, rows) if weight.is_transposed else (rows, columns)
 
 
 def _matrix(weight: QuantizedWeight) -> Tensor:
-    return dequantized_weight(weight.key, *_sizes(weight), weight.dtype)  # type: ignore[no-any-return]
+    stack = weight.shape[0] if weight.ndim == 3 else None
+    rows: Tensor = dequantized_weight(
+        weight.key, *_sizes(weight), weight.dtype, weight.device, stack
+    )
+    return rows if weight.order is None else rows.index_select(0, weight.order.argsort())
 
 
 def _values(weight: QuantizedWeight) -> Tensor:
     matrix = _matrix(weight)
-    return matrix.T.contiguous() if weight.is_transposed else matrix
+    return matrix.mT.contiguous() if weight.is_transposed else matrix
 
 
 def _read_only(weight: QuantizedWeight) -> Tensor:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from gemmsmith.interop.torch.layers import Optimized
+from gemmsmith.interop.torch.layers import Product
 
 _Original: Any = import_module("transformers.pytorch_utils").Conv1D
 
 
-class Conv1D(Optimized, _Original):  # type: ignore[misc]
+class Conv1D(Product, _Original):  # type: ignore[misc]
     """GPT-2's linear layer, on our kernels."""
 
     __module__ = "gemmsmith.torch"

@@ -1,0 +1,205 @@
+"""`from_pretrained`: a Hugging Face checkpoint as an optimised model.
+
+transformers builds the model, with a placeholder for each quantised weight. Those are then decoded
+and packed one at a time, so none is ever held as floats.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import gemmsmith as gs
+from gemmsmith.interop.torch.linear import FLOATS
+from gemmsmith.interop.torch.modules import optimize
+from gemmsmith.interop.torch.placeholders import Placeholder
+from gemmsmith.interop.torch.quantized import frozen_parameter
+from gemmsmith.operands.checkpoints.layers import Config, Layer, Method
+from gemmsmith.operands.checkpoints.methods import method_for, quantized_parameters
+from gemmsmith.operands.checkpoints.weights import Weight
+
+try:
+    import huggingface_hub
+    import safetensors
+    import transformers
+    from tqdm.auto import tqdm
+except ImportError as error:
+    raise ImportError(
+        f"from_pretrained needs {error.name}; pip install 'gemmsmith[models]'"
+    ) from error
+
+_CONFIG_KEYS = "quantization_config", "compression_config"
+_CONFIG_FILES = "quantize_config.json", "quant_config.json", "quantization_config.json"
+_OF_ACTIVATIONS = re.compile(r"\.(input|output|activation|[qkv]|kv)_(global_)?(scale|zero_point)$")
+
+
+def load(name_or_folder: str | os.PathLike[str], device: Any, dtype: Any) -> Any:
+    device = torch.empty(0, device=device or "cpu").device  # with its index
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device is {device}; choose the CPU or a CUDA device")
+    folder = _folder(name_or_folder, "*.json")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    dtype, kind = _dtype(dtype, config), _class_of(config)
+    if (settings := _taken_settings(config, folder)) is None:
+        tensors = _tensors(name_or_folder, folder)
+    else:
+        method, settings = method_for(settings)  # before any weight is downloaded
+        with torch.device("meta"):
+            skeleton = kind(config)
+        tensors = _with_placeholders(_tensors(name_or_folder, folder), method, settings, skeleton)
+    model, report = kind.from_pretrained(
+        None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{name_or_folder} lacks {len(missing)} tensors, such as {missing[0]!r}")
+    model.name_or_path = model.config.name_or_path = str(name_or_folder)
+    if model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    optimize(model)
+    if settings is not None:
+        _decode(model, method.name, device)
+    return model.to(device)
+
+
+def _folder(name: str | os.PathLike[str], *patterns: str) -> Path:
+    """Of a model on the Hub, only the files that match are downloaded."""
+    if Path(name).is_dir():
+        return Path(name)
+    if not isinstance(name, str) or name.startswith((".", "/")) or Path(name).exists():
+        raise FileNotFoundError(f"{name} is not a folder")
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+
+
+def _dtype(given: Any, config: Any) -> torch.dtype:
+    dtype = config.dtype or torch.float32 if given in (None, "auto") else given
+    dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype is {dtype!r}, but must be a float dtype of 16 bits or more")
+    return dtype  # type: ignore[no-any-return]
+
+
+def _class_of(config: Any) -> Any:
+    name = (config.architectures or [""])[0]
+    return getattr(transformers, name, None) or transformers.MODEL_MAPPING[type(config)]
+
+
+def _taken_settings(config: Any, folder: Path) -> Config | None:
+    """The quantisation config, which leaves the model's, or transformers would act on it."""
+    owners = config, config.get_text_config()
+    found = [vars(owner).pop(key, None) for owner in owners for key in _CONFIG_KEYS]
+    found += [_json(folder / name) for name in _CONFIG_FILES if (folder / name).exists()]
+    return next(filter(None, found), None)
+
+
+def _json(path: Path) -> Any:
+    with _naming(str(path)):
+        return json.loads(path.read_text("utf-8"))
+
+
+@contextmanager
+def _naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise ValueError(f"cannot read {what}: {error}") from error
+
+
+def _tensors(name: str | os.PathLike[str], folder: Path) -> dict[str, Tensor]:
+    """Mapped from their files, so each takes memory only once it is read."""
+    indices = sorted(folder.glob("*.safetensors.index.json"), key=lambda x: len(x.name))
+    if indices:
+        files = sorted(set(_json(indices[0])["weight_map"].values()))
+        _folder(name, *files)
+    else:  # AutoGPTQ names its file after its settings
+        is_usual = (_folder(name, "model.safetensors") / "model.safetensors").exists()
+        pattern = "model.safetensors" if is_usual else "*.safetensors"
+        files = sorted(x.name for x in _folder(name, pattern).glob(pattern))
+    if not files:
+        raise FileNotFoundError(f"{name} has no safetensors files")
+    tensors: dict[str, Tensor] = {}
+    for path in (folder / file for file in files):
+        with _naming(str(path)), safetensors.safe_open(path, "pt") as file:
+            if twice := tensors.keys() & (keys := file.keys()):
+                raise ValueError(f"another file has {min(twice)!r} too")
+            tensors |= {key: file.get_tensor(key) for key in keys}
+    return tensors
+
+
+def _with_placeholders(
+    tensors: dict[str, Tensor], method: Method, config: Config, skeleton: Any
+) -> dict[str, Tensor]:
+    """`skeleton` is the model without its values."""
+    prefix = f"{skeleton.base_model_prefix}."
+    layers = skeleton.named_modules()
+    conv1ds = {name.removeprefix(prefix) for name, x in layers if type(x).__name__ == "Conv1D"}
+    placeholders = {}
+    for parameter, keys in quantized_parameters(method, tensors).items():
+        own = {name: tensors.pop(key) for name, key in keys.items()}
+        layer = Layer(own, config, parameter.removesuffix(".weight"))
+        has_inputs_first = (
+            layer.name.removeprefix(prefix) in conv1ds
+            if "qweight" in own
+            else "weight_blocks" in own and layer.name == parameter
+        )
+        placeholders[parameter] = _placeholder(method, layer, not has_inputs_first)
+    endings = {_ending(key) for key in skeleton.state_dict()}
+    wanted = {key: x for key, x in tensors.items() if _ending(key) in endings or _matters(key, x)}
+    for key, tensor in wanted.items():
+        is_code = key.endswith("weight") and tensor.dtype not in FLOATS
+        if is_code or (key.endswith(".scales") and _ending(key) not in endings):
+            raise ValueError(f"cannot read {key!r}: it is not part of a whole {method.name} layer")
+    return wanted | placeholders
+
+
+def _ending(key: str) -> tuple[str, ...]:
+    return tuple(key.split(".")[-2:])
+
+
+def _matters(key: str, tensor: Tensor) -> bool:
+    """Of a tensor that the model lacks. AutoGPTQ gives every layer a bias, if only of zeros."""
+    return bool(tensor.any()) if key.endswith(".bias") else not _OF_ACTIVATIONS.search(key)
+
+
+def _placeholder(method: Method, layer: Layer, is_transposed: bool) -> Placeholder:
+    def read() -> Weight:
+        with _naming(f"layer {layer.name!r}"):
+            return method.read(layer)
+
+    with _naming(f"layer {layer.name!r}"):
+        *stack, inputs, outputs = shape = method.shape(layer)
+    shape = (*stack, outputs, inputs) if is_transposed else shape
+    return Placeholder(shape, torch.float32, read, is_transposed)
+
+
+def _decode(model: nn.Module, method: str, device: torch.device) -> None:
+    """A weight that is tied, or whose layer is not one of ours, is dequantised."""
+    holders: dict[Placeholder, list[tuple[Any, str]]] = {}
+    for layer in model.modules():
+        for name, parameter in layer._parameters.items():
+            if isinstance(parameter, Placeholder):
+                holders.setdefault(parameter, []).append((layer, name))
+    is_quiet = not transformers.utils.logging.is_progress_bar_enabled()
+    for placeholder, places in tqdm(holders.items(), "Packing weights", disable=is_quiet):
+        (layer, name), *others = places
+        if others or name not in getattr(layer, "_WEIGHTS", ()):
+            decoded = nn.Parameter(placeholder.dequantized())
+        else:
+            decoded = _frozen(placeholder, method, layer._is_transposed, device)
+        for layer, name in places:
+            setattr(layer, name, decoded)
+
+
+def _frozen(placeholder: Placeholder, method: str, is_transposed: bool, device: Any) -> Any:
+    weight, rows = placeholder.weight(is_transposed).in_order()
+    packed = gs.pack(gs.Quantized._of(*weight.stored()).to(device))
+    order = None if rows is None else torch.from_numpy(rows)
+    scheme = f"{method} {weight.format}"
+    return frozen_parameter(packed, scheme, is_transposed, placeholder.dtype, order)

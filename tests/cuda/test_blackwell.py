@@ -181,7 +181,7 @@ def test_other_products_of_the_call_keep_their_accuracy():
     assert sum("tcgen05" in family for family in families) == 1 and "tf32" not in str(families)
 
 
-@pytest.mark.parametrize("target", ["sm_90", "sm_120"])
+@pytest.mark.parametrize("target", [None, "sm_90", "sm_120"])
 def test_other_hardware_refuses(target):
     with pytest.raises(gs.FusionError, match=r"(?s)tcgen05.*Leave `algorithm` out"):
         gs.fuse(times).plan(*halves((8, 8), (8, 8)), target=target)

@@ -11,6 +11,7 @@ from gemmsmith.graph.dtypes import is_float
 from gemmsmith.graph.errors import FusionError
 from gemmsmith.graph.nodes import Node, in_order
 from gemmsmith.graph.operations import OPERATIONS
+from gemmsmith.graph.products import asks_for_tcgen05
 from gemmsmith.graph.states import REDUCTIONS
 from gemmsmith.graph.trace import Graph
 
@@ -49,6 +50,7 @@ FEATURES = {
         ("gs.grouped_matmul", "gs.per_group"), lambda x: _is_product(x) and x.detail.cut
     ),
     "quantized": Feature(("@",), lambda x: x.op == "dequantize", "with a quantised operand"),
+    "tcgen05": Feature(("gs.matmul",), asks_for_tcgen05, 'with algorithm="tcgen05"'),
     "convolution": Feature(
         ("gs.conv", "gs.conv_grad_input", "gs.conv_grad_weight"), lambda x: x.op == "conv"
     ),

@@ -33,7 +33,7 @@ _BURST_SECONDS = 0.002
 @dataclass(frozen=True)
 class CpuBackend(Backend):
     target: Target
-    support = Support("CPU", lacks={}, remarks={})
+    support = Support("CPU", lacks={"tcgen05": "Leave `algorithm` out."}, remarks={})
 
     def panel_width(self, dtype: DType) -> int:
         """That of the tiles which multiply it. Types below 32 bits accumulate in 32."""

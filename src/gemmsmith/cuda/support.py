@@ -8,6 +8,7 @@ SUPPORT = Support(
     "CUDA",
     lacks={},
     remarks={
+        "tcgen05": "On `sm_100`: [simulated only](blackwell.md)",
         "indices": "Yes, unchecked: an index out of range takes the nearer end",
         "divisors": "Yes, unchecked: a divisor of zero gives zero",
     },

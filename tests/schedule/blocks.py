@@ -3,6 +3,7 @@
 import numpy as np
 
 import gemmsmith as gs
+from tests.support import assert_identical, whole_numbers
 
 
 def in_heads(y, width):
@@ -72,3 +73,23 @@ def blocks(width):
         ),
         "qkv": qkv,
     }
+
+
+def operands(width, tokens, dtype=np.float32, batch=2, depth=24):
+    x, w = whole_numbers(batch, tokens, depth), whole_numbers(6 * width, depth).T
+    tables = (whole_numbers(tokens, 1, width, seed=seed) for seed in (1, 2))
+    return [array.astype(dtype) for array in (x, w, *tables)]
+
+
+def check(function, arrays, kernels=1, plain=None):
+    """Against NumPy in float64, which is exact here. `plain` has the arrays if they are wrapped."""
+    fused = gs.fuse(function)
+    actual = fused(*arrays)
+    expected = function(*(np.asarray(x).astype(np.float64) for x in plain or arrays))
+    for got, wanted in zip(
+        *(x if type(x) is tuple else [x] for x in (actual, expected)), strict=True
+    ):
+        assert_identical(np.asarray(got), wanted.astype(np.float32).astype(got.dtype))
+    plan = fused.plan(*arrays)
+    assert len(plan.launches) == kernels, plan
+    return plan

@@ -19,13 +19,14 @@ from gemmsmith.cuda.codegen.hopper.config import (
     HopperConfig,
     Mapped,
     Pass,
+    Reach,
     SharedStorage,
     StagedOperand,
     TileOrder,
     Tiling,
 )
 from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap
-from gemmsmith.cuda.plan import atoms, blackwell, costs, images, splits
+from gemmsmith.cuda.plan import atoms, blackwell, costs, heads, images, splits
 from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, KernelPlan, stored_views
 from gemmsmith.cuda.plan.operands import lines_of, make_loadable, with_groups_as_batch
@@ -105,6 +106,7 @@ class Planner:
             for is_transposed in self._orientations
             for work in [self._workload(self._oriented(is_transposed), self._ragged(is_transposed))]
             for tiling in costs.tilings(work, self._target)
+            if heads.suits(tiling, self._problem)
         ]
         found.sort()
         if not self._holds_whole_rows:
@@ -151,10 +153,9 @@ class Planner:
             else None
             for number, view in enumerate(problem.views)
         ]
-        order, shared = (
-            self._order(problem, tiling, ragged),
-            self._shared(problem, tiling, passes, accesses),
-        )
+        sections = tuple(heads.reaches(problem, self._buffers, maps, not self._has_tcgen05))
+        order = self._order(problem, tiling, ragged)
+        shared = self._shared(problem, tiling, passes, accesses, sections)
         # The fewest clusters that take no more waves. Idle ones leave power and L2 to the rest.
         room, least = (
             costs.room_for(work, tiling, self._target),
@@ -178,6 +179,7 @@ class Planner:
             is_transposed=choice.is_transposed,
             warp_tile=own,
             may_split_cluster=least < tiling.cluster_size,
+            sections=sections,
         )
         sizes = blocks, tiling.threads, shared.nbytes, least
         preferred = tiling.cluster_size * config.may_split_cluster
@@ -239,7 +241,7 @@ class Planner:
         if ragged in ("rows", "columns"):
             length = getattr(work, ragged)
             work = work._replace(matrices=min(count, length), **{ragged: -(-length // count)})
-        return work.multiplied_by(self._atom(problem, 0))
+        return heads.with_heads(work, problem).multiplied_by(self._atom(problem, 0))
 
     def _passes(
         self, problem: Problem, tiling: Tiling, ragged: Ragged, maps: list[AnyMap]
@@ -312,6 +314,7 @@ class Planner:
         tiling: Tiling,
         passes: tuple[Pass, ...],
         accesses: tuple[Access, ...],
+        sections: tuple[Reach, ...],
     ) -> SharedStorage:
         """Two subtiles for each view if there is room, then stages, and then more subtiles."""
         staged = {i for i, access in enumerate(accesses) if access in ("TMA", "shared memory")}
@@ -328,7 +331,8 @@ class Planner:
             messages=messages,
             preparers=SPLITTERS * passes[0].atom.splits,
         )
-        most_stages = _MOST_STAGES
+        plan = heads.with_subtiles(plan, problem, sections)
+        most_stages, outputs = _MOST_STAGES, plan.output_subtiles
         if self._has_tcgen05:
             plan = blackwell.with_barriers(plan, tiling, passes[0])
             most_stages = min(most_stages, blackwell.most_stages(tiling, passes))

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from gemmsmith.backend.requests import Request
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS
-from gemmsmith.cuda.plan import ampere, atoms, chains, costs, splits
+from gemmsmith.cuda.plan import ampere, atoms, chains, costs, heads, splits
 from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.images import is_worth_transposing
 from gemmsmith.cuda.plan.scales import scale_results
@@ -22,6 +22,7 @@ from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.kernel.operators import APPROXIMATE, UNBOUNDED
 from gemmsmith.kernel.problem import ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
+from gemmsmith.schedule.fusion.heads import whole_of
 from gemmsmith.schedule.fusion.policy import FusionPolicy
 from gemmsmith.schedule.selections import lower_selections
 from gemmsmith.schedule.split_k import even_slices
@@ -61,7 +62,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
         """The `wgmma` that serves all these products."""
         if seeds[0].op != "matmul":
             return None
-        first, *others = (atoms.of_node(seed, target) for seed in seeds)
+        first, *others = (atoms.of_node(whole_of(seed), target) for seed in seeds)
         if is_uniform and (reduces or not _suits_list(seeds, first)):
             return None
         return first if all(other == first for other in others) else None
@@ -81,12 +82,17 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
     def split_reductions(group: FusionGroup, _: bool) -> tuple[FusionGroup, ReductionSplits]:
         return splits.split_reductions(group, extents(group.seeds), has_packed)
 
+    def takes_heads(parts: Sequence[Node], _: bool) -> bool:
+        return not is_uniform and heads.are_worthwhile(parts, match_of(parts), target, has_packed)
+
     return FusionPolicy(
         rewrite=lambda roots: _approximate_narrow_results(scale_results(lower_algorithms(roots))),
         k_slices=k_slices,
         max_products=4,
         max_accumulator_bytes=16,  # a thread's accumulators then take at most 128 registers
         rules=rules,
+        takes_heads=takes_heads,
+        joins_sections=heads.may_join,
         split_reductions=split_reductions,
         wants_channels_last=lambda x: (
             target.architecture.has_tma_kernel and is_worth_transposing(x)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.nodes import VIEWS, Node, in_order
@@ -14,6 +15,8 @@ from gemmsmith.kernel.problem import ReductionSplits
 from gemmsmith.schedule.fusion import heads
 from gemmsmith.schedule.fusion.group import FusionGroup, frame, is_inlined
 from gemmsmith.schedule.fusion.policy import FusionPolicy
+
+_MOST_TWINS = 3
 
 
 def next_group(
@@ -73,11 +76,13 @@ def _seeds(
     if goal in split:  # other split products can share its kernel, though their totals hide them
         fusable += [n for n in split if n not in stored and n not in taken and n not in fusable]
     if needs := _products(fusable, stored):
+        wholes = set(map(heads.whole_of, needs))  # the policy has only been asked about these heads
         for others in (fusable_into(other, stored) for other in goals[1:] if other not in taken):
             operands = {arg for product in needs for arg in product.args}
             if any(node.op == "matmul" and operands & {*node.args} for node in others):
                 found = _products(others, stored)  # they share an operand, so read it only once
-                needs |= {node: found[node] for node in found if found[node].isdisjoint(needs)}
+                known = (x for x in found if not heads.has_heads(x) or heads.whole_of(x) in wholes)
+                needs |= {node: found[node] for node in known if found[node].isdisjoint(needs)}
         return _compatible_products(needs, policy)
     if first := next((node for node in fusable if node.op == "reduce"), None):
         return _compatible_reductions(first, [n for n in nodes if n not in taken], stored)
@@ -85,10 +90,8 @@ def _seeds(
     can_share = goal.op == "round" and goal.args[0] in fusable and goal.args[0] not in taken
     if can_share and goal.args[0].is_elementwise:
         return [goal.args[0]]
-    return [
-        goal,
-        *(x for x in dict.fromkeys(goals) if x not in taken and _are_twins(goal, x, stored)),
-    ]
+    twins = (x for x in dict.fromkeys(goals) if x not in taken and _are_twins(goal, x, stored))
+    return [goal, *islice(twins, _MOST_TWINS)]
 
 
 def _are_twins(goal: Node, other: Node, stored: Container[Node]) -> bool:

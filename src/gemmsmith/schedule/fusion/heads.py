@@ -7,7 +7,7 @@ product, such as queries, keys and values, are then joined.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gemmsmith.graph.nodes import Node, node
@@ -67,13 +67,13 @@ def widened(narrow: Problem, parts: Sequence[Node]) -> Problem:
     )
 
 
-def with_sections_joined(work: Sequence[Work]) -> list[Work]:
+def with_sections_joined(work: Sequence[Work], is_wanted: Callable[[Problem], bool]) -> list[Work]:
     """Also simplifies the problems that have sections."""
     done: list[Work] = []
     for kernel in work:
         done.append(kernel)
         place = len(done) - 1
-        while _has_sections(kernel) and (joined := _join(done, place)) is not None:
+        while _has_sections(kernel) and (joined := _join(done, place, is_wanted)) is not None:
             place = joined
     return [_trimmed(x).simplified() if isinstance(x, Problem) and x.sections else x for x in done]
 
@@ -82,7 +82,7 @@ def _has_sections(kernel: Work) -> bool:
     return isinstance(kernel, Problem) and bool(kernel.sections)
 
 
-def _join(work: list[Work], later: int) -> int | None:
+def _join(work: list[Work], later: int, is_wanted: Callable[[Problem], bool]) -> int | None:
     """Join a kernel to an earlier one, if either can move to the other. Gives its new place."""
     for earlier in reversed(range(max(later - _FURTHEST, 0), later)):
         a, b, between = work[earlier], work[later], work[earlier + 1 : later]
@@ -90,10 +90,12 @@ def _join(work: list[Work], later: int) -> int | None:
             continue
         sections = tuple(sorted((*a.sections, *b.sections), key=_span))
         both = replace(max(a, b, key=lambda x: x.columns), sections=sections)
-        if _are_independent(a, b) and all(_are_independent(a, x) for x in between):
+        if not (_are_independent(a, b) and is_wanted(both)):
+            continue
+        if all(_are_independent(a, x) for x in between):
             work[earlier : later + 1] = *between, both
             return later - 1
-        if _are_independent(a, b) and all(_are_independent(b, x) for x in between):
+        if all(_are_independent(b, x) for x in between):
             work[earlier : later + 1] = both, *between
             return earlier
     return None

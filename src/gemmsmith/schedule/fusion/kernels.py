@@ -42,7 +42,7 @@ def fuse_into_kernels(
     builder = _Builder(inputs, first_temporary, policy, max(root.size for root in roots))
     builder.compute(roots, targets)
     work = _with_repeats_marked(builder.work, builder.products)
-    return with_sections_joined(work), builder.temporaries
+    return with_sections_joined(work, policy.joins_sections), builder.temporaries
 
 
 def _with_repeats_marked(work: Sequence[Work], products: Mapping[int, list[Node]]) -> list[Work]:

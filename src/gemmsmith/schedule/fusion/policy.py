@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gemmsmith.graph.nodes import Node
 from gemmsmith.kernel.chains import ChainSizes, ChainTiling
-from gemmsmith.kernel.problem import ReductionSplits
+from gemmsmith.kernel.problem import Problem, ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
 
 
@@ -42,6 +42,9 @@ class FusionPolicy:
 
     takes_heads: Callable[[Sequence[Node], bool], bool] = lambda *_: False
     """Given the parts of a product's heads and whether B is packed: whether that form is fast."""
+
+    joins_sections: Callable[[Problem], bool] = lambda _: True
+    """Whether one kernel for all of a problem's sections is faster than one for each."""
 
     wants_channels_last: Callable[[Node], bool] = lambda _: False
     """Given a convolution: whether it is worth copying its images into that layout."""

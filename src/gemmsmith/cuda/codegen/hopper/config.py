@@ -306,6 +306,14 @@ class SharedStorage(NamedTuple):
         return self.barriers_at + self.barriers * BARRIER_BYTES
 
 
+class Reach(NamedTuple):
+    """For a section, what `HopperConfig` has under these names for a problem without any."""
+
+    accesses: tuple[Access, ...]
+    mapped: tuple[Mapped | None, ...]
+    warp_tile: WarpTile
+
+
 @dataclass(frozen=True)
 class HopperConfig:
     """`mapped` has an entry for each of the epilogue's views, if its access is "TMA"."""
@@ -325,6 +333,7 @@ class HopperConfig:
     is_transposed: bool  # the problem is B'A' in place of AB
     warp_tile: WarpTile  # what a consumer warp takes through the epilogue at a time
     may_split_cluster: bool = False  # the device may start its blocks, or its pairs, on their own
+    sections: tuple[Reach, ...] = ()
 
     @property
     def registers(self) -> tuple[int, int]:

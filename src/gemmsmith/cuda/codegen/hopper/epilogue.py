@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
+from gemmsmith import ir
+from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.accessors import Accessor
 from gemmsmith.cuda.codegen.fragments import Fragments
 from gemmsmith.cuda.codegen.hopper import tma
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
-from gemmsmith.cuda.codegen.hopper.config import MESSAGE_BYTES, SLAB_ROWS, WARP_ROWS, HopperConfig
+from gemmsmith.cuda.codegen.hopper.config import (
+    ITEMSIZE,
+    MESSAGE_BYTES,
+    SLAB_ROWS,
+    WARP_ROWS,
+    HopperConfig,
+)
 from gemmsmith.cuda.codegen.hopper.exchange import Mailboxes
+from gemmsmith.cuda.codegen.hopper.heads import Section, sections_of
 from gemmsmith.cuda.codegen.hopper.scheduler import Tile
-from gemmsmith.cuda.codegen.hopper.subtiles import Loads, StoreRing, Stores, Subtiles
+from gemmsmith.cuda.codegen.hopper.subtiles import Box, Loads, StoreRing, Stores, Subtiles
 from gemmsmith.cuda.codegen.sinks import Sink, Source, begin_run
 from gemmsmith.cuda.codegen.states import ColumnStates, Output, RowStates, Split
-from gemmsmith.ir import I64, Span, Value
+from gemmsmith.ir import I32, I64, Span, Value
 
 _EPILOGUE_REGISTERS = 48
 """About what one needs for itself. Loads run ahead in half of those that then remain."""
@@ -27,8 +36,10 @@ class WarpMemory:
     """The shared memory of consumer `warp`, in the block that has this `rank` along its rows."""
 
     def __init__(self, config: HopperConfig, shared: Value, warp: Value, rank: Value) -> None:
-        plan, self._tiling = config.shared, config.tiling
-        self._plan = plan
+        self._plan = plan = config.shared
+        self._columns = plan.subtile_bytes // (WARP_ROWS * ITEMSIZE)
+        self.phases = ir.Variable(ir.constant(0, I32))
+        """A bit for the barrier of each input's subtile, if not every tile uses them alike."""
         self._subtiles = shared + plan.subtiles_at + warp * (plan.subtiles * plan.subtile_bytes)
         first = plan.pipeline_barriers + warp * plan.warp_barriers
         self._barriers = Barrier(shared + plan.barriers_at)[first]
@@ -39,12 +50,12 @@ class WarpMemory:
             self.mailboxes = Mailboxes(messages, barriers, rank, plan.messages // 2)
 
     def for_outputs(self) -> Subtiles:
-        return Subtiles(self._subtiles, self._plan.output_subtiles, self._tiling)
+        return Subtiles(self._subtiles, self._plan.output_subtiles, self._columns)
 
     def for_input(self, number: int) -> tuple[Subtiles, Barrier]:
         plan, first = self._plan, number * self._plan.input_subtiles
         address = self._subtiles + (plan.output_subtiles + first) * plan.subtile_bytes
-        return Subtiles(address, plan.input_subtiles, self._tiling), self._barriers[first]
+        return Subtiles(address, plan.input_subtiles, self._columns), self._barriers[first]
 
 
 @contextmanager
@@ -88,52 +99,100 @@ class TileEpilogue:
         top: Value,
         runs: Sequence[RowStates],
     ) -> None:
-        self._config, self._memory, self._top, self._left = config, memory, top, tile.column
-        problem, self._output, self._runs = config.problem, _output(config, words, tile), runs
-        self._tile, self._bounds = tile, tile.bounds(config)
-        self._ring = StoreRing(memory.for_outputs())
-        self._planes = [x and tma.Plane.of(x, maps, tile) for x in config.mapped]
-        self._loads: dict[int, Loads] = {}
-        loaded = [number for sweep in problem.epilogue.sweeps for number in sweep.views("load")]
-        for number, plane in enumerate(self._planes):
-            if plane and (times := loaded.count(number)):
-                room, format = memory.for_input(len(self._loads)), problem.views[number].format
-                corner = top, tile.column
-                self._loads[number] = Loads(plane, format, *room, corner, times, tile.round)
-                self._loads[number].start()
-        self._first = self._sink(0)
-        self._first.prefetch()
+        accumulators = (
+            config.tiling.slabs * config.tiling.columns * config.problem.accumulators // 2
+        )
+        states = config.tiling.slabs * config.state_registers
+        spare = max((config.registers[1] - accumulators - states - _EPILOGUE_REGISTERS) // 2, 8)
+        self._sections = [
+            _SectionEpilogue(section, maps, words, memory, runs, spare)
+            for section in sections_of(config, tile, top)
+        ]
 
     def take(self, planes: Callable[[int], Sequence[Source]]) -> None:
         """`planes` gives the accumulators of a slab."""
-        for slab in range(self._config.tiling.slabs):
-            (self._sink(slab) if slab else self._first).take(planes(slab))
+        for section in self._sections:
+            section.take(planes)
 
-    def _sink(self, slab: int) -> Sink:
-        config, output, top = self._config, self._output, self._top + slab * SLAB_ROWS
-        tile = config.warp_tile
-        fragments = _fragments(config, self._tile, top)
+
+class _SectionEpilogue:
+    """A sink for each head of each slab. Their loads run ahead in so many `spare` registers."""
+
+    def __init__(
+        self,
+        section: Section,
+        maps: Sequence[Value],
+        words: Sequence[Value],
+        memory: WarpMemory,
+        runs: Sequence[RowStates],
+        spare: int,
+    ) -> None:
+        self._section, self._config, self._memory = section, section.config, memory
+        self._words, self._runs, self._spare = words, runs, spare
+        config, (_, is_its, heads) = section.config, section
+        self._order = [(x, head) for x in range(config.tiling.slabs) for head in range(len(heads))]
+        self._ring = StoreRing(memory.for_outputs())
+        self._planes = [
+            [x and tma.Plane.of(x, maps, own.tile) for own in heads] for x in config.mapped
+        ]
+        self._loads: dict[int, Loads] = {}
+        loaded = [x for sweep in config.problem.epilogue.sweeps for x in sweep.views("load")]
+        for number, mapped in enumerate(config.mapped):
+            if mapped and number in loaded:
+                self._loads[number] = self._begin_loads(number, loaded.count(number))
+        self._first = None if is_its is not None else self._sink(0, 0)
+        if self._first:
+            self._first.prefetch()
+
+    def _begin_loads(self, view: int, times: int) -> Loads:
+        """Each sink reads the view so many `times`."""
+        (config, is_its, heads), number = self._section, len(self._loads)
+        subtiles, barriers = self._memory.for_input(number)
+        boxes = [
+            Box(plane, (heads[head].top, heads[head].tile.column), SLAB_ROWS * slab, across)
+            for slab, head in self._order
+            for across in [*range(0, config.warp_tile.columns, subtiles.columns)] * times
+            if (plane := self._planes[view][head])
+        ]
+
+        def earlier(slot: int, uses: int) -> Value:
+            if is_its is None:
+                return heads[0].tile.round * uses
+            return self._memory.phases.value >> number * subtiles.slots + slot
+
+        loads = Loads(boxes, config.problem.views[view].format, subtiles, barriers, earlier)
+        loads.start(warps.is_elected() if is_its is None else warps.is_elected() & is_its)
+        return loads
+
+    def take(self, planes: Callable[[int], Sequence[Source]]) -> None:
+        section, slots = self._section, range(self._config.shared.input_subtiles)
+        with nullcontext() if section.is_its is None else ir.when(section.is_its):
+            for slab, head in self._order:
+                sink = self._first if self._first and not slab else self._sink(slab, head)
+                sink.take(section.parts(planes(slab), head))
+            if section.is_its is not None:
+                uses = (loads.uses(slot) for loads in self._loads.values() for slot in slots)
+                self._memory.phases.value ^= sum(x % 2 << bit for bit, x in enumerate(uses))
+
+    def _sink(self, slab: int, head: int) -> Sink:
+        config, (tile, first_row) = self._config, self._section.heads[head]
+        output, top = _output(config, self._words, tile), first_row + slab * SLAB_ROWS
+        fragments = _fragments(config, tile, top)
         fragments = fragments.opaque_copy() if slab else fragments
         staged = {
-            number: self._loads.get(number) or self._stores(number, top)
+            number: self._loads.get(number) or self._stores(output, number, head, top)
             for number, access in enumerate(config.accesses)
             if access in ("TMA", "shared memory")
         }
         exchange = self._memory.mailboxes.exchange if self._memory.mailboxes else None
-        split = Split((top // WARP_ROWS).to(I64), top.to(I64))
-        columns = ColumnStates(output, tile, split, self._left.to(I64), is_carried=False)
-        tiling = config.tiling
-        taken = (
-            tiling.slabs * tiling.columns * config.problem.accumulators // 2 + _EPILOGUE_REGISTERS
-        )
-        spare = max((config.registers[1] - taken - tiling.slabs * config.state_registers) // 2, 8)
+        split, own = Split((top // WARP_ROWS).to(I64), top.to(I64)), config.warp_tile
+        columns = ColumnStates(output, own, split, tile.column.to(I64), is_carried=False)
         run = self._runs[slab] if self._runs else None
-        return Sink(output, tile, fragments, columns, spare, 0, staged, exchange, run)
+        return Sink(output, own, fragments, columns, self._spare, 0, staged, exchange, run)
 
-    def _stores(self, number: int, top: Value) -> Accessor:
-        output, ring = self._output, self._ring
-        view = output.problem.views[number]
-        if plane := self._planes[number]:
-            return Stores(view.format, ring, self._left, partial(ring.send, plane, top))
-        matrix, shape = view.matrix(output.buffer, output.batch), self._bounds
-        return Stores(view.format, ring, self._left, partial(ring.copy, matrix, shape, top))
+    def _stores(self, output: Output, number: int, head: int, top: Value) -> Accessor:
+        view, ring, (tile, _) = output.problem.views[number], self._ring, self._section.heads[head]
+        if plane := self._planes[number][head]:
+            return Stores(view.format, ring, tile.column, partial(ring.send, plane, top))
+        matrix, shape = view.matrix(output.buffer, output.batch), tile.bounds(self._config)
+        return Stores(view.format, ring, tile.column, partial(ring.copy, matrix, shape, top))

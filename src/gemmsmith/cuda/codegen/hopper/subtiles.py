@@ -6,7 +6,7 @@ expects, which also keeps `ldmatrix` and `stmatrix` free of bank conflicts.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -14,7 +14,7 @@ from gemmsmith.cuda.codegen import accessors, warps
 from gemmsmith.cuda.codegen.accessors import Accessor
 from gemmsmith.cuda.codegen.hopper import tma
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
-from gemmsmith.cuda.codegen.hopper.config import ITEMSIZE, SLAB_ROWS, WARP_ROWS, Tiling
+from gemmsmith.cuda.codegen.hopper.config import ITEMSIZE, WARP_ROWS
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.ir import I32, I64, U16, U32, Int, Type, Value, gpu
 from gemmsmith.kernel.formats import Format
@@ -25,61 +25,77 @@ _SQUARE = 16
 
 
 class Subtiles(NamedTuple):
-    """Room for `slots` subtiles, from `address` on."""
+    """Room for `slots` subtiles of so many `columns`, from `address` on."""
 
     address: Value
     slots: int
-    tiling: Tiling
+    columns: int
+
+    @property
+    def nbytes(self) -> int:
+        return WARP_ROWS * self.columns * ITEMSIZE
 
     def start(self, number: int) -> Value:
-        return self.address + number % self.slots * self.tiling.subtile_bytes
+        return self.address + number % self.slots * self.nbytes
 
     def offset(self, row: Value, column: Value) -> Value:
-        line = self.tiling.subtile_columns * ITEMSIZE
+        line = self.columns * ITEMSIZE
         plain = row * line + column * ITEMSIZE
         return plain ^ ((plain >> 7) & (line // 16 - 1)) << 4
 
     def square(self, number: int, column: int) -> Value:
         """This lane's address for the square that starts in a column of the tile."""
-        lane, within = warps.lane_number(), column % self.tiling.subtile_columns
+        lane, within = warps.lane_number(), column % self.columns
         return self.start(number) + (self.offset(lane & 15, (lane >> 4) * 8) ^ within * ITEMSIZE)
 
     def ends_with(self, column: int) -> bool:
-        return (column + _SQUARE) % self.tiling.subtile_columns == 0
+        return (column + _SQUARE) % self.columns == 0
+
+
+class Box(NamedTuple):
+    """A subtile of an array, which lies `down` and `across` from a corner."""
+
+    plane: tma.Plane
+    corner: tuple[Value, Value]
+    down: int
+    across: int
+
+    @property
+    def place(self) -> tuple[Value, Value]:
+        """As TMA has it: the column, and then the row."""
+        return self.corner[1] + self.across, self.corner[0] + self.down
 
 
 class Loads(Accessor):
-    """Brings a view's subtiles for a warp's whole tile, by TMA, each as soon as there is room.
+    """Brings the `boxes` that a warp reads for one tile, by TMA, each as soon as there is room.
 
-    The epilogue reads each slab's subtiles so many `times`. `round` counts the earlier tiles.
+    Given a slot and how often a tile fills it, `earlier` counts the times it was filled before.
     """
 
     def __init__(
         self,
-        plane: tma.Plane,
+        boxes: Sequence[Box],
         format: Format,
         subtiles: Subtiles,
         barriers: Barrier,
-        corner: tuple[Value, Value],
-        times: int,
-        round: Value,
+        earlier: Callable[[int, int], Value],
     ) -> None:
-        self._plane, self._format, self._subtiles = plane, format, subtiles
-        self._barriers, self._corner, self._round = barriers, corner, round
-        tiling = subtiles.tiling
-        columns = [*range(0, tiling.columns, tiling.subtile_columns)] * times
-        self._places = [(SLAB_ROWS * slab, x) for slab in range(tiling.slabs) for x in columns]
+        self._boxes, self._format, self._subtiles = boxes, format, subtiles
+        self._barriers, self._earlier = barriers, earlier
         self._taken = 0
         self._words: list[Value] = []
 
-    def start(self) -> None:
+    def uses(self, slot: int) -> int:
+        return len(self._boxes[slot :: self._subtiles.slots])
+
+    def start(self, guard: Value) -> None:
         """Load the first subtiles. Those that have to wait for room are prefetched into L2."""
-        is_elected, (top, left) = warps.is_elected(), self._corner
-        early = self._places[: self._subtiles.slots]
-        for number in range(len(early)):
-            self._request(number, is_elected)
-        for row, column in dict.fromkeys(x for x in self._places if x not in early):
-            self._plane.prefetch(left + column, top + row, is_elected)
+        distinct = {(id(box.plane), box.down, box.across): box for box in self._boxes}
+        for number, box in enumerate(self._boxes[: self._subtiles.slots]):
+            self._request(number, guard)
+            distinct.pop((id(box.plane), box.down, box.across), None)
+        for box in distinct.values():
+            box.plane.prefetch(*box.place, guard)
 
     def read(self, type: Type, i: int, j: int) -> Value:
         if not self._words:
@@ -88,10 +104,9 @@ class Loads(Accessor):
 
     def _next_square(self, column: int) -> list[Value]:
         subtiles, number = self._subtiles, self._taken
-        if column % subtiles.tiling.subtile_columns == 0:
-            earlier, slot = divmod(number, subtiles.slots)
-            each_tile = len(self._places[slot :: subtiles.slots])
-            self._barriers[slot].wait((self._round * each_tile + earlier) & 1)
+        if column % subtiles.columns == 0:
+            turn, slot = divmod(number, subtiles.slots)
+            self._barriers[slot].wait((self._earlier(slot, self.uses(slot)) + turn) & 1)
         opcode, address = (
             "ldmatrix.sync.aligned.m8n8.x4.shared.b16",
             subtiles.square(number, column),
@@ -100,18 +115,14 @@ class Loads(Accessor):
         if subtiles.ends_with(column):
             self._taken += 1
             warps.sync_warp()
-            if number + subtiles.slots < len(self._places):
+            if number + subtiles.slots < len(self._boxes):
                 self._request(number + subtiles.slots, warps.is_elected())
         return words
 
     def _request(self, number: int, guard: Value) -> None:
-        (top, left), (row, column) = self._corner, self._places[number]
-        barrier, target = (
-            self._barriers[number % self._subtiles.slots],
-            self._subtiles.start(number),
-        )
-        barrier.expect(self._subtiles.tiling.subtile_bytes, guard)
-        self._plane.load(target, left + column, top + row, barrier, guard=guard)
+        box, barrier = self._boxes[number], self._barriers[number % self._subtiles.slots]
+        barrier.expect(self._subtiles.nbytes, guard)
+        box.plane.load(self._subtiles.start(number), *box.place, barrier, guard=guard)
 
 
 class StoreRing:
@@ -143,7 +154,7 @@ class StoreRing:
     ) -> None:
         """Store to an array that TMA cannot take. Neighbouring lanes write neighbours."""
         subtiles, lane = self.subtiles, warps.opaque_copy(warps.lane_number())
-        across = min(subtiles.tiling.subtile_columns, WARP)
+        across = min(subtiles.columns, WARP)
         own_row, own_column = lane // across, lane % across
         rows, columns = (ir.as_value(size).to(I32) for size in shape)
         origin = matrix.at((row + own_row).to(I64), (column + own_column).to(I64))
@@ -152,7 +163,7 @@ class StoreRing:
             places = [
                 (first.to(I32) + down, right)
                 for down in range(0, 8, WARP // across)
-                for right in range(0, subtiles.tiling.subtile_columns, across)
+                for right in range(0, subtiles.columns, across)
             ]
             offsets = (subtiles.offset(own_row + i, own_column + j) for i, j in places)
             values = [gpu.in_shared(subtiles.start(number) + x).load(U16) for x in offsets]
@@ -169,14 +180,21 @@ class Stores(Accessor):
     ) -> None:
         self._format, self._ring, self._left, self._deliver = format, ring, left, deliver
         self._words: list[Value] = []
+        self._half: Value
         self._number = 0
 
     def write(self, i: int, j: int, value: Value, plane: int = 0) -> None:
+        """A fragment of one lane is half of a pair, whose other half is the next `plane`."""
+        if value.type.lanes == 1:
+            if plane == 0:
+                self._half = value
+                return
+            value = ir.join([self._half, value])
         self._words.append(self._format.encode(value).view(U32))
         if len(self._words) < 4:
             return
         subtiles, column = self._ring.subtiles, 8 * (j - 1)
-        within = column % subtiles.tiling.subtile_columns
+        within = column % subtiles.columns
         if within == 0:
             self._number = self._ring.open()
         opcode = "stmatrix.sync.aligned.m8n8.x4.shared.b16"

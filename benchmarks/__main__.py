@@ -4,7 +4,19 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import conv, fused, modes, narrow, peers, plain, quantized, reduce, scan, startup
+from benchmarks import (
+    chains,
+    conv,
+    fused,
+    modes,
+    narrow,
+    peers,
+    plain,
+    quantized,
+    reduce,
+    scan,
+    startup,
+)
 from benchmarks.race import Disqualified, race
 from benchmarks.report import Report
 from gemmsmith.cli import limits
@@ -17,6 +29,7 @@ GROUPS = {
     "narrow": narrow.ROWS + quantized.ROWS,
     "conv": conv.ROWS,
     "scan": scan.ROWS,
+    "chains": chains.ROWS,
 }
 NAMES = [*GROUPS, "startup", "limits", *(row.name for rows in GROUPS.values() for row in rows)]
 

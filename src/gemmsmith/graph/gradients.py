@@ -16,7 +16,9 @@ from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, constant, in_order, is_symbolic, node
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.products import Product
+from gemmsmith.graph.rounding import rounded
 from gemmsmith.graph.scan_gradients import of_scan
+from gemmsmith.graph.softmaxes import WeightedMean, as_weighted_mean
 from gemmsmith.graph.traced import Traced
 
 _MOST_COMPARED = 32
@@ -61,6 +63,11 @@ def pulled_back(
         if gradient is not None and result in active:
             add(result, Traced(gradient))
     for current in reversed(order):
+        if current in totals and (mean := as_weighted_mean(current)):
+            for source, gradient in _of_weighted_mean(current, mean, totals[current]):
+                if source in active:
+                    add(source, gradient)
+            continue
         is_flat = current.op in OPERATIONS and not OPERATIONS[current.op].derivatives
         for position, arg in enumerate(current.args):
             if current in totals and arg in active and not is_flat:
@@ -88,7 +95,7 @@ def _rule(y: Node, position: int, g: Any) -> Any:
     args: list[Any] = [Traced(arg) for arg in y.args]
     match y.op:
         case "where":
-            return np.where(args[0] == (position == 1), g, 0)
+            return np.where(args[0], g, 0) if position == 1 else np.where(args[0], 0, g)
         case "conjugate":
             return _conjugated(g)
         case "cast" | "round" | "real":
@@ -150,6 +157,20 @@ def _of_product(y: Node, position: int, g: Node, other: Node) -> Node:
     return products.matmul(left, right, y.dtype, how)
 
 
+def _of_weighted_mean(y: Node, mean: WeightedMean, g: Any) -> list[tuple[Node, Any]]:
+    """The scores and the values, with their gradients. A row with no weights adds nothing."""
+    product, side, path, softmax = mean
+    values, g = product.args[1 - side], Traced(rounded(convert(g.node, product.dtype)))
+    of_values = _of_product(product, 1 - side, g.node, mean.operand(is_rounded=True))
+    factors: Any = Traced(mean.factors())
+    expected = np.where(factors == 0, 0, (g * Traced(y)).sum(-1 - side, keepdims=True))
+    excess = Traced(_of_product(product, side, g.node, values)) - expected
+    of_scores = _fitted(Traced(mean.operand(is_rounded=False)) * excess, product.args[side])
+    for step in path:
+        of_scores = _fitted(_rule(step, 0, of_scores), step.args[0])
+    return [(softmax.scores, of_scores), (values, Traced(of_values))]
+
+
 def _over_padding(ends: Node, length: int) -> Node:
     """With the last at `length`, since `per_group` gives any padding the last group's values."""
     if not tracing.may_be_padded(ends):
@@ -187,7 +208,9 @@ def _scattered(g: Any, indices: Any, axis: int, length: int) -> Any:
     """For each place along an axis of this length, the total of the values that came from it."""
     if g.shape[axis] > _MOST_COMPARED:
         return Traced(states.scatter(g.node, indices.node, axis, length))
-    chosen = np.moveaxis(indices, axis, 0)
     columns = Traced(constant(np.arange(length).reshape(-1, *[1] * (g.ndim - 1 - axis)), INT64))
+    if g.shape[axis] == 1:
+        return np.where(indices == columns, g, 0)
+    chosen = np.moveaxis(indices, axis, 0)
     spread = (np.expand_dims(each, axis + 1) for each in (chosen, np.moveaxis(g, axis, 0)))
     return np.where(next(spread) == columns, next(spread), 0).sum(0)

@@ -9,15 +9,47 @@ import numpy as np
 
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.elementwise import convert
+from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.nodes import VIEWS, Node, in_order, value_of
 from gemmsmith.graph.operations import COMPARISONS, OPERATIONS
 from gemmsmith.graph.rounding import rounded
+from gemmsmith.graph.softmaxes import as_weighted_mean
 
 _SHALLOW = 256
 """Up to this K, a product is computed again as quickly as it is written and read back."""
 
 _MOST_TIMES_A_RESULT = 4
 """A larger product is not saved: it was fused so that it would never be stored."""
+
+_LARGE_MIDDLE = 1 << 22  # elements
+
+
+def row_statistics(results: Sequence[Node], gradients: Sequence[Node]) -> dict[Node, Node]:
+    """What gradients need to compute a softmax's weights again, each with the form to keep."""
+    needed, kept = set(in_order(gradients)), {}
+    for y in in_order(results):
+        if y in needed and (mean := as_weighted_mean(y)):
+            kept |= {x: x for x in mean.softmax.statistics()}
+            # As a node of its own, it is stored by the kernel that stores `y`, and not copied.
+            kept[y] = rounded(y) if dtypes.is_narrow(y.dtype) else detached(y)
+    return kept
+
+
+def is_better_early(results: Sequence[Node], gradients: Sequence[Node]) -> bool:
+    """Whether to compute the gradients of a lone number along with it, and scale them later.
+
+    That spares a large product that is reduced, and so is not kept. In float16 they could
+    underflow before they are scaled.
+    """
+    if [x.size for x in results if dtypes.rank(x.dtype)] != [1]:
+        return False
+    forward, needed = in_order(results), set(in_order(gradients))
+    if any(x.dtype == dtypes.FLOAT16 or x.dtype.kind == "c" for x in forward):
+        return False
+    is_large = {x: x.op == "matmul" and x.size >= _LARGE_MIDDLE for x in forward}
+    for x in forward:
+        is_large[x] |= x.op != "matmul" and any(is_large[y] and y.size == x.size for y in x.args)
+    return any(x.op == "reduce" and x in needed and is_large[x.args[0]] for x in forward)
 
 
 def worth_saving(results: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:

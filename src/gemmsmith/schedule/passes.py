@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
+from gemmsmith.graph.nodes import Node
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.schedule.chains.chunks import run_in_chunks
 from gemmsmith.schedule.chains.recognition import fuse_chains
 from gemmsmith.schedule.columns import cut_columns
 from gemmsmith.schedule.complex_planes import lower_complex
@@ -19,7 +22,7 @@ from gemmsmith.schedule.packed_inputs import NeedsUnpacking, PackedInputs, check
 from gemmsmith.schedule.slice_pushdown import push_down_slices
 from gemmsmith.schedule.split_k import split_k
 from gemmsmith.schedule.split_precision import split_precision
-from gemmsmith.schedule.steps import Schedule, assign_lifetimes
+from gemmsmith.schedule.steps import Schedule, Temporary, Work, assign_lifetimes
 
 
 def schedule(
@@ -51,6 +54,19 @@ def _run_passes(
     roots, stored, targets = lower_complex(roots, stored, results)
     roots = drop_operand_casts(roots)
     roots = fuse_chains(roots, PackedInputs(stored), policy)
+    roots = run_in_chunks(roots, PackedInputs(stored), partial(_lower, policy))
+    kernels, temporaries = _lower(policy, roots, stored, targets, first_temporary)
+    return assign_lifetimes(kernels, temporaries, first_temporary)
+
+
+def _lower(
+    policy: FusionPolicy,
+    roots: Sequence[Node],
+    stored: Mapping[Node, Layout],
+    targets: Sequence[Layout],
+    first_temporary: int,
+) -> tuple[list[Work], list[Temporary]]:
+    """The passes that the body of a loop over chunks goes through too."""
     roots = split_precision(roots)
     roots = lower_convolutions(roots, stored, policy.wants_channels_last)
     roots = policy.lower_selections(roots, stored)
@@ -59,5 +75,4 @@ def _run_passes(
     roots = push_down_slices(roots, packed)
     roots = split_k(roots, packed, policy.k_slices)
     roots = cut_columns(roots, packed, policy)
-    kernels, temporaries = fuse_into_kernels(roots, stored, targets, first_temporary, policy)
-    return assign_lifetimes(kernels, temporaries, first_temporary)
+    return fuse_into_kernels(roots, stored, targets, first_temporary, policy)

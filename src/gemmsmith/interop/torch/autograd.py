@@ -16,11 +16,12 @@ from gemmsmith.api.fused import named
 from gemmsmith.dispatch.calls import Call
 from gemmsmith.dispatch.handle import Handle, current
 from gemmsmith.dispatch.programs import Program
-from gemmsmith.graph import purity, tracing
+from gemmsmith.graph import purity, tracing, views
 from gemmsmith.graph.elementwise import convert
+from gemmsmith.graph.errors import FusionError
 from gemmsmith.graph.gradients import pulled_back, sources
-from gemmsmith.graph.nodes import Node, substituted
-from gemmsmith.graph.saving import as_kept, worth_saving
+from gemmsmith.graph.nodes import Node, constant, in_order, substituted
+from gemmsmith.graph.saving import as_kept, is_better_early, row_statistics, worth_saving
 from gemmsmith.graph.trace import Graph
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.tensors import new_tensors
@@ -29,10 +30,14 @@ from gemmsmith.operands.devices import is_resident
 
 
 class _Forward(NamedTuple):
-    """A program that gives a graph's results, and then the values that are `saved` of it."""
+    """A program that gives a graph's results, and then the values that are `saved` of it.
+
+    If it `is_early`, it gives the wanted gradients in their place, for a seed of 1.
+    """
 
     program: Program
     saved: tuple[Node, ...]
+    is_early: bool = False
 
 
 _saving: WeakKeyDictionary[Call, dict[tuple[bool, ...], _Forward]] = WeakKeyDictionary()
@@ -52,14 +57,15 @@ def refuse_tangents(tensors: Iterable[torch.Tensor]) -> None:
 
 
 class _Recorded(torch.autograd.Function):
-    """The inputs are saved, and on a GPU deep products too. All else is computed again."""
+    """It saves the inputs, a softmax's statistics and on a GPU deep products. No more is kept."""
 
     @staticmethod
     def forward(context: Any, call: Call, arrays: list[Any], *inputs: Any) -> tuple[Any, ...]:
         context.handle, context.graph = handle, graph = current(), call.graph
-        program, context.saved = _forward(call, arrays, context.needs_input_grad[2:])
+        program, context.saved, is_early = _forward(call, arrays, context.needs_input_grad[2:])
         values = new_tensors(program, handle, arrays)
         results, kept = values[: len(graph.results)], values[len(graph.results) :]
+        context.early, kept = (kept, []) if is_early else (None, kept)
         wanted = set(compress(graph.inputs, context.needs_input_grad[2:]))
         context.sources = [own & wanted for own in sources(tuple(graph.results))]
         context.mark_non_differentiable(*compress(results, (not own for own in context.sources)))
@@ -79,11 +85,26 @@ class _Recorded(torch.autograd.Function):
         wanted = tuple(node in reached for node in context.graph.inputs)
         # A saved value has no history, so a gradient of this gradient could not pass through it.
         saved, kept = ((), ()) if torch.is_grad_enabled() else (context.saved, tensors[count:])
-        with context.handle:  # autograd has threads of its own
-            found = _backward(context.graph, wanted, saved, inputs, kept, gradients)
-        rejoin(context.handle, found)
+        early, context.early = context.early, None  # it is scaled in place, so it serves once
+        if early and not torch.is_grad_enabled() and _is_plain(seed := _only(gradients)):
+            rejoin(context.handle, early)
+            found = [x.mul_(seed.reshape(())) for x in early]
+        else:
+            with context.handle:  # autograd has threads of its own
+                found = _backward(context.graph, wanted, saved, inputs, kept, gradients)
+            rejoin(context.handle, found)
         remaining = iter(found)
         return None, None, *(next(remaining) if is_wanted else None for is_wanted in wanted)
+
+
+def _only(gradients: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    return next(x for x in gradients if x is not None)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """It is not a stack of seeds, which would not fit in one gradient's memory."""
+    functorch = torch._C._functorch
+    return not (functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor))
 
 
 def _as_it_is(array: Any) -> Travelling:
@@ -95,19 +116,37 @@ def _as_it_is(array: Any) -> Travelling:
 
 
 def _forward(call: Call, arrays: list[Any], wanted: tuple[bool, ...]) -> _Forward:
-    if not call.program.backend.saves_products:
-        return _Forward(call.program, ())
     known, graph = _saving.setdefault(call, {}), call.graph
     if wanted not in known:
-        with tracing.recording(arrays):
-            seeds = [Node("input", (), x.shape, x.dtype) for x in graph.results]
-            gradients, _ = _gradients(graph, wanted, graph.inputs, seeds)
-        saved = worth_saving(graph.results, gradients)
-        kept = (as_kept(value, graph.results, gradients) for value in saved)
-        more = replace(graph, results=(*graph.results, *kept))
-        program = Program(call.name, more, arrays, (), call.settings) if saved else call.program
-        known[wanted] = _Forward(program, tuple(saved))
+        saved, more = _to_keep(call, arrays, wanted)
+        longer = replace(graph, results=(*graph.results, *more))
+        program = Program(call.name, longer, arrays, (), call.settings) if more else call.program
+        known[wanted] = _Forward(program, saved, bool(more) and not saved)
     return known[wanted]
+
+
+def _to_keep(
+    call: Call, arrays: list[Any], wanted: tuple[bool, ...]
+) -> tuple[tuple[Node, ...], list[Node]]:
+    """The nodes to save and their forms in memory; or no nodes, and the gradients themselves."""
+    graph, saves_products = call.graph, call.program.backend.saves_products
+    if not saves_products and all(x.op != "reduce" for x in in_order(graph.results)):
+        return (), []
+    with tracing.recording(arrays):
+        seeds = [Node("input", (), x.shape, x.dtype) for x in graph.results]
+        try:
+            gradients, _ = _gradients(graph, wanted, graph.inputs, seeds)
+        except FusionError:  # the backward pass will say so, if it is ever run
+            return (), []
+    kept = row_statistics(graph.results, gradients)
+    if not kept and is_better_early(graph.results, gradients):
+        ones = {x: views.broadcast_to(constant(1, x.dtype), x.shape) for x in seeds}
+        reached = frozenset().union(*sources(tuple(graph.results)))
+        pairs = zip(compress(graph.inputs, wanted), gradients, strict=True)
+        return (), substituted([y for x, y in pairs if x in reached], ones, lambda _: False)
+    for value in worth_saving(graph.results, gradients) if saves_products else ():
+        kept.setdefault(value, as_kept(value, graph.results, gradients))
+    return tuple(kept), list(kept.values())
 
 
 def rejoin(handle: Handle, gradients: Sequence[torch.Tensor]) -> None:

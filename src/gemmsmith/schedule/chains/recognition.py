@@ -24,6 +24,7 @@ from gemmsmith.schedule.fusion.policy import FusionPolicy
 
 _FEWEST_KEYS = 32
 _STAYS_IN_CACHE = 1 << 16  # elements of a middle
+_CHEAPER_THAN_MEMORY = 128  # multiply-adds, against writing an element and reading it back
 _MOST_PRODUCTS = 2  # on each side of one chain
 
 
@@ -56,9 +57,11 @@ def _chains_of(
         return {}
     tilings = [_tiling(candidate, policy) for candidate in candidates]
     served = {x for each in candidates for weights in each.weights for x in weights.statistics}
+    # Other kernels compute the middle once more, for the reductions that no chain serves.
     is_long = all(x.frame.shape[-1] >= 8 * middle.depth for x in candidates)
-    if not all(tilings) or not (is_long or served.issuperset(middle.reductions)):
-        return {}  # other kernels would compute the middle again, for the reductions
+    is_cheap = is_long and middle.depth * len(candidates) <= _CHEAPER_THAN_MEMORY
+    if not all(tilings) or not (is_cheap or served.issuperset(middle.reductions)):
+        return {}
     found: dict[Node, Node] = {}
     for candidate, tiling in zip(candidates, tilings, strict=True):
         assert tiling is not None

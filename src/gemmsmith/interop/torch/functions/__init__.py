@@ -1,10 +1,12 @@
 """What PyTorch's functions and tensor methods mean, on traced arrays."""
 
 from gemmsmith.interop.torch.functions import (
+    attention,
     elementwise,
     factories,
     joins,
     layers,
+    losses,
     products,
     reductions,
     scans,
@@ -16,10 +18,12 @@ __all__ = [
     "ATEN",
     "FUNCTIONS",
     "IN_PLACE",
+    "attention",
     "elementwise",
     "factories",
     "joins",
     "layers",
+    "losses",
     "products",
     "reductions",
     "scans",

@@ -1,0 +1,145 @@
+"""Pass: works through a large middle that no chain took, a chunk at a time, in ordinary kernels.
+
+Nothing is computed twice. Products that sum over the chunks add each one's part to their result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Mapping, Sequence
+
+from gemmsmith.graph import views
+from gemmsmith.graph.dtypes import carried
+from gemmsmith.graph.elementwise import convert
+from gemmsmith.graph.nodes import Node, Shape, in_order, node
+from gemmsmith.kernel.layout import Axes
+from gemmsmith.schedule.chains.frames import Frame, Misaligned
+from gemmsmith.schedule.chains.loops import Loop, Lowering, Output
+from gemmsmith.schedule.chains.middles import Middle, find_middles
+from gemmsmith.schedule.chains.rebuilding import final_values, rearranged, replaced
+
+LEAST_ROOM = 64 << 20
+"""Bytes for a chunk. They grow with the operands, so that the chunks do not become many."""
+
+_MOST_ROUNDINGS = 6
+"""A narrow sum that is rounded after this many chunks has under twice the error of one rounding."""
+
+_ROWS = 128  # tiles of any back end fill a chunk that has a multiple of this
+
+
+def run_in_chunks(roots: Sequence[Node], packed: Container[Node], lower: Lowering) -> list[Node]:
+    middles, levels = find_middles(roots, packed, lambda x: x.members[0].size * 8 > LEAST_ROOM)
+    final = final_values(roots) if middles else set()
+    replacements: dict[Node, Node] = {}
+    taken: set[Node] = set()
+    for middle in sorted(middles, key=lambda x: -math.prod(x.shape)):
+        products = {*middle.firsts, *middle.seconds}
+        if taken.isdisjoint(products) and (frame := _frame_for(middle)):
+            found = _Chunking(frame, levels, final).replacements(lower)
+            replacements |= found
+            taken |= products if found else set()
+    return replaced(roots, replacements) if replacements else list(roots)
+
+
+def _frame_for(middle: Middle) -> Frame | None:
+    """Chunks have whole rows, so the keys are what is reduced; or else what leaves less to sum."""
+    *batch, rows, keys = range(len(middle.shape))
+
+    def cost(frame: Frame) -> tuple[int, int]:
+        summed = (x.original.size for x in map(frame.second, middle.seconds) if x.over_rows)
+        return len(_across(frame)), sum(summed)
+
+    try:
+        frame = min((Frame(middle, [*batch, *x]) for x in ((rows, keys), (keys, rows))), key=cost)
+    except Misaligned:
+        return None
+    if middle.is_delicate and _across(frame):
+        return None
+    # Layers of a network are far narrower than this, and are best left whole.
+    *_, rows, keys = frame.shape
+    is_reduced = any(frame.reduced_axis(x) == frame.keys for x in middle.reductions)
+    is_long = keys >= 4 * middle.depth if is_reduced else min(rows, keys) >= 16 * middle.depth
+    return frame if is_long else None
+
+
+def _across(frame: Frame) -> list[Node]:
+    """The reductions that neither end within a chunk nor add up from chunk to chunk."""
+    axes = ((x, frame.reduced_axis(x)) for x in frame.middle.reductions)
+    return [x for x, i in axes if i != frame.keys and (i, x.detail.kind) != (frame.rows, "sum")]
+
+
+class _Chunking:
+    """The loops for one middle. A reader waits for a later loop if it needs an earlier one."""
+
+    def __init__(self, frame: Frame, levels: Mapping[Node, int], final: Container[Node]) -> None:
+        self._frame, self._levels, self._final = frame, levels, final
+        self._outputs: dict[Node, tuple[Output, Axes]] = {}
+        for y, weights, b, over_rows, axes in map(frame.second, frame.middle.seconds):
+            a = views.swapaxes(weights, -2, -1) if over_rows else weights
+            shape = (*frame.shape[:-2], a.shape[-2], b.shape[-1])
+            value = node("matmul", [a, b], shape, y.dtype, y.detail)
+            self._outputs[y] = Output(value, over_rows, carried(y.dtype)), axes
+        for x in set(frame.middle.reductions).difference(_across(frame)):
+            output = Output(
+                frame.reduction(x), frame.reduced_axis(x) == frame.rows, carried(x.dtype)
+            )
+            self._outputs[x] = output, frame.axes_of_reduction(x)
+
+    def replacements(self, lower: Lowering) -> dict[Node, Node]:
+        middle, found = self._frame.middle, dict[Node, Node]()
+        readers = [x for x in (*middle.seconds, *middle.reductions) if x in self._outputs]
+        waits = {x: self._wait(x) for x in readers}
+        for level in sorted({waits[y] for y in middle.seconds}):
+            own = [x for x in readers if waits[x] <= level < self._levels[x] and x not in found]
+            if not any(x.op == "matmul" for x in own):
+                continue
+            if not (loop := self._loop(own, lower)):
+                return {}
+            for x, result in zip(own, loop.on(loop.arguments), strict=True):
+                found[x] = rearranged(convert(result, x.dtype), self._outputs[x][1])
+        return found
+
+    def _wait(self, reader: Node) -> int:
+        """The highest level among what it needs from outside its loop."""
+        needs = in_order(self._loop_reads([reader]).values(), stop=self._levels.__contains__)
+        return max(self._levels.get(x, 0) for x in needs)
+
+    def _loop_reads(self, readers: Sequence[Node]) -> dict[tuple[Node, int], Node]:
+        return Loop.reads(self._frame, [self._outputs[x][0] for x in readers])
+
+    def _loop(self, readers: Sequence[Node], lower: Lowering) -> Loop | None:
+        """None if one chunk would hold it all."""
+        frame, outputs = self._frame, [self._outputs[x][0] for x in readers]
+        operands = sum(x.size * x.dtype.itemsize for x in set(self._loop_reads(readers).values()))
+        room, each = max(LEAST_ROOM, operands * 3 // 4), Loop.bytes_for_each(frame, outputs)
+        whole = math.prod(frame.shape) * each
+        if whole <= room:
+            return None
+        is_narrow = [x in self._final and x.dtype != carried(x.dtype) for x in readers]
+        sums = (x.value for x, y in zip(outputs, is_narrow, strict=True) if y and x.is_summed)
+        wide_sums = sum(x.size * carried(x.dtype).itemsize for x in sums)
+        # Wide sums that are larger than a chunk are better spent on larger chunks.
+        if may_round := wide_sums > room and whole < _MOST_ROUNDINGS * (wide_sums + room):
+            room = max(room, -(-whole // _MOST_ROUNDINGS) + frame.shape[-1] * each)
+        chunk = _chunk_shape(frame.shape, room // each)
+        may_round |= chunk[-2] == frame.shape[-2]
+        outputs = [
+            y._replace(dtype=x.dtype) if narrow and (may_round or not y.is_summed) else y
+            for x, y, narrow in zip(readers, outputs, is_narrow, strict=True)
+        ]
+        return Loop(frame, outputs, chunk, lower)
+
+
+def _chunk_shape(shape: Shape, elements: int) -> Shape:
+    """As few equal chunks as have room, cut along the outermost axes. Keys are never cut."""
+    chunk = list(shape)
+    for axis, size in enumerate(shape[:-1]):
+        chunk[axis] = 1
+        if (most := elements // math.prod(chunk)) or axis == len(shape) - 2:
+            count = -(-size // max(most, 1))
+            even = -(-size // count)
+            tiled = -(-even // _ROWS) * _ROWS
+            is_tiled = axis == len(shape) - 2 and tiled <= most
+            chunk[axis] = min(tiled, size) if is_tiled else even
+            break
+    return tuple(chunk)

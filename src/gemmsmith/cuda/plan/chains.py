@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gemmsmith.cuda.codegen.chains.config import (
+    LONGEST,
     CellOrder,
     ChainConfig,
     ChainStorage,
@@ -46,8 +47,6 @@ _STEPS = (128, 64, 32)
 _WIDEST = 256
 """The greatest depth, and the most columns that the second products may have in all."""
 
-_LONGEST = (1 << 30) - 1024
-
 _TILE_REGISTERS = 200
 """Of a consumer's 240, those for its accumulators, its weights and the middle's loads."""
 
@@ -69,7 +68,7 @@ def chain_tiling(sizes: ChainSizes, target: Target, ignores_batch: bool) -> Chai
         and {x.name for x in sizes.operands} in ({"float16"}, {"bfloat16"})
         and min(*sizes.shape, *sizes.depths, *sizes.widths) > 0
         and max(*sizes.depths, widths) <= _WIDEST
-        and max(keys, rows, math.prod(batch) * -(-rows // SLAB_ROWS)) <= _LONGEST
+        and max(keys, rows, math.prod(batch) * -(-rows // SLAB_ROWS)) < LONGEST // 2
     ):
         return None
     height = SLAB_ROWS * (1 + (rows > SLAB_ROWS))

@@ -18,6 +18,9 @@ from gemmsmith.cuda.codegen.hopper.config import (
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.kernel.chains import ChainProblem
 
+LONGEST = 1 << 30
+"""No chain has so many rows, keys or cells."""
+
 CELL_BYTES = 32
 """Of the message that tells the consumers their next cell."""
 

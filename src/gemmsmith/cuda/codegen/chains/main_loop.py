@@ -83,7 +83,7 @@ class _Consumer:
         with ir.loop(cell.first + step, cell.stop, step=step) as key:
             middle.prefetch(key)
             with self._turn():
-                firsts.start()
+                firsts.start(key)
                 seconds.start()
             firsts.finish(is_last=key + step >= cell.stop, pending=1)
             middle.run(key, firsts.slabs)
@@ -106,7 +106,7 @@ class _Consumer:
 
     def _weigh_alone(self, cell: Cell, key: Value, middle: Middle, totals: Totals) -> None:
         middle.prefetch(key)
-        self._firsts.start()
+        self._firsts.start(key)
         self._firsts.finish(is_last=key + self._config.tiling.keys >= cell.stop)
         middle.run(key, self._firsts.slabs)
         totals.absorb(middle.tiles[0])

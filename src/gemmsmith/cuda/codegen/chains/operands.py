@@ -9,7 +9,7 @@ from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.accessors import Accessor, Counted, Direct
 from gemmsmith.cuda.codegen.chains.cells import Arrays
-from gemmsmith.cuda.codegen.chains.config import Reach
+from gemmsmith.cuda.codegen.chains.config import LONGEST, Reach
 from gemmsmith.cuda.codegen.fragments import Fragments
 from gemmsmith.cuda.codegen.hopper.wgmma import Slab
 from gemmsmith.cuda.codegen.sinks import Row
@@ -21,9 +21,6 @@ from gemmsmith.kernel.epilogue import Epilogue, Fragment
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.rulers import Ruler
 from gemmsmith.kernel.views import View
-
-LONGEST = 1 << 30
-"""No coordinate is as large. LLVM is shown that, and then keeps their differences in 32 bits."""
 
 
 def run(
@@ -121,6 +118,7 @@ def _coordinate(axis: int, arrays: Arrays, fragments: Fragments) -> Accessor:
 
 
 def _bounded(coordinate: Value) -> Value:
+    """The same, in a form that shows LLVM that differences fit in 32 bits."""
     return coordinate.to(I32) & (LONGEST - 1)
 
 

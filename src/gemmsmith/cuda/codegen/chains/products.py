@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gemmsmith import ir
-from gemmsmith.cuda.codegen.chains.config import ChainConfig
+from gemmsmith.cuda.codegen.chains.config import LONGEST, ChainConfig
 from gemmsmith.cuda.codegen.chains.rings import Rings
 from gemmsmith.cuda.codegen.hopper import wgmma
 from gemmsmith.cuda.codegen.hopper.rings import Ring
@@ -28,20 +28,19 @@ class FirstProducts:
     def __init__(self, config: ChainConfig, rings: Rings, consumer: Value) -> None:
         self._config, self._consumer, self._rows = config, consumer, rings.rows
         self._rings = {link.stream: rings.stream(link.stream) for link in config.firsts}
-        self._descriptors: list[Value] = []
         self.slabs = [wgmma.new_slab(link.product) for link in config.firsts]
 
     def await_rows(self) -> None:
-        address, self._descriptors = _filled(self._rows), []
-        for a in (link.product.a for link in self._config.firsts):
-            self._descriptors.append(wgmma.descriptor(a, address + self._consumer * a.nbytes))
-            address += self._config.tiling.consumers * a.nbytes
+        self._address = _filled(self._rows)
 
-    def start(self) -> None:
+    def start(self, key: Value) -> None:
+        """If ptxas knew that no key moves the As, it would keep all their descriptors, and spill."""
+        address = self._address + ir.select(key < LONGEST, 0, key)
         stages = {number: _filled(ring) for number, ring in self._rings.items()}
         wgmma.fence()
-        work = zip(self._config.firsts, self._descriptors, self.slabs, strict=True)
-        for (product, stream), a, slab in work:
+        for (product, stream), slab in zip(self._config.firsts, self.slabs, strict=True):
+            a = wgmma.descriptor(product.a, address + self._consumer * product.a.nbytes)
+            address += self._config.tiling.consumers * product.a.nbytes
             b = wgmma.descriptor(product.bs[0], stages[stream])
             for k in range(0, product.steps * product.atom.step, product.atom.step):
                 own = wgmma.advanced(a, product.a, k), wgmma.advanced(b, product.bs[0], k)

@@ -132,8 +132,13 @@ CHAINS = {
     "capped": (capped, lambda: heads(260, 260, 128)),
     "alibi": (alibi, lambda: [*heads(70, 300, 64, [2]), np.array([[[0.5]], [[0.01]]], BF16)]),
     "bias": (biased, lambda: [*heads(130, 256, 128), *arrays((130, 256))]),
+    "float32 bias": (
+        lambda q, k, v, bias: softmax(scores(q, k) + bias).astype(v.dtype) @ v,
+        lambda: [*heads(130, 200, 128, [2]), normal(2, 130, 200)],
+    ),
     "odd bias": (biased, lambda: [*heads(130, 301, 128), *arrays((130, 301))]),
     "mask": (masked, lambda: [*heads(130, 300, 128), normal(130, 300) > 0]),
+    "aligned mask": (masked, lambda: [*heads(300, 304, 128), normal(300, 304) > 0]),
     "padding": (masked, lambda: [*heads(70, 400, 64, [2]), np.arange(400) >= [[[0]], [[290]]]]),
     "documents": (documents, lambda: [*heads(600, 600, 64), np.array([5, 5, 290, 600])]),
     "logsumexp": (with_logsumexp, lambda: heads(130, 300, 64)),
@@ -141,6 +146,7 @@ CHAINS = {
     "normalised": (rational, lambda: _with_positive_vectors(260, 32, 24)),
     "mlp": (mlp, lambda: arrays((260, 64), (64, 320), (320, 64), (320,))),
     "gated mlp": (gated_mlp, lambda: arrays((260, 64), (320, 64), (320, 64), (64, 320))),
+    "widest": (gated_mlp, lambda: arrays((130, 256), (520, 256), (520, 256), (256, 520))),
     "gradients of 128": (gradients, lambda: for_gradients(264, 128)),
     "gradients of 256": (gradients, lambda: for_gradients(520, 256)),
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import TypeGuard
 
 from gemmsmith.cuda.codegen.chains.config import (
     LONGEST,
@@ -12,26 +12,22 @@ from gemmsmith.cuda.codegen.chains.config import (
     ChainConfig,
     ChainStorage,
     KeyTiling,
-    Link,
     Reach,
-    Stream,
+    StagedMatrix,
 )
-from gemmsmith.cuda.codegen.hopper.atoms import Atom
 from gemmsmith.cuda.codegen.hopper.config import (
     ITEMSIZE,
     SLAB_ROWS,
     WARP_ROWS,
     FastDivmod,
     Mapped,
-    Pass,
-    StagedOperand,
     Tiling,
 )
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap
-from gemmsmith.cuda.plan import ampere, middles
+from gemmsmith.cuda.plan import ampere, middles, streams
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, KernelPlan, Scratch
-from gemmsmith.cuda.plan.operands import for_tma
+from gemmsmith.cuda.plan.streams import Links, padded
 from gemmsmith.cuda.plan.tensor_maps import Lines
 from gemmsmith.cuda.targets import Target
 from gemmsmith.graph.dtypes import FLOAT32
@@ -41,7 +37,7 @@ from gemmsmith.kernel.problem import Problem, ReductionSplits
 from gemmsmith.kernel.program import Program
 from gemmsmith.kernel.views import View
 
-_STEPS = (128, 64, 32)
+_STEPS = _LONG, _, _SHORT = 128, 64, 32
 """The keys that a step may take. With fewer than 128, the first products wait for shared memory."""
 
 _WIDEST = 256
@@ -54,45 +50,40 @@ _MOST_STAGES = 4
 _SECTION_BYTES = 16 << 20
 """The keys of the matrices that are in flight together stay in L2 if they take so much."""
 
-_CELL_STEPS, _MERGE_STEPS = 2, 6
-"""Estimates of what starting and ending a cell costs, and merging splits, in the longest steps."""
+_CELL_STEPS, _MERGE_STEPS, _STORED_ROWS = 2, 6, 12
+"""Estimates in long steps: a cell's start and end, and a merge. One stores so many partial rows."""
 
 
 def chain_tiling(sizes: ChainSizes, target: Target, ignores_batch: bool) -> ChainTiling | None:
     """None if the kernel cannot take it. If it `ignores_batch`, other rows change no row's bits."""
     *batch, rows, keys = sizes.shape
-    widths = sum(map(_padded, sizes.widths))
+    height = SLAB_ROWS * (1 + (rows > SLAB_ROWS))
+    cells = math.prod(batch) * -(-rows // height)
     if not (
         target.architecture.has_wgmma
         and sizes.dtype == FLOAT32
         and {x.name for x in sizes.operands} in ({"float16"}, {"bfloat16"})
         and min(*sizes.shape, *sizes.depths, *sizes.widths) > 0
-        and max(*sizes.depths, widths) <= _WIDEST
-        and max(keys, rows, math.prod(batch) * -(-rows // SLAB_ROWS)) < LONGEST // 2
+        and max(*sizes.depths, sum(map(padded, sizes.widths))) <= _WIDEST
+        and max(keys, rows, cells) < LONGEST // 2
     ):
         return None
-    height = SLAB_ROWS * (1 + (rows > SLAB_ROWS))
-    cells = math.prod(batch) * -(-rows // height)
-    split_keys = 0 if ignores_batch else _split_keys(cells, keys, target.room_for(1))
-    return ChainTiling(height, _STEPS[-1], split_keys)
+    if ignores_batch:
+        return ChainTiling(2 * SLAB_ROWS, _SHORT)
+    split_keys = _split_keys(cells, min(rows, height), keys, target.room_for(1))
+    return ChainTiling(height, _SHORT, split_keys)
 
 
-def _split_keys(cells: int, keys: int, blocks: int) -> int:
+def _split_keys(cells: int, rows: int, keys: int, blocks: int) -> int:
     """Few cells share out their keys, so that every multiprocessor has some to read."""
-    steps = -(-keys // _STEPS[0])
+    steps = -(-keys // _LONG)
 
     def time(splits: int) -> int:
-        waves = -(-cells * splits // blocks)
-        return waves * (-(-steps // splits) + _CELL_STEPS) + _MERGE_STEPS * (splits > 1)
+        each = -(-steps // splits) + _CELL_STEPS + (splits > 1) * (rows // _STORED_ROWS)
+        return -(-cells * splits // blocks) * each + (splits > 1) * _MERGE_STEPS
 
-    counts = [min(max(waves * blocks // cells, 1), steps) for waves in (0, 1, 2, 4)]
-    best = min(counts, key=time)
-    return -(-steps // best) * _STEPS[0] if best > 1 else 0
-
-
-def _padded(size: int) -> int:
-    """As lines of 32, 64 or 128 bytes hold it."""
-    return 16 if size <= 16 else -(-size // 32) * 32
+    best = min((min(max(waves * blocks // cells, 1), steps) for waves in (0, 1, 2, 4)), key=time)
+    return -(-steps // best) * _LONG if best > 1 else 0
 
 
 class Planner:
@@ -100,33 +91,36 @@ class Planner:
 
     def __init__(self, problem: ChainProblem, target: Target, buffers: Buffers) -> None:
         self._target, self._buffers = target, buffers
-        self._copies: list[KernelPlan] = []
-        self._problem = middles.prepared(self._loadable(problem))
-        shape = self._problem.shape
-        self._middle_reaches = tuple(self._reaches(self._problem.middle, shape))
+        problem, self._copies = streams.make_loadable(problem, buffers)
+        self._problem = middles.prepared(problem)
+        self._middle_reaches = tuple(self._reaches(self._problem.middle, problem.shape))
+        self._down = -(-problem.rows // problem.tile_rows)
+        self._cells = problem.matrices * self._down
         self._tickets: int | None = None
         if problem.ranges and self._cells > target.room_for(1):
             self._tickets = buffers.add(Scratch(8, is_zeroed=True))
 
     def plan(self) -> list[KernelPlan]:
-        return [*self._copies, next(filter(None, map(self.kernel, self.tilings())))]
+        architecture = self._target.architecture
+        copies = [ampere.plan(copy, architecture, self._buffers, False) for copy in self._copies]
+        return [*copies, next(filter(None, map(self._kernel, self.tilings())))]
 
     def tilings(self) -> list[KeyTiling]:
-        """Those that the registers allow, the most promising first. The last needs the fewest."""
-        problem = self._problem
-        options = [
-            KeyTiling(problem.tile_rows // SLAB_ROWS, keys, overlaps)
+        """Those that the registers allow, the most promising first. The last always fits."""
+        *options, last = (
+            KeyTiling(self._problem.tile_rows // SLAB_ROWS, keys, overlaps)
             for keys in _STEPS
             for overlaps in (True, False)
-            if keys == _STEPS[-1] or 2 * problem.keys > keys
-        ]
-        return [x for x in options[:-1] if self._registers(x) <= _TILE_REGISTERS] + options[-1:]
+            if keys == _SHORT or 2 * self._problem.keys > keys
+        )
+        return [*(x for x in options if self._registers(x) <= _TILE_REGISTERS), last]
 
-    def kernel(self, tiling: KeyTiling) -> KernelPlan | None:
+    def _kernel(self, tiling: KeyTiling) -> KernelPlan | None:
         """None if shared memory is too small for it."""
         problem, maps = self._problem, list[AnyMap]()
-        streams, firsts, seconds = self._links(tiling, maps)
-        if (shared := self._shared(tiling, streams, firsts, seconds)) is None:
+        links = streams.linked(problem, tiling.keys, self._buffers, maps)
+        matrix = self._staged_matrix(tiling, maps)
+        if (shared := _shared(tiling, links, matrix)) is None:
             return None
         widths = [*(second.width for second in problem.seconds), 1]
         reaches = tuple(
@@ -136,121 +130,43 @@ class Planner:
         room = self._target.room_for(1)
         blocks = min(self._cells, room)
         config = ChainConfig(
-            *(self._target.architecture, problem.for_any_size(), tiling, streams, firsts, seconds),
-            order=self._order(streams),
+            *(self._target.architecture, problem.for_any_size(), tiling, *links),
+            order=self._order(links),
             shared=shared,
+            matrix=matrix,
             middle_reaches=self._middle_reaches,
             epilogue_reaches=reaches,
             has_whole_tiles=problem.keys % tiling.keys == 0,
             overlaps_next=Runtime(4 * blocks > 3 * room),
         )
-        family = f"chain of {firsts[0].product.atom.opcode(tiling.keys)}"
+        family = f"chain of {links.firsts[0].product.atom.opcode(tiling.keys)}"
         return KernelPlan(config, family, blocks, tiling.threads, shared.nbytes, maps=tuple(maps))
 
-    @property
-    def _down(self) -> int:
-        return -(-self._problem.rows // self._problem.tile_rows)
-
-    @property
-    def _cells(self) -> int:
-        return self._problem.matrices * self._down
-
-    def _loadable(self, problem: ChainProblem) -> ChainProblem:
-        known: list[tuple[Lines, View]] = []
-
-        def loadable(view: View, count: int, length: int) -> View:
-            lines = Lines(view, (*problem.shape[:-2], count, length))
-            for earlier, found in known:
-                if earlier == lines:
-                    return found
-            found, copy = for_tma(_with_unit_strides(lines), "either", self._buffers)
-            if copy:
-                architecture = self._target.architecture
-                self._copies.append(ampere.plan(copy, architecture, self._buffers, False))
-            known.append((lines, found))
-            return found
-
-        rows, keys = problem.shape[-2:]
-        firsts = tuple(
-            x._replace(a=loadable(x.a, rows, x.depth), b=loadable(x.b.T, keys, x.depth).T)
-            for x in problem.firsts
-        )
-        seconds = tuple(x._replace(b=loadable(x.b, keys, x.width)) for x in problem.seconds)
-        return replace(problem, firsts=firsts, seconds=seconds)
+    def _staged_matrix(self, tiling: KeyTiling, maps: list[AnyMap]) -> StagedMatrix | None:
+        """The first matrix that every step reads and TMA can take."""
+        problem = self._problem
+        for number in (x.detail for x in problem.whole.instructions if x.op == "load"):
+            view = problem.whole.operands[number]
+            if tiling.keys == _SHORT or not _is_matrix(view) or view.itemsize > 4 or view.scales:
+                continue
+            if (lines := Lines(view, problem.shape)).fit_tma(self._buffers):
+                matrix = StagedMatrix(number, Mapped(0, ()), view.format, tiling.keys)
+                return matrix._replace(array=lines.mapped((matrix.line_length, WARP_ROWS), maps))
+        return None
 
     def _registers(self, tiling: KeyTiling) -> int:
-        problem, slab = self._problem, tiling.keys // 2
-        sums = sum(_padded(second.width) for second in problem.seconds) // 2
-        tiles = max(len(problem.firsts), problem.tiles) * slab
-        weights = problem.tiles * slab // 2 * tiling.overlaps
-        loads = 0
-        for view, reach in zip(problem.middle.operands, self._middle_reaches, strict=True):
-            if isinstance(view, View) and view.column_stride and not view.is_ruler:
-                words = -(-view.itemsize // 4)
-                pair = -(-view.itemsize // 2) if reach == "vectors" else 2 * words
-                loads += pair * slab // 2 if view.row_stride else words * tiling.keys // WARP
-        return sums + tiles + weights + loads
-
-    def _links(
-        self, tiling: KeyTiling, maps: list[AnyMap]
-    ) -> tuple[tuple[Stream, ...], tuple[Link, ...], tuple[Link, ...]]:
-        """An array that several products read goes by only once."""
-        problem, format = self._problem, self._problem.firsts[0].a.format
-        batch, atom = problem.shape[:-2], Atom(format, format, tiling.keys)
-        streams: list[Stream] = []
-        arrays: list[Lines] = []
-
-        def staged(lines: Lines, size: int) -> StagedOperand:
-            """`size` of its rows, with their columns as K."""
-            is_along_k, depth = lines.fit_tma(self._buffers), _padded(lines.shape[-1])
-            operand = StagedOperand(Mapped(0, ()), size, size, is_along_k, 1, depth, ITEMSIZE)
-            return operand._replace(
-                array=(lines if is_along_k else lines.T).mapped(operand.box, maps)
-            )
-
-        def stream(view: View, length: int, is_early: bool) -> tuple[StagedOperand, int]:
-            if (lines := Lines(view, (*batch, problem.keys, length))) not in arrays:
-                operand = staged(lines, tiling.keys)
-                streams.append(Stream(operand if is_early else _turned(operand), is_early))
-                arrays.append(lines)
-            found = streams[number := arrays.index(lines)]
-            return found.operand if found.is_early == is_early else _turned(found.operand), number
-
-        firsts, seconds = [], []
-        for view, b, depth in problem.firsts:
-            a = staged(Lines(view, (*batch, problem.rows, depth)), SLAB_ROWS)
-            operand, number = stream(b.T, depth, is_early=True)
-            firsts.append(Link(Pass(atom, a, (operand,), (), -(-depth // atom.step)), number))
-        for second in problem.seconds:
-            operand, number = stream(second.b, second.width, is_early=False)
-            steps = tiling.keys // atom.step
-            seconds.append(Link(Pass(atom, operand, (operand,), (), steps), number))
-        return tuple(streams), tuple(firsts), tuple(seconds)
-
-    def _shared(
-        self,
-        tiling: KeyTiling,
-        streams: tuple[Stream, ...],
-        firsts: tuple[Link, ...],
-        seconds: tuple[Link, ...],
-    ) -> ChainStorage | None:
-        """The least that keeps the loads ahead, then a second subtile, and then more stages."""
-        held = {x.stream for x in firsts} & {x.stream for x in seconds} if tiling.overlaps else ()
-        rings = [(x.operand.nbytes, 2 + (number in held)) for number, x in enumerate(streams)]
-        rings.append((tiling.consumers * sum(x.product.a.nbytes for x in firsts), 1))
-        subtile = max(Tiling(SLAB_ROWS, x.product.columns, 1).subtile_bytes for x in seconds)
-        plan = ChainStorage(tuple(rings), 4 * tiling.consumers, 1, subtile)
-        if plan.nbytes > SHARED_BYTES:
-            return None
-        if (larger := plan._replace(subtiles=2)).nbytes <= SHARED_BYTES:
-            plan = larger
-        for most in range(3, _MOST_STAGES + 1):
-            for number, (nbytes, stages) in enumerate(plan.rings):
-                is_wanted = stages < (most if number < len(streams) else 2)
-                grown = *plan.rings[:number], (nbytes, stages + 1), *plan.rings[number + 1 :]
-                if is_wanted and (larger := plan._replace(rings=grown)).nbytes <= SHARED_BYTES:
-                    plan = larger
-        return plan
+        problem, slab, staged = self._problem, tiling.keys // 2, self._staged_matrix(tiling, [])
+        count = sum(padded(second.width) for second in problem.seconds) // 2
+        count += max(len(problem.firsts), problem.tiles) * slab
+        count += problem.tiles * slab // 2 * tiling.overlaps
+        for number, view in enumerate(problem.middle.operands):
+            if _is_matrix(view) and not (staged and staged.number == number):
+                is_vector = self._middle_reaches[number] == "vectors"
+                pair = -(-view.itemsize // 2) if is_vector else 2 * -(-view.itemsize // 4)
+                count += pair * slab // 2 + 16 * bool(problem.keys % tiling.keys)
+            elif isinstance(view, View) and view.column_stride and not view.row_stride:
+                count += -(-view.itemsize // 4) * tiling.keys // WARP
+        return count
 
     def _reaches(
         self, stage: Stage, shape: tuple[int, ...], maps: list[AnyMap] | None = None
@@ -266,19 +182,17 @@ class Planner:
             is_even = view.itemsize == ITEMSIZE and not shape[-1] * ITEMSIZE % ALIGNED
             lines = Lines(view, shape)
             if maps is not None and number in stored and is_even and lines.fit_tma(self._buffers):
-                columns = Tiling(SLAB_ROWS, _padded(shape[-1]), 1).subtile_columns
+                columns = Tiling(SLAB_ROWS, padded(shape[-1]), 1).subtile_columns
                 yield lines.mapped((columns, WARP_ROWS), maps)
                 maps = None
             else:
                 yield self._buffers.direct_access(view, sized, lanes=2)
 
-    def _order(self, streams: tuple[Stream, ...]) -> CellOrder:
+    def _order(self, links: Links) -> CellOrder:
         problem, height = self._problem, 1
         if problem.ranges:
-            each_key = ITEMSIZE * sum(
-                x.operand.depth if x.is_early else x.operand.size for x in streams
-            )
-            most = max(_SECTION_BYTES // (each_key * problem.keys), 1)
+            lengths = (x.operand.depth if x.is_early else x.operand.size for x in links.streams)
+            most = max(_SECTION_BYTES // (ITEMSIZE * sum(lengths) * problem.keys), 1)
             height = -(-problem.matrices // -(-problem.matrices // most))
         return CellOrder(
             Runtime(self._cells),
@@ -292,14 +206,33 @@ class Planner:
         )
 
 
-def _turned(operand: StagedOperand) -> StagedOperand:
-    """The same stage, with its other axis as K."""
-    size, depth = operand.depth, operand.size
-    return operand._replace(size=size, extent=size, depth=depth, is_along_k=not operand.is_along_k)
+def _is_matrix(operand: object) -> TypeGuard[View]:
+    """Whether it is in memory, and changes along both the rows and the keys."""
+    return isinstance(operand, View) and all(operand.strides[-2:]) and not operand.is_ruler
 
 
-def _with_unit_strides(lines: Lines) -> Lines:
-    """Any stride is right for an axis of length 1, and TMA needs a contiguous one."""
-    view, pairs = lines.view, zip(lines.shape[-2:], lines.view.strides[-2:], strict=True)
-    last = (view.itemsize if size == 1 else stride for size, stride in pairs)
-    return lines._replace(view=replace(view, strides=(*view.strides[:-2], *last)))
+def _shared(tiling: KeyTiling, links: Links, matrix: StagedMatrix | None) -> ChainStorage | None:
+    """The least that keeps the loads ahead, then a second subtile, and then more stages."""
+    seconds = {link.stream for link in links.seconds}
+
+    def least(number: int, is_early: bool) -> int:
+        if tiling.overlaps:
+            return 2 + (is_early and number in seconds)
+        return 2 if is_early or tiling.keys > _SHORT else 1
+
+    rings = [(x.operand.nbytes, least(i, x.is_early)) for i, x in enumerate(links.streams)]
+    rings.append((tiling.consumers * sum(link.product.a.nbytes for link in links.firsts), 1))
+    subtile = max(Tiling(SLAB_ROWS, x.product.columns, 1).subtile_bytes for x in links.seconds)
+    matrix_bytes = matrix.nbytes if matrix else 0
+    plan = ChainStorage(tuple(rings), 4 * tiling.consumers, 1, subtile, matrix_bytes)
+    if plan.nbytes > SHARED_BYTES:
+        return None
+    if (larger := plan._replace(subtiles=2)).nbytes <= SHARED_BYTES:
+        plan = larger
+    for most in range(3, _MOST_STAGES + 1):
+        for number, (nbytes, stages) in enumerate(plan.rings):
+            is_wanted = stages < (most if number < len(links.streams) else 2)
+            grown = *plan.rings[:number], (nbytes, stages + 1), *plan.rings[number + 1 :]
+            if is_wanted and (larger := plan._replace(rings=grown)).nbytes <= SHARED_BYTES:
+                plan = larger
+    return plan

@@ -7,8 +7,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from gemmsmith.cuda.codegen.accessors import Access
+from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
 from gemmsmith.cuda.codegen.hopper.config import (
     BARRIER_BYTES,
+    WARP_ROWS,
     WARPGROUP,
     FastDivmod,
     Mapped,
@@ -17,6 +19,7 @@ from gemmsmith.cuda.codegen.hopper.config import (
 )
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.kernel.chains import ChainProblem
+from gemmsmith.kernel.formats import Format
 
 LONGEST = 1 << 30
 """No chain has so many rows, keys or cells."""
@@ -67,6 +70,23 @@ class Link(NamedTuple):
     stream: int
 
 
+class StagedMatrix(NamedTuple):
+    """The middle's operand of this `number`. Each consumer warp loads so many `keys` by TMA."""
+
+    number: int
+    array: Mapped
+    format: Format
+    keys: int
+
+    @property
+    def line_length(self) -> int:
+        return min(self.keys, LINE_BYTES // self.format.itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        return WARP_ROWS * self.keys * self.format.itemsize
+
+
 class CellOrder(NamedTuple):
     """A cell is a tile of rows with all its keys. A matrix has `down` of them.
 
@@ -89,21 +109,27 @@ class CellOrder(NamedTuple):
 class ChainStorage(NamedTuple):
     """What shared memory holds: `rings`, as the bytes of a stage and their number, and the rest.
 
-    The rings are the streams' and then the rows'. Each consumer warp has `subtiles` for its stores.
+    The rings are the streams' and then the rows'. Each consumer warp has `subtiles` for its stores,
+    and `matrix_bytes` for any staged matrix.
     """
 
     rings: tuple[tuple[int, int], ...]
     warps: int
     subtiles: int
     subtile_bytes: int
+    matrix_bytes: int
 
     @property
     def ring_addresses(self) -> list[int]:
         return [0, *accumulate(nbytes * stages for nbytes, stages in self.rings)]
 
     @property
-    def subtiles_at(self) -> int:
+    def matrices_at(self) -> int:
         return self.ring_addresses[-1]
+
+    @property
+    def subtiles_at(self) -> int:
+        return self.matrices_at + self.warps * self.matrix_bytes
 
     @property
     def cells_at(self) -> int:
@@ -115,9 +141,9 @@ class ChainStorage(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Each stage has two barriers, and so have the turns."""
+        """Each stage has two barriers, and so have the turns. Each consumer warp has one."""
         pairs = sum(stages for _, stages in self.rings) + CELL_STAGES + 1
-        return self.barriers_at + 2 * pairs * BARRIER_BYTES
+        return self.barriers_at + (2 * pairs + self.warps) * BARRIER_BYTES
 
 
 @dataclass(frozen=True)
@@ -132,6 +158,7 @@ class ChainConfig:
     seconds: tuple[Link, ...]
     order: CellOrder
     shared: ChainStorage
+    matrix: StagedMatrix | None
     middle_reaches: tuple[Reach, ...]
     epilogue_reaches: tuple[tuple[Reach, ...], ...]
     has_whole_tiles: bool  # along the keys

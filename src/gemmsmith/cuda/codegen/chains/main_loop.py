@@ -15,6 +15,7 @@ from gemmsmith.cuda.codegen.chains.cells import Arrays, Cell, told_cells
 from gemmsmith.cuda.codegen.chains.config import ChainConfig
 from gemmsmith.cuda.codegen.chains.epilogues import Epilogues
 from gemmsmith.cuda.codegen.chains.loads import produce
+from gemmsmith.cuda.codegen.chains.matrices import WarpMatrix
 from gemmsmith.cuda.codegen.chains.middle import Middle
 from gemmsmith.cuda.codegen.chains.products import FirstProducts, SecondProducts
 from gemmsmith.cuda.codegen.chains.rings import Rings
@@ -38,7 +39,7 @@ def chain_loop(config: ChainConfig, maps: Sequence[Value], words: Sequence[Value
         with consumer:
             if registers:
                 gpu.instruction("setmaxnreg.inc.sync.aligned.u32", str(registers[1]))
-            _Consumer(config, rings, warp - WARPS).run(maps, words, shared)
+            _Consumer(config, shared, rings, warp - WARPS).run(maps, words)
         with producer:
             if registers:
                 gpu.instruction("setmaxnreg.dec.sync.aligned.u32", str(registers[0]))
@@ -49,27 +50,30 @@ def chain_loop(config: ChainConfig, maps: Sequence[Value], words: Sequence[Value
 class _Consumer:
     """`warp` counts from the first consumer's first."""
 
-    def __init__(self, config: ChainConfig, rings: Rings, warp: Value) -> None:
+    def __init__(self, config: ChainConfig, shared: Value, rings: Rings, warp: Value) -> None:
         self._config, self._rings, self._warp, self._number = config, rings, warp, warp >> 2
         self._firsts = FirstProducts(config, rings, self._number)
         self._seconds = SecondProducts(config, rings, self._number)
         self._turns_taken = Variable(ir.constant(0, I32))
+        plan = config.shared
+        self._subtiles = shared + plan.subtiles_at + warp * (plan.subtiles * plan.subtile_bytes)
+        own = shared + plan.matrices_at + warp * plan.matrix_bytes, rings.warp_barriers[warp]
+        self._matrix = WarpMatrix(config.matrix, *own) if config.matrix else None
 
-    def run(self, maps: Sequence[Value], words: Sequence[Value], shared: Value) -> None:
-        config, plan = self._config, self._config.shared
-        subtiles = shared + plan.subtiles_at + self._warp * (plan.subtiles * plan.subtile_bytes)
+    def run(self, maps: Sequence[Value], words: Sequence[Value]) -> None:
+        config = self._config
         with told_cells(self._rings.cells) as cell:
             arrays = Arrays(config, maps, words, cell.matrix)
             top = cell.row + self._warp * WARP_ROWS
             totals = (Softmax if config.problem.is_online else Totals)(config.problem)
             self._seconds.clear()
             with ir.when(cell.first < cell.stop):
-                middle = Middle(config, arrays, cell, top)
+                middle = Middle(config, arrays, cell, top, self._matrix)
                 self._firsts.await_rows()
-                (self._overlapped if config.tiling.overlaps else self._in_order)(
-                    cell, middle, totals
-                )
-            Epilogues(config, arrays, top, subtiles, totals.statistics()).take(self._seconds.sums)
+                go_along = self._overlapped if config.tiling.overlaps else self._in_order
+                go_along(cell, middle, totals)
+            epilogues = Epilogues(config, arrays, top, self._subtiles, totals.statistics())
+            epilogues.take(self._seconds.sums)
         tma.wait_for_stores(but=0)
 
     def _overlapped(self, cell: Cell, middle: Middle, totals: Totals) -> None:

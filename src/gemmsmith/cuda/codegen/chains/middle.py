@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen.accessors import Accessor
 from gemmsmith.cuda.codegen.chains import functions, operands
 from gemmsmith.cuda.codegen.chains.cells import Arrays, Cell
 from gemmsmith.cuda.codegen.chains.config import ChainConfig
+from gemmsmith.cuda.codegen.chains.matrices import WarpMatrix
 from gemmsmith.cuda.codegen.chains.operands import ForEachKey, ForEachRow, InSlab
 from gemmsmith.cuda.codegen.fragments import Fragments, WarpTile
 from gemmsmith.cuda.codegen.hopper.config import WARP_ROWS
@@ -28,7 +30,9 @@ _ALL = 256
 class Middle:
     """For one cell, and the warp whose rows start at `top`. Its results are in `tiles`."""
 
-    def __init__(self, config: ChainConfig, arrays: Arrays, cell: Cell, top: Value) -> None:
+    def __init__(
+        self, config: ChainConfig, arrays: Arrays, cell: Cell, top: Value, matrix: WarpMatrix | None
+    ) -> None:
         self._config, self._arrays, self._cell, self._top = config, arrays, cell, top
         problem, zero = config.problem, ir.constant(0, F32)
         registers = range(config.tiling.keys // 2)
@@ -39,6 +43,11 @@ class Middle:
             if isinstance(operand, Tile)
         }
         self._early: dict[int, Accessor] = {}
+        self._matrix = matrix
+        if config.matrix and matrix:
+            self._constant[config.matrix.number] = matrix
+            self._request = partial(matrix.request, arrays.plane(config.matrix.array), top)
+            self._request(cell.first)
         for step in (*problem.middle.instructions, *problem.whole.instructions):
             if step.op == "load" and step.detail not in self._constant:
                 self._hold_if_uniform(step.detail, format_of(step.dtype).carried)
@@ -49,21 +58,23 @@ class Middle:
 
     def run(self, key: Value, products: Sequence[Slab]) -> None:
         """Only the steps at the edge of a mask, or of the keys, pay for it."""
-        problem, cell = self._config.problem, self._cell
+        problem, cell, stop = self._config.problem, self._cell, key + self._config.tiling.keys
+        if self._matrix:
+            self._matrix.wait()
         if problem.ranges is None:
             self._run(problem.whole, key, products, self._early)
         else:
-            is_whole = (key >= cell.whole_first) & (
-                key + self._config.tiling.keys <= cell.whole_stop
-            )
+            is_whole = (key >= cell.whole_first) & (stop <= cell.whole_stop)
             with ir.branch(is_whole) as (whole, masked):
                 with whole:
                     self._run(problem.whole, key, products, self._early)
                 with masked:
                     accessors = self._started(problem.middle, key, self._early)
                     self._run(problem.middle, key, products, accessors)
+        if self._matrix:
+            self._request(stop, stop < cell.stop)
         if not self._config.has_whole_tiles:
-            with ir.rarely((key + self._config.tiling.keys).to(I64) > problem.keys):
+            with ir.rarely(stop.to(I64) > problem.keys):
                 self._drop_keys_past_the_end(self._fragments(key))
 
     def _run(

@@ -34,7 +34,7 @@ class FirstProducts:
         self._address = _filled(self._rows)
 
     def start(self, key: Value) -> None:
-        """If ptxas knew that no key moves the As, it would keep all their descriptors, and spill."""
+        """No key moves the As. If ptxas knew that, it would keep their descriptors, and spill."""
         address = self._address + ir.select(key < LONGEST, 0, key)
         stages = {number: _filled(ring) for number, ring in self._rings.items()}
         wgmma.fence()

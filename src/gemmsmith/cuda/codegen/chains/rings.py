@@ -6,7 +6,7 @@ from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.chains.config import CELL_BYTES, CELL_STAGES, ChainConfig
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
-from gemmsmith.cuda.codegen.hopper.rings import Ring, Turns
+from gemmsmith.cuda.codegen.hopper.rings import WARPS, Ring, Turns
 from gemmsmith.ir import Value
 
 
@@ -25,7 +25,7 @@ class Rings:
             self._places.append((shared + start, nbytes, stages, barriers))
             barriers = barriers[2 * stages]
         self.rows, self.cells = (Ring(*place) for place in self._places[-2:])
-        self.turns = Turns(barriers)
+        self.turns, self.warp_barriers = Turns(barriers), barriers[2]
 
     def stream(self, number: int) -> Ring:
         return Ring(*self._places[number])
@@ -37,4 +37,6 @@ class Rings:
                 for number in range(stages):
                     ring.initialise_stage(number, self._consumers)
             self.turns.initialise()
+            for warp in range(WARPS * self._consumers):
+                self.warp_barriers[warp].initialise(1)
         warps.barrier()

@@ -14,6 +14,7 @@ from gemmsmith.cuda.codegen.chains.config import (
     KeyTiling,
     Reach,
     StagedMatrix,
+    subtile_columns,
 )
 from gemmsmith.cuda.codegen.hopper.config import (
     ITEMSIZE,
@@ -21,7 +22,6 @@ from gemmsmith.cuda.codegen.hopper.config import (
     WARP_ROWS,
     FastDivmod,
     Mapped,
-    Tiling,
 )
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap
@@ -182,8 +182,7 @@ class Planner:
             is_even = view.itemsize == ITEMSIZE and not shape[-1] * ITEMSIZE % ALIGNED
             lines = Lines(view, shape)
             if maps is not None and number in stored and is_even and lines.fit_tma(self._buffers):
-                columns = Tiling(SLAB_ROWS, padded(shape[-1]), 1).subtile_columns
-                yield lines.mapped((columns, WARP_ROWS), maps)
+                yield lines.mapped((subtile_columns(padded(shape[-1])), WARP_ROWS), maps)
                 maps = None
             else:
                 yield self._buffers.direct_access(view, sized, lanes=2)
@@ -222,7 +221,7 @@ def _shared(tiling: KeyTiling, links: Links, matrix: StagedMatrix | None) -> Cha
 
     rings = [(x.operand.nbytes, least(i, x.is_early)) for i, x in enumerate(links.streams)]
     rings.append((tiling.consumers * sum(link.product.a.nbytes for link in links.firsts), 1))
-    subtile = max(Tiling(SLAB_ROWS, x.product.columns, 1).subtile_bytes for x in links.seconds)
+    subtile = WARP_ROWS * ITEMSIZE * max(subtile_columns(x.product.columns) for x in links.seconds)
     matrix_bytes = matrix.nbytes if matrix else 0
     plan = ChainStorage(tuple(rings), 4 * tiling.consumers, 1, subtile, matrix_bytes)
     if plan.nbytes > SHARED_BYTES:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from gemmsmith.cuda.codegen.accessors import Access
 from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
 from gemmsmith.cuda.codegen.hopper.config import (
     BARRIER_BYTES,
+    ITEMSIZE,
     WARP_ROWS,
     WARPGROUP,
     FastDivmod,
@@ -31,6 +33,11 @@ CELL_STAGES = 2
 
 Reach = Access | Mapped | None
 """How a stage reaches one of its operands: directly, by TMA, or None if it is not in memory."""
+
+
+def subtile_columns(width: int) -> int:
+    """A second product of this width is stored in subtiles of so many columns."""
+    return math.gcd(width, LINE_BYTES // ITEMSIZE)
 
 
 class KeyTiling(NamedTuple):

@@ -11,9 +11,9 @@ from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.accessors import Accessor
 from gemmsmith.cuda.codegen.chains import operands
 from gemmsmith.cuda.codegen.chains.cells import Arrays
-from gemmsmith.cuda.codegen.chains.config import ChainConfig, Reach
+from gemmsmith.cuda.codegen.chains.config import ChainConfig, Reach, subtile_columns
 from gemmsmith.cuda.codegen.fragments import Fragments, WarpTile
-from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS, Mapped, Tiling
+from gemmsmith.cuda.codegen.hopper.config import WARP_ROWS, Mapped
 from gemmsmith.cuda.codegen.hopper.subtiles import StoreRing, Stores, Subtiles
 from gemmsmith.cuda.codegen.hopper.wgmma import Slab
 from gemmsmith.ir import I32, I64, Span, Value
@@ -58,8 +58,8 @@ class Epilogues:
         if not isinstance(reach, Mapped):
             return operands.accessor(operand, reach, self.arrays, fragments, _AHEAD)
         assert isinstance(operand, View)
-        tiling = Tiling(SLAB_ROWS, fragments.offsets.stop, consumers=1)
-        ring = StoreRing(Subtiles(self.subtiles, self.config.shared.subtiles, tiling))
+        columns = subtile_columns(fragments.offsets.stop)
+        ring = StoreRing(Subtiles(self.subtiles, self.config.shared.subtiles, columns))
         send = partial(ring.send, self.arrays.plane(reach), self.top)
         return Stores(operand.format, ring, ir.constant(0, I32), send)
 

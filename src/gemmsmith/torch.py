@@ -9,6 +9,7 @@ from typing import Any as _Any
 from gemmsmith.interop.torch.convolution_layers import Conv1d as Conv1d
 from gemmsmith.interop.torch.convolution_layers import Conv2d as Conv2d
 from gemmsmith.interop.torch.convolution_layers import Conv3d as Conv3d
+from gemmsmith.interop.torch.decoders import Decoder as Decoder
 from gemmsmith.interop.torch.experts import Experts as Experts
 from gemmsmith.interop.torch.layers import Linear as Linear
 from gemmsmith.interop.torch.modules import conv1d_class as _conv1d_class

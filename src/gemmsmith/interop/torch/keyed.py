@@ -21,7 +21,7 @@ Keys stay on the host, where reading one waits for no GPU.
 """
 
 
-def packed_for(key: Tensor) -> gs.Packed:
+def packed_for(key: Tensor | int) -> gs.Packed:
     """The weight that a key stands for, of shape (inputs, outputs)."""
     if (packed := _PACKED.get(int(key))) is None:
         raise RuntimeError("this graph reads a quantised weight that is not in this process")

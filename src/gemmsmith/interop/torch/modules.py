@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gemmsmith.interop.torch import convolution_layers, experts
+from gemmsmith.interop.torch import convolution_layers, decoders, experts
 from gemmsmith.interop.torch.layers import Linear, Optimized
 from gemmsmith.interop.torch.linear import FLOATS, is_dense
 from gemmsmith.interop.torch.quantized import QuantizedWeight, frozen_parameter
@@ -73,7 +73,7 @@ def _optimized_class(layer: nn.Module) -> Any:
         return kind
     if kind is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None):
         return conv1d_class()
-    return _CLASSES.get(kind) or experts.class_for(layer)
+    return _CLASSES.get(kind) or experts.class_for(layer) or decoders.class_for(layer)
 
 
 def conv1d_class() -> type[Optimized]:

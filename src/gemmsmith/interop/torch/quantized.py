@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -51,7 +52,11 @@ class QuantizedWeight(Tensor):
     @property
     def operand(self) -> gs.Packed:
         """With inputs before outputs."""
-        return packed_for(self.key)
+        return packed_for(self._number)
+
+    @cached_property
+    def _number(self) -> int:
+        return int(self.key)
 
     @property
     def _form(self) -> tuple[str, bool, torch.dtype, torch.device]:
@@ -217,7 +222,7 @@ def apply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Ten
     if weight.order is not None and x.shape[-1] == inputs:
         x = x.index_select(-1, weight.order)
     if is_eager and not linear.needs_gradient(x, bias):
-        return calls.call(linear.kernel, (x, packed_for(weight.key), bias), {}, None)  # type: ignore[no-any-return]
+        return calls.call(linear.kernel, (x, weight.operand, bias), {}, None)  # type: ignore[no-any-return]
     return quantized_linear(x, weight.key, bias, outputs)  # type: ignore[no-any-return]
 
 

@@ -1,0 +1,177 @@
+"""What `optimize` makes of the decoder layers of Llama and its kin.
+
+In generation, a layer's forty small operators take longer than reading its weights does. So a step
+of one token is two fused calls, with the model's own cache and attention between them.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+
+import gemmsmith as gs
+from gemmsmith.api.fused import named
+from gemmsmith.interop.torch import linear
+from gemmsmith.interop.torch.layers import Linear
+from gemmsmith.interop.torch.quantized import QuantizedWeight
+from gemmsmith.interop.torch.subclasses import Mixin, joined
+
+_FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3"
+_LAYERS = {
+    f"transformers.models.{x.lower()}.modeling_{x.lower()}.{x}DecoderLayer" for x in _FAMILIES
+}
+_SILUS = (
+    "torch.nn.modules.activation.SiLU.forward",
+    "transformers.activations.SiLUActivation.forward",
+)
+
+
+def _normalized(x: Any, weight: Any, epsilon: float) -> Any:
+    wide = x.astype(np.promote_types(x.dtype, np.float32))
+    return (wide / np.sqrt((wide * wide).mean(-1, keepdims=True) + epsilon) * weight).astype(
+        x.dtype
+    )
+
+
+def _rotated(x: Any, cos: Any, sin: Any) -> Any:
+    half = x.shape[-1] // 2
+    return x * cos + np.concatenate([-x[..., half:], x[..., :half]], -1) * sin
+
+
+def _trace_heads(x: Any, cos: Any, sin: Any, *given: Any) -> tuple[Any, ...]:
+    """Queries, keys and values, of shape (sequences, heads, 1, width)."""
+    norm, q, k, v, *head_norms = zip(given[::2], given[1::2], strict=True)
+    x, shape = _normalized(x, *norm), (len(x), -1, 1, cos.shape[-1])
+    q, k, v = (linear.trace_linear(x, *_by_inputs(each)).reshape(shape) for each in (q, k, v))
+    if head_norms:
+        q, k = _normalized(q, *head_norms[0]), _normalized(k, *head_norms[1])
+    return _rotated(q, cos[:, None], sin[:, None]), _rotated(k, cos[:, None], sin[:, None]), v
+
+
+def _trace_rest(x: Any, attended: Any, *given: Any) -> Any:
+    norm, *projections = zip(given[::2], given[1::2], strict=True)
+    output, gate, up, down = map(_by_inputs, projections)
+    x = x + linear.trace_linear(attended.reshape(len(x), 1, -1), *output)
+    y = _normalized(x, *norm)
+    y = gs.silu(linear.trace_linear(y, *gate)) * linear.trace_linear(y, *up)
+    return x + linear.trace_linear(y, *down)
+
+
+def _by_inputs(projection: tuple[Any, Any]) -> tuple[Any, Any]:
+    weight, bias = projection
+    return weight if isinstance(weight, gs.Quantized) else weight.T, bias
+
+
+_heads, _rest = named("heads", _trace_heads), named("feed_forward", _trace_rest)
+
+
+def class_for(layer: nn.Module) -> Any:
+    """None for other layers, and in versions of transformers that pass the cache otherwise."""
+    kind = type(layer)
+    if isinstance(layer, Mixin) or f"{kind.__module__}.{kind.__name__}" not in _LAYERS:
+        return None
+    return joined(Decoder, kind) if "cache" in inspect.signature(kind.forward).parameters else None
+
+
+class Decoder(Mixin, nn.Module):
+    __module__ = "gemmsmith.torch"
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if linear.is_eager() and not args and _is_a_step(hidden_states, kwargs):
+            with torch._C.DisableTorchFunctionSubclass():
+                operands = _operands(self, hidden_states.dtype)
+            if operands:
+                return _step(self, hidden_states, *operands, **kwargs)
+        return super().forward(hidden_states, *args, **kwargs)
+
+
+def _is_a_step(x: Tensor, options: dict[str, Any]) -> bool:
+    if torch.is_grad_enabled() or not linear.is_dense(x) or not x.numel():
+        return False
+    is_watched = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    has_cache = options.get("cache") is not None and options.get("position_embeddings") is not None
+    return has_cache and x.ndim == 3 and x.shape[1] == 1 and not is_watched
+
+
+def _step(
+    layer: nn.Module,
+    x: Tensor,
+    before: list[Any],
+    after: list[Any],
+    *,
+    position_embeddings: tuple[Tensor, Tensor],
+    cache: Any,
+    attention_mask: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    attention: Any = layer._modules["self_attn"]
+    model, config = sys.modules[type(layer).__module__], attention.config
+    q, k, v = _heads(x, *position_embeddings, *before)
+    k, v = cache.update(k, v, attention.layer_idx, kwargs=options)
+    if type(layer).__name__ != "LlamaDecoderLayer":
+        window = getattr(config, "sliding_window", None)
+        options["sliding_window"] = vars(attention).get("sliding_window", window)
+    attend = model.ALL_ATTENTION_FUNCTIONS.get_interface(
+        config._attn_implementation, model.eager_attention_forward
+    )
+    attended, _ = attend(
+        attention, q, k, v, attention_mask, dropout=0.0, scaling=attention.scaling, **options
+    )
+    return _rest(x, attended, *after)
+
+
+def _operands(layer: Any, dtype: torch.dtype) -> tuple[list[Any], list[Any]] | None:
+    """Those of the two calls. None if any part of the layer is replaced, patched or hooked."""
+    found: tuple[list[Any], list[Any]] = [], []
+    for owner, name, forwards, call in _parts(type(layer)):
+        part = (layer._modules[owner] if owner else layer)._modules[name]
+        state = part.__dict__
+        if state["_forward_hooks"] or state["_forward_pre_hooks"] or state["training"]:
+            return None
+        if "forward" in state or _name_of(type(part).forward) not in forwards:
+            return None
+        if call is not None:
+            if (weight := _operand(state["_parameters"].get("weight"), dtype)) is None:
+                return None
+            other = state.get("variance_epsilon", state["_parameters"].get("bias"))
+            found[call].extend((weight, other))
+    return found
+
+
+def _operand(weight: Any, dtype: torch.dtype) -> Any:
+    if type(weight) is QuantizedWeight and weight.order is None and weight.is_transposed:
+        return weight.operand if weight.dtype is dtype else None
+    return weight if type(weight) is nn.Parameter and weight.dtype is dtype else None
+
+
+@cache
+def _parts(kind: type) -> list[tuple[str, str, tuple[str, ...], int | None]]:
+    """Each one's owner and name, the `forward` that it may have, and the call that reads it."""
+    family = kind.__name__.removesuffix("DecoderLayer")
+    attention, mlp, norm = (
+        (f"{kind.__module__}.{family}{part}.forward",) for part in ("Attention", "MLP", "RMSNorm")
+    )
+    ours = (_name_of(Linear.forward),)
+    return [
+        ("", "self_attn", attention, None),
+        ("", "input_layernorm", norm, 0),
+        *(("self_attn", f"{x}_proj", ours, 0) for x in "qkv"),
+        *(("self_attn", f"{x}_norm", norm, 0) for x in "qk" if family == "Qwen3"),
+        ("", "post_attention_layernorm", norm, 1),
+        ("self_attn", "o_proj", ours, 1),
+        ("", "mlp", mlp, None),
+        ("mlp", "act_fn", _SILUS, None),
+        *(("mlp", f"{x}_proj", ours, 1) for x in ("gate", "up", "down")),
+    ]
+
+
+@cache
+def _name_of(function: Any) -> str:
+    return f"{function.__module__}.{function.__qualname__}"

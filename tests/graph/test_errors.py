@@ -50,7 +50,6 @@ REFUSED = [
     (lambda z: math.fabs(z[0, 0]), "a conversion", "array functions", lambda z: np.fabs(z[0, 0])),
     (lambda z: np.asarray(z), "np.asarray", "Leave", lambda z: z),
     (lambda z: z[z > 0].sum(), "indexing", "where", lambda z: np.where(z > 0, z, 0).sum()),
-    (lambda z: z[[0, 1]], "indexing", "take_along", lambda z: np.take_along_axis(z, [[0], [1]], 0)),
     (
         lambda z: (operator.iadd(z.T, 1), z + 1)[1],
         "an array that was",

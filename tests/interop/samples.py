@@ -44,12 +44,21 @@ NAMES = {
     *("split", "split_with_sizes", "unbind", "unflatten", "movedim"),
     *("cat", "stack", "hstack", "vstack", "column_stack", "flip", "roll", "tile", "repeat"),
     *("tril", "triu", "diag", "diagonal", "full_like", "new_zeros", "new_ones", "new_full", "fill"),
+    *("index_select", "index_add", "index_copy", "index_fill", "index_put", "take_along_dim"),
+    *("scatter", "scatter_add", "cdist", "linalg.vector_norm"),
     *(
         f"nn.functional.{name}"
         for name in (
             *("linear", "conv1d", "conv2d", "conv3d", "layer_norm", "batch_norm", "dropout"),
             *("relu", "relu6", "leaky_relu", "hardtanh", "gelu", "silu", "hardswish", "softplus"),
-            *("rms_norm", "normalize", "pad"),
+            *(
+                "rms_norm",
+                "normalize",
+                "pad",
+                "embedding",
+                "pairwise_distance",
+                "cosine_similarity",
+            ),
         )
     ),
 }
@@ -69,8 +78,8 @@ DTYPES = [
 NARROW = (torch.float16, torch.bfloat16)
 
 _REFUSALS = re.compile(
-    "of complex values|in training|indexing with an array|memory_format|a conversion to torch"
-    "|array of counts|`p` below 1|booleans or narrow integers"
+    "of complex values|in training|indexing with (a mask|True)|memory_format|a conversion to torch"
+    "|`max_norm`|argument 'reduce'|array of counts|`p` below 1|booleans or narrow integers"
     "|'(decimals|device|requires_grad|layout)'|ufunc 'logaddexp' not supported"
 )
 """What the manual says is not traced. Any other refusal is a failure."""

@@ -47,12 +47,6 @@ REFUSED = [
         lambda z: torch.where(z.sum() > 0, z, -z),
     ),
     (
-        lambda z: z[z.argmax(0), [0, 1, 2]],
-        "indexing",
-        "gather",
-        lambda z: z.gather(0, z.argmax(0)[None])[0],
-    ),
-    (
         lambda z: torch.sin(z + 0j).real,
         "torch.sin of complex",
         ".real",

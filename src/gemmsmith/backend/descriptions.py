@@ -25,9 +25,12 @@ def headline(problem: Problem | ScanProblem) -> str:
     if not problem.terms:
         return f"{'reduction' if problem.reduces else 'element-wise'}, {size}"
     products = "product" if len(problem.terms) == 1 else f"{len(problem.terms)} products"
+    if problem.is_distance:
+        products = "squared distances"
     if any(view.windows for view in problem.operands):
         products = f"convolution as {'a ' * (len(problem.terms) == 1)}{products}"
     cut = problem.cut and f", cut along {_AXES[problem.cut.axis]} into {problem.cut.groups} groups"
+    products += " of gathered rows" * any(view.indices for view in problem.operands)
     serial = f", serial split-K in {problem.slices}" * (problem.slices > 1)
     return f"{products}, {size} x {problem.depth}{cut or ''}{serial}, summed in {problem.dtype}"
 

@@ -61,7 +61,13 @@ FEATURES = {
     ),
     **{kind: _reduction(kind) for kind in REDUCTIONS},
     "blocks": Feature(("gs.quantize",), lambda x: x.op == "reduce" and x.detail.block),
-    "indices": Feature(("np.take_along_axis",), lambda x: _is_checked(x, InBounds)),
+    "indices": Feature(
+        ("np.take_along_axis", "np.take", "x[index]"), lambda x: _is_checked(x, InBounds)
+    ),
+    "scatters": Feature(("np.add.at", "np.bincount"), lambda x: x.op == "scattered"),
+    "sorts": Feature(("np.argsort", "np.sort"), lambda x: x.op == "sorted", "of integer vectors"),
+    "joins": Feature(("np.concatenate", "np.stack", "np.pad"), lambda x: x.op == "assemble"),
+    "positions": Feature(("np.arange", "np.tril", "np.eye"), lambda x: x.op == "position"),
     "divisors": Feature(("//", "%"), lambda x: _is_checked(x, NonZero), "of integer tensors"),
     "scans": Feature(
         (*(f"gs.{name}" for name in scans.OPERATORS), "gs.segment_sum"), lambda x: x.op == "scan"

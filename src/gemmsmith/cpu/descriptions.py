@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gemmsmith.backend import chains
 from gemmsmith.backend.descriptions import epilogue_of, headline
 from gemmsmith.backend.plans import Launch, Printer
-from gemmsmith.cpu import kernels
+from gemmsmith.cpu import kernels, scatters
 from gemmsmith.cpu.chains.planner import ChainConfig
 from gemmsmith.cpu.codegen.atoms import WordAtom
 from gemmsmith.cpu.launches import LaunchPlan
@@ -29,6 +29,8 @@ def _describe(kernel: LaunchPlan) -> tuple[str, Iterator[tuple[str, str]]]:
         return headline(kernel.choice.problem), _details(kernel)
     if isinstance(kernel.config, ChainConfig):
         return chains.headline(kernel.config.problem), _chain_details(kernel)
+    if isinstance(kernel.config, scatters.IndexConfig):
+        return scatters.describe(kernel)
     return headline(kernel.config.problem), _scan_details(kernel)
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from gemmsmith import ir
+from gemmsmith.cpu import scatters
 from gemmsmith.cpu.chains import planner as chain_planner
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.launches import LaunchPlan
@@ -21,10 +22,11 @@ from gemmsmith.kernel import parameters
 from gemmsmith.kernel.chains import ChainProblem
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.scans import ScanProblem
+from gemmsmith.kernel.scatters import IndexProblem
 
 
 def plan(
-    problem: Problem | ScanProblem | ChainProblem,
+    problem: Problem | ScanProblem | ChainProblem | IndexProblem,
     target: Target,
     caches: Caches,
     threads: int,
@@ -36,6 +38,8 @@ def plan(
         return scan_planner.plan(problem, target, max(threads >> -tweak.threads, 1))
     if isinstance(problem, ChainProblem):
         return chain_planner.plan(problem, target, max(threads >> -tweak.threads, 1), room)
+    if isinstance(problem, IndexProblem):
+        return scatters.plan(problem, target, max(threads >> -tweak.threads, 1))
     return planner.plan(problem, target, caches, threads, room, tweak, is_uniform)
 
 
@@ -65,6 +69,8 @@ def _loop_for(template: object) -> Callable[..., None]:
         from gemmsmith.cpu.chains.loop import chain_loop
 
         return chain_loop
+    if isinstance(template, scatters.IndexConfig):
+        return scatters.index_loop
     from gemmsmith.cpu.codegen.main_loop import main_loop
 
     return main_loop

@@ -12,6 +12,7 @@ from gemmsmith.cuda.codegen.ampere.config import AmpereConfig
 from gemmsmith.cuda.codegen.chains.config import ChainConfig
 from gemmsmith.cuda.codegen.hopper.config import HopperConfig
 from gemmsmith.cuda.codegen.scans.config import ScanConfig
+from gemmsmith.cuda.codegen.scatters import IndexConfig
 from gemmsmith.cuda.plan.hopper import family
 from gemmsmith.cuda.plan.kernels import KernelPlan
 from gemmsmith.jit import cache, compiler
@@ -30,6 +31,9 @@ def _source(launch: Launch, form: str) -> str:
 def _describe(kernel: KernelPlan) -> tuple[str, _Details]:
     if isinstance(kernel.config, ChainConfig):
         return chains.headline(kernel.config.problem), _details(kernel)
+    if isinstance(kernel.config, IndexConfig):
+        details = ("step", kernel.config.step), ("blocks", f"{kernel.blocks}, of {kernel.threads}")
+        return kernel.config.problem.headline, iter(details)
     return headline(kernel.config.problem), _details(kernel)
 
 

@@ -10,6 +10,7 @@ SUPPORT = Support(
     remarks={
         "tcgen05": "On `sm_100`: [simulated only](blackwell.md)",
         "indices": "Yes, unchecked: an index out of range takes the nearer end",
+        "scatters": "Yes, unchecked: an index out of range is left out",
         "divisors": "Yes, unchecked: a divisor of zero gives zero",
     },
 )

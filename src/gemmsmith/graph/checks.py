@@ -22,6 +22,11 @@ class InBounds:
 
 
 @dataclass(frozen=True)
+class Places(InBounds):
+    """Indices whose readers stay inside their arrays, even where no check is made."""
+
+
+@dataclass(frozen=True)
 class NonZero:
     """The divisors of an integer division in PyTorch."""
 

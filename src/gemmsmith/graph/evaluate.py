@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gemmsmith.graph import distances
 from gemmsmith.graph.dtypes import carried, rank
 from gemmsmith.graph.nodes import Node, in_order, value_of
 from gemmsmith.graph.operations import OPERATIONS
@@ -58,6 +59,18 @@ def _compute(node: Node, *args: Array) -> Any:
             ends = [*args[1].tolist()[:-1], node.shape[node.detail]][: args[1].size]
             sizes = [stop - start for start, stop in pairwise([0, *ends])]
             return np.repeat(args[0], sizes, node.detail)
+        case "indexed":
+            return args[0].take(args[1].astype(np.int64), node.detail, mode="wrap")
+        case "scattered":
+            total = args[2].astype(
+                np.result_type(args[2], np.float64 if rank(node.dtype) else bool)
+            )
+            np.add.at(total, (*[slice(None)] * node.detail, args[1].astype(np.int64)), args[0])
+            return total.astype(node.dtype)
+        case "sorted":
+            return node.detail.reference(args[0])
+        case "distance":
+            return distances.reference(*args)
         case "complex":
             return np.ascontiguousarray(np.stack(args, axis=-1)).view(node.dtype)[..., 0]
         case "reduce":

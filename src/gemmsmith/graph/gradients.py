@@ -9,7 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.graph import dtypes, products, scans, states, tracing, views
+from gemmsmith.graph import (
+    coordinates,
+    distances,
+    dtypes,
+    indexing,
+    products,
+    scans,
+    states,
+    tracing,
+    views,
+)
 from gemmsmith.graph.dtypes import BOOL, INT64
 from gemmsmith.graph.elementwise import convert, real
 from gemmsmith.graph.errors import refusal
@@ -125,6 +135,13 @@ def _rule(y: Node, position: int, g: Any) -> Any:
             return g.reshape(args[0].shape)
         case "matmul":
             return Traced(_of_product(y, position, g.node, _conjugated(args[1 - position]).node))
+        case "indexed":
+            zeros = views.broadcast_to(constant(0, g.dtype), args[0].shape)
+            return Traced(indexing.added(zeros, y.args[1], g.node, y.detail))
+        case "scattered":
+            return g if position else Traced(indexing.take(g.node, y.args[1], y.detail))
+        case "distance":
+            return distances.gradient(position, g, *args)
         case "conv":
             return Traced(_of_convolution(y, position, g, _conjugated(args[1 - position])))
         case "repeat":
@@ -208,7 +225,7 @@ def _scattered(g: Any, indices: Any, axis: int, length: int) -> Any:
     """For each place along an axis of this length, the total of the values that came from it."""
     if g.shape[axis] > _MOST_COMPARED:
         return Traced(states.scatter(g.node, indices.node, axis, length))
-    columns = Traced(constant(np.arange(length).reshape(-1, *[1] * (g.ndim - 1 - axis)), INT64))
+    columns = Traced(coordinates.along((length, *[1] * (g.ndim - 1 - axis)), 0))
     if g.shape[axis] == 1:
         return np.where(indices == columns, g, 0)
     chosen = np.moveaxis(indices, axis, 0)

@@ -76,6 +76,8 @@ def with_part(x: Node, key: Any, values: Node) -> Node:
     extra = range(max(values.ndim - len(wanted), 0))
     values = convert(views.squeeze(values, extra), x.dtype)
     piece = views.reshape(views.broadcast_to(values, wanted), shape)
+    if shape == x.shape and all(step == (0, 1) for step in steps):
+        return piece
     if not piece.size:
         return x
     if values.size == 1:

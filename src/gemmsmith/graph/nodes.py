@@ -38,6 +38,11 @@ class Node:
     | "gather"      | the axis of a "take" that reads its values from memory, one by one   |
     | "scatter"     | the axis of a "scatter" in which each element looks for its values   |
     | "position"    | the axis along which it counts                                       |
+    | "indexed"     | the axis of its first argument along which its second picks          |
+    | "scattered"   | the axis of its third argument that its first is added along, at the |
+    |               | indices in its second                                                |
+    | "sorted"      | a `sorting.Sorting`                                                  |
+    | "distance"    | (as a product, but that each step adds a squared difference)         |
     | "reduce"      | a `states.Reduce`                                                    |
     | "scan"        | a `scans.Scan`                                                       |
     | "spread"      | a `states.Reduce`; each value is repeated for its block              |
@@ -73,6 +78,7 @@ _STRUCTURAL = VIEWS | {
     *("input", "constant", "size", "matmul", "reduce", "checked"),
     *("repeat", "total", "spread", "dequantize", "scan", "routine"),
     *("conv", "patches", "assemble", "tied", "gather", "scatter", "position"),
+    *("indexed", "scattered", "sorted", "distance"),
 }
 _interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 

@@ -17,6 +17,8 @@ from gemmsmith.graph.nodes import VIEWS, Node, constant, in_order, node, value_o
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.traced import Traced
 
+_ON_BOTH_PLANES = ("repeat", "reduce", "scan", "assemble", "where", "indexed", "scattered")
+
 
 class Planes(NamedTuple):
     real: Node
@@ -47,7 +49,7 @@ def _rewrite(old: Node, args: list[Node | Planes]) -> Node | Planes:
         return _product(old, args[0], args[1], real_args[-1:] if old.detail.cut else [])
     if old.op in ("cast", "round"):
         return _cast(old, args[0])
-    if old.op in (*VIEWS, "repeat", "reduce", "scan", "assemble", "where"):  # both planes alike
+    if old.op in (*VIEWS, *_ON_BOTH_PLANES):
         planes = ([arg if isinstance(arg, Node) else arg[i] for arg in args] for i in (0, 1))
         return Planes(*(_linear(old, plane) for plane in planes))
     if old.op in ("real", "imag"):

@@ -42,6 +42,7 @@ class Product(NamedTuple):
     algorithm: str | None = None
     cut: Literal["rows", "depth"] | None = None
     is_depthwise: bool = False  # each of its channels meets only its own patches
+    is_distance: bool = False  # each step adds a squared difference
     columns: Columns | None = None
 
     @classmethod

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from gemmsmith.graph import convolutions, dtypes, states, views
+from gemmsmith.graph import convolutions, distances, dtypes, states, views
 from gemmsmith.graph.checks import InBounds
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
 from gemmsmith.graph.elementwise import apply, astype, convert, imag, real, where
@@ -131,6 +131,8 @@ def _reduce(kind: str, x: Node, axis: Axis, keepdims: bool) -> list[Node]:
             raise ValueError(f"cannot take the {kind} over an empty axis of shape {x.shape}")
         fields = zip(values, states.field_dtypes(kind, x.dtype), strict=True)
         state = [_filled(value, dtype, x, axes, 1) for value, dtype in fields]
+    elif kind == "sum" and len(axes) == 1 and (between := distances.summed(x, axes[0])):
+        state = [between]
     elif _is_needless_reshape(x, axis):
         whole = _reduce(kind, x.args[0], None, keepdims=False)
         state = [views.reshape(field, (1,) * x.ndim) for field in whole]

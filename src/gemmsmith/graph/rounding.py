@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.elementwise import astype
-from gemmsmith.graph.nodes import VIEWS, Node, with_args
+from gemmsmith.graph.nodes import VIEWS, Node, value_of, with_args
 
 
 def is_rounded(x: Node) -> bool:
     """Whether a node's values are known to have no more bits than its dtype holds."""
-    while x.op in VIEWS:
+    while x.op in VIEWS or x.op == "indexed":
         x = x.args[0]
+    if x.op == "constant" and not x.shape:
+        with np.errstate(over="ignore"):
+            return bool(value_of(x).astype(x.dtype) == value_of(x))
     if x.op == "assemble":
         return all(map(is_rounded, x.args))
-    return x.op in ("input", "round", "dequantize", "routine")
+    return x.op in ("input", "round", "dequantize", "routine", "scattered")
 
 
 def rounded(x: Node) -> Node:
     """`x` rounded to its own dtype. All views of a value share one rounding."""
     if not dtypes.is_narrow(x.dtype) or is_rounded(x):
         return x
-    is_moved = x.op in VIEWS or x.op == "assemble"
+    is_moved = x.op in (*VIEWS, "assemble")
     return with_args(x, map(rounded, x.args)) if is_moved else astype(x, x.dtype)

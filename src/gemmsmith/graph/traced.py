@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gemmsmith.graph import constants, dtypes, elementwise, joins, products, tracing, views
+from gemmsmith.graph import constants, dtypes, elementwise, indexing, products, tracing, views
 from gemmsmith.graph.elementwise import Term
 from gemmsmith.graph.errors import (
     FusionError,
@@ -33,7 +33,7 @@ _METHODS = {
     for name in (
         *("clip", "copy", "dot", "ravel", "round", "squeeze", "swapaxes"),
         *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
-        *("cumprod", "cumsum", "diagonal", "repeat", "trace"),
+        *("argsort", "cumprod", "cumsum", "diagonal", "repeat", "take", "trace"),
     )
 }
 
@@ -172,7 +172,18 @@ class Traced(NDArrayOperatorsMixin):
         overwrite(self, value)
 
     def __getitem__(self, key: Any) -> Traced:
-        return self.viewed(views.index, key)
+        return self.read(key)
+
+    def read(self, key: Any, integers_are_arrays: bool = True) -> Traced:
+        """Beside an array in a key, NumPy counts an integer as one too, and PyTorch does not."""
+        items = as_key(key)
+        if any(type(item) is Node for item in items):
+            return Traced(indexing.selected(self.node, items, integers_are_arrays))
+        return self.viewed(views.index, items)
+
+    def write(self, key: Any, value: Any, integers_are_arrays: bool = True) -> None:
+        values, how = _stored(value, self.dtype), indexing.assigned
+        overwrite(self, indexing.updated(self.node, as_key(key), values, how, integers_are_arrays))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -221,13 +232,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.expect_assignment(key, value)
-        if type(key) is Traced and key.dtype == dtypes.BOOL and not np.ndim(value):
-            if key.shape != self.shape[: key.ndim]:
-                raise IndexError(f"a mask of shape {key.shape} does not fit shape {self.shape}")
-            mask = views.expand_dims(key.node, range(key.ndim, self.ndim))
-            overwrite(self, elementwise.where(mask, _stored(value, self.dtype), self.node))
-        else:
-            overwrite(self, joins.with_part(self.node, key, _stored(value, self.dtype)))
+        self.write(key, value)
 
     def known_values(self) -> Any:
         """A real array, if this one follows from constants alone. Otherwise None."""
@@ -324,6 +329,18 @@ def kept_array() -> Exception:
 def as_node(x: Any) -> Node:
     term = as_term(x)
     return term if isinstance(term, Node) else constant(term, np.result_type(type(term)))
+
+
+def as_key(key: Any) -> tuple[Any, ...]:
+    """With a node for each array or list."""
+
+    def item(x: Any) -> Any:
+        if isinstance(x, list | tuple | range):
+            x = list(x) if len(x) else np.zeros(0, int)
+        is_array = type(x) in (Traced, list) or getattr(x, "shape", None)
+        return as_node(x) if is_array else x
+
+    return tuple(map(item, key if isinstance(key, tuple) else (key,)))
 
 
 def _stored(value: Any, dtype: dtypes.DType) -> Node:

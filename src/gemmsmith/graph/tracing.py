@@ -15,6 +15,7 @@ from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.evaluate import evaluate
 from gemmsmith.graph.nodes import Node, in_order
 from gemmsmith.graph.ownership import Claims
+from gemmsmith.graph.sorting import keys_counted_by
 
 MOST_OPERATIONS = 20_000
 """Each argument, view and result of a NumPy function counts as one."""
@@ -103,13 +104,20 @@ def use_ends(ends: Node, groups: int | None, length: int | None, may_pad: bool =
         raise ValueError(f"`ends` has shape {ends.shape}, but must have {wanted}")
     if ends.size and ends.dtype not in INTEGERS:
         raise TypeError(f"`ends` must hold integers, not {ends.dtype}")
-    if any(node.op == "matmul" for node in in_order([ends])):
-        raise refusal("`ends` that depend on a product", "Compute them in an earlier call.")
+    keys, has_all = keys_counted_by(ends) or (None, False)
+    if is_valid := has_all and length in (None, keys):
+        length, may_pad = keys, False
+    is_valid |= keys is not None and may_pad and length is not None and keys <= length
+    if not is_valid and any(node.op == "matmul" for node in in_order([ends])):
+        way_out = "Write them as `np.bincount(ids, minlength=n).cumsum()`, or in an earlier call."
+        if length is not None or ends not in _current.get()[0].unread:
+            raise refusal("`ends` that depend on a product", way_out)
     findings, arrays = _current.get()
     may_pad = may_pad and ends.size > 0 and length is not None
     if length is None and ends in findings.padded:
         return findings.ends[ends]
-    if ends.size and _cannot_be_read(ends) and (length is not None or ends in findings.unread):
+    is_unread = is_valid or ends in findings.unread or _cannot_be_read(ends)
+    if ends.size and is_unread and (length is not None or ends in findings.unread):
         last = findings.ends.setdefault(ends, length or 0)
         if length not in (None, last):
             hint = "; to allow for padding, use them in the product before `per_group`" * may_pad

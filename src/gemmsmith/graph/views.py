@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from gemmsmith.graph.dtypes import DType, rank
@@ -107,7 +108,7 @@ def selection(whole: Shape, key: Any) -> tuple[Shape, Steps, list[int | None]]:
     shape, steps = list(whole), [(0, 1)] * len(whole)
     sources: list[int | None] = []
     axes = iter(range(len(whole)))
-    for item in _one_for_each_axis(key if isinstance(key, tuple) else (key,), len(whole)):
+    for item in one_for_each_axis(key if isinstance(key, tuple) else (key,), len(whole)):
         axis = None if item is None else next(axes)
         if axis is None or isinstance(item, slice):
             sources.append(axis)
@@ -135,7 +136,7 @@ def part(x: Node, axis: int, which: int | slice) -> Node:
     return index(x, (*[slice(None)] * axis, which))
 
 
-def _one_for_each_axis(key: tuple[Any, ...], ndim: int) -> list[Any]:
+def one_for_each_axis(key: tuple[Any, ...], ndim: int) -> list[Any]:
     items = [_plain_index(item) for item in key]
     missing = ndim - sum(item is not None and item is not ... for item in items)
     if missing < 0 or items.count(...) > 1:
@@ -145,11 +146,10 @@ def _one_for_each_axis(key: tuple[Any, ...], ndim: int) -> list[Any]:
 
 
 def _plain_index(item: Any) -> Any:
-    if item is None or item is ... or isinstance(item, slice):
+    if item is None or item is ... or isinstance(item, slice | Node):
         return item
-    if isinstance(item, bool) or getattr(item, "shape", None) or not hasattr(item, "__index__"):
-        raise refusal(
-            "indexing with an array, a list or a mask",
-            "Use `where` for a mask, np.take_along_axis or `gather` for indices, or index outside.",
-        )
+    if isinstance(item, bool | np.bool_):
+        raise refusal("indexing with True or False", "Use None for a new axis.")
+    if not hasattr(item, "__index__"):
+        raise IndexError(f"an index cannot be a {type(item).__name__}")
     return operator.index(item)

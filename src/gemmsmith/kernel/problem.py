@@ -92,6 +92,7 @@ class Problem:
     slices: int = 1  # K is added up in at least this many parts, one after another
     is_repeated: bool = False  # another kernel computes one of these products, to the same bits
     is_depthwise: bool = False  # each row or column of the weights has patches of its own
+    is_distance: bool = False  # each step of K adds a squared difference, and not a product
     scales_operands: bool = False  # apply scales to the operands, never to the accumulator
     adopts_groups: bool = False  # only the epilogue needs the cut, so padding is multiplied too
     sections: tuple[Problem, ...] = ()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from gemmsmith.ir import Int, Pointer, null
 from gemmsmith.kernel.formats import Format, format_of
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.kernel.lookups import Indexed, Lookup
 from gemmsmith.kernel.matrices import Folded, Matrix, Paired, Spread, times
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.patches import Patches, Windows
@@ -34,6 +35,8 @@ class View:
     zeros: View | None = None
     windows: Windows | None = None  # for an image's patches; the last two strides are only hints
     is_ruler: bool = False  # its offsets are its values, and its buffer is never touched
+    indices: View | None = None  # each element lies as far on as its index says, by the `lookup`
+    lookup: Lookup | None = None
 
     @classmethod
     def of(cls, layout: Layout) -> View:
@@ -63,10 +66,12 @@ class View:
 
     @property
     def parts(self) -> list[View]:
-        """This view, with those of its scales and its zeros."""
-        return [part for part in (self, self.scales, self.zeros) if part]
+        """This view, with those of its scales and its zeros, or of its indices."""
+        return [part for part in (self, self.scales, self.zeros, self.indices) if part]
 
     def with_parts(self, change: Callable[[View], View]) -> View:
+        if self.indices is not None:
+            return replace(change(self), indices=change(self.indices))
         if self.scales is None:
             return change(self)
         scales, zeros = change(self.scales), self.zeros and change(self.zeros)
@@ -96,6 +101,7 @@ class View:
             panel_stride=Runtime(self.panel_stride),
             group_stride=self.group_stride and Runtime(self.group_stride),
             windows=self.windows and self.windows.generalised(self.itemsize),
+            lookup=self.lookup and Lookup(*map(Runtime, self.lookup)),
         )
 
     def matrix(
@@ -108,6 +114,10 @@ class View:
             origin += coordinate * stride
         if self.is_ruler:
             return Ruler(origin, self.format, self.row_stride, self.column_stride)
+        if self.indices and self.lookup:
+            plain = Matrix(origin, self.format, self.row_stride, self.column_stride)
+            indices = self.indices.matrix(buffer, batch)
+            return Indexed.of(plain, indices, self.lookup, buffer(self.indices.buffer))
         if self.windows:
             base = buffer(self.buffer) + self.offset
             return Patches(origin, self.format, 0, 0, windows=self.windows, base=base)

@@ -13,12 +13,15 @@ from gemmsmith.schedule.chains.chunks import run_in_chunks
 from gemmsmith.schedule.chains.recognition import fuse_chains
 from gemmsmith.schedule.columns import cut_columns
 from gemmsmith.schedule.complex_planes import lower_complex
+from gemmsmith.schedule.distances import lower_distances
 from gemmsmith.schedule.fusion.kernels import fuse_into_kernels
 from gemmsmith.schedule.fusion.policy import FusionPolicy
 from gemmsmith.schedule.implicit_gemm import lower_convolutions
 from gemmsmith.schedule.limits import check_chain_length
 from gemmsmith.schedule.operand_casts import drop_operand_casts
 from gemmsmith.schedule.packed_inputs import NeedsUnpacking, PackedInputs, check_groups_along_k
+from gemmsmith.schedule.scatters import lower_scatters
+from gemmsmith.schedule.short_sums import unroll_short_sums
 from gemmsmith.schedule.slice_pushdown import push_down_slices
 from gemmsmith.schedule.split_k import split_k
 from gemmsmith.schedule.split_precision import split_precision
@@ -69,10 +72,10 @@ def _lower(
     """The passes that the body of a loop over chunks goes through too."""
     roots = split_precision(roots)
     roots = lower_convolutions(roots, stored, policy.wants_channels_last)
-    roots = policy.lower_selections(roots, stored)
+    roots = policy.lower_selections(lower_scatters(unroll_short_sums(roots)), stored)
     packed = PackedInputs(stored)
     check_groups_along_k(roots, packed)
     roots = push_down_slices(roots, packed)
-    roots = split_k(roots, packed, policy.k_slices)
+    roots = split_k(lower_distances(roots), packed, policy.k_slices)
     roots = cut_columns(roots, packed, policy)
     return fuse_into_kernels(roots, stored, targets, first_temporary, policy)

@@ -35,7 +35,7 @@ def lower_selections(roots: Sequence[Node], stored: Container[Node]) -> list[Nod
 
 def _lowered(x: Node, stored: Container[Node]) -> Node:
     if x.op == "checked":
-        return _within(x.args[0], x.detail) if isinstance(x.detail, InBounds) else x.args[0]
+        return _within(x.args[0], x.detail) if type(x.detail) is InBounds else x.args[0]
     if x.op != "reduce":
         return x
     kind, axis, size, _, block = x.detail

@@ -16,6 +16,7 @@ from gemmsmith.kernel.chains import ChainProblem
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.scans import ScanProblem
+from gemmsmith.kernel.scatters import IndexProblem
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class IndexCheck:
         self.check.run(self.indices.array_in(buffer))
 
 
-Work = Problem | ScanProblem | ChainProblem | IndexCheck
+Work = Problem | ScanProblem | ChainProblem | IndexProblem | IndexCheck
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Atom:
 
     @classmethod
     def widest(cls, target: Target, dtype: DType, depth: int = 1) -> Atom:
-        return Atom(dtype, target.vector_bytes // dtype.itemsize, depth)
+        return cls(dtype, target.vector_bytes // dtype.itemsize, depth)
 
     @property
     def type(self) -> Type:
@@ -98,6 +98,15 @@ class Atom:
             even, odd = (ir.shuffle(row, row, range(i, row.type.lanes, 2)) for i in (0, 1))
             row = even + odd
         return [[row]]
+
+
+@dataclass(frozen=True)
+class DistanceAtom(Atom):
+    """Adds the square of a difference. Many CPUs subtract on other ports than they multiply on."""
+
+    def multiply_add(self, a: Value, b: Value, acc: Value) -> Value:
+        difference = a - b
+        return ir.multiply_add(difference, difference, acc)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from gemmsmith.cpu.codegen.atoms import Atom, WordAtom
+from gemmsmith.cpu.codegen.atoms import Atom, DistanceAtom, WordAtom
 from gemmsmith.cpu.codegen.scaling import UNIT, period_of, scales_accumulators
 from gemmsmith.cpu.codegen.tiles import DepthwiseTiling, DotTiling, OuterTiling
 from gemmsmith.cpu.hardware import Caches
@@ -99,6 +99,8 @@ def _depthwise(problem: Problem, target: Target) -> Method:
 
 def _atom(problem: Problem, target: Target, rows: int = 2) -> Atom:
     """A dot-product instruction, unless making its bfloat16 words would cost more than it saves."""
+    if problem.is_distance:
+        return DistanceAtom.widest(target, problem.dtype)
     atom = word_atom(problem, target, rows)
     if atom and atom.type.is_float and problem.evened().rows <= 3 and not _keeps_bits(problem):
         atom = atom if all(term.b.format is atom.b for term in problem.terms) else None
@@ -211,7 +213,7 @@ def _longest(problem: Problem, atom: Atom, caches: Caches) -> int:
 
 
 def _folded(steps: int, problem: Problem, target: Target, caches: Caches) -> Method | str:
-    atom = Atom.widest(target, problem.dtype, steps)
+    atom = (DistanceAtom if problem.is_distance else Atom).widest(target, problem.dtype, steps)
     width = panel_width(target, problem.dtype) // steps
     if atom.lanes < 2 * steps or problem.columns > 3 * width:
         return "the tile is too narrow"

@@ -11,12 +11,13 @@ from gemmsmith.cuda.codegen.ampere.config import AmpereConfig
 from gemmsmith.cuda.codegen.chains.config import ChainConfig
 from gemmsmith.cuda.codegen.hopper.config import HopperConfig
 from gemmsmith.cuda.codegen.scans.config import ScanConfig
+from gemmsmith.cuda.codegen.scatters import IndexConfig, index_loop
 from gemmsmith.graph.errors import FusionError
 from gemmsmith.ir import I64, WORD, Pointer, Value, gpu
 from gemmsmith.jit import cache
 from gemmsmith.kernel import parameters
 
-KernelConfig = AmpereConfig | ChainConfig | HopperConfig | ScanConfig
+KernelConfig = AmpereConfig | ChainConfig | HopperConfig | IndexConfig | ScanConfig
 
 _PARAMETER_BYTES = 4096
 """What every driver takes. Those that know tensor maps take `_MOST_PARAMETER_BYTES`."""
@@ -86,6 +87,8 @@ def generate(template: Template) -> ir.Module:
             ampere.main_loop(config, words, cell)
         elif isinstance(config, ChainConfig):
             chain_loop(config, maps, words)
+        elif isinstance(config, IndexConfig):
+            index_loop(config, words, cell)
         else:
             scan_loop(config, words, cell)
     return module

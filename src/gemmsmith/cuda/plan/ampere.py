@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gemmsmith.cuda.codegen.ampere.atoms import Atom, DoubleAtom, TensorAtom, atom_for
+from gemmsmith.cuda.codegen.ampere.atoms import Atom, DistanceAtom, DoubleAtom, TensorAtom, atom_for
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, TermConfig
 from gemmsmith.cuda.codegen.ampere.loaders import LoadConfig
 from gemmsmith.cuda.codegen.ampere.stages import CHUNK, STAGE_DEPTH_BYTES, StageLayout
@@ -19,7 +19,7 @@ from gemmsmith.cuda.targets import TARGETS, Architecture
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.nodes import Node
 from gemmsmith.ir import map_leaves
-from gemmsmith.kernel.formats import Format
+from gemmsmith.kernel.formats import Format, format_of
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
@@ -93,6 +93,8 @@ def plan(
     problem, cut = problem.with_unit_strides(), problem.cut
     products = () if problem.is_depthwise else problem.terms
     atoms = [atom_for(term, problem.dtype, architecture) for term in products]
+    if problem.is_distance:
+        atoms = [DistanceAtom(*[format_of(problem.dtype)] * 2)] * len(atoms)
     room = _MOST_SHARED_BYTES.get(architecture.capability, _LEAST_SHARED_BYTES)
     if is_double := bool(atoms) and isinstance(atoms[0], DoubleAtom):
         pipeline = _for_doubles(problem, atoms, architecture, room, is_uniform)
@@ -139,7 +141,8 @@ def plan(
     sized = problem.for_any_size()
     is_convolution = any(view.windows for view in problem.operands)
     are_copies = all(x.mechanism == "asynchronous" for term in terms for x in (term.a, term.b))
-    interleaves = is_double and are_copies and not is_convolution
+    is_strided = not (is_convolution or any(view.indices for view in problem.operands))
+    interleaves = is_double and are_copies and is_strided
     # A complex operand's planes then reach L1 together, since they lie in the same sectors.
     share_stages = (
         interleaves

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gemmsmith.cuda.codegen.blackwell import atoms as blackwell
 from gemmsmith.cuda.codegen.hopper import atoms as hopper
 from gemmsmith.cuda.codegen.hopper.atoms import TF32, Atom, Operand
+from gemmsmith.cuda.plan.gathers import picks_matrices
 from gemmsmith.cuda.plan.images import can_unfold
 from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
 from gemmsmith.cuda.targets import Target
@@ -34,6 +35,8 @@ def of_node(product: Node, target: Target) -> Match | None:
     depth, how = left.shape[-1], product.detail
     sizes = depth, *product.shape, math.prod(product.shape[:-2])
     if not (target.architecture.has_tma_kernel and all(0 < size <= LONGEST_AXIS for size in sizes)):
+        return None
+    if how.is_distance or picks_matrices(product):
         return None
     a, b = _from_node(left, -1), _from_node(right, -2)
     found = a and b and _either_way(a, b, dtypes.carried(product.dtype), target)

@@ -12,10 +12,12 @@ from gemmsmith.cuda.codegen.blackwell import atoms as tcgen05_atoms
 from gemmsmith.cuda.codegen.fragments import WarpTile
 from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES, Atom
 from gemmsmith.cuda.codegen.hopper.config import (
+    GATHERERS,
     ITEMSIZE,
     SPLITTERS,
     WARP_ROWS,
     FastDivmod,
+    Gathered,
     HopperConfig,
     Mapped,
     Pass,
@@ -26,7 +28,7 @@ from gemmsmith.cuda.codegen.hopper.config import (
     Tiling,
 )
 from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap
-from gemmsmith.cuda.plan import atoms, blackwell, costs, heads, images, splits
+from gemmsmith.cuda.plan import atoms, blackwell, costs, gathers, heads, images, splits
 from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, KernelPlan, stored_views
 from gemmsmith.cuda.plan.operands import lines_of, make_loadable, with_groups_as_batch
@@ -108,7 +110,8 @@ class Planner:
             for tiling in costs.tilings(work, self._target)
             if heads.suits(tiling, self._problem)
         ]
-        found.sort()
+        suited = [x for x in found if gathers.suits(self._oriented(x[1][1]), x[1].tiling)]
+        found = sorted(suited or found)
         if not self._holds_whole_rows:
             return found
         width = found[0][1].tiling.columns  # a row's sum depends on where it is cut
@@ -214,6 +217,8 @@ class Planner:
     def _is_along_k(self, problem: Problem, view: View, rows: int, depth: int) -> bool:
         if view.windows:
             return view.windows.has_pixels_for_rows
+        if view.indices:
+            return True
         is_cut = problem.cut is not None and problem.cut.axis == "depth"
         return not is_cut and lines_of(problem, view, rows, depth).fit_tma(self._buffers)
 
@@ -261,6 +266,9 @@ class Planner:
                 has_pairs=view.block[1] == 2,
                 is_ragged=ragged == ("rows", "columns")[side],
             )
+            if view.indices:
+                gathered = Gathered(view.with_parts(View.generalised), Runtime(depth))
+                return operand._replace(sharers=1, gathered=gathered)
             if view.windows:
                 array, unfolded = images.mapped(lines, operand.box, maps)
                 return operand._replace(array=array, unfolded=unfolded)
@@ -330,6 +338,7 @@ class Planner:
             input_subtiles=1,
             messages=messages,
             preparers=SPLITTERS * passes[0].atom.splits,
+            gatherers=GATHERERS * any(view.indices for view in problem.operands),
         )
         plan = heads.with_subtiles(plan, problem, sections)
         most_stages, outputs = _MOST_STAGES, plan.output_subtiles

@@ -40,6 +40,7 @@ class Buffers:
     def alignment(self, view: View, rows: int) -> int:
         """The alignment that the start of every row has, or 1 if rows are not contiguous."""
         steps = [self.remainders[view.buffer] + view.offset, *view.strides[:-2], view.group_stride]
+        steps += [view.lookup.step] if view.lookup else []
         if not (windows := view.windows):
             is_contiguous = view.column_stride == view.itemsize
             return math.gcd(ALIGNED, *steps, view.row_stride * (rows > 1)) if is_contiguous else 1

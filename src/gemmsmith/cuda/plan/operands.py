@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from gemmsmith.cuda.codegen.hopper.atoms import Atom
-from gemmsmith.cuda.plan import ampere, images
+from gemmsmith.cuda.plan import ampere, gathers, images
 from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan
 from gemmsmith.cuda.plan.tensor_maps import Lines
 from gemmsmith.cuda.targets import Architecture
@@ -47,6 +47,8 @@ def make_loadable(
     is_crowded = bool(atom.codes) and len(problem.terms) > 1
 
     def loadable(view: View, count: int, depth: int, is_ragged: bool = False) -> View:
+        if cut != "depth" and gathers.can_gather(view, count, depth, atom, architecture, buffers):
+            return view
         direction: Direction = "either"
         if cut == "depth":
             direction = "across K"

@@ -6,7 +6,7 @@ from gemmsmith.backend import tuning
 from gemmsmith.backend.plans import StepPlan
 from gemmsmith.backend.requests import Request
 from gemmsmith.cuda.codegen.hopper.config import Tiling
-from gemmsmith.cuda.plan import ampere, chains, hopper, scans
+from gemmsmith.cuda.plan import ampere, chains, hopper, scans, scatters
 from gemmsmith.cuda.plan.hopper import Choice
 from gemmsmith.cuda.plan.kernels import Buffers
 from gemmsmith.cuda.targets import Target
@@ -14,6 +14,7 @@ from gemmsmith.graph.errors import refusal
 from gemmsmith.kernel.chains import ChainProblem
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.scans import ScanProblem
+from gemmsmith.kernel.scatters import IndexProblem
 from gemmsmith.schedule.steps import Schedule, Step
 
 _MOST_BLOCKS = 2**31 - 1
@@ -31,6 +32,8 @@ class StepPlanner:
             kernels = scans.plan(work, architecture, buffers)
         elif isinstance(work, ChainProblem):
             kernels = chains.Planner(work, self.target, buffers).plan()
+        elif isinstance(work, IndexProblem):
+            kernels = scatters.plan(work, architecture, buffers)
         else:
             assert isinstance(work, Problem)
             is_uniform = self._request.limits.is_uniform

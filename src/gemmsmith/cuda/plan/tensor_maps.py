@@ -39,6 +39,7 @@ class Lines(NamedTuple):
         view, (*_, lines, length) = self
         return (
             buffers.alignment(view, lines) == ALIGNED
+            and not view.indices
             and (lines == 1 or length * view.itemsize <= view.row_stride < LONGEST_STRIDE)
             and all(0 <= step < LONGEST_STRIDE for step in self._batch_strides)
             and self._planes <= LONGEST_AXIS
@@ -67,7 +68,7 @@ class Lines(NamedTuple):
     def copied(self, buffers: Buffers, keeps_broadcasts: bool = True) -> tuple[Lines, Problem]:
         """The same values in new scratch, and the kernel that puts them there."""
         view, (*batch, lines, length) = self
-        if keeps_broadcasts:
+        if keeps_broadcasts and not view.indices:
             batch = [size if step else 1 for size, step in zip(batch, view.strides, strict=False)]
         unit = LINE_BYTES if length * view.itemsize >= 4 * LINE_BYTES else ALIGNED
         sizes = *batch, lines, _rounded_up(length * view.itemsize, unit)

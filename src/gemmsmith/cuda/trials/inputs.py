@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith.cuda.codegen.blackwell.atoms import E2M1, E4M3, E8M0
-from gemmsmith.graph import coding, convolutions, dtypes, products, scans
+from gemmsmith.graph import coding, convolutions, dtypes, indexing, products, scans
 from gemmsmith.graph.coding import Coding
 from gemmsmith.graph.nodes import Node, node
 from gemmsmith.graph.products import Product
@@ -91,6 +91,11 @@ def _of_other(family: str) -> tuple[Any, ...]:
         dtype, method = ("float16", "matmul") if "tensor" in family else ("float32", "simd")
         scan = partial(scans.scan, axis=0, ends=None, dtype=dtypes.FLOAT32, how=Scan(method=method))
         return lambda x: Traced(scan(x.node)), _values(dtype, 20_000)
+    if family in ("sort", "scatter"):
+        return _scattered, _values("float32", 300, 24), _values("int32", 300) * 149
+    if family.startswith("subtract"):
+        points = (_values(family.split()[-1], count, 21) for count in (37, 19))
+        return lambda x, y: ((x[:, None] - y) ** 2).sum(-1), *points
     if family == "convolution":
         return _convolved, _values("float16", 1, 8, 9, 7), _values("float16", 5, 8, 3, 3)
     if family == "reduction":
@@ -105,6 +110,10 @@ def _of_other(family: str) -> tuple[Any, ...]:
 
     a, b = (_DTYPES.get(name, name) for name in names)
     return product, _values(a, 67, 112), _values(b, 112, 72)
+
+
+def _scattered(x: Traced, index: Traced) -> Traced:
+    return Traced(indexing.added(x.node, index.node, x.node, 0))
 
 
 def _convolved(x: Traced, w: Traced) -> Traced:

@@ -29,10 +29,10 @@ from gemmsmith.graph.tracing import device_of, device_of_call, is_recording
 from gemmsmith.interop.torch import constants
 from gemmsmith.interop.torch.autocast import cast_for
 from gemmsmith.interop.torch.dtypes import torch_dtype
-from gemmsmith.interop.torch.functions import FUNCTIONS, IN_PLACE, layers, views
+from gemmsmith.interop.torch.functions import FUNCTIONS, IN_PLACE, indexing, layers, views
 from gemmsmith.interop.torch.functions.elementwise import DIVISIONS
 from gemmsmith.interop.torch.functions.factories import FACTORIES
-from gemmsmith.interop.torch.promotion import applied, converted, fitted, is_number
+from gemmsmith.interop.torch.promotion import applied, converted
 from gemmsmith.operands.foreign import map_tree
 from gemmsmith.operands.packed import Packed
 
@@ -167,13 +167,12 @@ class Symbol(Tensor):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(function(*unwrapped(args), **unwrapped(kwargs)))
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        def assigned(x: Any, key: Any, value: Any) -> Any:
-            (changed := x.copy())[key] = fitted(value, x.dtype) if is_number(value) else value
-            return changed
+    def __getitem__(self, key: Any) -> Any:
+        return wrapped(indexing.getitem(self._as_operand(), unwrapped(key)))
 
+    def __setitem__(self, key: Any, value: Any) -> None:
         self._traced.expect_assignment(key, getattr(value, "_traced", value))
-        _update(assigned, self, key, value)
+        _update(indexing.setitem, self, key, value)
 
     def __iter__(self) -> Iterator[Any]:
         return map(wrapped, self._as_operand())
@@ -353,7 +352,7 @@ def _divided_into(self: Symbol, other: Any) -> Any:
 for _name in dir(Tensor):
     if not _name.startswith("_") and _name not in vars(Symbol):
         setattr(Symbol, _name, property(partial(Symbol._attribute, name=_name)))
-for _name in ("getitem", "len", "bool", "float", "int", "index", "array"):
+for _name in ("len", "bool", "float", "int", "index", "array"):
     setattr(Symbol, f"__{_name}__", _forwarded(f"__{_name}__"))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
     setattr(Symbol, f"__{_name}__", _operator(getattr(Tensor, _name), ""))

@@ -145,7 +145,7 @@ def _kind(product: Node) -> object:
         product.shape,
         carried(product.dtype),
         how.cut,
-        how.is_depthwise,
+        (how.is_depthwise, how.is_distance),
         ends,
         is_narrow,
         section,

@@ -14,7 +14,7 @@ from gemmsmith.graph.nodes import VIEWS, Node, in_order
 _MAX_NODES = 1024
 _MAX_DEPTH = 48
 
-_READ_IN_PLACE = ("input", "constant", "dequantize", "patches", "spread", "repeat")
+_READ_IN_PLACE = ("input", "constant", "dequantize", "patches", "spread", "repeat", "indexed")
 """These need no memory of their own, so their arguments are what a chunk must leave behind."""
 
 

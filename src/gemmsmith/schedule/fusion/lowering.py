@@ -18,7 +18,7 @@ from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term, slice_
 from gemmsmith.kernel.program import LOOKUPS, SCANS, Instruction
 from gemmsmith.kernel.rulers import ruler_of
 from gemmsmith.kernel.views import View
-from gemmsmith.schedule.fusion import heads, quantized
+from gemmsmith.schedule.fusion import heads, indexed, quantized
 from gemmsmith.schedule.fusion.group import FusionGroup, argument_axes, axes_of, is_inlined
 from gemmsmith.schedule.fusion.stages import Width, in_stages
 from gemmsmith.schedule.packed_inputs import require_plain
@@ -102,6 +102,7 @@ class _Lowering:
             cut=self._cut,
             adopts_groups=bool(self._cut and products) and not products[0].detail.cut,
             slices=max((product.detail.split_k or 1 for product in products), default=1),
+            is_distance=any(product.detail.is_distance for product in products),
             is_depthwise=any(product.detail.is_depthwise for product in products),
         )
         is_narrow = products and heads.has_heads(products[0])
@@ -136,6 +137,9 @@ class _Lowering:
                 self._place(node.args[0])
             elif node.op in LOOKUPS and node not in self._stored:
                 for source in node.args:
+                    self._place(source)
+            elif self._is_leaf(node) and (picked := indexed.source_of(node, self._stored)):
+                for source in picked.args:
                     self._place(source)
             elif self._is_decoded_on_load(node):
                 for source in quantized.sources(node):
@@ -192,11 +196,18 @@ class _Lowering:
         elif ruler := ruler_of(node):
             view = self._over_domain(ruler, axes)
             self._views.append(replace(view, buffer=self._written, is_ruler=True))
+        elif gathered := self._gathered(node, axes):
+            self._views.append(gathered)
         elif self._is_decoded_on_load(node) and quantized.can_view(axes, len(self._group.domain)):
             self._views.append(quantized.view_of(node, axes, self._locate))
         else:
             self._views.append(self._locate(node, axes))
         return self._emit("load", node.dtype, detail=len(self._views) - 1)
+
+    def _gathered(self, node: Node, axes: Axes) -> View | None:
+        if indexed.source_of(node, self._stored) is None:
+            return None
+        return indexed.view_of(node, self._place, lambda layout: self._over_domain(layout, axes))
 
     def _look_up(self, node: Node, axes: Axes) -> int:
         values, indices, axis = node.args[0], node.args[-1], node.detail
@@ -321,7 +332,8 @@ class _Lowering:
         left, right, *ends = product.args
         if ends:
             self._cut = self._cut_by(product.detail.cut, ends[0])
-        a, b = self._operand(left), self._operand(right, by_group=product.detail.cut == "rows")
+        a = self._operand(left, -1)
+        b = self._operand(right, -2, by_group=product.detail.cut == "rows")
         if (columns := product.detail.columns) and not columns.in_epilogue:
             b = heads.from_column(b, *columns[:3])
         if self._group.is_transposed:
@@ -330,7 +342,7 @@ class _Lowering:
         position = self._emit("accumulator", product.dtype, detail=len(self._terms) - 1)
         self._positions[product, self._group.members[product]] = position
 
-    def _operand(self, node: Node, *, by_group: bool = False) -> View:
+    def _operand(self, node: Node, k: int, *, by_group: bool = False) -> View:
         def locate(array: Node, axes: Axes) -> View:
             layout = self._place(array)
             return self._by_group(layout, 0, axes) if by_group else self._over_domain(layout, axes)
@@ -339,12 +351,14 @@ class _Lowering:
         axes = (*axes_of(node.shape, range(ndim - node.ndim, ndim))[:-2], ndim - 2, ndim - 1)
         if node.op == "patches":
             return self._patches(node, axes)
+        if not by_group and (view := self._gathered(node, axes)) and indexed.suits_product(view, k):
+            return view
         return (
             quantized.view_of(node, axes, locate) if node.op == "dequantize" else locate(node, axes)
         )
 
     def _patches(self, node: Node, axes: Axes) -> View:
-        (_, groups, _, batch, is_transposed), image = node.detail, self._place(node.args[0])
+        (_, groups, _, batch, is_transposed, *_), image = node.detail, self._place(node.args[0])
         channels, size = image.shape[1] // groups, image.dtype.itemsize
         steps = {"image": image.strides[0], "group": channels * image.strides[1], "": 0}
         matrix = (size, _FAR) if is_transposed else (_FAR, size)

@@ -83,7 +83,23 @@ class Atom:
                 x = element(a, 8 * i + g)
                 for totals, pair in zip(row, columns, strict=True):
                     for total, y in zip(totals, pair, strict=True):
-                        total.value = ir.multiply_add(x, y, total.value)
+                        total.value = self._step(x, y, total.value)
+
+    def _step(self, x: Value, y: Value, total: Value) -> Value:
+        return ir.multiply_add(x, y, total)
+
+
+@dataclass(frozen=True)
+class DistanceAtom(Atom):
+    """Adds the square of a difference, which no tensor core can."""
+
+    @property
+    def name(self) -> str:
+        return f"subtract and multiply-add in {self.a}"
+
+    def _step(self, x: Value, y: Value, total: Value) -> Value:
+        difference = x - y
+        return ir.multiply_add(difference, difference, total)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.views import View
 
 WARPGROUP = 4 * WARP
 SLAB_ROWS = 64
@@ -24,6 +25,8 @@ ITEMSIZE = 2
 BARRIER_BYTES = 8
 SPLITTERS = 3
 """The warps that split float32 into pieces: all of the producer's warpgroup but the first."""
+GATHERERS = 3
+"""The same warps, when they copy rows that an index chooses."""
 SCALE_WORD_BYTES = 4 * 128
 """For `tcgen05`: a word of four block scales for each of a tile's lines."""
 MESSAGE_BYTES = 128
@@ -134,6 +137,13 @@ class Unfolded(NamedTuple):
     axes: tuple[UnfoldedAxis, ...]
 
 
+class Gathered(NamedTuple):
+    """An operand that needs no map. Its rows are chosen by indices, and are `depth` long."""
+
+    view: View
+    depth: int
+
+
 class StagedOperand(NamedTuple):
     """A stage has `size` of the `extent` rows of A, or columns of B. So many `sharers` need it.
 
@@ -156,6 +166,7 @@ class StagedOperand(NamedTuple):
     unfolded: Unfolded | None = None
     longest_line: int = LINE_BYTES
     is_ragged: bool = False  # a tile starts anywhere, and also loads what follows its group
+    gathered: Gathered | None = None
 
     @property
     def piece(self) -> StagedOperand:
@@ -271,6 +282,7 @@ class SharedStorage(NamedTuple):
     messages: int
     preparers: int = 0
     accumulator_barriers: int = 2  # for taking turns, or for the buffers in tensor memory
+    gatherers: int = 0  # the warps that fill a part of each stage
 
     @property
     def subtiles_at(self) -> int:
@@ -342,7 +354,7 @@ class HopperConfig:
             return 32, 160 if self.tiling.consumers == 3 else 112
         if self.passes[0].atom.scales:
             return 88, 208
-        if self.shared.preparers:
+        if self.shared.preparers or self.shared.gatherers:
             return 56, 224
         unfolds = any(view.windows for view in self.problem.operands)
         return (40, 232) if self.order.ragged or unfolds else (24, 240)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 from gemmsmith import ir
-from gemmsmith.cuda.codegen.hopper import pieces
+from gemmsmith.cuda.codegen.hopper import gathers, pieces
 from gemmsmith.cuda.codegen.hopper.accumulators import Accumulator, accumulator_for
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS, HopperConfig
 from gemmsmith.cuda.codegen.hopper.pipeline import Pipeline
@@ -68,6 +68,9 @@ class WgmmaCores(Cores):
         self.pipeline.initialise(config.tiling.is_pingpong or config.is_staggered)
 
     def assist(self, warp: Value) -> None:
+        if self._config.shared.gatherers:
+            with ir.when(warp > 0):
+                gathers.gather_tiles(self._config, self._words, self.pipeline, self._scheduler)
         if self._config.shared.preparers:
             with ir.when(warp > 0), self._scheduler.every_tile() as tile:
                 for product in self._config.passes:

@@ -87,11 +87,15 @@ def _load_tiles(
             left = tile.column
             if config.tiling.is_paired:
                 left, of_b = left + row * product.bs[0].size, ()
-            loads = [TileLoad(product.a, maps, tile, tile.row, *of_a)]
-            loads += [TileLoad(b, maps, tile, left, *of_b) for b in product.bs]
-            nbytes = reduce(operator.add, (load.nbytes for load in loads))
+            operands = (product.a, tile.row, of_a), *((b, left, of_b) for b in product.bs)
+            loads = {
+                offset: TileLoad(operand, maps, tile, first, *shared)
+                for (operand, first, shared), offset in zip(operands, product.offsets, strict=False)
+                if not operand.gathered
+            }
+            nbytes = reduce(operator.add, [load.nbytes for load in loads.values()] or [0])
             with ir.loop(tile.steps(product)) as step, pipeline.empty_stage(nbytes) as stage:
-                for load, offset in zip(loads, product.offsets, strict=False):
+                for offset, load in loads.items():
                     load.start(stage.address + offset, step, stage.full)
 
 

@@ -37,7 +37,7 @@ class Pipeline(Ring):
         plan, tiling, warp = self._plan, self._tiling, warps.warp_number()
         with ir.when(warp == 0), ir.when(warps.is_elected()):
             for number in range(plan.stages):
-                self._full[number].initialise(1)
+                self._full[number].initialise(1 + plan.gatherers * warps.WARP)
                 self._empty[number].initialise(self._releasers)
                 if plan.preparers:
                     self._prepared[number].initialise(plan.preparers)

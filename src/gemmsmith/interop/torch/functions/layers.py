@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -83,22 +82,6 @@ def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = 
     if eps is None:
         eps = float(np.finfo(dtypes.carried(input.dtype)).eps)
     return _affine(input * rsqrt(add(mean, eps)), weight, None)
-
-
-@stands_for(F.normalize)
-def _normalize(input: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Any:
-    """A zero vector has a finite gradient, as in PyTorch."""
-    axes, magnitudes = axes_of(input, dim), np.abs(floats(input, "normalize"))
-    if p == math.inf:
-        norm = magnitudes.max(axes, keepdims=True)
-    elif p >= 1:
-        total = (magnitudes**p).sum(axes, keepdims=True)
-        norm = converted(
-            np.where(total == 0, 0, np.where(total == 0, 1, total) ** (1 / p)), total.dtype
-        )
-    else:
-        raise case_refusal("F.normalize", "with `p` below 1", "Write out the division by the norm.")
-    return converted(applied(np.divide, input, applied(np.maximum, norm, eps)), input.dtype)
 
 
 @stands_for(F.batch_norm)

@@ -42,7 +42,7 @@ def _whole(x: Node, made: dict[Node, Node], size: int) -> Node:
 def _broadcasts(y: Node) -> bool:
     if y.op == "matmul":
         return not y.detail.cut
-    return y.is_elementwise and y.detail is not coding.GLOBAL
+    return y.op == "distance" or (y.is_elementwise and y.detail is not coding.GLOBAL)
 
 
 def _batched(y: Node, made: dict[Node, Node], size: int) -> Node:
@@ -64,6 +64,12 @@ def _batched(y: Node, made: dict[Node, Node], size: int) -> Node:
             detail = detail._replace(axis=detail.axis + 1)
         case "repeat" if made.keys().isdisjoint(y.args[1:]):
             args[1:], detail = y.args[1:], detail + 1
+        case "indexed" if y.args[1] not in made:
+            args[1], detail = y.args[1], detail + 1
+        case "indexed" if y.args[0] not in made and not detail:
+            args[0] = y.args[0]
+        case "scattered" if y.args[1] not in made:
+            args[1], detail = y.args[1], detail + 1
         case "conv" if detail.kind != "weight" and made.keys().isdisjoint(y.args[1:]):
             images = views.reshape(args[0], (size * y.shape[0], *args[0].shape[2:]))
             folded = (images.shape[0], *y.shape[1:])

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from gemmsmith.graph import coding, dtypes
-from gemmsmith.graph.checks import InBounds, NonZero
+from gemmsmith.graph.checks import InBounds, NonZero, Places
 from gemmsmith.graph.coding import Coding
 from gemmsmith.graph.convolutions import Convolution, Slide
 from gemmsmith.graph.nodes import Node, constant, in_order, node
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.scans import Scan
+from gemmsmith.graph.sorting import Sorting
 from gemmsmith.graph.states import Reduce
 from gemmsmith.graph.tracing import MOST_OPERATIONS
 from gemmsmith.interop.torch.recording import validity
@@ -36,6 +37,8 @@ _RECORDS: dict[str, Any] = {
     "coding": Coding,
     "in_bounds": InBounds,
     "non_zero": NonZero,
+    "places": Places,
+    "sorting": Sorting,
 }
 _TAGS = {record: tag for tag, record in _RECORDS.items()}
 _MOST_NODES = 16 * MOST_OPERATIONS

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.graph import convolutions, dtypes, elementwise, products, scans, states
+from gemmsmith.graph import convolutions, dtypes, elementwise, products, scans, sorting, states
 from gemmsmith.graph.checks import InBounds, NonZero
 from gemmsmith.graph.coding import GLOBAL, Coding
 from gemmsmith.graph.convolutions import Convolution, Slide
@@ -17,6 +17,7 @@ from gemmsmith.graph.nodes import Node, Shape, in_order
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.products import Product
 from gemmsmith.graph.scans import Scan
+from gemmsmith.graph.sorting import Sorting
 from gemmsmith.graph.states import Reduce
 from gemmsmith.interop.torch.recording.programs import HOST, PACKED, TENSOR, Program
 from gemmsmith.kernel.formats import FORMATS, Format
@@ -121,8 +122,26 @@ def _is_structural(y: Node) -> bool:
             return x.dtype == y.dtype and _is_rearranged(x.shape, sources, y.shape)
         case "slice", (x,), tuple(steps):
             return x.dtype == y.dtype and _is_part(y.shape, steps, x.shape)
-        case "assemble", (x,), (tuple(steps),):
-            return x.dtype == y.dtype and _is_part(x.shape, steps, y.shape)
+        case "assemble", (_, *_), tuple(places):
+            pieces = zip(y.args, places, strict=True)
+            return all(x.dtype == y.dtype and _is_part(x.shape, at, y.shape) for x, at in pieces)
+        case "position", (), 0:
+            return y.ndim == 1 and y.dtype == INT64
+        case "indexed", (x, index), axis:
+            return x.dtype == y.dtype and _is_taken(y.shape, x, index, axis)
+        case "scattered", (terms, index, base), axis:
+            is_alike = (base.shape, base.dtype, terms.dtype) == (y.shape, y.dtype, y.dtype)
+            is_summed = index.ndim == 1 and y.dtype != BOOL
+            return is_alike and is_summed and _is_taken(terms.shape, base, index, axis)
+        case "sorted", (keys,), Sorting(field, bins, bool(wraps)):
+            is_known = (field, bins) == ("order", None) or _are_counts(bins, least=1)
+            is_vector = keys.ndim == 1 and keys.size > 0 and keys.dtype in INTEGERS
+            made = {"order": sorting.order, "bounds": sorting.bounds}[field]
+            return is_known and is_vector and y is made(keys, bins, wraps)
+        case "distance", (a, b), None:
+            is_alike = a.dtype == b.dtype == y.dtype and dtypes.is_float(y.dtype)
+            is_matrix = min(a.ndim, b.ndim) > 1 and a.size > 0 and b.size > 0
+            return is_alike and is_matrix and y.shape == products.matrix_shape(a.shape, b.shape)
         case "reshape", (x,), None:
             return (x.size, x.dtype) == (y.size, y.dtype)
         case ("tied", (x, *_), None) | ("checked", (x,), NonZero()):
@@ -165,6 +184,11 @@ def _is_part(part: Shape, steps: tuple[Any, ...], whole: Shape) -> bool:
     )
 
 
+def _is_taken(shape: Shape, x: Node, index: Node, axis: Any) -> bool:
+    is_whole = _along(x, axis, 0) and x.size > 0 and index.size > 0 and index.dtype in INTEGERS
+    return bool(is_whole) and shape == (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
+
+
 def _are_ends(ends: Node, groups: int) -> bool:
     """Only the shape and dtype: the values are checked at each call."""
     return ends.shape == (groups,) and (not groups or ends.dtype in INTEGERS)
@@ -180,6 +204,8 @@ def _is_summed(y: Node) -> bool:
 def _is_product(y: Node, a: Node, b: Node, ends: Node | None = None) -> bool:
     *groups, m, n = shape = products.matrix_shape(a.shape, b.shape)
     if not _is_summed(y) or y.detail.is_depthwise is not False or min(a.ndim, b.ndim) < 2:
+        return False
+    if y.detail[4:] != Product()[4:]:  # only the scheduler sets these
         return False
     if (y.detail.split_k or 1) > max(a.shape[-1], 1):
         return False

@@ -79,6 +79,7 @@ def pulled_back(
                     add(source, gradient)
             continue
         is_flat = current.op in OPERATIONS and not OPERATIONS[current.op].derivatives
+        is_flat |= current.op == "reduce" and current.detail[::3] == ("logsumexp", 0)  # its peak
         for position, arg in enumerate(current.args):
             if current in totals and arg in active and not is_flat:
                 add(arg, _rule(current, position, totals[current]))

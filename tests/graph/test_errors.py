@@ -129,7 +129,7 @@ def test_an_update_of_an_argument_goes_through_out():
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: None, lambda x: {"x": x}, lambda x: (x, (x, x)), lambda x: ()]
+    "function", [lambda x: None, lambda x: {"x": None}, lambda x: (x, iter([x])), lambda x: ()]
 )
 def test_results_must_be_arrays(function):
     with pytest.raises(gs.FusionError, match="returned"):

@@ -5,6 +5,9 @@ import importlib
 import itertools
 import threading
 import weakref
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import pytest
 import torch
@@ -111,16 +114,21 @@ def test_a_parameter_cannot_be_written():
     assert torch.equal(layer.bias, bias)
 
 
-def test_a_buffer_cannot_be_replaced():
-    def function(x, block):
-        y = block.up(x)
-        block.shift = block.shift * 2
-        return y
+def doubling(x, block):
+    block.shift = block.shift * 2
+    block.last = block.up(x), None
+    return x + block.shift
 
-    shift = (block := Block()).shift
-    with pytest.raises(gs.FusionError, match="module's `shift`"):
-        gs.fuse(Around(function, block))(X)
-    assert block.shift is shift
+
+def test_what_is_stored_in_a_module_is_stored_at_each_call():
+    ours, theirs = Block(), Block()
+    fused = gs.fuse(doubling)
+    for _ in range(4):
+        assert_close(fused(X, ours), doubling(X, theirs))
+        assert_close((ours.shift, ours.last), (theirs.shift, theirs.last))
+    assert ours.last[0].requires_grad and "shift" in ours._buffers
+    fused.plan(X[:2], ours)
+    assert_close((ours.shift, ours.last), (theirs.shift, theirs.last))
 
 
 def test_any_other_tensor_is_still_refused():
@@ -136,9 +144,137 @@ def test_each_call_runs_the_module_once():
         assert_close(fused(X), layer(X * step))
 
 
-def test_a_module_that_is_an_argument_is_refused():
-    with pytest.raises(gs.FusionError, match="not passed as an argument"):
-        gs.fuse(lambda x, layer: layer(x))(X, nn.Linear(8, 4))
+class Method(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.act, self.scale = nn.Linear(8, 4), nn.ReLU(), 2
+        self.register_buffer("steps", torch.zeros(()))
+
+    @gs.fuse
+    def forward(self, x):
+        return self.act(self.layer(x)) * (self.scale + self.training)
+
+
+def assert_right(module):
+    plain = partial(Method.forward.__wrapped__, module)
+    assert_close(with_gradients(module, module, X), with_gradients(plain, module, X))
+
+
+def test_modules_that_are_alike_share_one_trace(traces):
+    Method.forward._calls.clear()
+    for module in (Method(), Method()) * 2:
+        assert_right(module)
+    assert len(traces) == 2  # one for each pass
+
+
+def test_a_method_follows_its_module(monkeypatch, request):
+    module, hooks = Method(), torch.nn.modules.module
+
+    def doubled(layer, args, result):
+        return result * 2 if layer.training is not None else None
+
+    for change in (
+        lambda: None,
+        module.eval,
+        lambda: setattr(module, "scale", 3),
+        lambda: setattr(module, "act", nn.Tanh()),
+        lambda: setattr(module.layer, "bias", None),
+        lambda: module.layer.register_forward_hook(doubled),
+        lambda: monkeypatch.setattr(nn.Tanh, "forward", lambda self, x: -x),
+        lambda: request.addfinalizer(hooks.register_module_forward_hook(doubled).remove),
+    ):
+        change()
+        with torch.no_grad():
+            assert_close(module.forward(X), Method.forward.__wrapped__(module, X))
+
+
+def test_a_tensor_that_is_not_used_is_no_operand():
+    module = Method()
+    module.far, module.odd = torch.empty(2, device="meta"), torch.eye(2).to_sparse()
+    assert_right(module)
+    del module.far, module.odd
+    y = module(X)
+    module.steps += 1
+    y.sum().backward()
+
+
+def test_a_tensor_that_is_read_as_a_value_is_read_at_each_call():
+    block = Block()
+    block.rows, block.scale.factor = torch.tensor(1), 1
+
+    for function in (
+        lambda x, block: x * block.scale[: block.rows].sum(),
+        lambda x, block: x * block.scale.requires_grad,
+        lambda x, block: x * block.scale.factor,
+    ):
+        fused = gs.fuse(function)
+        for _ in range(2):
+            assert_close(fused(X, block), function(X, block))
+            block.rows += 1
+            block.scale.requires_grad_(not block.scale.requires_grad).factor += 1
+
+
+@dataclass
+class Pair:
+    weight: Any
+    more: Any = None
+
+
+def test_records_in_and_out_have_gradients(traces):
+    def function(given):
+        y = given["x"] @ given["pair"].weight.T
+        return {"pair": Pair(y, (y.tanh(), "name", 2)), "total": y.sum()}
+
+    fused, weight = gs.fuse(function), torch.randn(4, 8, requires_grad=True)
+    for _ in range(2):
+        found, wanted = (f({"x": X, "pair": Pair(weight)}) for f in (fused, function))
+    assert type(found["pair"]) is Pair and found["pair"].more[1:] == ("name", 2)
+    losses = [x["total"] + (x["pair"].weight * x["pair"].more[0]).sum() for x in (found, wanted)]
+    assert_close(*((x, torch.autograd.grad(x, weight)) for x in losses))
+    assert len(traces) == 2
+
+
+@pytest.mark.parametrize("weights", ["int8", *slow("int4", None)])
+def test_optimised_layers(weights):
+    model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 8))
+    fused, x = gs.fuse(gs.torch.optimize(model, weights)), X.repeat(1, 4).requires_grad_()
+    results = fused(x), model(x)
+    assert_close(*((y, torch.autograd.grad(y.sum(), (x, model[0].bias))) for y in results))
+    assert len(fused.plan(x).launches) == 2
+
+
+@pytest.mark.parametrize("how", ["method", *slow("module", "argument", "dataclass")])
+def test_a_compiled_graph_stays_whole_and_follows_changes(how):
+    module = Method()
+    whole, given = gs.fuse(module), gs.fuse(lambda x, layer: layer(x))
+    on_pair = gs.fuse(lambda x, pair: x @ pair.weight.T * pair.more)
+    function = {
+        "method": lambda x: module(x) + 1,
+        "module": lambda x: whole(x) + 1,
+        "argument": lambda x: given(x, module) + 1,
+        "dataclass": lambda x: on_pair(x, Pair(module.layer.weight, module.scale)),
+    }[how]
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    for module.scale in (2, 3):
+        module.layer.weight = nn.Parameter(torch.randn(4, 8))
+        assert_close(*(with_gradients(f, module, X) for f in (compiled, function)))
+
+
+@pytest.mark.slow
+def test_compiling_does_not_repeat_an_effect():
+    module, log = Method(), []
+    module.seen = []
+
+    def counting(x, module):
+        module.scale += 1
+        module.seen.append(1)
+        return module.layer(x) * module.scale
+
+    counted, logged = gs.fuse(counting), gs.fuse(lambda x: log.append(1) or x * len(log))
+    compiled = torch.compile(lambda x: counted(logged(x + 1), module), backend="aot_eager")
+    for step in (1, 2):
+        assert_close(compiled(X), module.layer((X + 1) * step) * (2 + step))
+        assert (module.scale, len(module.seen), len(log)) == (2 + step, step, step)
 
 
 @pytest.mark.parametrize("tool", ["functional_call", *slow("compile", "export")])

@@ -5,19 +5,23 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 from gemmsmith.backend.plans import Plan
 from gemmsmith.dispatch.functions import Function
 from gemmsmith.dispatch.groups import Group, run_together
 from gemmsmith.dispatch.handle import Handle, active, current
+from gemmsmith.dispatch.objects import ObjectCall, on_arrays
 from gemmsmith.dispatch.outputs import Outputs
 from gemmsmith.dispatch.tuner import tune
 from gemmsmith.graph.errors import FusionError
+from gemmsmith.graph.purity import proved
 from gemmsmith.operands import dynamo
-from gemmsmith.operands.arguments import InsideTrace
+from gemmsmith.operands.arguments import HasObjects, InsideTrace
 from gemmsmith.operands.arrays import inner_out_refusal
-from gemmsmith.operands.foreign import Foreign, adapter_among, adapter_of
+from gemmsmith.operands.foreign import Foreign, adapter_among, adapter_of, map_tree
+from gemmsmith.operands.objects import is_object
 
 
 class Fused(Function):
@@ -31,12 +35,26 @@ class Fused(Function):
             raise TypeError(f"fuse takes a function, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
         super().__init__(fn)
+        self._is_object = type(fn) is not FunctionType and proved([fn]) is None
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if dynamo.is_tracing():
             return dynamo.in_graph(self, args, kwargs if out is None else {**kwargs, "out": out})
-        if adapter := args and adapter_of(args[0]):  # sooner than `describe` would say so
-            return adapter.call(self, args, kwargs, out)
+        if not self._is_object:
+            try:
+                if adapter := args and adapter_of(args[0]):  # sooner than `describe` would say so
+                    return adapter.call(self, args, kwargs, out)
+                return self._call(args, kwargs, out)
+            except HasObjects:
+                pass
+        objects = self._objects(args, kwargs)
+        if objects.is_inside_trace:
+            _refuse_inner_out(out)
+            return self._function(*args, **kwargs)
+        objects.has_out = out is not None
+        return objects.finish(self._on_arrays(*objects.arguments, out=out))
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         handle = active.handle or current()
         try:
             outs = None if out is None else Outputs.of(out)
@@ -55,6 +73,24 @@ class Fused(Function):
         _refuse_inner_out(out)
         return self._function(*args, **kwargs)
 
+    def _objects(self, args: Sequence[Any], kwargs: dict[str, Any]) -> ObjectCall:
+        return ObjectCall(self._name, self._function if self._is_object else None, args, kwargs)
+
+    def _has_objects(self, given: Any) -> bool:
+        found: list[bool] = []
+        map_tree(given, lambda value: found.append(is_object(value)))
+        return self._is_object or any(found)
+
+    @property
+    def _on_arrays(self) -> Fused:
+        """The same function for the arguments of an `ObjectCall`."""
+        if (found := self._calls.get(on_arrays)) is None:
+            function = None if self._is_object else self._function
+            found = named(self._name, functools.partial(on_arrays, function))
+            found._subject = on_arrays if self._is_object else self._subject
+            self._calls.keep(on_arrays, found)
+        return found  # type: ignore[no-any-return]
+
     def grouped(self, /, *lists: Sequence[Any]) -> list[Any]:
         """`[f(*args) for args in zip(*lists)]`, in one launch. Shapes may differ between groups."""
         for position, given in enumerate(lists, 1):
@@ -64,7 +100,14 @@ class Fused(Function):
                 raise ValueError(f"the lists' lengths {len(lists[0])} and {len(given)} differ")
         if dynamo.is_tracing():
             return [self(*args) for args in zip(*lists, strict=True)]
-        return self._grouped(lists, None)
+        if not self._has_objects(list(map(list, lists))):
+            return self._grouped(lists, None)
+        calls = [self._objects(args, {}) for args in zip(*lists, strict=True)]
+        given = [call.arguments for call in calls]
+        if len(set(map(len, given))) > 1 or any(call.is_inside_trace for call in calls):
+            return [self(*args) for args in zip(*lists, strict=True)]
+        results = self._on_arrays._grouped(list(zip(*given, strict=True)), None)
+        return [call.finish(result) for call, result in zip(calls, results, strict=True)]
 
     def _grouped(self, lists: Sequence[Sequence[Any]], out: Sequence[Any] | None) -> list[Any]:
         handle = current()
@@ -89,6 +132,8 @@ class Fused(Function):
     @dynamo.eager
     def tune(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Time the plans that give the same bits, and remember the best, on disk too."""
+        if self._has_objects((args, kwargs)):
+            return self._on_arrays.tune(*self._objects(args, kwargs).arguments)
         handle = current()
         try:
             call, arrays = self._prepare(args, kwargs, None, handle._settings)
@@ -109,6 +154,9 @@ class Fused(Function):
         self, /, *args: Any, target: str | None = None, out: Any = None, **kwargs: Any
     ) -> Plan:
         """What the call would run, here or on `target`. No kernel of it is compiled or run."""
+        if self._has_objects((args, kwargs)):
+            given = self._objects(args, kwargs).arguments
+            return self._on_arrays.plan(*given, target=target, out=out)
         settings = current()._settings
         if target is not None:
             settings = settings.planning_for(target)
@@ -121,6 +169,8 @@ class Fused(Function):
         return call.program.plan
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is not None and dynamo.is_tracing():
+            return lambda *args, **kwargs: self(instance, *args, **kwargs)
         return self if instance is None else _Method(self, instance)
 
     def __reduce__(self) -> Any:
@@ -157,7 +207,7 @@ def fuse(fn: Callable[..., Any]) -> Fused:
 def named(name: str, fn: Callable[..., Any]) -> Fused:
     """One of the library's own operations, under the name that plans and errors should show."""
     fused = Fused(fn)
-    fused._name, fused._subject = name, None
+    fused._name, fused._subject, fused._is_object = name, None, False
     return fused
 
 

@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 MOST_ENTRIES = 4096
+MOST_BYTES = 256 << 20
+_FEW_BYTES = MOST_BYTES // MOST_ENTRIES
 
 
 class CallCache(dict[object, Any]):
@@ -15,9 +17,22 @@ class CallCache(dict[object, Any]):
     such as that of plain tensors, finds a shortcut to the same call.
     """
 
-    def keep(self, key: object, value: Any) -> Any:
-        if len(self) >= MOST_ENTRIES:
-            with suppress(KeyError, RuntimeError):  # another thread is making room too
-                del self[next(iter(self))]
+    def __init__(self) -> None:
+        self._sizes: dict[object, int] = {}
+
+    def keep(self, key: object, value: Any, nbytes: int = 0) -> Any:
+        """`nbytes` is for any constant arrays that the value holds."""
+        with suppress(KeyError, RuntimeError, StopIteration):  # another thread is making room too
+            if len(self) >= MOST_ENTRIES:
+                self._forget(next(iter(self)))
+            if nbytes > _FEW_BYTES:
+                self._sizes.pop(key, None)
+                while self._sizes and sum(self._sizes.values()) + nbytes > MOST_BYTES:
+                    self._forget(next(iter(self._sizes)))
+                self._sizes[key] = nbytes
         self[key] = value
         return value
+
+    def _forget(self, key: object) -> None:
+        self._sizes.pop(key, None)
+        self.pop(key, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from gemmsmith.dispatch.programs import Program
 from gemmsmith.dispatch.settings import Settings
 from gemmsmith.graph.nodes import in_order
 from gemmsmith.graph.purity import Proof
-from gemmsmith.graph.trace import Graph, trace
+from gemmsmith.graph.trace import Graph, trace, without_unused
 from gemmsmith.operands import arguments
 from gemmsmith.operands.arrays import footprint, is_on_gpu
 from gemmsmith.operands.panels import Panels
@@ -36,6 +36,10 @@ class Call:
         settings: Settings,
     ) -> None:
         self.proof: Proof | None = None
+        self.doubts = 0  # how many traces in a row have had no proof
+        self.traced = graph
+        graph, self._read = without_unused(graph, arguments.count_passed(given, arrays))
+        arrays = self.among(arrays)
         self.graph = one_result_for_each_array(graph, outs)
         self.name, self.settings = name, settings
         written = outs.arrays if outs else []
@@ -55,9 +59,18 @@ class Call:
         self._can_overwrite = cache(steps.can_overwrite) if steps else lambda *_: False
 
     def is_fresh(self, arrays: list[Any]) -> bool:
-        proof, findings = self.proof, self.graph.findings
+        proof, findings = self.proof, self.traced.findings
         is_pure = proof is not None and proof.hold()
         return is_pure and (not findings.ends or findings.hold_for(arrays))
+
+    def among(self, arrays: list[Any]) -> list[Any]:
+        """Those that its program takes. An object may hold arrays that the function never uses."""
+        return arrays if self._read is None else [arrays[i] for i in self._read]
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Of the constants that it keeps alive."""
+        return sum(len(x.detail) for x in in_order(self.graph.results) if x.op == "constant")
 
     def run(self, handle: Handle, arrays: list[Any]) -> Any:
         return self.collect(self.program.run(handle, arrays))

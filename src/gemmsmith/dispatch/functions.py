@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from gemmsmith.backend.support import Unsupported
@@ -14,9 +16,10 @@ from gemmsmith.dispatch.settings import Settings
 from gemmsmith.graph import dtypes, tracing
 from gemmsmith.graph.errors import FusionError, case_refusal
 from gemmsmith.graph.nodes import Node, in_order
-from gemmsmith.graph.purity import proved
+from gemmsmith.graph.purity import Proof, proved
 from gemmsmith.graph.trace import Graph, trace
-from gemmsmith.operands.arguments import contents, describe, substitute, values_in
+from gemmsmith.graph.witness import Witness
+from gemmsmith.operands.arguments import Described, contents, describe, substitute, values_in
 
 Given = tuple[tuple[Any, ...], dict[str, Any]]
 """A call's arguments and its keyword arguments."""
@@ -51,31 +54,41 @@ class Function:
         )
         call = self._calls.get(key)
         if call is None or not call.is_fresh(arrays):
-            call = self._refresh(key, call, (args, kwargs), arrays, outs, settings)
-        return call, arrays
+            call = self._refresh(key, (args, kwargs), arrays, outs, settings)
+        return call, call.among(arrays)
 
     def _refresh(
         self,
-        key: object,
-        latest: Call | None,
+        key: tuple[Any, ...],
         given: Given,
         arrays: list[Any],
         outs: Outputs | None,
         settings: Settings,
     ) -> Call:
-        """Only a graph that is new is planned. What had no proof before is not tried again."""
-        proof = None if latest and not latest.proof else proved([self._subject, *values_in(given)])
-        graph = self._trace(given, arrays, latest.graph if latest else None)
-        call: Call | None = self._calls.get(known := (key, graph.inputs, graph.identity))
+        """Only a graph that is new is planned, whatever the state of any objects."""
+        objects = next((x for x in given[0] if isinstance(x, Described)), None)
+        layouts = tuple(x for x in key if type(x) is not tuple or x[:1] != (Described,))
+        latest: Call | None = self._calls.get(layouts)
+        doubts = latest.doubts if latest else 0
+        retrace = partial(self._trace, given, arrays, latest.traced if latest else None)
+        if doubts & (doubts - 1):  # what has had no proof is tried ever more rarely
+            graph, proof = retrace(), None
+        else:
+            roots = [self._subject, *values_in(given)]
+            graph, proof = _with_proof(retrace, roots, objects.kinds() if objects else ())
+        call: Call | None = self._calls.get(known := (layouts, graph.inputs, graph.identity))
         if call is None:
             try:
                 call = Call(graph, self._name, given, arrays, outs, settings)
             except Unsupported as error:
                 raise self._blamed(error, given, arrays, graph) from None
-            self._calls.keep(known, call)
-        call.proof = proof
+            self._calls.keep(known, call, call.nbytes)
+        call.proof, call.doubts = None if objects else proof, 0 if proof else doubts + 1
         if call is not latest:
-            self._calls.keep(key, call)
+            self._calls.keep(layouts, call, call.nbytes)
+        if objects and proof:
+            call = self._calls.keep(key, copy.copy(call), call.nbytes)
+            call.proof = proof
         return call
 
     def _trace(self, given: Given, arrays: list[Any], like: Graph | None = None) -> Graph:
@@ -108,13 +121,29 @@ class Function:
         return FusionError(*error.args)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """A trace gets copies of lists and dictionaries, so a change to one would be lost."""
-        before = contents((args, kwargs))
-        returned = self._function(*args, **kwargs)
-        after = contents((args, kwargs))
-        if len(before) != len(after) or not all(map(operator.is_, before, after)):
-            raise FusionError(
-                f"cannot fuse {self._name}: it changes a list or a dictionary that it was given\n"
-                "Change a copy, or do that outside the fused function."
-            )
-        return returned
+        return run_checked(self._function, self._name, args, kwargs)
+
+
+def run_checked(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    """A trace gets copies of lists and dictionaries, so a change to one would be lost."""
+    before = contents((args, kwargs))
+    returned = function(*args, **kwargs)
+    after = contents((args, kwargs))
+    if len(before) != len(after) or not all(map(operator.is_, before, after)):
+        raise FusionError(
+            f"cannot fuse {name}: it changes a list or a dictionary that it was given\n"
+            "Change a copy, or do that outside the fused function."
+        )
+    return returned
+
+
+def _with_proof(
+    retrace: Callable[[], Graph], roots: list[Any], kinds: Iterable[type]
+) -> tuple[Graph, Proof | None]:
+    if proof := proved(roots):
+        graph = retrace()
+    else:
+        with (witness := Witness(roots, kinds)).watching():
+            graph = retrace()
+        proof = None if witness.obstacle else witness
+    return graph, proof if graph.findings.is_repeatable else None

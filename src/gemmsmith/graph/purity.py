@@ -6,12 +6,10 @@ A function with no proof is traced at every call. So a gap in these rules costs 
 from __future__ import annotations
 
 import collections
-import dis
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache, partial
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from types import (
     CodeType,
     EllipsisType,
@@ -25,15 +23,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmsmith.graph.bytecode import Kind, Use, uses_in
 from gemmsmith.graph.traced import FUNCTIONS
 
 _MOST_VALUES = 256
 """A proof gives up after this many values, and never walks a large container."""
 
-_MISSING = object()
-_IMMUTABLE: set[type] = {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range}
+MISSING = object()
+IMMUTABLE: set[type] = {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range}
 _TRUSTED: dict[int, Any] = {}
 _CLASSES: dict[int, type] = {}
+
+PROBES: list[Callable[[], Any]] = []
+"""Functions that only report a mode. A `Witness` asks them again at each call."""
 
 
 def trust(
@@ -45,11 +47,11 @@ def trust(
     """
     _CLASSES.update({id(kind): kind for kind in classes})
     _TRUSTED.update({id(thing): thing for thing in things})
-    _IMMUTABLE.update(immutable)
+    IMMUTABLE.update(immutable)
 
 
 trust([abs, all, any, divmod, isinstance, issubclass, len, max, min, next, pow, round, sorted, sum])
-trust([*_IMMUTABLE, dict, enumerate, list, map, reversed, slice, tuple, zip, partial])
+trust([*IMMUTABLE, dict, enumerate, list, map, reversed, slice, tuple, zip, partial])
 trust([collections.OrderedDict, NotImplementedError, TypeError, ValueError])
 trust(value for name, value in vars(math).items() if not name.startswith("_"))
 trust([np.array, np.asarray, np.dtype, np.finfo, np.iinfo, np.isscalar, np.issubdtype])
@@ -59,20 +61,20 @@ trust(classes=[np.ndarray])
 def is_constant(value: Any) -> bool:
     """Whether a value needs no proof: it cannot change, and reads nothing that can."""
     kind = type(value)
-    if kind in _IMMUTABLE or id(value) in _TRUSTED or isinstance(value, np.dtype):
+    if kind in IMMUTABLE or id(value) in _TRUSTED or isinstance(value, np.dtype):
         return True
     if kind is np.ufunc:
         return str(value.__name__).isidentifier()  # those of `np.frompyfunc` call Python
     if kind is FunctionType:
-        return _is_ours(value.__globals__.get("__name__"))
+        return is_ours(value.__globals__.get("__name__"))
     if kind is type(np.where):
         return value in FUNCTIONS
     if isinstance(value, type):
-        return _is_ours(value.__module__) or _is_number_type(value) or _is_plain_record(value)
+        return is_ours(value.__module__) or _is_number_type(value) or _is_plain_record(value)
     return _is_number_type(kind)
 
 
-def _is_ours(module: Any) -> bool:
+def is_ours(module: Any) -> bool:
     return str(module).partition(".")[0] == "gemmsmith"
 
 
@@ -93,10 +95,10 @@ def _is_plain_record(kind: Any) -> bool:
 
 def _is_stored(owner: Any, name: str) -> bool:
     """Whether reading this attribute runs no Python code."""
-    found = inspect.getattr_static(owner, name, _MISSING)
+    found = inspect.getattr_static(owner, name, MISSING)
     is_data = type(found) is MemberDescriptorType or not hasattr(type(found), "__get__")
     is_plain = type(type(owner).__getattribute__) is WrapperDescriptorType
-    return found is not _MISSING and is_data and is_plain
+    return found is not MISSING and is_data and is_plain
 
 
 def _is_bare(function: Any) -> bool:
@@ -121,7 +123,7 @@ class Proof:
 
     def hold(self) -> bool:
         for mapping, name, value in self.entries:
-            if mapping.get(name, _MISSING) is not value:
+            if mapping.get(name, MISSING) is not value:
                 return False
         try:
             for owner, name, value in self.attributes:
@@ -132,7 +134,7 @@ class Proof:
         return True
 
     def _entry(self, mapping: Mapping[str, Any], name: str) -> Any:
-        self.entries.append((mapping, name, value := mapping.get(name, _MISSING)))
+        self.entries.append((mapping, name, value := mapping.get(name, MISSING)))
         return value
 
     def _attribute(self, owner: Any, name: str) -> Any:
@@ -140,7 +142,7 @@ class Proof:
         return value
 
     def _reached_from(self, value: Any) -> Iterator[Any]:
-        """All that using a value could read, or `_MISSING` if its kind is unknown."""
+        """All that using a value could read, or `MISSING` if its kind is unknown."""
         kind = type(value)
         if issubclass(kind, tuple) and len(value) <= _MOST_VALUES:
             yield from (kind, *value)
@@ -151,27 +153,30 @@ class Proof:
             yield from (self._entry(value.keywords, name) for name in value.keywords)
         elif kind is FunctionType and _is_bare(value):
             yield from self._read_by(value)
-        elif _is_ours(kind.__module__) and hasattr(kind, "_subject") and _is_bare(value):
+        elif is_ours(kind.__module__) and hasattr(kind, "_subject") and _is_bare(value):
             yield value._subject  # a fused function stands for the user's
         else:
-            yield _MISSING
+            yield MISSING
 
     def _read_by(self, function: Any) -> Iterator[Any]:
         code = self._attribute(function, "__code__")
-        if (reads := _reads(code, frozenset(code.co_freevars))) is None:
-            yield _MISSING
+        uses = list(_all_uses(code, frozenset(code.co_freevars)))
+        if not all(x.is_read or (x.kind is Kind.ATTRIBUTE and x.name[0] != "_") for x in uses):
+            yield MISSING
             return
         yield self._attribute(function, "__defaults__")
         if code.co_kwonlyargcount and (defaults := self._attribute(function, "__kwdefaults__")):
             yield from (self._entry(defaults, name) for name in defaults)
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for is_global, name, path, is_tested in reads:
-            if not is_global:
-                value = self._attribute(cells[name], "cell_contents")
-            elif (value := self._entry(function.__globals__, name)) is _MISSING:
-                value = self._entry(function.__builtins__, name)
-            value = self._followed(value, path)
-            yield None if is_tested and id(value) in _CLASSES else value
+        yield from (self._value_of(use, function) for use in uses if use.is_read)
+
+    def _value_of(self, use: Use, function: Any) -> Any:
+        if use.kind is Kind.OUTER:
+            cell = function.__closure__[function.__code__.co_freevars.index(use.name)]
+            value = self._attribute(cell, "cell_contents")
+        elif (value := self._entry(function.__globals__, use.name)) is MISSING:
+            value = self._entry(function.__builtins__, use.name)
+        value = self._followed(value, use.path)
+        return None if use.is_tested and id(value) in _CLASSES else value
 
     def _followed(self, value: Any, path: Iterable[str | tuple[Any]]) -> Any:
         """Follow a path while it only looks things up, which reads nothing else of the owners."""
@@ -195,7 +200,7 @@ def proved(values: Iterable[Any]) -> Proof | None:
     pending = [value for value in values if not is_constant(value)]
     try:
         while pending and len(seen) < _MOST_VALUES:
-            if (value := pending.pop()) is _MISSING:
+            if (value := pending.pop()) is MISSING:
                 return None
             if id(value) not in seen:
                 seen.add(id(value))
@@ -205,56 +210,9 @@ def proved(values: Iterable[Any]) -> Proof | None:
     return None if pending else proof
 
 
-class _Read(NamedTuple):
-    """A variable from outside, and the attributes and items (as 1-tuples) taken of it at once."""
-
-    is_global: bool
-    name: str
-    path: tuple[str | tuple[Any], ...]
-    is_tested: bool = False  # it is only the class in a call of `isinstance`
-
-    def then(self, step: str | tuple[Any]) -> _Read:
-        return self._replace(path=(*self.path, step))
-
-
-_TAKES_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
-_TEST = _Read(True, "isinstance", ())
-
-
-@lru_cache(maxsize=1024)
-def _reads(code: CodeType, outer: frozenset[str]) -> frozenset[_Read] | None:
-    """The outside variables that code reads. None if it imports, stores or uses private names.
-
-    The variables in `outer` are those of the closure of the function that is being proved.
-    """
-    reads: list[_Read] = []
-    is_open = False  # whether the last read is on top of the stack, by every route
-    is_under_key = False  # or just below a string
-    steps = list(dis.get_instructions(code))
-    for earlier, step in pairwise([steps[0], *steps]):
-        op, name = step.opname, step.argval
-        is_open &= not step.is_jump_target
-        is_outer = step.opcode in dis.hasfree and name in outer and op != "LOAD_CLOSURE"
-        if op == "LOAD_GLOBAL" or (is_outer and op == "LOAD_DEREF"):
-            reads.append(_Read(not is_outer, name, ()))
-            is_open = True
-        elif op in _TAKES_ATTRIBUTE and not name.startswith("_"):
-            reads += [reads.pop().then(name)] if is_open else []
-        elif is_outer or step.opcode in dis.hasname:
-            return None
-        elif op == "BINARY_SUBSCR" and is_under_key and not step.is_jump_target:
-            reads.append(reads.pop().then((earlier.argval,)))
-            is_open = True
-        elif op in ("PRECALL", "CALL") and is_open and step.arg == 2 and reads[-2:-1] == [_TEST]:
-            reads.append(reads.pop()._replace(is_tested=True))
-            is_open = False
-        elif op != "EXTENDED_ARG":
-            is_under_key, is_open = is_open and op == "LOAD_CONST" and type(name) is str, False
-            continue
-        is_under_key = False
+def _all_uses(code: CodeType, outer: frozenset[str]) -> Iterator[Use]:
+    """Those of the functions inside it too, each once."""
+    yield from {use._replace(line=None) for use in uses_in(code, outer)}
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            if (own := _reads(inner, outer & frozenset(inner.co_freevars))) is None:
-                return None
-            reads += own
-    return frozenset(reads)
+            yield from _all_uses(inner, outer & frozenset(inner.co_freevars))

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import gemmsmith.graph.numpy_products
 import gemmsmith.graph.numpy_reductions
 import gemmsmith.graph.numpy_scans  # noqa: F401  (registers the stand-ins)
-from gemmsmith.graph import tracing
+from gemmsmith.graph import tracing, trees
 from gemmsmith.graph.errors import refusal
-from gemmsmith.graph.nodes import Node, in_order
+from gemmsmith.graph.nodes import Node, in_order, substituted
+from gemmsmith.graph.purity import is_constant
 from gemmsmith.graph.traced import Traced, as_node, is_composite, kept_array
 
 Assembler = Callable[[Iterator[Any]], Any]
@@ -47,24 +48,71 @@ def trace(
     computed = next((x for x in kinds if x is not np.ndarray and not hasattr(x, "unpack")), None)
     with tracing.recording(arrays, computed or np.ndarray) as findings:
         returned = function(*map(Traced.argument, inputs, kinds))
-        several = isinstance(returned, tuple | list)
-        values = list(returned) if several else [returned]
-        for value in values or [returned]:
-            if not hasattr(value, "shape") and not isinstance(value, int | float | complex):
-                returns = f"{name}: it returned {value!r:.60}"
-                raise refusal(returns, "Return an array, or a flat tuple of arrays.")
+        values, collect = _taken_apart(returned, name)
         forms = [_as_results(value) for value in values]
         parts = [part for own, _ in forms for part in own]
         results = tuple(map(as_node, parts))
     if any(node.op == "input" and node not in inputs for node in in_order(results)):
         raise kept_array()
-    kind, is_planar = type(returned), tuple(map(is_composite, parts))
-    collect = getattr(kind, "_make", kind) if several else _only
+    is_planar = tuple(map(is_composite, parts))
     identity = results, is_planar, collect, tuple(findings.ends.items()), len(findings.unread)
     if has_quantized := len(parts) > len(values):
         collect = partial(_assembled, collect, [assemble for _, assemble in forms])
     layouts = tuple(getattr(x, "_form", None) for x in values) if has_quantized else ()
     return Graph(inputs, results, is_planar, has_quantized, collect, findings, (identity, layouts))
+
+
+class _Nested(NamedTuple):
+    form: trees.Form
+
+    def __call__(self, results: list[Any]) -> Any:
+        return trees.built(self.form, results)
+
+
+def _taken_apart(returned: Any, name: str) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The arrays, and what puts them back. A number counts as one, unless it is nested."""
+
+    def is_array(value: Any) -> bool:
+        return hasattr(value, "shape") or isinstance(value, int | float | complex)
+
+    if is_array(returned):
+        return [returned], _only
+    if isinstance(returned, tuple | list) and returned and all(map(is_array, returned)):
+        return list(returned), getattr(type(returned), "_make", type(returned))
+    arrays: dict[int, tuple[int, Any]] = {}
+    way_out = "Return arrays, alone or in tuples, lists, dictionaries and dataclasses."
+
+    def leaf(value: Any) -> trees.Form:
+        if is_constant(value):
+            return trees.Fixed(value, repr(value))
+        if not hasattr(value, "shape"):
+            raise refusal(f"{name}: it returned {value!r:.60}", way_out)
+        return arrays.setdefault(id(value), (len(arrays), value))[0]
+
+    form = trees.form_of(returned, leaf)
+    if not arrays:
+        raise refusal(f"{name}: it returned {returned!r:.60}", way_out)
+    return [value for _, value in arrays.values()], _Nested(form)
+
+
+def without_unused(graph: Graph, first: int) -> tuple[Graph, list[int] | None]:
+    """The graph without the inputs from `first` on that it does not read, and those that stay."""
+    old = graph.findings
+    read = set(in_order([*graph.results, *old.ends]))
+    kept = [place for place, x in enumerate(graph.inputs) if place < first or x in read]
+    if len(kept) == len(graph.inputs):
+        return graph, None
+    inputs = {graph.inputs[at]: replace(graph.inputs[at], detail=i) for i, at in enumerate(kept)}
+    roots = substituted([*old.ends, *graph.results], inputs, lambda _: False)
+    new = dict(zip(old.ends, roots, strict=False))
+    findings = replace(
+        old,
+        ends={new[x]: last for x, last in old.ends.items()},
+        unread={new[x] for x in old.unread},
+        padded={new[x] for x in old.padded},
+    )
+    results = tuple(roots[len(new) :])
+    return replace(graph, inputs=tuple(inputs.values()), results=results, findings=findings), kept
 
 
 def _as_results(value: Any) -> tuple[list[Any], Assembler]:

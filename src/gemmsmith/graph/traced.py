@@ -235,8 +235,9 @@ class Traced(NDArrayOperatorsMixin):
         self.write(key, value)
 
     def known_values(self) -> Any:
-        """A real array, if this one follows from constants alone. Otherwise None."""
-        return evaluate([self.node], [])[0] if constants.is_known(self.node) else None
+        """A real array, if this one follows from constants and objects' arrays. Otherwise None."""
+        node = self.node
+        return evaluate([node], [])[0] if constants.is_known(node) else tracing.held_values(node)
 
     def __bool__(self) -> bool:
         if (values := self.known_values()) is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -33,9 +33,11 @@ class Findings:
     ends: dict[Node, int] = field(default_factory=dict)
     unread: set[Node] = field(default_factory=set)
     padded: set[Node] = field(default_factory=set)
+    held: set[Node] = field(default_factory=set)  # the inputs that objects hold
     kind: type = np.ndarray
     operations: int = 0
     is_finished: bool = False
+    is_repeatable: bool = True  # or else the function did what only running it again would do
     watch: Callable[[Node], None] | None = None
     claims: Claims = field(default_factory=Claims)
 
@@ -91,6 +93,26 @@ def count_operation() -> Findings:
             "A Python loop is unrolled. Fuse its body, and call that in the loop.",
         )
     return findings
+
+
+def never_repeat() -> None:
+    """The function has read or changed something that a later call would not notice."""
+    if found := _current.get(None):
+        found[0].is_repeatable = False
+
+
+def held_values(x: Node) -> Any:
+    """Its real values, if they follow from host arrays that objects hold. Otherwise None."""
+    findings, arrays = _current.get((Findings(), ()))
+    sources = [node for node in in_order([x]) if node.op == "input"]
+    if not all(y in findings.held and type(arrays[y.detail]) is np.ndarray for y in sources):
+        return None
+    never_repeat()
+    return evaluate([x], arrays)[0]
+
+
+def note_held(inputs: Iterable[Node]) -> None:
+    _current.get()[0].held.update(inputs)
 
 
 def use_ends(ends: Node, groups: int | None, length: int | None, may_pad: bool = False) -> int:

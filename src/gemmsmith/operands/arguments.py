@@ -21,6 +21,7 @@ from gemmsmith.operands.quantized import Quantized
 
 _BY_EQUALITY = (type(None), bool, int, str, bytes, range, type, np.dtype)
 _BY_SPELLING = (float, complex, np.generic, slice)  # 0.0 equals -0.0, and NaN equals nothing
+VALUES = (*_BY_EQUALITY, *_BY_SPELLING)
 _DICTIONARIES = (dict, OrderedDict)
 OPERANDS = (Packed, Panels, Filter, Quantized, Planar)
 
@@ -29,8 +30,21 @@ class InsideTrace(Exception):
     """An argument is traced, so the call is part of a larger fused function."""
 
 
-class Opaque:
-    """The key of any other object. An instance has no proof, so its call is always traced."""
+class HasObjects(Exception):
+    """An argument has state of its own, so the call must be described by `objects.Objects`."""
+
+
+class Described:
+    """An argument that stands for objects, whose arrays follow it. It brings its own `key`."""
+
+    key: tuple[Any, ...]
+
+    def code(self) -> list[Any]:
+        """The classes, the functions and any other values of theirs that need a proof."""
+        raise NotImplementedError
+
+    def kinds(self) -> set[type]:
+        raise NotImplementedError
 
 
 class Travelling(NamedTuple):
@@ -54,6 +68,8 @@ def describe(value: Any, arrays: list[Any]) -> object:
         key, own = value._description
         arrays += own
         return key
+    if isinstance(value, Described):
+        return Described, value.key
     if kind is Panels:
         arrays.append(value)
         return kind, value.shape, value.dtype
@@ -79,10 +95,12 @@ def describe(value: Any, arrays: list[Any]) -> object:
         return array.description
     if is_array_like(value):
         return describe(as_array(value, f"array argument {len(arrays) + 1}"), arrays)
-    return (kind, value) if _may_be_kept(value) else Opaque
+    if not may_be_kept(value):
+        raise HasObjects
+    return kind, value
 
 
-def _may_be_kept(value: Any) -> bool:
+def may_be_kept(value: Any) -> bool:
     """Whether a key can hold it without keeping the caller's objects alive."""
     function = value._subject if hasattr(type(value), "_subject") else value
     if is_constant(function):
@@ -111,6 +129,15 @@ def substitute(value: Any, arrays: Iterator[Any]) -> Any:
     return next(arrays) if is_array_like(value) or is_on_gpu(value) else value
 
 
+def count_passed(given: tuple[Any, Any], arrays: list[Any]) -> int:
+    """How many of a call's arrays are arguments themselves. The rest are held by its objects."""
+    for position, value in enumerate(given[0]):
+        if isinstance(value, Described):
+            describe(given[0][:position], passed := list[Any]())
+            return len(passed)
+    return len(arrays)
+
+
 def travellers(value: Any) -> list[Any]:
     """The arrays of the operands that live on the host, but go with those of any device."""
     found: list[Any] = []
@@ -133,8 +160,10 @@ def values_in(value: Any) -> Iterator[Any]:
         yield kind
         for item in (*value, *value.values()) if isinstance(value, dict) else value:
             yield from values_in(item)
+    elif isinstance(value, Described):
+        yield from value.code()
     elif not (kind in OPERANDS or is_array_like(value) or is_on_gpu(value)):
-        yield Opaque() if describe(value, []) is Opaque else value
+        yield value
 
 
 def contents(value: Any) -> list[Any]:

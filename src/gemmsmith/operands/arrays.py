@@ -19,7 +19,10 @@ _GPU_MEMORY = (2, 13)
 
 
 def is_array_like(value: Any) -> bool:
-    kind = type(value)
+    return is_array_kind(type(value))
+
+
+def is_array_kind(kind: type) -> bool:
     return not issubclass(kind, np.generic) and any(
         hasattr(kind, mark)
         for mark in (

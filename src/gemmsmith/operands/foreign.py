@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol
 
@@ -22,6 +24,15 @@ class Adapter(Protocol):
 
     def as_array(self, value: Any, what: str) -> Any:
         """For what keeps the values, as `pack` does."""
+
+    def held(self, value: Any) -> tuple[Any, dict[str, Any]] | None:
+        """The operand for an array that an object holds, and all else that code can read of it."""
+
+    def standing_in(self, pairs: list[tuple[Any, Any]]) -> AbstractContextManager[Any]:
+        """Makes this thread take each `held` array for its traced operand.
+
+        It gives a function that does the same for the arrays in a result.
+        """
 
 
 class Foreign(Exception):
@@ -65,6 +76,7 @@ def map_tree(tree: Any, change: Callable[[Any], Any]) -> Any:
         return kind([map_tree(item, change) for item in tree])
     if isinstance(tree, tuple) and hasattr(kind, "_make"):
         return kind._make([map_tree(item, change) for item in tree])
-    if isinstance(tree, dict) and kind.__module__ in ("builtins", "collections"):
-        return {key: map_tree(item, change) for key, item in tree.items()}
+    if kind is dict or kind is OrderedDict:
+        items = {key: map_tree(item, change) for key, item in tree.items()}
+        return items if kind is dict else OrderedDict(items)
     return change(tree)

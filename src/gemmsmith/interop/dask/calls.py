@@ -51,5 +51,9 @@ def on_plain(fused: Fused, method: str, args: Any, kwargs: Any) -> NoReturn:
     raise TypeError(f"`{method}` takes arrays in memory; give it one block of each Dask array")
 
 
+def held(value: Any) -> None:
+    """A Dask array is an operand only as an argument."""
+
+
 def as_array(value: Any, what: str) -> NoReturn:
     raise TypeError(f"{what} is a Dask array, but must be in memory here; call `.compute()`")

@@ -10,9 +10,8 @@ import torch
 from gemmsmith.api.fused import Fused
 from gemmsmith.backend.plans import Plan
 from gemmsmith.graph.traced import unpassed_array
-from gemmsmith.interop.torch import eager
+from gemmsmith.interop.torch import eager, parameters
 from gemmsmith.interop.torch.eager import Arguments
-from gemmsmith.interop.torch.parameters import with_parameters
 from gemmsmith.interop.torch.symbols import STAND_INS, unwrapped, with_stand_ins, wrapped
 from gemmsmith.interop.torch.tensors import to_tensor
 from gemmsmith.interop.torch.twins import twin
@@ -24,8 +23,6 @@ from gemmsmith.operands.foreign import map_tree
 def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
     if STAND_INS.get():
         args, kwargs = with_stand_ins((args, kwargs))
-    elif isinstance(fused._subject, torch.nn.Module):
-        fused, args, kwargs = with_parameters(fused, args, kwargs)
     if not kwargs and out is None and (results := eager.simple_call(fused, args)) is not None:
         return results
     given = Arguments(args, kwargs, fused=fused, read_all=False)
@@ -61,10 +58,6 @@ def _needs_operator(out: Any) -> bool:
 
 
 def on_plain(fused: Fused, method: str, args: Any, kwargs: Any) -> Plan:
-    if isinstance(fused._subject, torch.nn.Module):
-        options = {x: kwargs.pop(x) for x in ("target", "out") if method == "plan"}
-        fused, args, _ = with_parameters(fused, args, kwargs)
-        kwargs = options
     given = Arguments(args, kwargs, read_all=False)
     if not all(has_values(tensor) for tensor, _ in given.pairs):
         raise TypeError(f"`{method}` takes tensors with memory of their own")
@@ -72,4 +65,4 @@ def on_plain(fused: Fused, method: str, args: Any, kwargs: Any) -> Plan:
     return getattr(twin(fused), method)(*plain_args, **plain_kwargs)  # type: ignore[no-any-return]
 
 
-as_array = eager.as_array
+as_array, held, standing_in = eager.as_array, parameters.held, parameters.standing_in

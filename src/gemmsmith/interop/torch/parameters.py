@@ -1,91 +1,137 @@
-"""Makes operands of the parameters and buffers of a module that is fused.
+"""Makes operands of the tensors that a call's objects hold, such as a module's parameters.
 
-They are passed as further arguments. While the function is traced, this thread sees a symbol in
-place of each. The module itself does not change, so other threads may use it meanwhile.
+While the function is traced, this thread sees a symbol in place of each. The objects themselves do
+not change, so other threads may use them meanwhile.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import partial
-from itertools import chain
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import MethodWrapperType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gemmsmith.api.fused import Fused, named
-from gemmsmith.graph.errors import refusal
-from gemmsmith.interop.torch.symbols import STAND_INS, Symbol, with_stand_ins
+from gemmsmith.api.products import matmul
+from gemmsmith.graph import purity, tracing, trees
+from gemmsmith.graph.traced import Traced
+from gemmsmith.interop.torch.dtypes import numpy_dtype
+from gemmsmith.interop.torch.symbols import STAND_INS, Symbol, unwrapped, with_stand_ins, wrapped
+from gemmsmith.interop.torch.watchers import PLAIN, has_values
+from gemmsmith.operands.foreign import map_tree
 
 _READ_VALUES = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__"}
-"""These give no tensor, and the real one can answer them, since every call is traced."""
+"""These give no tensor, so the real one answers them, and the next call is traced again."""
+
+_DESCRIBED = {"shape", "dtype", "ndim", "device", "is_cuda", "is_cpu", "itemsize"}
+
+REPLACED: ContextVar[dict[int, Tensor] | None] = ContextVar("replaced", default=None)
+"""By a held tensor's `id`, the one that stands for it in the graph that is being compiled."""
 
 
-def with_parameters(fused: Fused, args: Any, kwargs: Any) -> tuple[Fused, Any, dict[str, Any]]:
-    """The call of a fused module, as one of a function that also takes its tensors."""
-    module: Any = fused._subject
-    if (wider := fused._calls.get(_traced)) is None:
-        wider = named(fused._name, partial(_traced, fused))
-        wider._subject = _traced  # so that it counts as a user's function
-        fused._calls.keep(_traced, wider)
-    own = {id(x): x for x in chain(module.parameters(), module.buffers())}
-    return wider, (_Owner(module, [*own]), [*own.values()], args, kwargs), {}
-
-
-@dataclass(frozen=True, eq=False)
-class _Owner:
-    """The module, and the `id` of each tensor. A call that is given this is always traced."""
-
-    module: nn.Module
-    identities: list[int]
-
-
-def _traced(fused: Fused, owner: _Owner, symbols: Any, args: Any, kwargs: Any) -> Any:
-    inner = owner.module.modules()
-    saved = [(table, dict(table)) for x in inner for table in (vars(x), x._buffers, x._parameters)]
-    token = STAND_INS.set(dict(zip(owner.identities, symbols, strict=True)))
+def held(tensor: Any) -> tuple[Any, dict[str, Any]] | None:
+    """A quantised weight is known by having an `operand`, of shape (inputs, outputs)."""
+    if (symbols := STAND_INS.get()) and id(tensor) in symbols:
+        return symbols[id(tensor)], {}
+    kind = type(tensor)
+    if kind not in PLAIN and hasattr(kind, "operand"):
+        return tensor.operand, {x: getattr(tensor, x) for x in ("dtype", "is_transposed", "order")}
+    if not issubclass(kind, Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
     try:
-        with _Substituting():
-            results = with_stand_ins(fused._run(*args, **kwargs))
+        numpy_dtype(tensor.dtype)
+    except TypeError:
+        return None
+    if attributes := vars(tensor) if kind in PLAIN or has_values(tensor) else {}:
+        attributes = {x: value for x, value in attributes.items() if not x.startswith("_dynamo")}
+    replaced = REPLACED.get()
+    return replaced.get(id(tensor), tensor) if replaced else tensor, attributes
+
+
+class _Weight(NamedTuple):
+    """A quantised weight or its transpose, and the traced operand that has its codes."""
+
+    tensor: Any
+    is_transposed: bool
+    operand: Any
+    order: Tensor | None
+
+    def dequantised(self) -> Any:
+        values = unwrapped(self.operand)
+        values = values if type(values) is Traced else values.dequantize()
+        dtype = numpy_dtype(self.tensor.dtype)
+        return Symbol((values.mT if self.is_transposed else values).astype(dtype))
+
+    def linear(self, x: Any, bias: Any = None) -> Any:
+        """As a quantised layer computes it: from the codes, in the input's dtype or autocast's."""
+        if torch.is_autocast_enabled(x.device.type) and x.dtype is not torch.float64:
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        if self.order is not None:
+            x = x.index_select(-1, with_stand_ins(self.order))
+        y = wrapped(matmul(*unwrapped((x, self.operand))))
+        return y if bias is None else y + bias.to(y.dtype)
+
+
+@contextmanager
+def standing_in(pairs: list[tuple[Any, Any]]) -> Iterator[Callable[[Any], Any]]:
+    coded = [(x, new) for x, new in pairs if hasattr(type(x), "operand")]
+    weights = {id(x): _Weight(x, x.is_transposed, new, x.order) for x, new in coded}
+    symbols = {id(x): new for x, new in pairs if id(x) not in weights}
+    symbols |= {at: x.dequantised() for at, x in weights.items() if x.order is None}
+    token = STAND_INS.set({**(STAND_INS.get() or {}), **symbols})
+    try:
+        with _Substituting(weights):
+            yield lambda result: trees.mapped(result, lambda x: symbols.get(id(x), x))
     finally:
         STAND_INS.reset(token)
-        assigned = [name for table, before in saved for name in _restored(table, before)]
-    if assigned:
-        way_out = "Return the new value, and assign it outside the fused function."
-        raise refusal(f"an assignment of a traced tensor to a module's `{assigned[0]}`", way_out)
-    return results
-
-
-def _restored(table: dict[str, Any], before: dict[str, Any]) -> list[str]:
-    """Undo each assignment of a symbol, as in `self.mean = self.mean * 0.9`, and name them."""
-    names = [name for name, value in table.items() if type(value) is Symbol]
-    for name in names:
-        if name in before:
-            table[name] = before[name]
-        else:
-            del table[name]
-    return names
 
 
 class _Substituting(TorchFunctionMode):
     """For what a function does to a parameter alone, as in `self.weight.T`."""
+
+    def __init__(self, weights: dict[int, _Weight]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._weights = weights
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         given, options = with_stand_ins((args, kwargs or {}))
         name = getattr(function, "__name__", "")
+        map_tree(args, _notice_bounds)
+        at = int(function is F.linear)
+        weight = self._weights.get(id(args[at])) if len(args) > at else None
+        if weight and function is F.linear and weight.is_transposed:
+            return weight.linear(given[0], *given[2:], **options)
+        if weight and function == Tensor.T.__get__ and weight.order is None:
+            flipped = weight._replace(tensor=given[0].T, is_transposed=not weight.is_transposed)
+            return self._weights.setdefault(id(flipped.tensor), flipped).tensor
         if not args or given[0] is args[0] or not isinstance(args[0], Tensor):
             return function(*given, **options)
         if name in _READ_VALUES:
+            tracing.never_repeat()
             return function(*args)
         if isinstance(function, MethodWrapperType) and name == "__get__":
-            found = function(*args)
             attribute = function.__self__.__name__  # type: ignore[attr-defined]
-            return getattr(given[0], attribute) if torch.is_tensor(found) else found
+            if attribute in _DESCRIBED or torch.is_tensor(found := function(*args)):
+                return getattr(given[0], attribute)
+            tracing.never_repeat()
+            return found
         if getattr(Tensor, name, None) is function:
             return getattr(given[0], name)(*given[1:], **options)
         return function(*given, **options)
+
+
+def _notice_bounds(value: Any) -> None:
+    """A slice reads the values of its bounds, and no mode sees that while this one is at work."""
+    if type(value) is slice and any(map(torch.is_tensor, (value.start, value.stop, value.step))):
+        tracing.never_repeat()
+
+
+purity.PROBES += [torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype]
+purity.PROBES += [torch._C._get_tracing_state, torch._C._is_tracing]

@@ -53,7 +53,8 @@ class Shortcut:
             if self._workspace_bytes:
                 owner = self._workspace()
                 workspace = owner.data_ptr()
-        handle.last_operation = self._launch(self._buffers(inputs, addresses), workspace, stream)
+        buffers = self._buffers(self.call.among(inputs), addresses)
+        handle.last_operation = self._launch(buffers, workspace, stream)
         return self.call.graph.collect(results)
 
 
@@ -64,7 +65,7 @@ def shortcut_for(call: Call, arrays: list[Any], inputs: list[Any]) -> Shortcut |
         return None
     is_direct = all(
         type(given) is np.ndarray if i in program.plan.by_value else program.memory.holds(array)
-        for i, (array, given) in enumerate(zip(arrays, inputs, strict=True))
+        for i, (array, given) in enumerate(zip(arrays, call.among(inputs), strict=True))
     )
     if not (is_direct and program.is_verified and program.backend.takes_addresses):
         return None

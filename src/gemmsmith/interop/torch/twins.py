@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from gemmsmith.api.fused import Fused, named
-from gemmsmith.graph import purity
+from gemmsmith.graph import purity, trees
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.autocast import modes
 from gemmsmith.interop.torch.symbols import Factories, argument, unwrapped
@@ -63,12 +64,12 @@ def _on_symbols(fused: Fused, /, *args: Any, **kwargs: Any) -> Any:
             return argument(unwrapped(resolved(value.array)), value.kind.type)
         if type(value) is Conjugated:
             return resolved(value.stored.conj())
-        if type(value) is dict:
-            return {key: resolved(item) for key, item in value.items()}
+        if type(value) in (dict, OrderedDict):
+            return type(value)({key: resolved(item) for key, item in value.items()})
         if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
             return getattr(value, "_make", type(value))(map(resolved, value))
         return argument(value) if fused._subject is not None and type(value) is Traced else value
 
     args, kwargs = resolved((args, kwargs))
     with nullcontext() if fused._subject is None else Factories():
-        return unwrapped(fused._run(*args, **kwargs))
+        return trees.mapped(fused._run(*args, **kwargs), unwrapped)

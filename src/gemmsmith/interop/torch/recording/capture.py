@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,9 +21,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gemmsmith.api.fused import Fused
 from gemmsmith.dispatch.outputs import Outputs, collected, one_result_for_each_array
 from gemmsmith.graph.nodes import in_order, is_symbolic
-from gemmsmith.graph.trace import Graph
+from gemmsmith.graph.trace import Graph, without_unused
 from gemmsmith.interop.torch import eager, twins
 from gemmsmith.interop.torch.dtypes import numpy_dtype
+from gemmsmith.interop.torch.parameters import REPLACED
 from gemmsmith.interop.torch.recording import library, text
 from gemmsmith.interop.torch.recording.programs import (
     HOST,
@@ -46,10 +48,15 @@ from gemmsmith.schedule.orders import new_results
 
 
 class Known(NamedTuple):
-    """What Dynamo knows of a call, by `id`: the tensors for its arrays, and its parameters."""
+    """What Dynamo knows of a call, by `id`: the tensors for its arrays, and its parameters.
+
+    The tensors that its objects hold are `replaced`. The call adds the `graphs` that it traces.
+    """
 
     tensors: dict[int, Tensor]
     parameters: set[int]
+    replaced: dict[int, Tensor]
+    graphs: list[Graph]
 
 
 _known: ContextVar[Known] = ContextVar("known")
@@ -58,11 +65,12 @@ _constants: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
 @contextmanager
 def knowing(known: Known) -> Iterator[None]:
-    token = _known.set(known)
+    token, other = _known.set(known), REPLACED.set(known.replaced)
     try:
         yield
     finally:
         _known.reset(token)
+        REPLACED.reset(other)
 
 
 def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
@@ -99,12 +107,15 @@ class _Arguments:
 
     def __init__(self, fused: Fused, given: Any, *, is_fixed: bool = False) -> None:
         self._fused, self._is_fixed = fused, is_fixed
-        self._known = _known.get(Known({}, set()))
+        self._known = _known.get(Known({}, set(), {}, []))
         self.arrays: list[Any] = []
         self.given_tensors: dict[int, Tensor] = {}
+        self._passed = sys.maxsize  # how many arrays come before those of any objects
         self._plain = map_tree(given, self._converted)
 
     def _converted(self, value: Any) -> Any:
+        if isinstance(value, arguments.Described):
+            self._passed = len(self.arrays)
         if isinstance(value, Tensor) and value.is_conj():
             # The program conjugates, which saves a copy. The gradient that reaches the caller's
             # `conj` is then a lazy conjugate too, so they cancel: `vmap` cannot take one's `imag`.
@@ -139,7 +150,15 @@ class _Arguments:
                 yield TENSOR if type(x) is Outline else x.format.name if type(x) is Panels else HOST
 
     def trace(self) -> Graph:
-        return twins.twin(self._fused)._trace(self._plain, self.arrays)
+        """It also drops the arrays that objects hold, but that the function does not use."""
+        graph = twins.twin(self._fused)._trace(self._plain, self.arrays)
+        self._known.graphs.append(graph)
+        graph, kept = without_unused(graph, self._passed)
+        if kept is not None:
+            tensors = self.given_tensors
+            self.given_tensors = {i: tensors[at] for i, at in enumerate(kept) if at in tensors}
+            self.arrays = [self.arrays[at] for at in kept]
+        return graph
 
     def tensors(self) -> list[Tensor]:
         own = {i: x.resolve_conj().resolve_neg() for i, x in self.given_tensors.items()}

@@ -6,9 +6,12 @@ A node takes only tensors and constants, so each other object goes by a token, a
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable
-from types import SimpleNamespace
+from contextlib import nullcontext
+from dataclasses import is_dataclass
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,16 +20,16 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables import ConstantVariable
-from torch._dynamo.variables.base import AttributeMutationNew
 
 from gemmsmith.api.fused import Fused
-from gemmsmith.graph.purity import Proof, is_constant, proved
-from gemmsmith.interop.torch.recording import capture
+from gemmsmith.graph.holders import blank
+from gemmsmith.graph.purity import is_constant, proved
+from gemmsmith.interop.torch.recording import capture, guards
 from gemmsmith.interop.torch.symbols import fixed
 from gemmsmith.interop.torch.watchers import Unrecordable, is_recorded
 from gemmsmith.operands import arguments, dynamo
+from gemmsmith.operands.objects import Objects, is_object
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 _OBJECT, _PARAMETER = "gemmsmith object", "gemmsmith parameter"
@@ -35,12 +38,20 @@ _objects: dict[str, Callable[[], Any]] = {}
 _tensors = SimpleNamespace()
 """By token, those that share an object's arrays. Dynamo finds them here, as inputs of its graph."""
 
+_unproved = threading.local()
+"""It has Dynamo's `effects` if the next call needs a rehearsal, which Dynamo's own run of it is."""
+
 
 def in_graph(function: Any, args: Any, kwargs: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():  # the graph broke here
         return function(*args, **kwargs)
+    comptime(_forget_effects)
     results = _call(_marked(function), _marked(args), _marked(kwargs))
     return results if kwargs.get("out") is None else kwargs["out"]
+
+
+def _forget_effects(context: Any) -> None:
+    vars(_unproved).clear()
 
 
 def outside_graph(function: Any, args: Any, kwargs: Any) -> Any:
@@ -62,19 +73,30 @@ def _marked(value: Any) -> Any:
     if type(value) is dict:
         return {key: _marked(item) for key, item in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_make"):
-        return {_OBJECT: _token(type(value)), "fields": [_marked(item) for item in value]}
-    token = _token(value)
-    return {_OBJECT: token, "tensors": list(getattr(_tensors, token))}
+        return {_OBJECT: _token(type(value))[0], "fields": [_marked(item) for item in value]}
+    if is_dataclass(type(value)) and not isinstance(value, dict) and hasattr(value, "__dict__"):
+        attributes = {name: _marked(item) for name, item in value.__dict__.items()}
+        return {_OBJECT: _token(type(value))[0], "attributes": attributes}
+    token, *paths = _token(value)
+    held = [_at(value, path) for path in paths]
+    return {_OBJECT: token, "tensors": list(getattr(_tensors, token)), "held": held}
 
 
-def _token(value: Any) -> str:
-    token = ""
+def _token(value: Any) -> Any:
+    """Its token, and then the paths to the tensors that it holds."""
+    found = ()
     comptime(_enrol)
-    return token
+    return found
+
+
+def _at(value: Any, path: guards.Path) -> Any:
+    for is_attribute, name in path:
+        value = getattr(value, name) if is_attribute else value[name]
+    return value
 
 
 def _enrol(context: Any) -> None:
-    """Runs inside Dynamo, for `_token`. It guards the `value`, and sets the `token`."""
+    """Runs inside Dynamo, for `_token`. It guards the `value`, and sets what is `found`."""
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     variable = tracer.symbolic_locals["value"].realize()
     if variable.source is not None:
@@ -87,42 +109,47 @@ def _enrol(context: Any) -> None:
     ):
         context.graph_break("gemmsmith is given a function or an object that is made in the graph")
     arrays: list[Any] = []
+    paths: list[guards.Path] = []
+    effects = tracer.output.side_effects
     if type(value) in arguments.OPERANDS:
         arguments.describe(value, arrays)
     elif (proof := proved([value])) is None:
-        context.graph_break(f"{value!r:.80} may read state that can change, which has no guard")
-    elif _is_changed(proof, tracer.output.side_effects):
+        _unproved.effects = effects
+        if is_object(value) and not _is_function(value):
+            arrays, paths = _enrol_object(value, context, effects)
+    elif guards.is_changed(proof, effects):
         context.graph_break(f"{value!r:.80} reads a variable that this graph has assigned to")
     elif proof.entries or proof.attributes:
-        _guard(proof, f"what {value!r:.80} reads is unchanged")
+        guards.guard(proof.hold, f"what {value!r:.80} reads is unchanged")
     if any(min(getattr(array, "strides", ()), default=0) < 0 for array in arrays):
         context.graph_break(f"{value!r:.80} has an array with negative strides")
-    tracer.symbolic_locals["token"] = ConstantVariable.create(_remember(value, arrays))
+    tracer.symbolic_locals["found"] = ConstantVariable.create((_remember(value, arrays), *paths))
 
 
-def _is_changed(proof: Proof, effects: Any) -> bool:
-    """Dynamo puts off assignments until its graph has run, so our trace would not see them."""
-    names = {name for _, name, _ in (*proof.entries, *proof.attributes)}
-    for variable, stores in effects.store_attr_mutations.items():
-        is_new = isinstance(variable.mutation_type, AttributeMutationNew)
-        if not is_new and not names.isdisjoint(stores):
-            return True
-    mappings = [mapping for mapping, *_ in proof.entries]
-    mappings += [vars(owner) for owner, *_ in proof.attributes if hasattr(owner, "__dict__")]
-    variables = (effects.id_to_variable.get(id(mapping)) for mapping in mappings)
-    return any(x is not None and effects.is_modified(x) for x in variables)
+def _is_function(value: Any) -> bool:
+    return isinstance(value, FunctionType) or (isinstance(value, Fused) and not value._is_object)
 
 
-def _guard(proof: Proof, meaning: str) -> None:
-    def fused_function(builder: Any, guard: Any) -> None:
-        builder.add_python_lambda_leaf_guard_to_root(["hold()"], [meaning], {"hold": proof.hold})
-
-    install_guard(GlobalStateSource().make_guard(fused_function))
+def _enrol_object(value: Any, context: Any, effects: Any) -> tuple[list[Any], list[guards.Path]]:
+    """Its arrays that are not tensors, and the paths to those that are."""
+    objects = Objects([value])
+    paths, arrays = guards.paths_in(objects), list[Any]()
+    tensors = [x for x in objects.operands if type(x) not in arguments.OPERANDS]
+    if not objects.is_known or not hasattr(value, "__weakref__"):
+        context.graph_break(f"{value!r:.80} may read state that can change, which has no guard")
+    if not all(isinstance(x, Tensor) and id(x) in paths for x in tensors):
+        context.graph_break("in a graph, gemmsmith takes tensors, but not NumPy's values")
+    if guards.any_modified([*(x for x, _ in objects.holders), *objects.tables()], effects):
+        context.graph_break(f"{value!r:.80} reads a variable that this graph has assigned to")
+    guards.guard_state(objects)
+    arguments.describe([x for x in objects.operands if type(x) in arguments.OPERANDS], arrays)
+    return arrays, [paths[id(x)] for x in tensors]
 
 
 def _remember(value: Any, arrays: list[Any]) -> str:
-    if (token := f"object_{id(value)}") not in _objects:
-        setattr(_tensors, token, tuple(map(capture.constant_tensor, arrays)))
+    token = f"object_{id(value)}"
+    setattr(_tensors, token, tuple(map(capture.constant_tensor, arrays)))
+    if token not in _objects:
         try:
             _objects[token] = weakref.ref(value)
             weakref.finalize(value, _forget, token).atexit = False
@@ -138,10 +165,12 @@ def _forget(token: str) -> None:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
-    known = capture.Known({}, set())
+    known, effects = capture.Known({}, set(), {}, []), vars(_unproved).pop("effects", None)
     function, args, kwargs = _unmarked((function, args, kwargs), known)
+    is_first = effects is not None and is_recorded()
+    first = guards.rehearsing(function, args, kwargs, known.graphs, effects) if is_first else None
     try:
-        with capture.knowing(known):
+        with first or nullcontext(), capture.knowing(known):
             results = function(*args, **kwargs)
     except (TypeError, ValueError, IndexError) as error:
         if not is_recorded():
@@ -164,9 +193,16 @@ def _unmarked(value: Any, known: capture.Known) -> Any:
     found = _objects[value[_OBJECT]]()
     if "fields" in value:
         return found._make(_unmarked(value["fields"], known))
+    if "attributes" in value:
+        made = blank(found)
+        vars(made).update(_unmarked(value["attributes"], known))
+        return made
+    operands = Objects([found]).operands if value["held"] or value["tensors"] else []
+    tensors = (x for x in operands if type(x) not in arguments.OPERANDS)
+    known.replaced.update(zip(map(id, tensors), value["held"], strict=True))
     if value["tensors"]:
         arrays: list[Any] = []
-        arguments.describe(found, arrays)
+        arguments.describe([x for x in operands if type(x) in arguments.OPERANDS], arrays)
         known.tensors.update(zip(map(id, arrays), value["tensors"], strict=True))
     return found
 

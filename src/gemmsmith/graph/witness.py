@@ -1,0 +1,310 @@
+"""Proves what `purity` cannot, such as a module's `forward`, by watching its trace.
+
+Just before a line runs, all that it could reach is noted: each table with its contents. The proof
+stands if all of that is understood, and is unchanged after the trace. The same state then takes the
+same path and has no effect, so a line that did not run, such as a warning's, needs no proof.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import sys
+import weakref
+from abc import ABC, ABCMeta
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import Enum, EnumType
+from functools import cached_property, partial
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    GenericAlias,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
+from typing import Any, TypeVar
+
+from gemmsmith.graph import holders, purity
+from gemmsmith.graph.bytecode import Kind, uses_in
+from gemmsmith.graph.purity import MISSING, Proof, is_constant, is_ours
+
+_LONGEST, _MOST_VALUES = 512, 8192
+
+_LEAST_ADDRESS = 1 << 32
+"""Beside `id`, so large an integer may be one from an earlier call, and tell objects apart."""
+
+_UNDERSTOOD = {
+    id(thing): thing
+    for thing in (
+        *(
+            callable,
+            filter,
+            frozenset,
+            getattr,
+            hasattr,
+            id,
+            iter,
+            object,
+            set,
+            setattr,
+            super,
+            type,
+        ),
+        *(ABCMeta, AssertionError, AttributeError, IndexError, KeyError, LookupError, RuntimeError),
+        *(GenericAlias, NotImplemented, SimpleNamespace, property),
+        *(x for module in (itertools, operator) for x in vars(module).values() if callable(x)),
+    )
+}
+"""These read and write only what they are given."""
+
+_INERT = {GetSetDescriptorType, MemberDescriptorType, TypeVar, type(vars(ABC)["_abc_impl"])}
+"""Kinds of class attribute that have no state to speak of."""
+
+_WRAPPERS = {
+    MethodType: ("__func__", "__self__"),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    property: ("fget", "fset"),
+    cached_property: ("func",),
+    partial: ("func", "args", "keywords"),
+}
+_WAYS_OUT = {"__globals__", "__closure__", "__code__", "__defaults__", "__kwdefaults__"}
+_WAYS_OUT |= {"__builtins__", "__subclasses__", "__traceback__", "gi_frame"}
+"""Through these attributes, code can reach state that was not noted."""
+
+
+NAMED: set[int] = set()
+"""The `id` of each object whose description also says which object it is."""
+
+
+class Unproved(BaseException):
+    """Stops a rehearsal before a line that might have an effect."""
+
+
+class Witness(Proof):
+    """The `obstacle` says why there is no proof, if there is none.
+
+    Objects among the arguments are described by their state alone. If the function reaches one of
+    their `kinds` in another way, it may compare the two, so that one must be `NAMED`.
+
+    A rehearsal has no effects: it raises `Unproved` at an obstacle, and undoes its writes. Modes
+    are left to its caller.
+    """
+
+    def __init__(
+        self, roots: Iterable[Any], kinds: Iterable[type] = (), *, is_rehearsal: bool = False
+    ) -> None:
+        super().__init__()
+        self.obstacle = ""
+        self.tables: list[tuple[Any, Any]] = []  # each with its owner
+        self._views: list[Any] = []
+        self._lengths: list[int] = []
+        self._contents: list[Any] = []
+        self._kinds = {x for x in kinds if holders.is_written_in_python(x)}
+        self._modes = {id(probe): (probe, probe()) for probe in purity.PROBES}
+        self._probes: list[tuple[Callable[[], Any], Any]] = []
+        self._seen: dict[int, Any] = {}
+        self._users: dict[CodeType, list[tuple[Any, frozenset[str]]]] = defaultdict(list)
+        self._lines: dict[CodeType, set[int | None]] = defaultdict(set)
+        self._earlier: list[dict[Any, Any]] | None = [] if is_rehearsal else None
+        self._roots, self._has_address = list(roots), False
+
+    def hold(self) -> bool:
+        try:
+            return (
+                list(map(len, self._views)) == self._lengths
+                and all(map(operator.is_, itertools.chain(*self._views), self._contents))
+                and all(probe() is value for probe, value in self._probes)
+                and super().hold()
+            )
+        except RuntimeError:  # another thread is changing a table
+            return False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        if sys.gettrace() is not None:
+            self.obstacle = "a debugger is watching"
+        self._reach(self._roots)
+        self._stop_rehearsal()
+        if is_watching := not self.obstacle:
+            sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            if is_watching and sys.gettrace() != self._on_call:
+                self.obstacle = self.obstacle or "a debugger is watching"
+            elif is_watching:
+                sys.settrace(None)
+            if self._has_address and id(id) in self._seen:
+                self.obstacle = self.obstacle or "it may keep the `id` of an object"
+            if not (self.obstacle or self.hold()):
+                self.obstacle = "it changes what it reads"
+            for (table, _), before in zip(self.tables, self._earlier or (), strict=False):
+                if type(table) is not MappingProxyType and not holders.is_unchanged(table, before):
+                    holders.refill(table, before, lambda value: value)
+            self._seen, self._users, self._roots = {}, {}, []
+
+    def _stop_rehearsal(self) -> None:
+        if self.obstacle and self._earlier is not None:
+            raise Unproved(self.obstacle)
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self.obstacle or frame.f_code not in self._users:
+            return None
+        self._before(frame.f_code, None)
+        return self._on_line
+
+    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line" and not self.obstacle:
+            self._before(frame.f_code, frame.f_lineno)
+        return self._on_line
+
+    def _before(self, code: CodeType, line: int | None) -> None:
+        """With no line, before the code starts."""
+        if line not in self._lines[code]:
+            self._lines[code].add(line)
+            self._reach(x for user in self._users[code] for x in self._read_in(code, line, *user))
+            self._stop_rehearsal()
+
+    def _reach(self, values: Iterable[Any]) -> None:
+        try:
+            pending = list(values)
+            while pending and not self.obstacle:
+                if id(value := pending.pop()) not in self._seen:
+                    pending += self._reached_from(value)
+        except (AttributeError, ValueError) as error:  # a variable has no value yet
+            self.obstacle = str(error)
+
+    def _reached_from(self, value: Any) -> Iterator[Any]:
+        kind = type(value)
+        self._has_address |= kind is int and value >= _LEAST_ADDRESS
+        if is_constant(value) and not (issubclass(kind, type) and is_ours(value.__module__)):
+            return
+        self._seen[id(value)] = value
+        if id(value) in _UNDERSTOOD or kind in _INERT:
+            return
+        if id(value) in self._modes:
+            self._probes += [self._modes[id(value)]] if self._earlier is None else []
+        elif value is MISSING:
+            self.obstacle = "it reaches a value that is unknown"
+        elif len(self._seen) + len(self._contents) > _MOST_VALUES:
+            self.obstacle = "it reaches too much"
+        elif kind is ContextVar:
+            self._probes.append((partial(_current, value), now := _current(value)))
+            yield now
+        elif issubclass(kind, Enum):
+            yield from (kind, value.value)
+        elif issubclass(kind, EnumType):  # it is fixed but for its methods
+            own = (vars(x) for x in value.__mro__ if x.__module__ not in ("enum", "builtins"))
+            yield from (x for table in own for x in table.values() if _is_method(x))
+        elif kind is FunctionType:
+            yield from self._attributes(value, vars(value))
+            yield from self._may_run(value)
+        elif wrapper := next((x for x in kind.__mro__ if x in _WRAPPERS), None):
+            yield from (getattr(value, name) for name in _WRAPPERS[wrapper])
+            yield from () if kind is wrapper else (kind,)
+            if wrapper is not MethodType:
+                yield from self._attributes(value, getattr(value, "__dict__", {}))
+        elif issubclass(kind, type) and holders.is_written_in_python(value):
+            yield from self._in_class(value)
+        elif issubclass(kind, tuple | frozenset | set) and len(value) <= _LONGEST:
+            self._note([value] * issubclass(kind, set))
+            yield from (kind, *value)
+        elif is_ours(kind.__module__) or kind is slice:
+            yield from super()._reached_from(value)
+            self._table(value, getattr(value, "__dict__", {}))
+        elif kind in self._kinds and id(value) not in NAMED:
+            self.obstacle = f"it may tell one {kind.__name__} from another"
+            if kind.__weakrefoffset__:
+                weakref.finalize(value, NAMED.discard, id(value)).atexit = False
+                NAMED.add(id(value))
+        elif (tables := holders.tables_of(value)) is not None:
+            if kind not in holders.CONTAINERS:
+                yield self._attribute(value, "__class__")
+            for table in tables:
+                yield from self._table(value, table)
+        else:
+            name = getattr(value, "__name__", None) if callable(value) else None
+            self.obstacle = f"it reaches {name or 'a ' + kind.__name__}"
+
+    def _in_class(self, kind: type) -> Iterator[Any]:
+        yield from (type(kind), *(x for x in self._attribute(kind, "__bases__") if x is not tuple))
+        if not is_ours(kind.__module__):
+            for value in self._attributes(kind, vars(kind)):
+                if type(value) is FunctionType and not is_constant(value):  # most never run
+                    yield from self._may_run(value)
+                else:
+                    yield value
+
+    def _attributes(self, owner: Any, table: Any) -> Iterator[Any]:
+        """Those of a class or a callable. Of Python's own, only the methods are used."""
+        self._table(owner, table)
+        for name, value in table.items():
+            if not name.startswith("__") or (_is_method(value) and name != "__wrapped__"):
+                yield value
+
+    def _table(self, owner: Any, table: Any) -> list[Any]:
+        """Note it, and give its keys and then its values."""
+        if len(table) > _LONGEST:
+            self.obstacle = "it reaches too much"
+            return []
+        self.tables.append((table, owner))
+        if self._earlier is not None:
+            self._earlier.append(holders.entries(table))
+        return self._note([table] if isinstance(table, list) else [table.keys(), table.values()])
+
+    def _note(self, views: list[Any]) -> list[Any]:
+        self._views += views
+        self._lengths += map(len, views)
+        self._contents += (contents := list(itertools.chain(*views)))
+        return contents
+
+    def _may_run(self, function: Any) -> Iterator[Any]:
+        return self._use(function.__code__, function, frozenset(function.__code__.co_freevars))
+
+    def _use(self, code: CodeType, function: Any, outer: frozenset[str]) -> Iterator[Any]:
+        """The code may run as part of this function. Another closure may have run it already."""
+        if (function, outer) not in self._users[code]:
+            self._users[code].append((function, outer))
+            for line in self._lines[code]:
+                yield from self._read_in(code, line, function, outer)
+
+    def _read_in(
+        self, code: CodeType, line: int | None, function: Any, outer: frozenset[str]
+    ) -> Iterator[Any]:
+        if line is None and code is function.__code__:
+            self._attribute(function, "__code__")
+            yield from (function, self._attribute(function, "__defaults__"))
+            yield self._attribute(function, "__kwdefaults__") if code.co_kwonlyargcount else None
+        for inner in code.co_consts if line is None else ():
+            if isinstance(inner, CodeType):
+                yield from self._use(inner, function, outer & frozenset(inner.co_freevars))
+            elif type(inner) is str and inner in _WAYS_OUT:
+                self.obstacle = f"{code.co_qualname} may use {inner}"
+        for use in uses_in(code, outer):
+            if use.line != line:
+                continue
+            if use.kind is Kind.UNKNOWN or use.name in _WAYS_OUT:
+                self.obstacle = f"{code.co_qualname} imports, assigns to or uses {use.name}"
+            elif use.kind is Kind.MODULE:
+                yield self._followed(self._entry(sys.modules, use.name), use.path)
+            elif use.is_read:
+                yield self._value_of(use, function)
+
+
+def _is_method(value: Any) -> bool:
+    return type(value) is FunctionType or type(value) in _WRAPPERS
+
+
+def _current(variable: ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return LookupError

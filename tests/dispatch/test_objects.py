@@ -1,0 +1,224 @@
+"""Objects as arguments, and nested results."""
+
+import gc
+import sys
+import weakref
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from tests.support import assert_identical, slow, whole_numbers
+
+X, W = whole_numbers(3, 4), whole_numbers(4, 4)
+
+
+@dataclass(frozen=True, slots=True)
+class Frozen:
+    w: Any
+    scale: Any = 2
+
+
+class Layer:
+    scale = 2
+
+    def __init__(self, w=W):
+        self.w = w
+
+    def __call__(self, x):
+        return x @ self.w * self.scale
+
+    fused = gs.fuse(__call__)
+
+
+def scaled(x, given):
+    return x @ given.w * given.scale
+
+
+@pytest.mark.parametrize("make", [Frozen, Layer, lambda w: SimpleNamespace(w=w, scale=2)])
+def test_new_objects_of_one_shape_share_a_trace(make, traces):
+    fused = gs.fuse(scaled)
+    for w in (W, -W, W + 1):
+        assert_identical(fused(X, make(w)), X @ w * 2)
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", *slow("cuda-sim")])
+def test_every_way_to_a_method(device):
+    layer = Layer()
+    with gs.Handle(device=device):
+        for fused in (
+            layer.fused,
+            *map(gs.fuse, (layer, layer.__call__, partial(scaled, given=layer))),
+        ):
+            for layer.w in (W, -W):
+                assert_identical(fused(X), layer(X))
+                assert_identical(fused.reference(X), layer(X))
+
+
+def test_our_own_operands_deep_inside_an_object():
+    def function(x, model):
+        return model.layers[0]["inner"](x) + x @ model.extra[0].w
+
+    coded = gs.Quantized(W.astype("i1"), np.ones((1, 4), "f4"), format="int8", block=(None, 1))
+    layers = [defaultdict(list, inner=Layer(gs.pack(W)))]
+    model = SimpleNamespace(layers=layers, extra=(Frozen(coded),))
+    model.itself = model
+    assert_identical(gs.fuse(function)(X, model=model), X @ W * 3)
+
+
+def test_what_the_function_does_not_use_may_be_anything():
+    layer = Layer()
+    layer.names, layer.file, layer.big = np.array(["a"]), sys.stdout, list(range(10**5))
+    layer.spare = np.ones(5)
+    assert_identical(layer.fused(X), layer(X))
+    assert layer.fused.plan(X).arrays == 3
+
+
+def test_an_objects_array_may_be_read_as_a_number():
+    layer = Layer(W.copy())
+    fused = gs.fuse(lambda x, layer: x * float(layer.w[0].sum()) if layer.w[0, 0] else x)
+    for layer.w[0, 0] in (1, 2, 0):
+        assert_identical(fused(X, layer), fused.__wrapped__(X, layer))
+
+
+def test_a_change_to_a_class_is_seen(monkeypatch):
+    layer, fused = (
+        Layer(),
+        gs.fuse(lambda x, layer: layer(x) * getattr(layer, "sc" + "ale".lower())),
+    )
+    for scale in (2, 3, 3.0):
+        monkeypatch.setattr(Layer, "scale", scale)
+        assert_identical(fused(X, layer), X @ W * scale**2)
+    monkeypatch.setattr(Layer, "__call__", lambda self, x: x @ self.w * 5)
+    assert_identical(fused(X, layer), X @ W * 15)
+
+
+def test_objects_that_are_alike_can_be_told_apart():
+    first, second = Layer(None), Layer(None)
+    fused = gs.fuse(lambda x, layer: x * (2 + (layer is first)))
+    for layer in (first, second) * 3:
+        assert_identical(fused(X, layer), X * (2 + (layer is first)))
+
+
+def test_a_table_of_identities():
+    first, second = Layer(None), Layer(None)
+    scales = {id(first): 2, id(second): 3}
+    fused = gs.fuse(lambda x, layer: x * scales[id(layer)])
+    for layer in (first, second) * 2:
+        assert_identical(fused(X, layer), X * scales[id(layer)])
+
+
+def test_a_write_to_an_object_happens_at_each_call():
+    def function(x, layer):
+        layer.scale += 1
+        layer.flag = True
+        layer.w, layer.other = layer.other, layer.w
+        return layer(x)
+
+    ours, theirs, fused, plans = Layer(), Layer(), gs.fuse(function), set()
+    ours.other = theirs.other = -W
+    for ours.flag in (False,) * 3:
+        assert_identical(fused(X, ours), function(X, theirs))
+        assert ours.flag and ours.w is theirs.w and ours.scale == theirs.scale
+
+    def counting(x, layer):
+        layer.count += 1
+        return layer(x)
+
+    ours.count, fused = 0, gs.fuse(counting)
+    plans = {fused.plan(X, ours) for _ in range(3)}
+    assert len(plans) == 1 and ours.count == 3
+
+
+def test_an_array_is_stored_without_a_new_trace(traces):
+    def function(x, layer):
+        layer.w = layer.w * 2
+        return x @ layer.w
+
+    fused = gs.fuse(function)
+    for layer in (Layer(), Layer()):
+        for step in (1, 2):
+            assert_identical(fused(X, layer), X @ W * 2**step)
+    assert len(traces) == 1
+
+
+def test_arrays_are_stored_in_new_containers_too():
+    def function(x, layer):
+        layer.w = layer.w * 2
+        layer.history.append({"y": layer(x)})
+        return x + 1
+
+    layer, fused = Layer(), gs.fuse(function)
+    layer.history = []
+    for step in (1, 2):
+        assert_identical(fused(X, layer), X + 1)
+        assert_identical(layer.history[-1]["y"], X @ W * 2 ** (step + 1))
+    with pytest.raises(gs.FusionError, match="stores an array in an object"):
+        fused(X, layer, out=X.copy())
+    assert_identical(layer.w, W * 4)
+
+
+def test_an_outside_list_is_watched(traces):
+    scales, log = [2], []
+    reading, writing = gs.fuse(lambda x: x * scales[-1]), gs.fuse(lambda x: log.append(1) or x * 2)
+    for scale in (2, 2, 3, 3):
+        scales[0] = scale
+        assert_identical(reading(X), X * scale)
+    assert len(traces) == 2
+    for _ in range(3):
+        log.clear(), writing(X)
+        assert log == [1]
+
+
+def test_a_debugger_keeps_its_place():
+    def tracer(*_):
+        return None
+
+    earlier = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        assert_identical(gs.fuse(scaled)(X, Layer()), X @ W * 2)
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(earlier)
+
+
+def test_no_object_or_array_is_kept_alive():
+    layer = Layer(W.copy())
+    layer.fused(X)
+    gone = weakref.ref(layer), weakref.ref(layer.w)
+    del layer
+    gc.collect()
+    assert [x() for x in gone] == [None, None]
+
+
+def test_out_and_lists_of_calls():
+    layers, out = [Layer(), Layer(-W)], np.empty((3, 4), np.float32)
+    assert layers[0].fused(X, out=out) is out
+    found = [out, *gs.fuse(scaled).grouped([X, X[:2]], layers)]
+    for y, wanted in zip(found, (X @ W, X @ W, X[:2] @ -W), strict=True):
+        assert_identical(y, wanted * 2)
+
+
+def test_nested_results_keep_their_form():
+    def function(x, w):
+        y = x @ w
+        return OrderedDict(a=[Frozen(y, None), (y * 2, 1.5)], b=y)
+
+    found = gs.fuse(function)(X, W)
+    (record, (doubled, number)), y = found.values()
+    assert (type(found), type(found["a"]), type(record)) == (OrderedDict, list, Frozen)
+    assert record.w is y and record.scale is None and type(number) is float
+    assert_identical(doubled, X @ W * 2)
+
+
+@pytest.mark.parametrize("returned", [lambda x: (x, Layer()), lambda x: {"a": None}])
+def test_other_results_are_refused(returned):
+    with pytest.raises(gs.FusionError, match="it returned"):
+        gs.fuse(returned)(X)

@@ -98,6 +98,8 @@ def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:
             buffers.append(address)
         elif arg is None:
             key.append(None)
+        elif kind is float and arg > 0:  # equal ones are then spelt alike
+            key.append((kind, arg))
         elif found := (kind in _WEIGHTS and arg._on_gpu) or _describe_other(arg):
             key.append(found[0])
             buffers += found[1]
@@ -107,7 +109,7 @@ def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:
 
 
 def _describe_other(arg: Any) -> tuple[object, list[Any]] | None:
-    """Its key and its buffers. A weight on a GPU remembers them, since it never moves."""
+    """Its key and its buffers. A weight that is packed or on a GPU never moves, and keeps them."""
     arrays: list[Any] = []
     try:
         key = arguments.describe(arg, arrays)
@@ -117,7 +119,7 @@ def _describe_other(arg: Any) -> tuple[object, list[Any]] | None:
     if not all(x.is_ready_for_torch for x in resident):  # it may have a stream of its own
         return None
     buffers = [x.address if is_on_gpu(x) else x for x in arrays]
-    if not (resident and type(arg) in _WEIGHTS):
+    if not (type(arg) is Packed or (resident and type(arg) is Quantized)):
         return key, buffers
     arg._on_gpu = found = _token(key), buffers
     return found

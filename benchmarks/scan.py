@@ -1,4 +1,4 @@
-"""Prefix sums and segment totals, each into an array that exists."""
+"""Scans and segment totals, each into an array that exists."""
 
 from typing import Any
 
@@ -106,11 +106,49 @@ def ragged(name: str, length: int, mean: int, target: float) -> Row:
     )
 
 
+def linear(name: str, rows: int, length: int, target: float) -> Row:
+    def answer(a: Array, b: Array, out: Array) -> Array:
+        found, h = np.empty_like(b.T), np.zeros(rows)
+        for t, (factor, term) in enumerate(zip(a.T.copy(), b.T.copy(), strict=True)):
+            found[t] = h = factor * h + term
+        return found.T
+
+    def in_numba(prange: Function) -> Function:
+        def scan(a: Array, b: Array, out: Array) -> Array:
+            for i in prange(a.shape[0]):
+                h = np.float32(0)
+                for j in range(a.shape[1]):
+                    h = a[i, j] * h + b[i, j]
+                    out[i, j] = h
+            return out
+
+        return scan
+
+    shape = rows, length
+    return Row(
+        name=name,
+        target=target,
+        flops=2 * rows * length,
+        operands={
+            "a": lambda rng: rng.uniform(0.8, 1, shape).astype(np.float32),
+            "b": normal(*shape),
+            "out": lambda rng: np.ones(shape, np.float32),
+        },
+        bytes_read=8 * rows * length,
+        answer=answer,
+        ours=lambda a, b, out: gs.linear_scan(a, b, out=out),
+        peers=[peers.numba(in_numba, parallel=True)],
+    )
+
+
 ROWS = [
     fixed("scan-whole", 2**25, 2**25, target=2.5),
     fixed("scan-16", 2**25, 16, target=1.5),
+    fixed("scan-23", 2**25 // 23 * 23, 23, target=1.5),
     fixed("scan-4096", 2**25, 4096, target=1.5),
     fixed("scan-f16-256", 2**25, 256, target=3.0, dtype=np.float16),
     totals("segment-sum-16", 2**25, 16, target=1.3),
+    totals("segment-sum-23", 2**25 // 23 * 23, 23, target=1.3),
     ragged("scan-ragged", 2**24, 40, target=2.0),
+    linear("linear-scan", 256, 65536, target=1.4),
 ]

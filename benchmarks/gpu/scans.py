@@ -1,4 +1,4 @@
-"""Scans of 2^28 values. Those of float16 are timed by both methods."""
+"""Scans of 2^28 values, or for `linear_scan` 2^27 pairs. Sums of float16 are timed by both methods."""
 
 from functools import partial
 from typing import Any

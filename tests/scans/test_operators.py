@@ -24,7 +24,7 @@ def test_long_segments(name, reverse):
 @pytest.mark.parametrize("reverse", [False, *slow(True)])
 def test_short_and_ragged_segments(name, reverse):
     start = {"initial": 2.0} if name == "linear_scan" else {}
-    for length in (2, 255, 257, 4200):
+    for length in (2, 255, 257, 8300):
         for size in (1, 2, 17, 64, 127, 129, 3000, "ragged"):
             options = {"reverse": reverse, **start, **cut_by(size, length)}
             check(name, *operands(name, length), place=fenced, **options)

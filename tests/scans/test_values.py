@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import gemmsmith as gs
 from tests.cpu.memory import fenced
 from tests.scans.oracles import expected, ragged_ends
-from tests.support import assert_identical, normal, whole_numbers
+from tests.support import assert_identical, normal, slow, whole_numbers
 
 each_method = pytest.mark.parametrize("method", ["simd", "matmul"])
 LONG = 50_021  # several chunks, and a short one
@@ -32,6 +32,27 @@ def test_fixed_segments(size, method):
     for length in (2, 15, 16, 273, LONG):
         if size is None or size > 16 or length > 16:
             check(fenced(whole_numbers(length)), method=method, segment_size=size)
+
+
+@pytest.mark.parametrize("size", [5, 23, *slow(*sorted({*range(2, 66), 127, 128, 129} - {5, 23}))])
+def test_short_segments_of_every_size(size):
+    """Each may read its neighbours, of which nothing must show."""
+    for length in (64 * size, 96 * size + 1, LONG):
+        x = whole_numbers(length)
+        x[[17 * size, 20 * size - 1, -size - 1]] = np.nan, np.inf, -np.inf
+        with np.errstate(invalid="ignore"):
+            check(fenced(x), segment_size=size)
+    x, wanted = whole_numbers(LONG), expected(whole_numbers(LONG), segment_size=size)
+    assert_identical(gs.cumsum(x, segment_size=size, out=x), wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "?"])
+@pytest.mark.parametrize("size", [3, 11, 50])
+def test_short_segments_of_other_dtypes_and_strides(dtype, size):
+    x = whole_numbers(3, 9000, dtype=dtype)[:, 1:]
+    for view in (x, x[:, ::2], np.broadcast_to(x[0, 0], 9000)):
+        check(view, -1, forms=["totals", "back"], segment_size=size)
 
 
 @each_method
@@ -201,7 +222,12 @@ def test_ends_are_checked_on_every_call():
 def test_results_too_large_for_the_cache(offset):
     x = whole_numbers(2**23 + 40)
     out = np.empty(len(x) + offset, np.float32)[offset:]
-    for options in ({"reverse": True}, {"segment_size": 4096}, {"ends": ragged_ends(len(x), 900)}):
+    for options in (
+        {"reverse": True},
+        {"segment_size": 4096},
+        {"segment_size": 23},
+        {"ends": ragged_ends(len(x), 900)},
+    ):
         assert_identical(gs.cumsum(x, out=out, **options), expected(x, **options))
     lines = x[: 2**23].reshape(-1, 2048)
     assert_identical(gs.cumsum(lines, 0), lines.cumsum(0))

@@ -72,13 +72,22 @@ class Pointer:
 
     def stream(self, value: Value) -> None:
         """`store`, past the caches if the address allows. That saves reading the line first."""
-        code = builder()
-        with branch(self._number & 15 == 0) as (aligned, otherwise):
+        self._stream(value, sorted({16, min(value.type.itemsize * value.type.lanes, CACHE_LINE)}))
+
+    def _stream(self, value: Value, alignments: list[int]) -> None:
+        """In pieces as wide as the last of the alignments that the address has."""
+        if not alignments:
+            self.store(value)
+            return
+        code, (*others, widest) = builder(), alignments
+        with branch(self._number & (widest - 1) == 0) as (aligned, otherwise):
             with aligned:
-                hint = code.module.add_metadata([llvm.Constant(I32.ll, 1)])
-                code.store(value.ll, self.address.ll, align=16).set_metadata("nontemporal", hint)
+                stored = code.store(value.ll, self.address.ll, align=widest)
+                stored.set_metadata(
+                    "nontemporal", code.module.add_metadata([llvm.Constant(I32.ll, 1)])
+                )
             with otherwise:
-                self.store(value)
+                self._stream(value, others)
 
     def _store_by_halves(self, value: Value, count: Value) -> None:
         """One plain store for each bit of `count`. AVX2's masked store is microcoded on AMD."""

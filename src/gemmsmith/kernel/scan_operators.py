@@ -45,6 +45,10 @@ class Operator:
     def step(self, state: State, *values: Value) -> State:
         return self.combine(state, self.lift(*values))
 
+    def merge(self, earlier: Value, later: Value) -> Value:
+        """`combine`, where a state is one word."""
+        return self.combine((earlier,), (later,))[0]
+
     def empty(self, type: Type) -> State:
         return tuple(ir.constant(number, type) for number in self.identity)
 
@@ -65,6 +69,9 @@ class Sum(Operator):
         return (earlier[0] + later[0],)
 
 
+SUM = Sum((0,), (0,))
+
+
 class Product(Operator):
     tolerance = 2.0**-36
 
@@ -74,12 +81,12 @@ class Product(Operator):
 
 class Maximum(Operator):
     def combine(self, earlier: State, later: State) -> State:
-        return (_or_nan(earlier[0], ir.greater(earlier[0], later[0])),)
+        return (_or_nan(later[0], ir.greater(later[0], earlier[0])),)
 
 
 class Minimum(Operator):
     def combine(self, earlier: State, later: State) -> State:
-        return (_or_nan(earlier[0], ir.lesser(earlier[0], later[0])),)
+        return (_or_nan(later[0], ir.lesser(later[0], earlier[0])),)
 
 
 class LogSumExp(Operator):
@@ -133,7 +140,7 @@ def operator_for(name: str, values: Format) -> Operator:
     whole = values.whole
     least, most = (whole[0], whole[-1]) if whole else (-math.inf, math.inf)
     return {
-        "cumsum": Sum((0,), (0,)),
+        "cumsum": SUM,
         "cumprod": Product((1,), (1,)),
         "cummax": Maximum((least,), (least,)),
         "cummin": Minimum((most,), (most,)),
@@ -146,6 +153,6 @@ def chosen(condition: Value | bool, x: State, y: State) -> State:
     return tuple(ir.select(condition, *pair) for pair in zip(x, y, strict=True))
 
 
-def _or_nan(earlier: Value, extreme: Value) -> Value:
-    """`greater` and `lesser` already give a later NaN."""
-    return ir.select(earlier != earlier, earlier, extreme) if earlier.type.is_float else extreme
+def _or_nan(later: Value, extreme: Value) -> Value:
+    """`greater` and `lesser` keep an earlier NaN. A loop need not wait for this test."""
+    return ir.select(later != later, later, ir.fenced(extreme)) if later.type.is_float else extreme

@@ -1,4 +1,4 @@
-"""Prefix sums inside vector registers, by shifts and adds."""
+"""Scans inside vector registers, by shifts. Their operators have states of one word."""
 
 from __future__ import annotations
 
@@ -8,17 +8,18 @@ from dataclasses import replace
 from gemmsmith import ir
 from gemmsmith.ir import Int, Span, Value, Variable, loop, when
 from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.scan_operators import SUM, Operator
 from gemmsmith.kernel.scans import store_sums
 
 LANES = 16
 """On every target, so that all give the same bits. LLVM splits the vectors to fit."""
 
 
-def prefixes(x: Value, size: int = LANES) -> Value:
-    """The running sums of each `size` lanes.
+def prefixes(x: Value, size: int = LANES, operator: Operator = SUM) -> Value:
+    """The scan of each `size` lanes.
 
     At each step, the upper half of a block takes in the lower half's total. Nothing is ever
-    multiplied or subtracted, so no value reaches an earlier lane or another segment.
+    masked by a product, or subtracted, so no value reaches an earlier lane or another segment.
     """
     for half in (1 << step for step in range((size - 1).bit_length())):
         lanes = [i - i % size % half - 1 if i % size & half else None for i in _lanes(x)]
@@ -28,27 +29,34 @@ def prefixes(x: Value, size: int = LANES) -> Value:
             totals = ir.fenced(ir.shuffle(x, x, [i | (half - 1) for i in _lanes(x)]))
             lanes = [i - half if i & half else None for i in _lanes(x)]
         # LLVM can drop a whole register of added -0.0, but shifts in plain zeros for nothing.
-        x += _picked(totals, lanes, -0.0 if reach >= 32 else 0)
+        identity = operator.identity[0] or (-0.0 if reach >= 32 and x.type.is_float else 0)
+        x = operator.merge(_picked(totals, lanes, identity), x)
     return x
 
 
-def delayed(x: Value, size: int = LANES) -> Value:
-    """Exclusive sums, from inclusive ones."""
-    return _picked(x, [i - 1 if i % size else None for i in _lanes(x)], 0)
+def delayed(x: Value, size: int = LANES, operator: Operator = SUM) -> Value:
+    """Exclusive results, from inclusive ones."""
+    return _picked(x, [i - 1 if i % size else None for i in _lanes(x)], operator.identity[0])
 
 
 def _lanes(x: Value) -> range:
     return range(x.type.lanes)
 
 
-def _picked(x: Value, lanes: list[int | None], zero: float) -> Value:
-    """None picks `zero`."""
+def _picked(x: Value, lanes: list[int | None], identity: float) -> Value:
+    """None picks the `identity`."""
     picks = (x.type.lanes + i if lane is None else lane for i, lane in enumerate(lanes))
-    return ir.shuffle(x, ir.constant(zero if x.type.is_float else 0, x.type), picks)
+    return ir.shuffle(x, ir.constant(identity, x.type), picks)
 
 
 def scan(
-    source: Matrix, target: Matrix, span: Span, carry: Value, exclusive: bool, ahead: Int | None
+    source: Matrix,
+    target: Matrix,
+    span: Span,
+    carry: Value,
+    exclusive: bool,
+    ahead: Int | None,
+    operator: Operator = SUM,
 ) -> None:
     """Scan part of a row, starting from `carry`. Prefetches so many values `ahead`."""
     type, running = carry.type.vector(LANES), Variable(carry.splat(LANES))
@@ -56,11 +64,11 @@ def scan(
     def advance(offset: Int, count: Int | None) -> None:
         position = span.start + offset
         prefetch(source, position, ahead)
-        acc = prefixes(source.read(type, 0, position, count).splat(LANES))
-        inclusive = running.value + acc
-        store_sums(
-            target, position, running.value + delayed(acc) if exclusive else inclusive, count
-        )
+        acc = prefixes(source.read(type, 0, position, count).splat(LANES), LANES, operator)
+        result = inclusive = operator.merge(running.value, acc)
+        if exclusive:
+            result = operator.merge(running.value, delayed(acc, LANES, operator))
+        store_sums(target, position, result, count)
         running.value = inclusive[LANES - 1]
 
     by_vectors(span.size, advance)

@@ -16,6 +16,7 @@ import numpy as np
 from gemmsmith import ir, platforms
 from gemmsmith.cpu.codegen.atoms import Atom
 from gemmsmith.cpu.codegen.prefixes import LANES
+from gemmsmith.cpu.scans.abreast import scan_abreast, total_abreast
 from gemmsmith.cpu.scans.planner import STATES, ScanConfig
 from gemmsmith.cpu.scans.scanners import BySegments, Scanner, Shifts, SideBySide, States
 from gemmsmith.cpu.scans.stripes import Cuts, Stripes
@@ -51,7 +52,7 @@ class _Cells:
         self.segments = Segments(problem.length, problem.segments, how.size, ends, how.reverse)
         self.atom = Atom.widest(config.target, np.dtype(f"{'if'[type.is_float]}{type.itemsize}"))
         self.tiles = Tiles(self.atom, how.exclusive) if config.method == "matmul" else None
-        self.cuts = Cuts() if config.method == "stripes" else None
+        self.cuts = Cuts(type) if config.method == "stripes" else None
         words, is_wide = len(self.operator.identity), config.method == "side by side"
         self.carry, self.total, self.predicted = (
             States(worker.scratch.pointer() + i * words * pitch, type, words, pitch)
@@ -78,7 +79,7 @@ class _Cells:
         if self.tiles:
             return Triangles(*fields, self.atom, self.tiles)
         if self.cuts:
-            return Stripes(*fields, config.block, problem.is_checked, self.cuts, poll)
+            return Stripes(*fields, problem.is_checked, self.cuts, poll)
         return Shifts(*fields) if config.method == "simd" else SideBySide(*fields, poll)
 
     def compute(self, scanner: Scanner, number: Value, slot: Int) -> None:
@@ -103,14 +104,39 @@ class _Cells:
 
         stop = unfinished if how.totals else ir.lesser(unfinished + 1, segments.count)
         with checking or nullcontext():
-            if isinstance(scanner, Stripes):
-                scanner.scan(segments, chunk, first, self.carry)
+            if config.abreast:
+                self._abreast(scanner, chunk, first, unfinished, stop)
             else:
-                assert isinstance(scanner, BySegments)
                 if isinstance(scanner, Shifts) and isinstance(how.size, int) and how.size:
                     first = self._short_segments(scanner, chunk, first, unfinished)
-                self._each_segment(scanner, chunk, first, stop)
+                self._scan(scanner, chunk, first, stop)
         self.worker.poll(16 * (chunk.size * scanner.lines + stop - first))
+
+    def _abreast(self, scanner: Scanner, chunk: Span, first: Value, last: Value, stop: Int) -> None:
+        """Segments before `last` end in the chunk. The scanner takes the ends of the line."""
+        segments, size = self.segments, self.segments.size
+        inner = ir.lesser(last, (segments.length + segments.shortfall - LANES) // size)
+        begin = ir.greater(first, LANES)
+        end = begin + (ir.greater(inner - begin, 0) & -LANES)
+        span = Span(segments.start(begin), (end - begin) * size)
+        if self.config.problem.how.totals:
+            total_abreast(scanner, span, size, begin, self.config.vectors)
+        else:
+            scan_abreast(scanner, span, size, by_shifts=self.config.abreast == "shifts")
+        with loop(2) as side:
+            low, high = ir.select(side == 0, first, end), ir.select(side == 0, begin, stop)
+            start = segments.start(low)
+            scanner.restart(self.carry)
+            self._scan(
+                scanner, Span(start, ir.lesser(segments.start(high), chunk.stop) - start), low, high
+            )
+
+    def _scan(self, scanner: Scanner, span: Span, first: Value, stop: Int) -> None:
+        if isinstance(scanner, Stripes):
+            scanner.scan(self.segments, span, first, self.carry)
+        else:
+            assert isinstance(scanner, BySegments)
+            self._each_segment(scanner, span, first, stop)
 
     def _each_segment(self, scanner: BySegments, chunk: Span, first: Int, stop: Int) -> None:
         with loop(first, stop) as segment:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 from gemmsmith.cpu.codegen.prefixes import LANES
 from gemmsmith.cpu.launches import LaunchPlan, threads_for
@@ -22,12 +23,14 @@ CHUNK = 1 << 14
 BLOCK = 1 << 11
 """The most values that are scanned as stripes at a time. They and their results stay in L1."""
 
+TOTALLED = 8
+"""Lanes in the vectors that short segments are totalled in."""
+
 STATES = 3
 """A thread keeps so many for each line of a cell."""
 
 _SHORTEST_STRIPED = 128
-_LONGEST_UNEVEN = 256
-"""Longer segments lose little by a masked vector at the end of each."""
+_LONGEST_TOTALLED = 64
 
 _SIDE_BY_SIDE = range(256, 1024)
 """Lines in a cell. Memory is slow in shorter runs, and the sums of more would crowd L1."""
@@ -35,6 +38,8 @@ _SIDE_BY_SIDE = range(256, 1024)
 _ENOUGH_CELLS = 16
 _VALUES_AHEAD = 1024
 _STREAMED_BYTES = 32 << 20
+
+Abreast: TypeAlias = Literal["shifts", "lanes", "totals"]
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,11 @@ class ScanConfig:
     target: Target
     problem: ScanProblem
     method: str
+    abreast: Abreast | None  # if so, the method is only for the ends of each line
+    vectors: int  # of `TOTALLED` lanes, in each segment that is totalled abreast
     accumulator: Type
     chunk: int
     chunks: int
-    block: int
     width: int
     carry_buffer: int | None
     row_bytes: int  # for a word of the state of each line
@@ -71,10 +77,9 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
     share = round_up(math.prod(batch) * lines // _ENOUGH_CELLS, LANES)
     width = min(lines, max(share, _SIDE_BY_SIDE.start), _SIDE_BY_SIDE.stop)
     groups, size = math.prod(batch) * -(-lines // width), problem.how.size
-    chunk, block, has_carries = CHUNK // width, BLOCK, False
-    if method == "stripes" and 0 < size <= BLOCK // LANES:
-        block -= BLOCK % (size * LANES)
-        chunk -= chunk % block
+    chunk, has_carries, abreast = CHUNK // width, False, _abreast(problem, method)
+    if abreast:
+        chunk -= chunk % (size * LANES)
     elif 0 < size <= chunk:
         chunk = round_up(chunk // size, LONGEST_SHORT if size <= LONGEST_SHORT else 1) * size
     elif _has_enough_segments(problem, method, groups):
@@ -86,24 +91,25 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
     each = 4 if method == "matmul" or problem.how.operator == "logcumsumexp" else 0.8
     cycles = problem.size * each * len(problem.sources) + 20 * groups * problem.segments
     threads = min(threads_for(cycles / 4, threads), groups * chunks)  # memory gains less by them
-    near = block if method == "stripes" else max(_VALUES_AHEAD // width, 8)
+    near = BLOCK if method == "stripes" else max(_VALUES_AHEAD // width, 8)
     row_bytes, words = round_up(WORD * width, 2 * CACHE_LINE), len(problem.operator.identity)
     slot_bytes = CACHE_LINE + (words + problem.is_checked) * row_bytes
     config = ScanConfig(
         target=target,
-        problem=problem.for_any_size(0 if method == "stripes" else LONGEST_SHORT),
+        problem=problem.for_any_size(LONGEST_SHORT if problem.how.operator == "cumsum" else 0),
         method=method,
+        abreast=abreast,
+        vectors=-(-size // TOTALLED) if abreast == "totals" else 0,
         accumulator=problem.wide if method == "side by side" else problem.narrowest,
         chunk=Runtime(chunk),
         chunks=Runtime(chunks),
-        block=Runtime(block),
         width=Runtime(width) if method == "side by side" else 1,
         carry_buffer=1 + max(view.buffer for view in problem.all_views) if has_carries else None,
         row_bytes=Runtime(row_bytes),
         slot_bytes=Runtime(slot_bytes),
         # Chunks that wait for each other go to the threads in turn, so this is a thread's next one.
         ahead=Runtime(threads * chunk if has_carries else near),
-        streams=_streams(problem, method),
+        streams=_streams(problem, "stripes" if abreast else method),
     )
     return ScanPlan(
         config=config,
@@ -134,7 +140,7 @@ def _arranged(problem: ScanProblem) -> tuple[ScanProblem, str]:
     if len(problem.sources) > 1:  # one that is broadcast along the lines has no say
         views = tuple(view for view in views if view.column_stride)
     dense = [i for view in views for i in range(1, last) if abs(view.strides[i]) == view.itemsize]
-    needs_stripes = how.operator != "cumsum"
+    needs_stripes = problem.is_checked or len(problem.operator.identity) > 1
     if needs_stripes and last > 1 and problem.length < _SHORTEST_STRIPED:
         dense.append(max(range(1, last), key=problem.shape.__getitem__))
     if dense and how.method != "matmul":
@@ -145,9 +151,20 @@ def _arranged(problem: ScanProblem) -> tuple[ScanProblem, str]:
     problem = replace(problem.with_arrays(lone), shape=(*problem.shape[:-1], 1, problem.length))
     if how.method == "matmul":
         return problem, "matmul"
-    is_uneven = not _fills_vectors(how.size) and problem.segments > 1 and how.size < _LONGEST_UNEVEN
-    gains = is_uneven and not how.totals and problem.length >= _SHORTEST_STRIPED
-    return problem, "stripes" if needs_stripes or gains else "simd"
+    is_ragged = problem.ends and not how.totals and problem.length >= _SHORTEST_STRIPED
+    return problem, "stripes" if needs_stripes or is_ragged else "simd"
+
+
+def _abreast(problem: ScanProblem, method: str) -> Abreast | None:
+    """Sums of segments that fill vectors, or that lose little by one masked vector, need none."""
+    size, is_sum = problem.how.size, problem.how.operator == "cumsum"
+    if method not in ("simd", "stripes") or problem.segments < 4 * LANES or size < 2:
+        return None
+    if problem.how.totals:
+        return "totals" if size < _LONGEST_TOTALLED and size & (size - 1) else None
+    if size > BLOCK // LANES or (is_sum and _fills_vectors(size)):
+        return None
+    return "shifts" if is_sum and size < LANES // 2 else "lanes"
 
 
 def _fills_vectors(size: int) -> bool:

@@ -81,26 +81,28 @@ class BySegments(Scanner):
 
 
 class Shifts(BySegments):
-    """Sums along one line, inside vector registers."""
+    """Along one line, inside vector registers. The operator has one word, and commutes."""
 
     def add(self, span: Span, states: States) -> None:
-        total, whole = Variable(ir.constant(0, self.type.vector(2 * LANES))), span.size & -2 * LANES
+        merge, whole = self.operator.merge, span.size & -2 * LANES
+        total = Variable(*self.operator.empty(self.type.vector(2 * LANES)))
         with loop(span.start, span.start + whole, step=2 * LANES) as position:
-            total.value += ir.join([self._load(position + i, None) for i in (0, LANES)])
-        total = Variable(ir.fold(total.value, operator.add, LANES))
+            both = ir.join([self._load(position + i, None) for i in (0, LANES)])
+            total.value = merge(total.value, both)
+        total = Variable(ir.fold(total.value, merge, LANES))
         with blocks(Span(span.start + whole, span.size - whole), LANES) as edge:
-            total.value += self._load(*edge)
-        states.set(self.operator.step(states.get(), ir.fold(total.value, operator.add)))
+            total.value = merge(total.value, self._load(*edge))
+        states.set(self.operator.step(states.get(), ir.fold(total.value, merge)))
 
     def scan(self, span: Span, states: States) -> None:
         (source,), (carry,) = self.sources, states.get()
-        prefixes.scan(source, self.target, span, carry, self.exclusive, self.ahead)
+        prefixes.scan(source, self.target, span, carry, self.exclusive, self.ahead, self.operator)
 
     def store_totals(self, sums: States, segment: Int) -> None:
         store_sums(self.target, segment, *sums.get())
 
     def scan_short(self, start: Int, size: int) -> None:
-        """Scan `LANES` segments of a size up to `LANES`, as many in a vector as fit."""
+        """Sum `LANES` segments of a size up to `LANES`, as many in a vector as fit."""
         step = size << (LANES // size).bit_length() - 1
         count = None if step == LANES else step
         with loop(start, start + LANES * size, step=step) as position:
@@ -122,7 +124,7 @@ class Shifts(BySegments):
 
     def _load(self, position: Int, count: Int | None) -> Value:
         prefixes.prefetch(self.sources[0], position, self.ahead)
-        return read(self.sources[0], self.type, 0, position, count)
+        return read(self.sources[0], self.type, 0, position, count, *self.operator.padding)
 
 
 def read(

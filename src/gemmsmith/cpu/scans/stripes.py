@@ -14,53 +14,40 @@ from gemmsmith import ir
 from gemmsmith.cpu.codegen import prefixes
 from gemmsmith.cpu.codegen.prefixes import LANES
 from gemmsmith.cpu.scans.planner import BLOCK
+from gemmsmith.cpu.scans.results import SIDE, Results
 from gemmsmith.cpu.scans.scanners import Scanner, States, read
-from gemmsmith.ir import F32, I8, Int, Pointer, Span, Type, Value, Variable, blocks, loop, when
-from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.ir import F32, I32, I64, Int, Span, Type, Value, Variable, blocks, loop, when
 from gemmsmith.kernel.scan_operators import Running, State, chosen
-from gemmsmith.kernel.scans import Segments, store_sums
-
-_SIDE = 4  # of the squares that are transposed
+from gemmsmith.kernel.scans import Segments
 
 
 class _Copy:
-    """A block on the stack. It has four steps of every stripe, and then the next four."""
+    """A block's values, on the stack. It has four steps of every stripe, and then the next four."""
 
     def __init__(self, type: Type) -> None:
         self.type, self._origin = type, ir.stack(BLOCK * type.itemsize)
 
     def put(self, stripe: Value, step: Value, x: Value) -> None:
         """Write `LANES` steps of one stripe."""
-        for i, at in enumerate(self._pieces(stripe, step)):
-            at.store(ir.part(x, i * _SIDE, _SIDE))
-
-    def take(self, stripe: Value, step: Value) -> Value:
-        return ir.join([at.load(self.type.vector(_SIDE)) for at in self._pieces(stripe, step)])
-
-    def load_steps(self, first: Value) -> list[Value]:
-        """Four steps, each with a lane for each stripe."""
-        return ir.transpose_squares([at.load(self.type.vector(LANES)) for at in self._rows(first)])
-
-    def store_steps(self, first: Value, steps: list[Value]) -> None:
-        for at, row in zip(self._rows(first), ir.transpose_squares(steps), strict=True):
-            at.store(row)
-
-    def _rows(self, step: Value) -> list[Pointer]:
-        first, size = self._origin + step * (LANES * self.type.itemsize), self.type.itemsize
-        return [first + i * LANES * size for i in range(_SIDE)]
-
-    def _pieces(self, stripe: Value, step: Value) -> list[Pointer]:
-        place, size = (stripe & 3) * LANES + (stripe & -_SIDE), self.type.itemsize
+        place, size = (stripe & 3) * LANES + (stripe & -SIDE), self.type.itemsize
         first = self._origin + place * size + step * (LANES * size)
-        return [first + i * LANES * size for i in range(0, LANES, _SIDE)]
+        for i in range(0, LANES, SIDE):
+            (first + i * LANES * size).store(ir.part(x, i, SIDE))
+
+    def steps(self, first: Value) -> list[Value]:
+        """Four steps, each with a lane for each stripe."""
+        type, size = self.type.vector(LANES), LANES * self.type.itemsize
+        rows = [(self._origin + first * size + i * size).load(type) for i in range(SIDE)]
+        return ir.transpose_squares(rows)
 
 
 class Cuts:
     """Where segments end in a block. Blocks that are cut alike share the work of finding out."""
 
-    def __init__(self) -> None:
-        self._masks = ir.stack(BLOCK)  # a byte for each step and stripe
-        self._stripes, self._since = Variable(0), Variable(0)
+    def __init__(self, type: Type) -> None:
+        self._type, self._row_bytes = type.signed, LANES * type.itemsize
+        self._masks = ir.stack(BLOCK * type.itemsize)  # a lane for each step and stripe
+        self._last = ir.stack(LANES * I32.itemsize)  # the step of each stripe's last end, or -1
         self._phase, self._size = Variable(-1), Variable(0)
 
     def mark(self, segments: Segments, block: Span, segment: Variable) -> None:
@@ -70,45 +57,45 @@ class Cuts:
             return
         first = segments.number_at(block.start)
         phase = first * segments.size - segments.shortfall - block.start + segments.size
+        phase = ir.lesser(phase, block.size + 1)
         with when((phase != self._phase.value) | (block.size != self._size.value)):
             self._phase.value, self._size.value, segment.value = phase, block.size, first
             self._mark(segments, block, segment)
 
     def _mark(self, segments: Segments, block: Span, segment: Variable) -> None:
         length = _stripe_length(block)
-        with loop(LANES * length, step=ir.CACHE_LINE) as offset:
-            (self._masks + offset).store(ir.constant(0, I8.vector(ir.CACHE_LINE)))
-        self._stripes.value, self._since.value = 0, length
-        with loop(LANES) as stripe:
-            start, last = block.start + stripe * length, Variable(0)
-            stop = ir.lesser(start + length, block.stop)
-            with ir.repeat() as leave_if:
-                leave_if(segment.value >= segments.count)
-                end = ir.as_value(segments.stop(segment.value))
-                leave_if(end > stop)
-                with when(end > start):  # an empty segment may end where the block starts
-                    last.value = end - 1 - start
-                    (self._masks + last.value * LANES + stripe).store(ir.constant(-1, I8))
-                    self._stripes.value |= 1 << stripe
-                segment.value += 1
-            self._since.value = ir.lesser(self._since.value, last.value)
+        with loop(length) as step:
+            (self._masks + step * self._row_bytes).store(ir.constant(0, self._type.vector(LANES)))
+        self._last.store(ir.constant(-1, I32.vector(LANES)))
+        inverse = (1 << 20) // length + 1  # which divides every offset in a block exactly
+        with ir.repeat() as leave_if:
+            leave_if(segment.value >= segments.count)
+            offset = ir.as_value(segments.stop(segment.value) - 1 - block.start)
+            leave_if(offset >= block.size)
+            with when(offset >= 0):  # an empty segment may end where the block starts
+                stripe = offset * inverse >> 20
+                step = offset - stripe * length
+                place = (step * LANES + stripe) * self._type.itemsize
+                (self._masks + place).store(ir.constant(-1, self._type))
+                (self._last + stripe * I32.itemsize).store(step.to(I32))
+            segment.value += 1
 
     def after(self, step: Value) -> Value:
         """The stripes in which a segment ends with this step."""
-        return (self._masks + step * LANES).load(I8.vector(LANES)) < 0
+        return (self._masks + step * self._row_bytes).load(self._type.vector(LANES)) < 0
 
     def within(self, stripe: Value) -> Value:
-        return self._stripes.value >> stripe & 1 != 0
+        return (self._last + stripe * I32.itemsize).load(I32) >= 0
 
     @property
     def first_needed(self) -> Value:
         """No earlier step affects the state at the end of any stripe."""
-        return self._since.value & -_SIDE
+        earliest = ir.fold(self._last.load(I32.vector(LANES)), ir.lesser)
+        return ir.greater(earliest, 0).to(I64) & -SIDE
 
 
 @dataclass(frozen=True)
 class Stripes(Scanner):
-    block: Int
     is_checked: bool
     cuts: Cuts
     poll: Callable[[Int], None]
@@ -119,30 +106,33 @@ class Stripes(Scanner):
 
     def scan(self, segments: Segments, chunk: Span, first: Value, states: States) -> None:
         """The chunk starts in segment `first`. `states` go from its start to its end."""
-        segment, results = Variable(first), _Copy(self._held_as(self.target))
-        with blocks(chunk, self.block) as block:
+        segment, results = Variable(first), Results(self.target, self.type)
+        with blocks(chunk, BLOCK) as block:
             self.cuts.mark(segments, block, segment)
             copies = self._copied(block)
             carries = self._carries(block, copies, states.get(), self.cuts)
             # Each round puts at least one more stripe's carry right.
             with ir.repeat() as leave_if:
                 ends = self._second_pass(block, copies, carries.get(0, LANES), results)
-                predicted = carries.get(1, LANES)
+                predicted, is_right = carries.get(1, LANES)[0], ir.as_value(True)
+                if self.is_checked:  # only the first word is carried on
+                    ends = self.operator.start(predicted.type, ends[0])
+                    is_right = self.operator.agrees(predicted, ends[0])
+                    is_right |= ir.lane_numbers(LANES) == LANES - 1
                 carries.set(ends, 1)
-                if self.is_checked:
-                    is_last = ir.lane_numbers(LANES) == LANES - 1
-                    is_right = self.operator.agrees(predicted[0], ends[0]) | is_last
-                leave_if(~ir.any_lane(~is_right) if self.is_checked else True)
+                leave_if(~ir.any_lane(~is_right))
             states.set(carries.get(LANES))
-            self._store(block, results)
+            results.finish(block)
             self.poll(16 * block.size)
+        results.flush()
 
     def _carries(self, block: Span, copies: list[_Copy], carry: State, cuts: Cuts | None) -> States:
         """The state before each stripe, and after the last."""
         type, size = self.type.vector(LANES), 2 * LANES * self.type.itemsize
         running, start = Running(self.operator.empty(type)), self.start(type)
-        with loop(cuts.first_needed if cuts else 0, _stripe_length(block), step=_SIDE) as first:
+        with loop(cuts.first_needed if cuts else 0, _stripe_length(block), step=SIDE) as first:
             for i, values in enumerate(self._steps(copies, first)):
+                prefixes.prefetch(self.sources[0], block.start + (first + i) * LANES, self.ahead)
                 state = self.operator.step(running.state, *values)
                 running.state = chosen(cuts.after(first + i), start, state) if cuts else state
         table = States(ir.stack(len(carry) * size), self.type, len(carry), size)
@@ -157,10 +147,10 @@ class Stripes(Scanner):
         return table
 
     def _second_pass(
-        self, block: Span, copies: list[_Copy], carries: State, results: _Copy
+        self, block: Span, copies: list[_Copy], carries: State, results: Results
     ) -> State:
         running, start = Running(carries), self.start(self.type.vector(LANES))
-        with loop(_stripe_length(block), step=_SIDE) as first:
+        with loop(_stripe_length(block), step=SIDE) as first:
             steps = []
             for i, values in enumerate(self._steps(copies, first)):
                 for source in self.sources:
@@ -168,49 +158,31 @@ class Stripes(Scanner):
                 before, after = running.state, self.operator.step(running.state, *values)
                 steps.append(self.operator.result(before if self.exclusive else after))
                 running.state = chosen(self.cuts.after(first + i), start, after)
-            results.store_steps(first, [x.to(results.type) for x in steps])
+            results.put_steps(first, _stripe_length(block), steps)
         return running.state
 
     def _steps(self, copies: list[_Copy], first: Value) -> list[list[Value]]:
-        columns = zip(*(copy.load_steps(first) for copy in copies), strict=True)
+        columns = zip(*(copy.steps(first) for copy in copies), strict=True)
         return [[x.to(self.type) for x in values] for values in columns]
 
     def _copied(self, block: Span) -> list[_Copy]:
-        copies = [_Copy(self._held_as(source)) for source in self.sources]
+        copies = [_Copy(F32 if x.format.carried == F32 else self.type) for x in self.sources]
         each = list(zip(self.sources, copies, self.operator.padding, strict=True))
 
-        def move(stripe: Value, step: Value, position: Value, count: Int | None) -> None:
+        def move(step: Value, count: Int | None) -> None:
             for source, copy, padding in each:
-                copy.put(stripe, step, read(source, copy.type, 0, position, count, padding))
+                copy.put(stripe, step, read(source, copy.type, 0, start + step, count, padding))
 
-        _each_vector(block, move, pads=True)
+        length = _stripe_length(block)
+        with loop(LANES) as stripe:
+            start = block.start + stripe * length
+            size = ir.greater(ir.lesser(block.stop - start, length), 0)
+            with loop(size & -LANES, step=LANES) as step:
+                move(step, None)
+            with loop(size & -LANES, length, step=LANES) as step:
+                move(step, ir.greater(size - step, 0))
         return copies
-
-    def _store(self, block: Span, results: _Copy) -> None:
-        def move(stripe: Value, step: Value, position: Value, count: Int | None) -> None:
-            store_sums(self.target, position, results.take(stripe, step), count)
-
-        _each_vector(block, move, pads=False)
-
-    def _held_as(self, array: Matrix) -> Type:
-        """Values are transposed while they are narrow, but rounded only once."""
-        is_exact = array is not self.target or array.format.stored == F32
-        return F32 if is_exact and array.format.carried == F32 else self.type
 
 
 def _stripe_length(block: Span) -> Value:
     return (ir.as_value(block.size) + (LANES * LANES - 1)) >> 8 << 4
-
-
-def _each_vector(
-    block: Span, move: Callable[[Value, Value, Value, Int | None], None], pads: bool
-) -> None:
-    """In the order of memory. If it `pads`, also the vectors past the block, with a count of 0."""
-    length = _stripe_length(block)
-    with loop(LANES) as stripe:
-        start = block.start + stripe * length
-        size = ir.greater(ir.lesser(block.stop - start, length), 0)
-        with loop(size & -LANES, step=LANES) as step:
-            move(stripe, step, start + step, None)
-        with loop(size & -LANES, length if pads else size, step=LANES) as step:
-            move(stripe, step, start + step, ir.greater(size - step, 0))

@@ -25,14 +25,16 @@ def _of(names: str, *others: Any) -> set[Function]:
 
 
 _PRODUCTS = _of("matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d", F.linear)
+_PRODUCTS |= _of("", F.scaled_dot_product_attention)
 _NARROWED = {"cpu": _PRODUCTS | _of("tensordot inner"), "cuda": _PRODUCTS | _of("mv addmv")}
 _MAY_MULTIPLY = _of("einsum tensordot inner")
 _WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 _WIDENED = {
-    "cpu": _of("prod"),
+    "cpu": _of("prod", F.cross_entropy, F.nll_loss),
     "cuda": _of(
         "acos asin cosh exp expm1 log log10 log1p log2 pow reciprocal rsqrt sinh square tan "
         "cumprod cumsum layer_norm log_softmax logsumexp prod softmax sum",
+        *(F.cross_entropy, F.nll_loss),
         *(F.softplus, F.normalize, *[F.rms_norm] * _WIDENS_RMS_NORM),
     ),
 }

@@ -25,8 +25,8 @@ def scan_abreast(scanner: Scanner, span: Span, size: Int, by_shifts: bool) -> No
             assert isinstance(size, int)
             _sum_by_shifts(scanner, block, size, results)
         else:
-            with loop(block.size, step=group) as offset:
-                _scan_in_lanes(scanner, block.start, offset, size, results)
+            with loop(block.size, step=group) as done:  # backwards, as the lanes are stored
+                _scan_in_lanes(scanner, block.start, block.size - group - done, size, results)
         results.finish(block)
     results.flush()
 

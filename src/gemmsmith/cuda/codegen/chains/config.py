@@ -54,10 +54,6 @@ class KeyTiling(NamedTuple):
     def threads(self) -> int:
         return (1 + self.consumers) * WARPGROUP
 
-    @property
-    def takes_turns(self) -> bool:
-        return self.overlaps and self.consumers == 2
-
 
 class Stream(NamedTuple):
     """An array that goes by along the keys, through a ring of its own.

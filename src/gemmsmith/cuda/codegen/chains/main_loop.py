@@ -82,7 +82,11 @@ class _Consumer:
         Two consumers also take turns, so that one's middle meets all of the other's products.
         """
         firsts, seconds, step = self._firsts, self._seconds, self._config.tiling.keys
-        self._weigh_alone(cell, cell.first, middle, totals)
+        middle.prefetch(cell.first)
+        firsts.start(cell.first)
+        firsts.finish(is_last=cell.first + step >= cell.stop)
+        middle.run(cell.first, firsts.slabs)
+        totals.absorb(middle.tiles[0])
         seconds.take(middle.tiles)
         with ir.loop(cell.first + step, cell.stop, step=step) as key:
             middle.prefetch(key)
@@ -99,25 +103,23 @@ class _Consumer:
         seconds.finish()
 
     def _in_order(self, cell: Cell, middle: Middle, totals: Totals) -> None:
-        """With registers for one step only. Each consumer fills the gaps that the other leaves."""
-        seconds = self._seconds
-        with ir.loop(cell.first, cell.stop, step=self._config.tiling.keys) as key:
-            self._weigh_alone(cell, key, middle, totals)
+        """With registers for one step only. Turns keep two consumers' middles apart."""
+        firsts, seconds, step = self._firsts, self._seconds, self._config.tiling.keys
+        with ir.loop(cell.first, cell.stop, step=step) as key:
+            middle.prefetch(key)
+            with self._turn():
+                firsts.start(key)
+            firsts.finish(is_last=key + step >= cell.stop)
+            middle.run(key, firsts.slabs)
+            totals.absorb(middle.tiles[0])
             totals.rescale(seconds.sums[0])
             seconds.take(middle.tiles)
             seconds.start()
             seconds.finish()
 
-    def _weigh_alone(self, cell: Cell, key: Value, middle: Middle, totals: Totals) -> None:
-        middle.prefetch(key)
-        self._firsts.start(key)
-        self._firsts.finish(is_last=key + self._config.tiling.keys >= cell.stop)
-        middle.run(key, self._firsts.slabs)
-        totals.absorb(middle.tiles[0])
-
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        if not self._config.tiling.takes_turns:
+        if self._config.tiling.consumers == 1:
             yield
             return
         self._rings.turns.wait(self._number, self._turns_taken.value)

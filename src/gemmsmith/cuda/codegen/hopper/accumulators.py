@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from gemmsmith import ir
+from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.hopper import pieces, wgmma
 from gemmsmith.cuda.codegen.hopper.config import Pass
 from gemmsmith.cuda.codegen.hopper.decoding import Decoder
@@ -81,13 +82,20 @@ class PromotedAccumulator(Accumulator):
         atom = self._product.atom
         periods = [(slab, k) for slab in range(len(self._slabs)) for k in self._starts]
         decoder = Decoder(atom, self._product.a, self._top) if atom.codes else None
+        # While the tensor cores work, if a later period gives the loads time to arrive.
+        loads_late = self._scales.exist and len(periods) > 1 and not decoder
         with ir.loop(steps()) as step:
-            self._scales.advance(step)
+            if not loads_late:
+                self._scales.advance(step)
             with pipeline.filled_stage() as stage:
                 if decoder:
                     decoder.begin(stage)
                 for slab, k in periods:
-                    self._multiply_period(stage, slab, k, decoder)
+                    self._start_period(stage, slab, k, decoder)
+                    if loads_late and (slab, k) == periods[0]:
+                        self._scales.advance(step)
+                        warps.sync_warp()  # or ptxas would put off the loads
+                    self._finish_period(stage, slab)
                     if (slab, k) != periods[-1]:
                         self._promote(slab, k)
             pipeline.release_previous()
@@ -98,9 +106,7 @@ class PromotedAccumulator(Accumulator):
     def _starts(self) -> range:
         return range(0, self._product.atom.depth, self._product.atom.period)
 
-    def _multiply_period(
-        self, stage: Value, slab: int, first: int, decoder: Decoder | None
-    ) -> None:
+    def _start_period(self, stage: Value, slab: int, first: int, decoder: Decoder | None) -> None:
         product, atom, (right,) = self._product, self._product.atom, self._product.bs
         b = wgmma.descriptor(right, stage + product.a.nbytes)
         for k in range(first, first + atom.period, atom.step):
@@ -115,6 +121,8 @@ class PromotedAccumulator(Accumulator):
             adds = True if k > first else self._never
             wgmma.multiply(product, self._recent, a, wgmma.advanced(b, right, k), adds=adds)
         wgmma.commit()
+
+    def _finish_period(self, stage: Value, slab: int) -> None:
         wgmma.wait([self._recent])
 
     def _promote(self, slab: int, k: int) -> None:
@@ -129,9 +137,7 @@ class PromotedAccumulator(Accumulator):
 class SplitAccumulator(PromotedAccumulator):
     """A float32 product as six of bfloat16 pieces. A period adds the lesser ones first."""
 
-    def _multiply_period(
-        self, stage: Value, slab: int, first: int, decoder: Decoder | None
-    ) -> None:
+    def _start_period(self, stage: Value, slab: int, first: int, decoder: Decoder | None) -> None:
         product, (b,) = self._product, self._product.bs
         steps = range(0, product.atom.depth, product.atom.step)
         left = [pieces.fragments(product.a, stage, self._top, slab, k) for k in steps]
@@ -142,8 +148,10 @@ class SplitAccumulator(PromotedAccumulator):
                 own = wgmma.advanced(right + (j * b.piece.nbytes >> 4), b.piece, k)
                 wgmma.multiply(product, self._recent, a[i], own, adds=bool(number or k))
         wgmma.commit()
+
+    def _finish_period(self, stage: Value, slab: int) -> None:
         wgmma.wait([self._recent])
-        pieces.mend(product, stage, self._top, slab, self._recent, self._slabs[slab])
+        pieces.mend(self._product, stage, self._top, slab, self._recent, self._slabs[slab])
 
     def _promote(self, slab: int, k: int) -> None:
         scale = ir.constant(pieces.SCALE**-2, F32)

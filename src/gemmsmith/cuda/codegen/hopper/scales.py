@@ -101,7 +101,7 @@ class TileScales:
             self._columns = blocks(b.T.scales, [tile.column], width, [lane])
         else:
             self._columns = blocks(b.T.scales, columns, width)
-        self._product = cache(self._scale)
+        self._product, self.exist = cache(self._scale), bool(self._rows or self._columns)
 
     def advance(self, step: Value) -> None:
         self._product.cache_clear()
@@ -114,7 +114,7 @@ class TileScales:
         return zero, self._product(2 * slab + i, 0, k) if self._atom.scales_codes else None
 
     def of_accumulator(self, slab: int, register: int, k: int) -> Value | None:
-        if self._atom.scales_codes or not (self._rows or self._columns):
+        if self._atom.scales_codes or not self.exist:
             return None
         is_shared = self._is_one_column or not self._columns
         column = 0 if is_shared else register // 4 * 2 + register % 2

@@ -151,11 +151,11 @@ def _convolution(x: Any, w: Any, bias: Any) -> Any:
     return F.relu(F.conv2d(x, w, bias, padding=1))
 
 
-def _feature_maps() -> list[torch.Tensor]:
+def _feature_maps(channels: int = 256) -> list[torch.Tensor]:
     torch.backends.cudnn.benchmark = True
     half = partial(normal, dtype=torch.float16)
-    x, w = half(64, 56, 56, 256), half(256, 3, 3, 256, scale=1 / 48)
-    return [x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), half(256)]
+    x, w = half(64, 56, 56, channels), half(channels, 3, 3, channels, scale=(9 * channels) ** -0.5)
+    return [x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), half(channels)]
 
 
 def _channels_first() -> list[torch.Tensor]:
@@ -200,6 +200,10 @@ GROUPS = {
     ],
     "conv": [
         Row(name, 1.0, _convolution, operands, {"cuDNN": _by_cudnn, **compiled(_convolution)})
-        for name, operands in [("conv-3x3", _feature_maps), ("conv-3x3-first", _channels_first)]
+        for name, operands in [
+            ("conv-3x3", _feature_maps),
+            ("conv-3x3-first", _channels_first),
+            ("conv-3x3-96", partial(_feature_maps, 96)),
+        ]
     ],
 }

@@ -44,6 +44,33 @@ def test_blocks_of_a_cluster_share_the_patches(handle, force, uses, is_swapped):
     uses("k16")
 
 
+@pytest.mark.parametrize("channels", [72, *slow(24, 27)])
+@pytest.mark.parametrize(
+    "kind", ["forward", "weight", *slow("input", "strided", "packed", "first")]
+)
+def test_channels_that_do_not_fill_their_last_line(handle, kind, channels):
+    x, w = image(2, channels, 4, 5), image(channels, channels, 3, 2, seed=1)
+    dy = image(2, channels, 4, 6, seed=2)
+    function, *operands = {
+        "forward": (lambda x, w: gs.relu(gs.conv(x, w, padding=1)), x, w),
+        "weight": (lambda x, dy: gs.conv_grad_weight(x, dy, w.shape, padding=1), x, dy),
+        "input": (lambda dy, w: gs.conv_grad_input(dy, w, x.shape, padding=1), dy, w),
+        "strided": (lambda dy, w: gs.conv_grad_input(dy, w, (2, channels, 9, 12), stride=2), dy, w),
+        "packed": (gs.conv, x, gs.pack_filter(w)),
+        "first": (gs.conv, np.ascontiguousarray(x), np.ascontiguousarray(w)),
+    }[kind]
+    check(function, *operands)
+    assert "wgmma" in str(handle.last_operation)
+
+
+@pytest.mark.parametrize("stride", [1, 9], ids=["by TMA", "too far for TMA"])
+def test_padded_channels_never_meet_the_next_pixel(handle, stride):
+    x, w = image(1, 24, 3, 12), abs(image(8, 24, 2, 2)) + F16(1)
+    x[0, 0, 1, 2] = np.inf
+    check(lambda x, w: gs.conv(x, w, stride=stride), x, channels_last(w))
+    assert ("wgmma" in str(handle.last_operation)) == (stride == 1)
+
+
 def test_statistics_of_each_image(handle):
     check(lambda x, w: gs.conv(x, w, padding=1).max((2, 3)), image(2, 64, 5, 4), image(8, 64, 3, 1))
     assert "wgmma" in str(handle.last_operation)

@@ -11,20 +11,24 @@ from gemmsmith import ir
 from gemmsmith.graph.convolutions import Slide
 from gemmsmith.ir import Int, Pointer, Span, Value
 from gemmsmith.kernel.layout import Layout
-from gemmsmith.kernel.matrices import Matrix, coordinates
+from gemmsmith.kernel.matrices import Matrix, coordinates, is_fixed
 from gemmsmith.kernel.parameters import Runtime
 
 _MAX_TAPS_COMPILED = 7
 
 
 class Unfolding(NamedTuple):
-    """The detail of a "patches" node. `batch` names its first axes: "image", "group" or ""."""
+    """The detail of a "patches" node. `batch` names its first axes: "image", "group" or "".
+
+    With the channels last, each tap's may be followed by so many zeros: their `padding`.
+    """
 
     slides: tuple[Slide, ...]
     groups: int
     is_channels_last: bool
     batch: tuple[str, ...]
     is_transposed: bool = False
+    padding: int = 0
 
 
 class Axis(NamedTuple):
@@ -58,10 +62,11 @@ class Windows(NamedTuple):
     is_dense: bool  # the channels of the last axis's taps follow on from each other
     is_direct: bool  # the patches are read where they lie, and never unfolded
     extent: int  # every byte from the buffer's first image up to this one may be read
+    padding: int = 0
 
     @classmethod
     def over(cls, image: Layout, how: Unfolding) -> Windows:
-        slides, groups, last, batch, is_transposed = how
+        slides, groups, last, batch, is_transposed, padding = how
         channels, is_direct = image.shape[1] // groups, "group" not in batch
         image_step, channel_step, *steps = image.strides
         axes = tuple(map(Axis, image.shape[2:], steps, slides))
@@ -73,7 +78,7 @@ class Windows(NamedTuple):
         reach = size + sum((n - 1) * s for n, s in zip(image.shape, image.strides, strict=True))
         extent = reach if min(image.strides) >= 0 else 0
         strides = channel_step, image_step, axes, lane_step
-        return cls(last, is_transposed, channels, *strides, is_dense, is_direct, extent)
+        return cls(last, is_transposed, channels, *strides, is_dense, is_direct, extent, padding)
 
     @property
     def has_pixels_for_rows(self) -> bool:
@@ -87,6 +92,7 @@ class Windows(NamedTuple):
             general = general._replace(
                 axes=(*general.axes[:-1], general.axes[-1]._replace(slide=fixed))
             )
+        general = general._replace(padding=self.padding and general.padding)
         is_special = self.lane_step in (itemsize, 2 * itemsize)
         return general._replace(lane_step=self.lane_step) if is_special else general
 
@@ -130,11 +136,11 @@ class Patches(Matrix):
         image, *outputs = coordinates(pixel, (0, *(axis.slide.outputs for axis in windows.axes)))
         counts = [axis.slide.taps for axis in windows.axes]
         if windows.channels_last:
-            *numbers, channel = coordinates(k, (*counts, windows.channels))
+            *numbers, channel = coordinates(k, (*counts, windows.channels + windows.padding))
         else:
             channel, *numbers = coordinates(k, (0, *counts))
         at = self.origin + image * windows.image_step + channel * windows.channel_step
-        exists = ir.as_value(True)
+        exists = ir.as_value(True) if is_fixed(windows.padding, 0) else channel < windows.channels
         for axis, output, tap in zip(windows.axes, outputs, numbers, strict=True):
             position = axis.position(output, tap)
             at, exists = at + position * axis.step, exists & axis.has(position)

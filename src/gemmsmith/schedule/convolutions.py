@@ -29,6 +29,7 @@ _Layout = Literal["first", "last"]
 class Image(NamedTuple):
     node: Node
     is_channels_last: bool
+    padding: int = 0  # zeros to follow each tap's channels
 
 
 class FlatForm(NamedTuple):
@@ -135,7 +136,12 @@ def _forward(
     groups, images, is_last = conv.detail.groups, x.node.shape[0], x.is_channels_last
     form = FlatForm((images, w.shape[0], *(slide.outputs for slide in slides)), groups, is_last)
     pixels, each = math.prod(form.shape[2:]), w.shape[0] // groups
-    if is_last:
+    padding = 0 if _are_pixels(slides, x.node) else x.padding
+    if padding:
+        shape, places = (w.shape[0], *w.shape[2:], w.shape[1] + padding), (((0, 1),) * w.ndim,)
+        wider = node("assemble", [views.moveaxis(w, 1, -1)], shape, w.dtype, places)
+        weights = for_channels_last(Traced(views.moveaxis(wider, -1, 1)), groups).node
+    elif is_last:
         weights = laid_out or for_channels_last(Traced(w), groups).node
     else:
         weights = views.reshape(w, (groups, each, -1))
@@ -151,7 +157,9 @@ def _forward(
     else:
         batch = ("group", "image") if is_last else ("image", "group")
 
-    patches = _patches(x.node, Unfolding(tuple(slides), form.groups, is_last, batch))
+    patches = _patches(
+        x.node, Unfolding(tuple(slides), form.groups, is_last, batch, False, padding)
+    )
     if is_last:
         product = _product(patches, weights, (groups, images, pixels, each), conv.dtype, how)
         return form, views.transpose(product, (1, 2, 3, 0) if depthwise else (1, 2, 0, 3))
@@ -164,16 +172,21 @@ def _product(a: Node, b: Node, shape: Shape, dtype: DType, how: Product) -> Node
     return node("matmul", [a, b], shape, dtype, how)
 
 
+def _are_pixels(slides: Sequence[Slide], image: Node) -> bool:
+    """Whether each patch is just one pixel, and each pixel a patch."""
+    return list(slides) == [Slide(1, size) for size in image.shape[2:]]
+
+
 def _patches(x: Node, how: Unfolding) -> Node:
     """Without an "image" in the batch, the pixels of all images are one axis."""
-    (images, channels, *sizes), is_last = x.shape, how.is_channels_last
+    (images, channels, *_), is_last = x.shape, how.is_channels_last
     counts = {"image": images, "group": how.groups, "": 1}
     pixels = math.prod(slide.outputs for slide in how.slides)
     pixels *= 1 if "image" in how.batch else images
-    depth = channels // how.groups * math.prod(slide.taps for slide in how.slides)
+    depth = (channels // how.groups + how.padding) * math.prod(slide.taps for slide in how.slides)
     matrix = (pixels, depth) if is_last != how.is_transposed else (depth, pixels)
 
-    is_itself = how.slides == tuple(Slide(1, size) for size in sizes) and "group" in how.batch
+    is_itself = _are_pixels(how.slides, x) and "group" in how.batch
     if not is_itself or not (is_last or "image" in how.batch):
         return node("patches", [x], (*map(counts.__getitem__, how.batch), *matrix), x.dtype, how)
     plain = FlatForm(x.shape, how.groups, is_last).flattened(x)
@@ -192,7 +205,12 @@ def _weight_gradient(conv: Node, x: Image, dy: Image) -> Node:
     def operand(image: Image, slides: Sequence[Slide], has_pixels_for_rows: bool) -> Node:
         is_transposed = image.is_channels_last != has_pixels_for_rows
         unfolding = Unfolding(
-            tuple(slides), how.groups, image.is_channels_last, ("group",), is_transposed
+            tuple(slides),
+            how.groups,
+            image.is_channels_last,
+            ("group",),
+            is_transposed,
+            image.padding,
         )
         return _patches(image.node, unfolding)
 
@@ -207,7 +225,8 @@ def _weight_gradient(conv: Node, x: Image, dy: Image) -> Node:
     slices = _split_k(conv, b.shape[-2])
     product = _product(a, b, (*a.shape[:-1], b.shape[-1]), conv.dtype, slices)
     if x.is_channels_last:
-        return views.moveaxis(views.reshape(product, (outputs, *taps, channels)), -1, 1)
+        padded = views.reshape(product, (outputs, *taps, channels + x.padding))
+        return views.moveaxis(views.index(padded, (..., slice(channels))), -1, 1)
     return views.reshape(product, conv.shape)
 
 

@@ -29,7 +29,7 @@ class _Flat(NamedTuple):
 def lower_convolutions(
     roots: Sequence[Node],
     inputs: Mapping[Node, Layout],
-    wants_channels_last: Callable[[Node], bool],
+    wants_channels_last: Callable[[Node], int],
 ) -> list[Node]:
     order = in_order(roots)
     if all(old.op != "conv" for old in order):
@@ -40,8 +40,9 @@ def lower_convolutions(
     for old in order:
         if old.op == "conv":
             a, b = (_image(arg, new[arg], orders, flats) for arg in old.args[:2])
-            if wants_channels_last(old):
+            if unit := wants_channels_last(old):
                 a, b = convolutions.with_layout(old, a, b, "last")
+                a = a._replace(padding=-a.node.shape[1] % unit)
             form, value = convolutions.lowered(old, a, b, *(new[arg] for arg in old.args[2:]))
             flat = form and _Flat(value, form, tuple(range(old.ndim)))
         else:

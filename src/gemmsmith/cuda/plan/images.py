@@ -19,12 +19,15 @@ from gemmsmith.kernel.views import View
 _FIELD_BITS = {1: 16, 2: 8, 3: 5}
 """Of a corner or a tap's offset, by the number of spatial axes."""
 
+_LINE = LINE_BYTES // 2
+_FEWEST_CHANNELS = 24
+"""TMA reads zeros beyond the last, and with fewer the tensor cores would mostly multiply those."""
 _LONGEST_STEP = 8
 _HALVES = "float16", "bfloat16"
 
 
 def can_unfold(patches: Node) -> bool:
-    """A line must not straddle two taps, so the channels have to fill whole lines."""
+    """A line must not straddle two taps, so the channels and their padding fill whole lines."""
     how, (images, channels, *sizes) = patches.detail, patches.args[0].shape
     if not how.is_channels_last or how.groups > 1 or patches.dtype.itemsize != 2:
         return False
@@ -36,15 +39,16 @@ def can_unfold(patches: Node) -> bool:
         and 0 < size <= LONGEST_AXIS
         for size, slide in zip(sizes, how.slides, strict=True)
     )
-    return all(fits) and 2 * channels % LINE_BYTES == 0 and images <= LONGEST_AXIS
+    return all(fits) and (channels + how.padding) % _LINE == 0 and images <= LONGEST_AXIS
 
 
-def is_worth_transposing(conv: Node) -> bool:
-    """Whether it could be unfolded with its channels last, and is not already a plain product."""
+def is_worth_transposing(conv: Node) -> int:
+    """The channels of a line, if it could be unfolded and is not already a plain product."""
     how, image = conv.detail, conv.args[0]
     is_plain = all(x == Slide(1, x.outputs) for x in how.slides)
     are_narrow = all(x.dtype == image.dtype and x.dtype.name in _HALVES for x in conv.args[:2])
-    return are_narrow and how.groups == 1 and not is_plain and 2 * image.shape[1] % LINE_BYTES == 0
+    is_wide = how.groups == 1 and image.shape[1] >= _FEWEST_CHANNELS
+    return _LINE if are_narrow and is_wide and not is_plain else 0
 
 
 def _corners(size: int, slide: Slide) -> tuple[int, int]:
@@ -86,7 +90,8 @@ def mapped(patches: Lines, box: tuple[int, int], maps: list[AnyMap]) -> tuple[Ma
         for _, _, x in axes
     )
     image_steps = tuple(Runtime(bool(step)) for step in patches.view.strides[:-2])
-    return Mapped(len(maps) - 1, image_steps), Unfolded(FastDivmod.of(shape[-1]), tuple(slides))
+    channels = FastDivmod.of(windows.channels + windows.padding)
+    return Mapped(len(maps) - 1, image_steps), Unfolded(channels, tuple(slides))
 
 
 def _image(patches: Lines) -> Lines:

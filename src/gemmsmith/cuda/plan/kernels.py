@@ -46,7 +46,10 @@ class Buffers:
             return math.gcd(ALIGNED, *steps, view.row_stride * (rows > 1)) if is_contiguous else 1
         if not (windows.has_pixels_for_rows and windows.channels_last):
             return 1
-        steps += [windows.image_step, windows.channels * view.itemsize]
+        steps += [
+            windows.image_step,
+            *(x * view.itemsize for x in (windows.channels, windows.padding)),
+        ]
         steps += [axis.step for axis in windows.axes]
         return math.gcd(ALIGNED, *steps) if windows.lane_step == view.itemsize else 1
 

@@ -25,6 +25,7 @@ def headline(problem: Problem | ScanProblem) -> str:
     if not problem.terms:
         return f"{'reduction' if problem.reduces else 'element-wise'}, {size}"
     products = "product" if len(problem.terms) == 1 else f"{len(problem.terms)} products"
+    products += " in one accumulator" * problem.sums_terms
     if problem.is_distance:
         products = "squared distances"
     if any(view.windows for view in problem.operands):

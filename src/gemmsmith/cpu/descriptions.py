@@ -53,6 +53,8 @@ def _scan_details(step: LaunchPlan) -> Iterator[tuple[str, str]]:
 def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:
     choice, config = step.choice, step.config
     (tiling, packs_a, packs_b, *_), blocks = choice.method, config.blocks
+    for prologue in step.prologues:
+        yield "prologue", f"{headline(prologue)}: {'; '.join(epilogue_of(prologue))}"
     if choice.problem.terms:
         yield "tile", f"{tiling.height} x {tiling.width}: {choice.name}"
         if isinstance(atom := tiling.atom, WordAtom):

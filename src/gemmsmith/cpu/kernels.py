@@ -21,12 +21,13 @@ from gemmsmith.jit import cache
 from gemmsmith.kernel import parameters
 from gemmsmith.kernel.chains import ChainProblem
 from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.prologues import PreparedProduct
 from gemmsmith.kernel.scans import ScanProblem
 from gemmsmith.kernel.scatters import IndexProblem
 
 
 def plan(
-    problem: Problem | ScanProblem | ChainProblem | IndexProblem,
+    problem: Problem | PreparedProduct | ScanProblem | ChainProblem | IndexProblem,
     target: Target,
     caches: Caches,
     threads: int,
@@ -40,6 +41,8 @@ def plan(
         return chain_planner.plan(problem, target, max(threads >> -tweak.threads, 1), room)
     if isinstance(problem, IndexProblem):
         return scatters.plan(problem, target, max(threads >> -tweak.threads, 1))
+    if isinstance(problem, PreparedProduct):
+        return planner.plan_prepared(problem, target, caches, threads, room, tweak)
     return planner.plan(problem, target, caches, threads, room, tweak, is_uniform)
 
 

@@ -22,7 +22,8 @@ _TRIALS = 64
 
 def faulty(kernels: Sequence[object], target: Target) -> list[DotProduct]:
     """The instructions of these kernels that this CPU gets wrong."""
-    atoms = (kernel.config.tiling.atom for kernel in kernels if isinstance(kernel, KernelPlan))
+    configs = [kernel.config for kernel in kernels if isinstance(kernel, KernelPlan)]
+    atoms = (x.tiling.atom for config in configs for x in (config, *config.prologues))
     used = dict.fromkeys(atom.instruction for atom in atoms if isinstance(atom, WordAtom))
     return [x for x in used if target.runs_here and not is_sound(x, target)]
 

@@ -95,6 +95,7 @@ class Problem:
     is_distance: bool = False  # each step of K adds a squared difference, and not a product
     scales_operands: bool = False  # apply scales to the operands, never to the accumulator
     adopts_groups: bool = False  # only the epilogue needs the cut, so padding is multiplied too
+    sums_terms: bool = False  # they all add into one accumulator
     sections: tuple[Problem, ...] = ()
     heads: Heads | None = None
 
@@ -116,7 +117,7 @@ class Problem:
 
     @property
     def accumulators(self) -> int:
-        return len(self.heads.parts if self.heads else self.terms)
+        return len(self.heads.parts) if self.heads else 1 if self.sums_terms else len(self.terms)
 
     @property
     def head_width(self) -> int:
@@ -154,6 +155,14 @@ class Problem:
     @property
     def all_views(self) -> list[View]:
         return [*self.operands, *self.epilogue_views, *self.column_states]
+
+    @property
+    def written(self) -> set[int]:
+        """The numbers of the buffers that it stores to."""
+        stored = [number for sweep in self.epilogue.sweeps for number in sweep.views("store")]
+        stored += [number for reduction in self.epilogue.reductions for number in reduction.targets]
+        views = (*(x for i, x in enumerate(self.views) if i in stored), *self.column_states)
+        return {view.buffer for view in views}.union(*(x.written for x in self.sections))
 
     def first_term_with(self, side: Literal["a", "b"]) -> list[int]:
         """For each term, the first with the same operand on this side, which packs for both."""

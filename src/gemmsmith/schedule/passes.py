@@ -9,6 +9,7 @@ from functools import partial
 from gemmsmith.graph.nodes import Node
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
+from gemmsmith.schedule.adapters import mark_shared_sums
 from gemmsmith.schedule.chains.chunks import run_in_chunks
 from gemmsmith.schedule.chains.recognition import fuse_chains
 from gemmsmith.schedule.columns import cut_columns
@@ -20,6 +21,7 @@ from gemmsmith.schedule.implicit_gemm import lower_convolutions
 from gemmsmith.schedule.limits import check_chain_length
 from gemmsmith.schedule.operand_casts import drop_operand_casts
 from gemmsmith.schedule.packed_inputs import NeedsUnpacking, PackedInputs, check_groups_along_k
+from gemmsmith.schedule.prologues import join_prologues
 from gemmsmith.schedule.scatters import lower_scatters
 from gemmsmith.schedule.short_sums import unroll_short_sums
 from gemmsmith.schedule.slice_pushdown import push_down_slices
@@ -59,6 +61,7 @@ def _run_passes(
     roots = fuse_chains(roots, PackedInputs(stored), policy)
     roots = run_in_chunks(roots, PackedInputs(stored), partial(_lower, policy))
     kernels, temporaries = _lower(policy, roots, stored, targets, first_temporary)
+    kernels = join_prologues(kernels, temporaries, first_temporary, policy.is_prologue)
     return assign_lifetimes(kernels, temporaries, first_temporary)
 
 
@@ -77,5 +80,6 @@ def _lower(
     check_groups_along_k(roots, packed)
     roots = push_down_slices(roots, packed)
     roots = split_k(lower_distances(roots), packed, policy.k_slices)
+    roots = mark_shared_sums(roots)
     roots = cut_columns(roots, packed, policy)
     return fuse_into_kernels(roots, stored, targets, first_temporary, policy)

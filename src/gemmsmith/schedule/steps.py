@@ -15,6 +15,7 @@ from gemmsmith.graph.nodes import Shape
 from gemmsmith.kernel.chains import ChainProblem
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.prologues import PreparedProduct
 from gemmsmith.kernel.scans import ScanProblem
 from gemmsmith.kernel.scatters import IndexProblem
 
@@ -48,7 +49,7 @@ class IndexCheck:
         self.check.run(self.indices.array_in(buffer))
 
 
-Work = Problem | ScanProblem | ChainProblem | IndexProblem | IndexCheck
+Work = Problem | PreparedProduct | ScanProblem | ChainProblem | IndexProblem | IndexCheck
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def assign_lifetimes(works: Sequence[Work], pool: Sequence[Temporary], first: in
 
     `pool` holds the temporaries, whose buffer numbers start at `first`.
     """
-    used = [_buffers(work) for work in works]
+    used = [buffers_of(work) for work in works]
     last_use = {buffer: i for i, buffers in enumerate(used) for buffer in buffers}
     steps, peak = [], 0
     live: dict[int, Temporary] = {}
@@ -115,7 +116,7 @@ def assign_lifetimes(works: Sequence[Work], pool: Sequence[Temporary], first: in
     return Schedule(tuple(steps), len(pool), peak)
 
 
-def _buffers(work: Work) -> tuple[int, ...]:
+def buffers_of(work: Work) -> tuple[int, ...]:
     if isinstance(work, IndexCheck):
         return (work.indices.buffer,)
     return tuple(dict.fromkeys(view.buffer for view in work.all_views))

@@ -70,3 +70,4 @@ class KernelConfig:
     is_triangular: bool  # only tiles on and below the diagonal are computed
     looks_ahead: bool  # tiles prefetch the next block of B
     streamed: Side | None  # tiles prefetch the next rows of A, or columns of B
+    prologues: tuple[KernelConfig, ...] = ()  # each thread runs all their cells first

@@ -36,6 +36,11 @@ _LEAST_WORK = 16
 
 def main_loop(config: KernelConfig, worker: Worker, first: Value, stop: Value) -> None:
     """Compute the cells from `first` to `stop`."""
+    if config.prologues:
+        with when(worker.is_prepared.get() == 0):
+            worker.is_prepared.set(1)
+            for prologue in config.prologues:
+                main_loop(prologue, worker, ir.as_value(0), ir.as_value(prologue.grid.cells))
     problem, cut = config.problem, config.problem.cut
     ends = cut and cut.ends.matrix(worker.buffer, ())
     with config.grid.items(first, stop) as item:
@@ -133,7 +138,9 @@ class _ItemWork:
                         if by_strips
                         else [block.at(strip.start, 0) for block in a]
                     )
-                    for i, (plane, rest) in enumerate(zip(planes, self.scalings, strict=True)):
+                    for i, rest in enumerate(self.scalings):
+                        shares = config.problem.sums_terms
+                        plane, is_final = planes[0 if shares else i], not shares or i == len(b) - 1
                         work = Strip(
                             a=a_here[i],
                             b=b[i],
@@ -143,10 +150,11 @@ class _ItemWork:
                             rows=strip.size,
                             columns=self._columns_wanted(part, rows.start + strip.stop),
                             depth=segments[i].size,
-                            resumed=ir.as_value(segment.start > 0),
+                            resumed=ir.as_value(segment.start > 0) | (shares and i > 0),
                             streamed=config.streamed,
                         )
-                        multiply_strip(config.tiling, ir.opaque(work), sink, is_last)
+                        with when(is_final or ~work.resumed | (work.depth > 0)):
+                            multiply_strip(config.tiling, ir.opaque(work), sink, is_last & is_final)
                     with when(is_last & (part.stop == columns.stop)):
                         self._finish(place, strip, planes)
 

@@ -21,6 +21,7 @@ from gemmsmith.ir import CACHE_LINE, map_leaves
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.program import Program
+from gemmsmith.kernel.prologues import PreparedProduct
 from gemmsmith.kernel.views import View
 
 _CHEAP_EPILOGUE = 8
@@ -38,6 +39,7 @@ class KernelPlan(LaunchPlan):
     choice: Candidate
     alternatives: tuple[Candidate | Rejection, ...]
     is_tuned: bool
+    prologues: tuple[Problem, ...] = ()
 
 
 def plan(
@@ -48,6 +50,7 @@ def plan(
     room: int | None = None,
     tweak: Tweak = UNTUNED,
     is_uniform: bool = False,
+    private_bytes: int = 0,
 ) -> KernelPlan:
     """A pure function of its arguments. `threads`, `room` and `tweak` never change any bits.
 
@@ -62,7 +65,7 @@ def plan(
 
     alternatives = tuple(option for option in options if option is not best)
     for choice, blocks, panel in _smaller_variants(best, target, caches, tweak):
-        scratch, scratch_bytes = lay_out(choice, blocks, panel)
+        scratch, scratch_bytes = lay_out(choice, blocks, panel, private_bytes)
         if room is None or threads * scratch_bytes <= room:
             break
         tiling = choice.method.tiling
@@ -105,6 +108,29 @@ def plan(
     )
 
 
+def plan_prepared(
+    work: PreparedProduct,
+    target: Target,
+    caches: Caches,
+    threads: int,
+    room: int | None,
+    tweak: Tweak,
+) -> KernelPlan:
+    """Its kernels take turns with the scratch that follows the private memory."""
+    size = work.private_bytes
+    main = plan(work.product, target, caches, threads, room, tweak, private_bytes=size)
+    share = room and room // main.threads
+    first = [plan(x, target, caches, 1, share, private_bytes=size) for x in work.prologues]
+    scratch_bytes = max(x.scratch_bytes for x in (*first, main))
+    return replace(
+        main,
+        config=replace(main.config, prologues=tuple(x.config for x in first)),
+        threads=main.threads if room is None else max(min(main.threads, room // scratch_bytes), 1),
+        scratch_bytes=scratch_bytes,
+        prologues=work.prologues,
+    )
+
+
 def _smaller_variants(
     choice: Candidate, target: Target, caches: Caches, tweak: Tweak
 ) -> Iterator[tuple[Candidate, Blocks, int]]:
@@ -126,7 +152,7 @@ def _from_registers(choice: Candidate) -> Program | None:
     problem, tiling, program = choice.problem, choice.method.tiling, choice.problem.epilogue
     if (
         not tiling.can_finish_in_registers
-        or len(problem.terms) != 1
+        or problem.accumulators != 1
         or choice.method.is_triangular
         or problem.column_states
         or problem.sections

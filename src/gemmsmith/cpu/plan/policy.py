@@ -8,7 +8,7 @@ from functools import partial
 
 from gemmsmith.graph.nodes import Node
 from gemmsmith.graph.states import ROUNDING
-from gemmsmith.kernel.problem import ReductionSplits
+from gemmsmith.kernel.problem import Problem, ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
 from gemmsmith.schedule.fusion.policy import FusionPolicy
 from gemmsmith.schedule.split_k import even_slices
@@ -18,6 +18,13 @@ _LONGEST_WHOLE_ROW = 1 << 18
 
 _WIDEST_HEAD = 2048
 """Threads share a product by whole heads."""
+
+_FEW_ROWS = 64
+_LARGEST_PROLOGUE = 1 << 17
+"""Every thread repeats it, so it must be work that one thread would have done alone."""
+
+_SMALLEST_PREPARED_WEIGHT = 1 << 14
+"""A smaller product is not worth compiling anew for each thing that comes before it."""
 
 _MAX_SPLITS = 64
 _MAX_PARTIAL_BYTES = 16 << 20
@@ -32,12 +39,13 @@ def fusion_policy(is_uniform: bool) -> FusionPolicy:
         max_accumulator_bytes=72,
         rules=_rules,
         takes_heads=_takes_heads,
+        is_prologue=lambda *kernels: not is_uniform and _is_prologue(*kernels),
         split_reductions=_split_reductions,
     )
 
 
 def _rules(seeds: Sequence[Node], columns: int) -> FusionRules:
-    return FusionRules(holds_whole_rows=columns <= _LONGEST_WHOLE_ROW)
+    return FusionRules(holds_whole_rows=columns <= _LONGEST_WHOLE_ROW, sums_products=True)
 
 
 def _takes_heads(parts: Sequence[Node], is_packed: bool) -> bool:
@@ -45,6 +53,17 @@ def _takes_heads(parts: Sequence[Node], is_packed: bool) -> bool:
     columns, is_small = parts[0].detail.columns, not is_packed and parts[0].size <= 1 << 12
     is_wide = all(part.shape[-1] >= 16 for part in parts) or is_packed or is_small
     return bool(columns.in_epilogue and columns.head_width <= _WIDEST_HEAD and is_wide)
+
+
+def _is_prologue(kernel: Problem, product: Problem) -> bool:
+    """It then costs no launch, and no thread waits for another's cache."""
+    weight, rows = product.columns * product.depth, product.matrices * product.rows
+    if rows > _FEW_ROWS or weight < max(
+        _SMALLEST_PREPARED_WEIGHT, 16 * kernel.columns * kernel.depth
+    ):
+        return False
+    unfolds = any(view.windows for x in (kernel, product) for view in x.operands)
+    return math.prod(kernel.shape) * max(kernel.depth // 8, 1) <= _LARGEST_PROLOGUE and not unfolds
 
 
 def _split_reductions(group: FusionGroup, is_packed: bool) -> tuple[FusionGroup, ReductionSplits]:

@@ -15,10 +15,10 @@ _OVERRUN = 8 * CACHE_LINE
 """How far past a row's end a reduction may read."""
 
 
-def lay_out(choice: Candidate, blocks: Blocks, panel: int) -> tuple[Scratch, int]:
-    """The regions that a kernel needs, and their total size."""
+def lay_out(choice: Candidate, blocks: Blocks, panel: int, start: int = 0) -> tuple[Scratch, int]:
+    """The regions that a kernel needs, from byte `start` on, and where they end."""
     problem, (tiling, packs_a, packs_b, *_) = choice.problem, choice.method
-    arena, atom, size = _Arena(), tiling.atom, problem.dtype.itemsize
+    arena, atom, size = _Arena(start), tiling.atom, problem.dtype.itemsize
     a_size, b_size = (format.itemsize for format in atom.formats)
 
     def b_block() -> Region:
@@ -68,8 +68,8 @@ def _stride(size: int) -> Runtime:
 
 
 class _Arena:
-    def __init__(self) -> None:
-        self.used = 0
+    def __init__(self, used: int) -> None:
+        self.used = used
 
     def rows(self, rows: int, columns: int, itemsize: int) -> Region:
         stride = _stride(columns * itemsize)

@@ -93,6 +93,7 @@ def _take_part(job: Job, number: Value) -> None:
         job=job.at,
         countdown=_POLL_INTERVAL,
         check_cancelled=ir.address_of("check_cancelled"),
+        is_prepared=0,
     )
 
     def compute(first: Int, stop: Value) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from gemmsmith import ir
 from gemmsmith.ir import Field, Int, Pointer, Struct
+from gemmsmith.kernel.matrices import is_fixed
+from gemmsmith.kernel.prologues import PRIVATE
 
 MOST_THREADS = 256
 THREAD_BYTES = COUNTER_BYTES = 2 * ir.CACHE_LINE  # lines are fetched in pairs
@@ -86,8 +88,12 @@ class Worker(Struct):
     job = Field()
     countdown = Field()  # multiply-adds until the next check for Ctrl-C
     check_cancelled = Field()  # the function that checks, and restarts the countdown
+    is_prepared = Field()  # whether it has run the kernel's prologues
 
     def buffer(self, index: Int) -> Pointer:
+        """Private memory is at the start of the scratch."""
+        if is_fixed(index, PRIVATE):
+            return self.scratch.pointer()
         return (self.buffers.pointer() + index * ir.WORD).load_pointer()
 
     def poll(self, work: Int) -> None:

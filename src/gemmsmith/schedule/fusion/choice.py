@@ -34,7 +34,8 @@ def next_group(
     seeds = _seeds(goals, nodes, stored, taken, policy)
     is_packed = any(seed.op == "matmul" and seed.args[1] in packed for seed in seeds)
     if heads.has_heads(seeds[0]):  # a head's reductions are never split
-        group = FusionGroup(seeds, _orientations(seeds, stored)[0], nodes, taken, heads.RULES)
+        rules = replace(heads.RULES, sums_products=policy.rules(seeds, 0).sums_products)
+        group = FusionGroup(seeds, _orientations(seeds, stored)[0], nodes, taken, rules)
         return group, policy.split_reductions(group.regrown(reduces=False), is_packed)[1]
     # A reduction that only feeds another kernel leaves the full-width work to that kernel.
     only_reduces = goals[0].op == seeds[0].op == "reduce"

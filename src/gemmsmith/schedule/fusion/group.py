@@ -26,6 +26,7 @@ class FusionRules:
     adopts_groups: bool = True  # it can cut its rows into groups only for a `per_group`'s sake
     reduces_columns: bool = True
     keeps_several: bool = True  # values for a row; otherwise a selection goes straight to memory
+    sums_products: bool = False  # two can add into one accumulator
     selects: bool = True  # otherwise it only has reductions with one value for a row
 
 

@@ -59,6 +59,8 @@ def widened(narrow: Problem, parts: Sequence[Node]) -> Problem:
     distinct = tuple(dict.fromkeys(terms))
     starts = (x.detail.columns.start % width for x in parts)
     places = tuple(zip(map(distinct.index, terms), starts, strict=True))
+    if narrow.sums_terms:  # then the terms come in pairs
+        places = tuple((0, start) for _, start in places[::2])
     heads = Heads(start // width, width, columns, step, places)
     section = replace(narrow, terms=(), heads=heads, splits=ReductionSplits())
     shape = (*outer, (heads.first + count) * width)
@@ -111,33 +113,27 @@ def _span(section: Problem) -> tuple[int, int]:
 def _are_neighbours(a: Problem, b: Problem) -> bool:
     if not a.sections or (a.head_width, a.shape[:-1]) != (b.head_width, b.shape[:-1]):
         return False
-    is_same = (a.terms, a.dtype, a.slices) == (b.terms, b.dtype, b.slices)
+    is_same = (a.terms, a.sums_terms, a.slices) == (b.terms, b.sums_terms, b.slices)
     return is_same and any(x.columns == _span(y.sections[0])[0] for x, y in ((a, b), (b, a)))
 
 
 def _are_independent(wide: Problem, other: Work) -> bool:
-    """Neither may read what the other writes. They may fill different pieces of one array."""
+    """Neither may read what the other writes. Sections may fill different pieces of one array."""
     if isinstance(other, IndexCheck):
         return False
-    reads, writes = _buffers(wide)
-    if not isinstance(other, Problem) or not other.sections:
-        used = {view.buffer for view in other.all_views}
-        own = _buffers(other)[1] if isinstance(other, Problem) and not other.reduces else used
-        return writes.isdisjoint(used) and reads.isdisjoint(own)
-    other_reads, other_writes = _buffers(other)
-    return writes.isdisjoint(other_reads) and reads.isdisjoint(other_writes)
+    used = {view.buffer for view in other.all_views}
+    if not isinstance(other, Problem):
+        return used.isdisjoint(view.buffer for view in wide.all_views)
+    touched = _read(other) if other.sections else used
+    return wide.written.isdisjoint(touched) and other.written.isdisjoint(_read(wide))
 
 
-def _buffers(problem: Problem) -> tuple[set[int], set[int]]:
-    """Those that it reads, and those that its sweeps store to."""
-    reads, writes = {view.buffer for view in problem.operands}, set[int]()
-    for part in problem.sections or [problem]:
-        stored = {number for sweep in part.epilogue.sweeps for number in sweep.views("store")}
-        for number, view in enumerate(part.views):
-            (writes if number in stored else reads).update(
-                x.buffer for x in view.parts if not x.is_ruler
-            )
-    return reads, writes
+def _read(wide: Problem) -> set[int]:
+    views = list(wide.operands)
+    for section in wide.sections:
+        stored = {number for sweep in section.epilogue.sweeps for number in sweep.views("store")}
+        views += [y for i, x in enumerate(section.views) if i not in stored for y in x.parts]
+    return {view.buffer for view in views if not view.is_ruler}
 
 
 def _trimmed(wide: Problem) -> Problem:

@@ -18,6 +18,7 @@ from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term, slice_
 from gemmsmith.kernel.program import LOOKUPS, SCANS, Instruction
 from gemmsmith.kernel.rulers import ruler_of
 from gemmsmith.kernel.views import View
+from gemmsmith.schedule.adapters import SHARED
 from gemmsmith.schedule.fusion import heads, indexed, quantized
 from gemmsmith.schedule.fusion.group import FusionGroup, argument_axes, axes_of, is_inlined
 from gemmsmith.schedule.fusion.stages import Width, in_stages
@@ -69,6 +70,7 @@ class _Lowering:
         self._positions: dict[Use, int] = {}
         self._reductions: dict[Any, int] = {}
         self._cut: Cut | None = None
+        self._sums: set[Node] = set()  # the sums of products that are accumulators
         self._written = 0  # some buffer that the kernel has, for views that need none
 
     def run(
@@ -83,8 +85,13 @@ class _Lowering:
         roots = [(node, group.members[node]) for node, _ in outputs]
         roots += [use for reduction, _ in partials for use in self._sources(reduction)]
         products = [node for node in self._order(roots) if self._is_own(node, "matmul")]
+        sums = self._shared_sums(roots, products)
+        products = [product for total in sums for product in total.args] or products
         for product in products:
             self._add_product(product)
+        for number, x in enumerate(sums or products):
+            self._positions[x, group.members[x]] = self._emit("accumulator", x.dtype, detail=number)
+        self._sums = set(sums)
         for node, axes in self._needed(roots):
             self._positions[node, axes] = self._compute(node, axes)
         for partial in partials:
@@ -96,17 +103,28 @@ class _Lowering:
             dtype=carried(products[0].dtype) if products else FLOAT32,
             terms=tuple(self._terms),
             views=tuple(self._views),
-            epilogue=in_stages(self._flat, self._widths, len(self._terms), len(self._views)),
+            epilogue=in_stages(self._flat, self._widths, len(sums or products), len(self._views)),
             column_states=tuple(self._column_states),
             splits=splits,
             cut=self._cut,
             adopts_groups=bool(self._cut and products) and not products[0].detail.cut,
             slices=max((product.detail.split_k or 1 for product in products), default=1),
             is_distance=any(product.detail.is_distance for product in products),
+            sums_terms=bool(sums),
             is_depthwise=any(product.detail.is_depthwise for product in products),
         )
         is_narrow = products and heads.has_heads(products[0])
         return heads.widened(problem, products) if is_narrow else problem, products
+
+    def _shared_sums(self, roots: Sequence[Use], products: Sequence[Node]) -> list[Node]:
+        """The sums that are to be accumulators: none, unless all add the same two products."""
+        order = self._order(roots)
+        sums = [x for x in order if x.detail is SHARED and {*x.args} <= {*products}]
+        read = {arg for x in order if x not in sums and not self._is_leaf(x) for arg in x.args}
+        is_hidden = read.isdisjoint(products) and not any(x in products for x, _ in roots)
+        pairs = {tuple(map(heads.whole_of, x.args)) for x in sums}
+        is_one = len(sums) == 1 or (len(pairs) == 1 and heads.has_heads(products[0]))
+        return sums if self._group.rules.sums_products and is_hidden and is_one else []
 
     def _is_own(self, node: Node, *ops: str) -> bool:
         return node.op in ops and node in self._group.members
@@ -114,7 +132,7 @@ class _Lowering:
     def _is_leaf(self, node: Node) -> bool:
         """Whether the epilogue reads this node, from memory or an accumulator, as it is."""
         is_own = self._is_own(node, "reduce", "slice") or node in self._group.reduced
-        return node in self._stored or not (is_inlined(node) or is_own)
+        return node in self._stored or node in self._sums or not (is_inlined(node) or is_own)
 
     def _is_decoded_on_load(self, node: Node) -> bool:
         return node.op in quantized.OPS and node not in self._stored and self._is_leaf(node)
@@ -310,8 +328,15 @@ class _Lowering:
 
     def _store(self, values: Sequence[int], layout: Layout, axes: Axes, width: int) -> None:
         self._views.append(self._over_domain(layout, axes))
+        values = [self._unrounded(value, layout.dtype) for value in values]
         position = self._emit("store", layout.dtype, *values, detail=len(self._views) - 1)
         self._widths[position] = self._width(width)
+
+    def _unrounded(self, position: int, dtype: DType) -> int:
+        """The value before a last rounding that a store in this dtype does anyway."""
+        op, own, inputs, _ = self._flat[position]
+        is_repeated = (op, own) == ("round", dtype) and self._flat[inputs[0]].dtype.itemsize <= 4
+        return inputs[0] if is_repeated else position
 
     def _width(self, width: int) -> Width:
         return None if width == self._group.domain[-1] else _size(width)
@@ -339,8 +364,6 @@ class _Lowering:
         if self._group.is_transposed:
             a, b = b.T, a.T
         self._terms.append(Term(a, b, left.shape[-1]))
-        position = self._emit("accumulator", product.dtype, detail=len(self._terms) - 1)
-        self._positions[product, self._group.members[product]] = position
 
     def _operand(self, node: Node, k: int, *, by_group: bool = False) -> View:
         def locate(array: Node, axes: Axes) -> View:

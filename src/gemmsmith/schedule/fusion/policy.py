@@ -46,6 +46,9 @@ class FusionPolicy:
     joins_sections: Callable[[Problem], bool] = lambda _: True
     """Whether one kernel for all of a problem's sections is faster than one for each."""
 
+    is_prologue: Callable[[Problem, Problem], bool] = lambda *_: False
+    """Given a kernel and the one that it prepares for: whether that should compute both."""
+
     wants_channels_last: Callable[[Node], bool] = lambda _: False
     """Given a convolution: whether it is worth copying its images into that layout."""
 

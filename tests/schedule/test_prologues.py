@@ -52,8 +52,8 @@ def test_a_result_may_overwrite_what_the_prologue_reads():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x, w: (2 * x, 2 * x @ w), lambda x, w: 2 * np.tile(x, (20, 1)) @ w],
-    ids=["also a result", "many rows"],
+    [lambda x, w: (2 * x @ w, 2 * x @ w[:, 1:]), lambda x, w: 2 * np.tile(x, (20, 1)) @ w],
+    ids=["two readers", "many rows"],
 )
 def test_other_operands_keep_their_kernel(function):
     assert "prologue" not in str(gs.fuse(function).plan(normal(8, 512), normal(512, 512)))

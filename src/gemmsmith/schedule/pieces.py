@@ -9,9 +9,10 @@ from itertools import accumulate
 
 from gemmsmith.graph import views
 from gemmsmith.graph.elementwise import combine
-from gemmsmith.graph.nodes import VIEWS, Node, constant, node
+from gemmsmith.graph.nodes import VIEWS, Node, constant, node, with_args
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.schedule import picks
+from gemmsmith.schedule.adapters import SHARED
 from gemmsmith.schedule.picks import Along, Cut, Fold, Pick, Run, Unfit, shape_of
 
 _MOST_PIECES = 12
@@ -103,7 +104,7 @@ class Tracer:
             sources = ([None] * (x.ndim - arg.ndim) + [*range(arg.ndim)] for arg in x.args)
             pairs = zip(x.args, sources, strict=True)
             args = [self._aligned(arg, own, pick, depth) for arg, own in pairs]
-            return node(x.op, args, shape, x.dtype, x.detail)
+            return _sum(*args) if x.detail is SHARED else node(x.op, args, shape, x.dtype, x.detail)
         match x.op:
             case "axes":
                 return views.broadcast_to(self._aligned(x.args[0], x.detail, pick, depth), shape)
@@ -162,6 +163,13 @@ class Tracer:
         if len(states) > 1 and x.detail.kind not in _MERGES:
             raise Unfit
         return reduce(lambda *pair: combine(_MERGES[x.detail.kind], pair, x.dtype), states)
+
+
+def _sum(a: Node, b: Node) -> Node:
+    """Two parts can share an accumulator only if their sum comes before their views."""
+    if a.op == b.op == "axes" and (a.detail, a.args[0].shape) == (b.detail, b.args[0].shape):
+        return with_args(a, [_sum(*a.args, *b.args)])
+    return node("add", [a, b], a.shape, a.dtype, SHARED)
 
 
 def _places(sizes: Sequence[Sequence[int]]) -> list[tuple[int, int]]:

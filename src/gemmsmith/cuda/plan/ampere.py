@@ -39,6 +39,7 @@ _WHOLE_ROWS = [
     BlockTile(WarpTile(4, 64, lanes=8, across=8), 4, 1),
     *(BlockTile(WarpTile(WARP // x, 16 * x, lanes=8, across=x), 4, 1) for x in (8, 16, WARP)),
     *(BlockTile(WarpTile(1, x, lanes=8, across=WARP), 4, 1) for x in (1024, 2048)),
+    *(BlockTile(WarpTile(1, x, lanes=8, across=WARP), 1, 8) for x in (512, 1024, 2048)),
 ]
 _LIST_REGISTERS = 64
 
@@ -174,7 +175,10 @@ def _for_reducing(problem: Problem) -> BlockTile:
     )
     suits_many_rows = problem.columns <= width and (is_light or problem.column_states)
     if problem.splits.columns is None and not suits_many_rows:
-        return next(tile for tile in _WHOLE_ROWS if tile.warp.columns >= problem.columns)
+        dtypes = (step.dtype for step in program.instructions if step.op == "load")
+        most = 1024 if any(dtype.itemsize > 4 for dtype in dtypes) else 2048
+        fitting = [tile for tile in _WHOLE_ROWS if tile.columns >= problem.columns]
+        return next((tile for tile in fitting if tile.warp.columns <= most), fitting[0])
     return _REDUCING if problem.splits.columns in (None, width) else _RUN_OF_ROWS
 
 

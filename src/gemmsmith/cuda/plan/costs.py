@@ -108,6 +108,7 @@ class Workload(NamedTuple):
     scale_columns: int = 0  # how many share a scale that changes along K, if there is one
     ragged: str | None = None  # the axis whose size is only the groups' mean
     has_scales: bool = False  # which the tensor cores apply
+    sums_passes: bool = False  # into one plane of accumulators
 
     def multiplied_by(self, atom: Atom) -> Workload:
         return self._replace(
@@ -133,6 +134,7 @@ class Workload(NamedTuple):
             epilogue_bytes=sum(view.itemsize for view in matrices),
             scattered=sum(view.column_stride != view.itemsize for view in matrices),
             holds_whole_rows=problem.splits.columns is None,
+            sums_passes=problem.sums_terms,
             reduces_columns=bool(problem.column_states),
             run_columns=problem.splits.columns if problem.epilogue.reductions else None,
             is_one_block=any(x.targets for x in problem.epilogue.reductions),
@@ -140,7 +142,7 @@ class Workload(NamedTuple):
 
     @property
     def planes(self) -> int:
-        return sum(bs for bs, _ in self.passes)
+        return 1 if self.sums_passes else sum(bs for bs, _ in self.passes)
 
 
 def widest(planes: int, has_scales: bool = False) -> int:

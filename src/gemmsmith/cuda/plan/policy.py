@@ -77,6 +77,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
             reduces_columns=match is None or seeds[0].detail.cut != "rows",
             keeps_several=False,
             adopts_groups=match is None,
+            sums_products=match is not None and target.architecture.has_wgmma,
         )
 
     def split_reductions(group: FusionGroup, _: bool) -> tuple[FusionGroup, ReductionSplits]:

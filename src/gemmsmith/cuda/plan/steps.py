@@ -6,7 +6,7 @@ from gemmsmith.backend import tuning
 from gemmsmith.backend.plans import StepPlan
 from gemmsmith.backend.requests import Request
 from gemmsmith.cuda.codegen.hopper.config import Tiling
-from gemmsmith.cuda.plan import ampere, chains, hopper, scans, scatters
+from gemmsmith.cuda.plan import ampere, chains, hopper, prologues, scans, scatters
 from gemmsmith.cuda.plan.hopper import Choice
 from gemmsmith.cuda.plan.kernels import Buffers
 from gemmsmith.cuda.targets import Target
@@ -24,6 +24,8 @@ class StepPlanner:
     def __init__(self, schedule: Schedule, target: Target, request: Request) -> None:
         self.schedule, self.target, self._request = schedule, target, request
         self.by_value = frozenset(i for i in request.numbers if _can_pass_by_value(schedule, i))
+        is_alone = not request.limits.is_uniform
+        self._overlapping = prologues.overlapping_steps(schedule) if is_alone else set()
 
     def plan(self, step: Step, choice: Choice | None = None) -> StepPlan:
         """A `choice` overrules the cost model and any tuning."""
@@ -45,6 +47,8 @@ class StepPlanner:
                 kernels = [*planner.copies, kernel]
             else:
                 kernels = [ampere.plan(work, architecture, buffers, is_uniform)]
+        if id(step) in self._overlapping:
+            kernels[-1] = prologues.overlapped(kernels[-1])
         if (blocks := max(kernel.blocks for kernel in kernels)) > _MOST_BLOCKS:
             raise refusal(f"a result that needs {blocks:,} blocks of a GPU", "Compute it in parts.")
         return StepPlan(kernels, buffers.scratch)

@@ -14,6 +14,9 @@ from gemmsmith.cuda.targets import Architecture
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.work import Grid
 
+MESSAGE_BYTES = 8
+"""What a warp tells the others that share its row."""
+
 
 class BlockTile(NamedTuple):
     """Its warps stand `down` by `across`. Each takes `repeats` tiles, one below the other.
@@ -68,8 +71,17 @@ class AmpereConfig:
     interleaves: bool = False
     share_stages: bool = False
     band: int = 1
+    starts_next: bool = False  # the next kernel may start at once, and wait for this one's end
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether its warps each hold a part of one whole row."""
+        is_whole = bool(self.problem.epilogue.reductions) and self.problem.splits.columns is None
+        return is_whole and self.tile.rows == 1 and self.tile.across > 1
 
     @property
     def shared_bytes(self) -> int:
+        if self.shares_rows:
+            return self.tile.across * MESSAGE_BYTES
         sizes = [term.stage_bytes for term in self.terms]
         return self.stages * (sum(sizes) if self.share_stages else max(sizes, default=0))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, chain, islice
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.ampere import depthwise, loaders
 from gemmsmith.cuda.codegen.ampere.atoms import Accumulator, Atom, DoubleAtom, StagedTile
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, TermConfig
+from gemmsmith.cuda.codegen.ampere.exchange import exchange
 from gemmsmith.cuda.codegen.ampere.loaders import TileLoader
 from gemmsmith.cuda.codegen.fragments import Fragments
 from gemmsmith.cuda.codegen.sinks import Sink, Source, begin_run
@@ -34,6 +36,8 @@ class _Product(NamedTuple):
 def main_loop(config: AmpereConfig, words: Sequence[Value], cell: Value) -> None:
     if config.architecture.overlaps_launches:
         warps.follow_previous_kernel()
+    if config.starts_next:
+        warps.let_next_kernel_start(ir.as_value(True))
     problem, tile = config.problem, config.tile
     item = config.grid.item(cell if config.band == 1 else _in_bands(config.grid, cell, config.band))
     output = Output(problem, config.accesses, words, item.batch)
@@ -63,6 +67,8 @@ def main_loop(config: AmpereConfig, words: Sequence[Value], cell: Value) -> None
                 products = []
         spare_registers = 8 if config.terms else 64
         sink = Sink(output, tile.warp, fragments, columns, spare_registers, group.number, run=run)
+        if config.shares_rows:
+            sink.exchange = partial(exchange, gpu.shared_memory(), tile.across)
         sink.take(planes)
     columns.store()
 

@@ -20,6 +20,8 @@ class Accumulator:
     under_way: Callable[[Value], None] | None = None
     """Is given a guard, which holds once: when two stages have been issued, or the only one."""
 
+    _continues = False
+
     def __init__(self, product: Pass, slabs: int, top: Value) -> None:
         self._product, self._top = product, top
         self._slabs = [wgmma.new_slab(product) for _ in range(slabs)]
@@ -33,7 +35,7 @@ class Accumulator:
         """
         a, b = self._top * self._product.a.row_bytes, self._product.a.nbytes
         with pipeline.filled_stage() as stage:
-            self._multiply(stage + a, stage + b, adds=False)
+            self._multiply(stage + a, stage + b, adds=self._continues)
         if self.under_way:
             self.under_way(steps() <= 1)
         with ir.loop(1, steps()) as step, pipeline.filled_stage() as stage:
@@ -55,6 +57,10 @@ class Accumulator:
                 own = wgmma.advanced(a, left, k, number), wgmma.advanced(b, right, k)
                 wgmma.multiply(product, slab, *own, adds=adds or k > 0)
         wgmma.commit()
+
+    def continue_from(self, earlier: Accumulator) -> None:
+        """Add to the sums of an earlier pass, in its registers."""
+        self._slabs, self._continues = earlier._slabs, True
 
     def fragment(self, slab: int, term: int, i: int, j: int) -> Value:
         """Fragment (i, j) of the product with this pass's B number `term`."""

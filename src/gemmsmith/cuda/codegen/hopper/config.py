@@ -346,6 +346,7 @@ class HopperConfig:
     warp_tile: WarpTile  # what a consumer warp takes through the epilogue at a time
     may_split_cluster: bool = False  # the device may start its blocks, or its pairs, on their own
     sections: tuple[Reach, ...] = ()
+    prefetches_weights: bool = False  # into L2, while the kernel before it still runs
 
     @property
     def registers(self) -> tuple[int, int]:

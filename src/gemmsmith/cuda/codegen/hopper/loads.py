@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -69,6 +69,18 @@ class TileLoad:
         return _Share(source, line, has_box)
 
     def start(self, address: Value, step: Value, full: Barrier) -> None:
+        for source, offset, place, has_box in self._boxes(step):
+            source.load(address + offset, *place, full, self._blocks, has_box)
+
+    def prefetch(self, step: Value) -> None:
+        for source, _, place, has_box in self._boxes(step):
+            assert isinstance(source, Plane)
+            source.prefetch(*place, has_box)
+
+    def _boxes(
+        self, step: Value
+    ) -> Iterator[tuple[Plane | Patches, Value, tuple[Value, Value], Value]]:
+        """Each one's source, its offset in a stage, its position and line, and if it exists."""
         operand = self._operand
         length, k = operand.line_length, self._k + step * operand.depth
         for source, own_line, guards in self._shares:
@@ -77,6 +89,5 @@ class TileLoad:
                     position, line = k + number * length if number else k, self._first
                 else:
                     position, line = self._first + number * length, k
-                box = number * operand.lines * operand.line_bytes
-                target = address + box + own_line * operand.line_bytes
-                source.load(target, position, line + own_line, full, self._blocks, has_box)
+                offset = (number * operand.lines + own_line) * operand.line_bytes
+                yield source, offset, (position, line + own_line), has_box

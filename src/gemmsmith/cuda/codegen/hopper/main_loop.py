@@ -21,6 +21,8 @@ from gemmsmith.cuda.codegen.hopper.pipeline import Pipeline
 from gemmsmith.cuda.codegen.hopper.scheduler import Scheduler
 from gemmsmith.ir import I32, Value, gpu
 
+_ONLY_THE_FIRST = 1 << 20
+
 
 def main_loop(
     kind: type[Cores],
@@ -35,6 +37,9 @@ def main_loop(
     with ir.when(warp == 3), ir.when(warps.is_elected()):
         for map in maps:
             (tma.prefetch_map if only is None else tma.acquire_map)(map)
+    if config.prefetches_weights:
+        with ir.when(warp == 2), ir.when(warps.is_elected()):
+            _prefetch_weights(config, maps, scheduler)
     cores = kind(config, words, shared, scheduler)
     warps.follow_previous_kernel()
     # With one consumer all have plenty. In a list, the producer needs registers for its words.
@@ -53,6 +58,18 @@ def main_loop(
                 _produce(config, maps, cores.pipeline, scheduler)
             cores.assist(warp)
     cores.close()
+
+
+def _prefetch_weights(config: HopperConfig, maps: Sequence[Value], scheduler: Scheduler) -> None:
+    """As many stages as the ring holds. L2 is coherent, so this need not wait for any writer."""
+    product = config.passes[-1]
+    with scheduler.tiles(every=_ONLY_THE_FIRST) as tile:
+        operands = [product.a] if config.is_transposed else product.bs
+        first = tile.row if config.is_transposed else tile.column
+        loads = [TileLoad(operand, maps, tile, first) for operand in operands]
+        with ir.loop(ir.lesser(tile.steps(product), config.shared.stages)) as step:
+            for load in loads:
+                load.prefetch(step)
 
 
 def _produce(

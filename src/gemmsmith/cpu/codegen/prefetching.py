@@ -12,6 +12,7 @@ UNROLL = 4
 """Steps of K in an iteration of a full outer tile's loop. Each prefetches a row of `NextBlock`."""
 
 _BYTES_ALONG = 256
+_BYTES_DOWN = 2048
 _STREAM_LEAD = 1024
 
 
@@ -63,6 +64,16 @@ def prefetch_along(b: Matrix, rows: int, width: int) -> None:
     for i in range(rows):
         for j in range(0, width, _per_line(b)):
             (b.address(i, j) + _BYTES_ALONG).prefetch()
+
+
+def prefetch_down(b: Matrix, rows: int, width: int) -> None:
+    """Further down the panels of a packed B, for a tile that takes so many rows at a time.
+
+    Decoding fills the core's window, so its own loads have too few lines on their way.
+    """
+    for column in range(0, width, b.panel_width):
+        for offset in range(0, rows * b.panel_width * b.format.bits // 8, ir.CACHE_LINE):
+            (b.address(0, column) + (_BYTES_DOWN + offset)).prefetch()
 
 
 def _per_line(matrix: Matrix) -> int:

@@ -21,7 +21,13 @@ from typing import Literal
 
 from gemmsmith import ir
 from gemmsmith.cpu.codegen.atoms import Accumulators, Atom, WordAtom
-from gemmsmith.cpu.codegen.prefetching import UNROLL, NextBlock, Stream, prefetch_along
+from gemmsmith.cpu.codegen.prefetching import (
+    UNROLL,
+    NextBlock,
+    Stream,
+    prefetch_along,
+    prefetch_down,
+)
 from gemmsmith.ir import Int, Value, Variable, loop
 from gemmsmith.kernel.matrices import Matrix
 
@@ -151,6 +157,7 @@ class _OuterTile:
         self.unrolled = max(UNROLL * atom.depth, self.word)
         is_memory_bound = len(a) <= 2 and b.itemsize >= 4  # hardware prefetching is enough
         is_covered = b.panel_width or is_memory_bound or next_block
+        self.prefetches_down = tiling.height <= 3 and b.is_folded
         self.prefetches_along = not is_covered and count is None
 
     def advance(self, k: Int, steps: Sequence[Int], live: Int | None = None) -> None:
@@ -158,6 +165,8 @@ class _OuterTile:
         atom, a, b = self.atom, [[row.at(0, k) for row in x] for x in self.a], self.b.at(k, 0)
         if self.stream:
             self.stream.prefetch(len(steps) * atom.depth)
+        if self.prefetches_down and len(steps) > 1:
+            prefetch_down(b, len(steps) * atom.depth, self.width)
         for step, acc in zip(steps, cycle(self.chains)):
             if self.prefetches_along:
                 prefetch_along(b.at(step, 0), atom.depth, self.width)

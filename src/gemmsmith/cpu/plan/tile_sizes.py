@@ -41,6 +41,13 @@ def outer_tiling(problem: Problem, atom: Atom, target: Target) -> OuterTiling:
     if is_batch_of_tiny(problem) and problem.columns <= lanes and rows <= 8 and atom.depth == 1:
         lanes = max(1 << (problem.columns - 1).bit_length(), 16 // problem.dtype.itemsize)
         return OuterTiling(replace(atom, lanes=lanes), (rows,), (lanes, lanes))
+    if (
+        rows == 1
+        and atom.depth == 1
+        and all(b.panel_width and b.scales for _, b, _ in problem.terms)
+    ):
+        # One panel at a time is one stream from memory, and leaves threads even shares.
+        return OuterTiling(atom, (1,), (panel, lanes), chains=8 * lanes // panel)
     if rows <= 3:  # short tiles are wide, to have enough accumulators in flight
         wide = max(panel, lanes * (8 if rows == 1 else 4))
         return OuterTiling(atom, (rows,), (wide, 2 * lanes, lanes))

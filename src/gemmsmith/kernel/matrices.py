@@ -240,7 +240,7 @@ class Paired(Spread):
     def _bits(self, row: Int, column: Int, lanes: int, count: Int | None) -> Value:
         def codes(column: Int, lanes: int, count: Int | None) -> Value:
             place = self.corner[0] + row if self.block[0] == 2 else self.corner[1] + column
-            pairs = self._fetch(self.address(row, column), lanes, count).to(U16)
+            pairs = self._fetch(self.address(row, column), lanes, count).to(U16).splat(lanes)
             return (pairs >> ir.as_value(4 * (place & 1)).to(U16)) & 15
 
         if self.block[0] == 2 or lanes == 1:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cpu.codegen.atoms import Accumulators, Atom, WordAtom
+from gemmsmith.cpu.codegen.overflows import Operands, mended
 from gemmsmith.ir import I32, Int, Span, Type, Value, Variable, loop
 from gemmsmith.kernel.formats import FORMATS
 from gemmsmith.kernel.matrices import Matrix, is_fixed
@@ -51,10 +52,15 @@ class Scaling(NamedTuple):
     b: Matrix | None
     zeros: Matrix | None
     offset: int
+    operands: Operands | None  # if either has scales
 
     def at(self, row: Int, k: Int, column: Int) -> Scaling:
         b, zeros = (part and part.at(k, column) for part in (self.b, self.zeros))
-        return self._replace(start=self.start + k, a=self.a and self.a.at(row, k), b=b, zeros=zeros)
+        a, operands = (
+            self.a and self.a.at(row, k),
+            self.operands and self.operands.at(row, k, column),
+        )
+        return self._replace(start=self.start + k, a=a, b=b, zeros=zeros, operands=operands)
 
     @property
     def needs_row_totals(self) -> bool:
@@ -67,9 +73,10 @@ def split_off_scales(
     """The operands as bare codes, and the scaling that is left for their accumulators."""
     offset = atom.offset if isinstance(atom, WordAtom) else 0
     zeros = b.zeros if isinstance(atom, WordAtom) and not atom.type.is_float else None
-    if a.scales is None and b.scales is None and not offset:
+    operands = Operands(a, b) if a.scales or b.scales else None
+    if not (operands or offset):
         return a, b, None
-    scaling = Scaling(period, 0, a.scales, b.scales, zeros, offset)
+    scaling = Scaling(period, 0, a.scales, b.scales, zeros, offset, operands)
     return (
         replace(a, scales=None),
         replace(b, scales=None, zeros=None if zeros else b.zeros),
@@ -122,7 +129,10 @@ class Scaler:
             for row, vectors, of_row in zip(totals, bare, down, strict=True):
                 for total, vector, of_columns in zip(row, vectors, across, strict=True):
                     total.value = _plus_scaled(total.value, vector.to(type), of_row, of_columns)
-        return [[total.value for total in row] for row in totals]
+        acc = [[total.value for total in row] for row in totals]
+        if (operands := self.scaling.operands) is None:
+            return acc
+        return mended(acc, operands.at(0, 0, column), self.rows, self.depth, count)
 
     def _corrected(
         self, acc: Accumulators, here: Scaling, number: Int, count: Int | None

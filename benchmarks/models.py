@@ -55,11 +55,6 @@ def decoder(rounds: int, with_inductor: bool) -> list[list[str]]:
     tokens = tokenizer(TEXT[:8000], return_tensors="pt").input_ids[:, :1024]
     models = {"eager": model, "optimize": optimized(model)}
     models |= {f"optimize, {weights}": optimized(model, weights) for weights in ("int8", "int4")}
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
-    generating = timed(
-        {label: partial(x.generate, tokens[:, :1], **lengths) for label, x in models.items()},
-        rounds,
-    )
     quality = {label: math.exp(x(tokens, labels=tokens).loss) for label, x in models.items()}
     if abs(quality["optimize"] / quality["eager"] - 1) > 0.01:
         raise SystemExit(f"the optimised model's perplexity differs: {quality}")
@@ -72,12 +67,40 @@ def decoder(rounds: int, with_inductor: bool) -> list[list[str]]:
         [
             label,
             milliseconds(prompting[label]),
-            f"{NEW_TOKENS / generating[label]:.1f}" if label in generating else "",
             f"{weight_bytes(each) / 2**20:.0f}",
             f"{quality[label]:.2f}" if label in quality else "",
         ]
         for label, each in models.items()
     ]
+
+
+def generation(rounds: int) -> list[list[str]]:
+    """`generate`, from a prompt of one token, with each model's default cache."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(DECODER, dtype=torch.bfloat16).eval()
+    prompt = transformers.AutoTokenizer.from_pretrained(DECODER)(
+        "The", return_tensors="pt"
+    ).input_ids
+    models = {"eager": model, "optimize": optimized(model)}
+    models |= {f"optimize, {weights}": optimized(model, weights) for weights in ("int8", "int4")}
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
+    for label, each in models.items():
+        check_steps(label, each, prompt, lengths)
+    times = timed(
+        {label: partial(x.generate, prompt, **lengths) for label, x in models.items()}, rounds
+    )
+    return [
+        [label, milliseconds(x / NEW_TOKENS), f"{times['eager'] / x:.2f}"]
+        for label, x in times.items()
+    ]
+
+
+def check_steps(label: str, model: Any, prompt: torch.Tensor, options: dict[str, Any]) -> None:
+    """Each step's predictions must be those that the whole text gives at once."""
+    found = model.generate(prompt, **options, output_logits=True, return_dict_in_generate=True)
+    wanted = model(found.sequences[:, :-1]).logits[0].float().log_softmax(-1)
+    divergence = (wanted.exp() * (wanted - torch.cat(found.logits).log_softmax(-1))).sum(-1).mean()
+    if not divergence < 0.02:
+        raise SystemExit(f"{label}: the steps' predictions diverge by {divergence:.3f}")
 
 
 def weight_bytes(model: Any) -> int:
@@ -86,14 +109,17 @@ def weight_bytes(model: Any) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("kind", choices=["encoders", "decoder"])
+    parser.add_argument("kind", choices=["encoders", "decoder", "generation"])
     parser.add_argument("--rounds", type=int, default=5, help="bursts for each contender (5)")
     parser.add_argument("--no-inductor", action="store_true", help="for the decoder: it is slow")
     options, report = parser.parse_args(), Report(markdown=True, verbose=False)
     report.machine(["torch"])
     with torch.no_grad():
+        if options.kind == "generation":
+            report.table(["Contender", "ms a token", "Ratio"], generation(options.rounds))
+            return
         if options.kind == "decoder":
-            headings = ["Contender", "Prompt, ms", "Tokens a second", "Weights, MiB", "Perplexity"]
+            headings = ["Contender", "Prompt, ms", "Weights, MiB", "Perplexity"]
             report.table(headings, decoder(options.rounds, not options.no_inductor))
             return
         for name in ENCODERS:

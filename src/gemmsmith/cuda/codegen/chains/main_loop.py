@@ -72,8 +72,8 @@ class _Consumer:
                 self._firsts.await_rows()
                 go_along = self._overlapped if config.tiling.overlaps else self._in_order
                 go_along(cell, middle, totals)
-            epilogues = Epilogues(config, arrays, top, self._subtiles, totals.statistics())
-            epilogues.take(self._seconds.sums)
+            statistics = totals.finish(self._seconds.sums[0])
+            Epilogues(config, arrays, top, self._subtiles, statistics).take(self._seconds.sums)
         tma.wait_for_stores(but=0)
 
     def _overlapped(self, cell: Cell, middle: Middle, totals: Totals) -> None:

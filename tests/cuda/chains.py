@@ -40,7 +40,9 @@ def capped(q, k, v):
 
 
 def alibi(q, k, v, slopes):
-    return softmax(scores(q, k) - slopes * np.abs(distances(q, k)).astype(slopes.dtype)) @ v
+    rows, keys = (np.arange(x.shape[-2], like=x) for x in (q, k))
+    apart = np.abs(rows[:, None] + 200 - keys).astype(slopes.dtype)
+    return softmax(scores(q, k) - slopes * apart) @ v
 
 
 def biased(q, k, v, bias):
@@ -147,6 +149,16 @@ CHAINS = {
     "mlp": (mlp, lambda: arrays((260, 64), (64, 320), (320, 64), (320,))),
     "gated mlp": (gated_mlp, lambda: arrays((260, 64), (320, 64), (320, 64), (64, 320))),
     "widest": (gated_mlp, lambda: arrays((130, 256), (520, 256), (520, 256), (256, 520))),
+    "two results": (
+        lambda x, y, u, v: (rbf(x, y, u), rbf(x, y, v).astype(np.float32)),
+        lambda: arrays((260, 32), (260, 32), (260, 48), (260, 7)),
+    ),
+    "one array for two products": (
+        lambda x, y, w, v: (np.tanh(x @ w.T) * (y @ w.T)) @ v,
+        lambda: arrays((260, 32), (260, 32), (264, 32), (264, 96)),
+    ),
+    "shared queries": (attention, lambda: arrays((3, 8), (2, 3, 33, 8), (3, 33, 8))),
+    "reversed": (attention, lambda: [x[::-1, ::-1] for x in heads(70, 150, 32)]),
     "gradients of 128": (gradients, lambda: for_gradients(264, 128)),
     "gradients of 256": (gradients, lambda: for_gradients(520, 256)),
 }

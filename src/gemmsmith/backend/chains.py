@@ -9,7 +9,7 @@ from gemmsmith.kernel.chains import ChainProblem, Stage
 
 def headline(problem: ChainProblem) -> str:
     batch = f"{problem.matrices} of " if problem.matrices > 1 else ""
-    depths = " and ".join(str(term.depth) for term in problem.firsts)
+    depths = " and ".join(str(term.depth) for term in problem.firsts) or "0"
     widths = " and ".join(str(second.width) for second in problem.seconds)
     middle = f"{batch}{problem.rows} x {problem.keys}"
     return f"chain, {middle}, from depth {depths} to width {widths}, summed in {problem.dtype}"

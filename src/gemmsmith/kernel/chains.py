@@ -83,9 +83,11 @@ class ChainSizes(NamedTuple):
     shape: tuple[int, ...]  # the batch, the rows and the keys
     dtype: DType  # of all the accumulators
     operands: frozenset[DType]  # the dtypes that are multiplied, tiles included
-    depths: tuple[int, ...]  # of each first product
+    depths: tuple[int, ...]  # of each first product; there may be none
     widths: tuple[int, ...]  # of each second product
     is_online: bool
+    is_masked: bool = False  # so that tiles may be skipped
+    has_distances: bool = False
 
 
 class ChainTiling(NamedTuple):
@@ -129,6 +131,7 @@ class ChainProblem:
     tile_keys: int
     ranges: View | None = None
     split_keys: int = 0
+    distances: tuple[int, ...] = ()  # the first products that add up squared differences
 
     @property
     def rows(self) -> int:

@@ -16,7 +16,7 @@ from functools import partial
 from gemmsmith import ir
 from gemmsmith.cpu.chains.planner import ChainConfig
 from gemmsmith.cpu.chains.products import multiply_dots, multiply_outer
-from gemmsmith.cpu.codegen.atoms import Atom
+from gemmsmith.cpu.codegen.atoms import Atom, DistanceAtom
 from gemmsmith.cpu.codegen.config import Region
 from gemmsmith.cpu.codegen.packing import pack
 from gemmsmith.cpu.codegen.sweeps import RowSweep
@@ -36,7 +36,7 @@ class Form(ABC):
 
     def __init__(self, config: ChainConfig, scratch: Pointer, rows: Int) -> None:
         self.config, self.problem, self.atom = config, config.problem, config.atom
-        self.scratch, self.rows = scratch, rows
+        self.scratch, self.rows, self.registers = scratch, rows, config.target.registers
         regions = config.scratch.a, config.scratch.tiles, config.scratch.sums
         self.a, self.tiles, self.sums = ([self.matrix(x) for x in each] for each in regions)
         statistics = self.matrix(config.scratch.statistics)
@@ -74,6 +74,9 @@ class Form(ABC):
     def finished(self, number: int) -> Matrix:
         """A second product, with contiguous rows."""
 
+    def _first_atom(self, number: int) -> Atom:
+        return DistanceAtom(**vars(self.atom)) if number in self.problem.distances else self.atom
+
     def _raise_peaks(self, row: Int, highest: Value) -> Value:
         """From this row on. Scales their totals to match, and gives what to take off a score."""
         before = self.peaks.load(0, row, highest.type.lanes)
@@ -104,7 +107,8 @@ class RowsInLanes(Form):
 
     def multiply_first(self, number: int, b: Matrix, keys: Int) -> None:
         sizes = keys, self.problem.tile_rows, self.problem.firsts[number].depth
-        multiply_outer(self.config, b, self.a[number], self.tiles[number], *sizes)
+        operands = b, self.a[number], self.tiles[number]
+        multiply_outer(self._first_atom(number), self.registers, *operands, *sizes)
 
     def tile(self, number: int) -> Matrix:
         return replace(self.tiles[number], panel_width=0).T
@@ -147,7 +151,8 @@ class RowsInLanes(Form):
         second = self.problem.seconds[number]
         factors = replace(self.factors, row_stride=0) if self.problem.is_online else 1
         operands = b.T, self.tiles[second.tile], self.sums[number]
-        multiply_outer(self.config, *operands, second.width, self.problem.tile_rows, keys, factors)
+        sizes = second.width, self.problem.tile_rows, keys
+        multiply_outer(self.atom, self.registers, *operands, *sizes, factors)
 
     def finished(self, number: int) -> Matrix:
         source = replace(self.sums[number], panel_width=0).T
@@ -167,7 +172,8 @@ class KeysInLanes(Form):
 
     def multiply_first(self, number: int, b: Matrix, keys: Int) -> None:
         sizes = self.problem.tile_rows, keys, self.problem.firsts[number].depth
-        multiply_dots(self.config, self.a[number], b.T, self.tiles[number], *sizes)
+        operands = self.a[number], b.T, self.tiles[number]
+        multiply_dots(self._first_atom(number), self.registers, *operands, *sizes)
 
     def tile(self, number: int) -> Matrix:
         return self.tiles[number]
@@ -191,7 +197,8 @@ class KeysInLanes(Form):
         second = self.problem.seconds[number]
         factors = replace(self.factors, row_stride=0).T if self.problem.is_online else 1
         operands = self.tiles[second.tile], b, self.sums[number]
-        multiply_outer(self.config, *operands, self.problem.tile_rows, second.width, keys, factors)
+        sizes = self.problem.tile_rows, second.width, keys
+        multiply_outer(self.atom, self.registers, *operands, *sizes, factors)
 
     def finished(self, number: int) -> Matrix:
         return self.sums[number]

@@ -101,14 +101,13 @@ class _Cell:
 
     def _run_epilogue(self, stage: Stage, sums: list[Matrix], width: int) -> None:
         operands, lanes = [self._operand(x, 0) for x in stage.operands], self.config.atom.lanes
-        lanes = lanes if width > 1 else 1
         with loop(self.rows.size if stage.instructions else 0) as row:
             epilogue = Epilogue(stage.instructions, [x.at(row, 0) for x in operands])
             sweep = RowSweep(epilogue, [x.at(row, 0) for x in sums])
             with loop(width - width % lanes, step=lanes) as column:
                 sweep.finish(column, lanes)
-            if width % lanes:
-                sweep.finish(width - width % lanes, lanes, width % lanes)
+            if rest := width % lanes:
+                sweep.finish(width - rest, *((lanes, rest) if rest > 1 else (1, None)))
 
     def _operand(self, operand: View | Coordinate | Tile | Statistic, column: Int) -> Matrix:
         """A matrix that starts at the tile's first row, and at this column."""

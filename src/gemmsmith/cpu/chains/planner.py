@@ -25,8 +25,12 @@ _TILE_KEYS = 64
 _WIDEST = 256
 """Beyond this, a tile's operands crowd each other out of L1, and two kernels are as fast."""
 
+_BOUND_BY_THE_MIDDLE = 64
+"""With up to so many multiply-adds for each element, the products are the lesser part."""
+
 _ENOUGH_CELLS = 32
 _SHORTEST_SPLIT = 1024
+_MOST_SPLITS = 16
 
 
 class Scratch(NamedTuple):
@@ -53,19 +57,28 @@ class ChainConfig:
 
 
 def chain_tiling(target: Target, sizes: ChainSizes) -> ChainTiling | None:
-    if max(*sizes.depths, *sizes.widths) > _WIDEST or not all(map(is_float, sizes.operands)):
+    if max((*sizes.depths, *sizes.widths)) > _WIDEST or not all(map(is_float, sizes.operands)):
         return None
     *batch, rows, keys = sizes.shape
+    tile_rows, lanes = rows, Atom.widest(target, sizes.dtype).lanes
     if _has_rows_in_lanes(target, sizes.dtype, rows):
-        lanes = Atom.widest(target, sizes.dtype).lanes
         tile_rows = min(panel_width(target, sizes.dtype), max(1 << (rows - 1).bit_length(), lanes))
-    else:
-        tile_rows = rows
     cells = math.prod(batch) * -(-rows // tile_rows)
-    splits = min(_ENOUGH_CELLS // cells, keys // _SHORTEST_SPLIT)
-    return ChainTiling(
-        tile_rows, _TILE_KEYS, round_up(-(-keys // splits), _TILE_KEYS) if splits > 1 else 0
-    )
+    splits = max(min(_ENOUGH_CELLS // cells, keys // _SHORTEST_SPLIT, _MOST_SPLITS), 1)
+    if not sizes.is_online and _loses_to_two_kernels(target, sizes, cells * splits):
+        return None
+    split_keys = round_up(-(-keys // splits), _TILE_KEYS) if splits > 1 else 0
+    return ChainTiling(tile_rows, _TILE_KEYS, split_keys)
+
+
+def _loses_to_two_kernels(target: Target, sizes: ChainSizes, cells: int) -> bool:
+    """They share few rows among threads better, and can multiply bfloat16 twice as fast."""
+    rows = sizes.shape[-2]
+    if sizes.is_masked or sum((*sizes.depths, *sizes.widths)) <= _BOUND_BY_THE_MIDDLE:
+        return not _has_rows_in_lanes(target, sizes.dtype, rows)
+    has_dots = any(not dot.x.whole for dot in target.instructions)
+    fits_dots = all(format_of(dtype).fits_bfloat16 for dtype in sizes.operands)
+    return (has_dots and fits_dots) or rows < 128 or 2 * cells < _ENOUGH_CELLS
 
 
 def _has_rows_in_lanes(target: Target, dtype: DType, rows: int) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gemmsmith import ir
-from gemmsmith.cpu.chains.planner import ChainConfig
+from gemmsmith.cpu.codegen.atoms import Atom
 from gemmsmith.cpu.codegen.tiles import DotTiling, OuterTiling, Tiling
 from gemmsmith.cpu.plan.tile_sizes import TALLEST
 from gemmsmith.ir import Int, Span, blocks, loop, when
@@ -13,7 +13,8 @@ _SHORT = 4
 
 
 def multiply_outer(
-    config: ChainConfig,
+    atom: Atom,
+    registers: int,
     a: Matrix,
     b: Matrix,
     out: Matrix,
@@ -23,7 +24,6 @@ def multiply_outer(
     factors: Matrix | int = 0,
 ) -> None:
     """`out = out * factors + a @ b`, where a number is 0 or 1. It may write three rows more."""
-    atom, registers = config.atom, config.target.registers
 
     def strips(first: Int, stop: Int, height: int) -> None:
         widest = min((registers - 1) // (height + 1), 8) * atom.lanes
@@ -51,14 +51,21 @@ def multiply_outer(
 
 
 def multiply_dots(
-    config: ChainConfig, a: Matrix, b: Matrix, out: Matrix, rows: int, columns: Int, depth: int
+    atom: Atom,
+    registers: int,
+    a: Matrix,
+    b: Matrix,
+    out: Matrix,
+    rows: int,
+    columns: Int,
+    depth: int,
 ) -> None:
     """`out = a @ b`, for a few rows and a `b` with contiguous columns."""
-    tallest = config.target.registers // 8
+    tallest = registers // 8
     with blocks(Span(0, columns), 4) as part:
         for first in range(0, rows, tallest):
             height = min(rows - first, tallest)
-            tiling = DotTiling(config.atom, (height,), (4,))
+            tiling = DotTiling(atom, (height,), (4,))
             operands = a.at(first, 0), b.at(0, part.start), out.at(first, part.start)
             _tile(tiling, *operands, 0, height, depth, part.size)
 

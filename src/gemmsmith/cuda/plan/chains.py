@@ -62,6 +62,8 @@ def chain_tiling(sizes: ChainSizes, target: Target, ignores_batch: bool) -> Chai
     if not (
         target.architecture.has_wgmma
         and sizes.dtype == FLOAT32
+        and sizes.depths
+        and not sizes.has_distances
         and {x.name for x in sizes.operands} in ({"float16"}, {"bfloat16"})
         and min(*sizes.shape, *sizes.depths, *sizes.widths) > 0
         and max(*sizes.depths, sum(map(padded, sizes.widths))) <= _WIDEST

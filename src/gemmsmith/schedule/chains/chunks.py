@@ -13,9 +13,10 @@ from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.nodes import Node, Shape, in_order, node
 from gemmsmith.kernel.layout import Axes
+from gemmsmith.schedule.chains.bodies import Body, Lowering, Output
 from gemmsmith.schedule.chains.frames import Frame, Misaligned
-from gemmsmith.schedule.chains.loops import Loop, Lowering, Output
-from gemmsmith.schedule.chains.middles import Middle, find_middles
+from gemmsmith.schedule.chains.loops import Loop
+from gemmsmith.schedule.chains.middles import Middle, beneath_views, find_middles
 from gemmsmith.schedule.chains.rebuilding import final_values, rearranged, replaced
 
 LEAST_ROOM = 64 << 20
@@ -95,23 +96,24 @@ class _Chunking:
                 continue
             if not (loop := self._loop(own, lower)):
                 return {}
-            for x, result in zip(own, loop.on(loop.arguments), strict=True):
+            for x, result in zip(own, loop.on(self._arguments(own)), strict=True):
                 found[x] = rearranged(convert(result, x.dtype), self._outputs[x][1])
         return found
 
     def _wait(self, reader: Node) -> int:
         """The highest level among what it needs from outside its loop."""
-        needs = in_order(self._loop_reads([reader]).values(), stop=self._levels.__contains__)
+        needs = in_order(self._arguments([reader]), stop=self._levels.__contains__)
         return max(self._levels.get(x, 0) for x in needs)
 
-    def _loop_reads(self, readers: Sequence[Node]) -> dict[tuple[Node, int], Node]:
-        return Loop.reads(self._frame, [self._outputs[x][0] for x in readers])
+    def _arguments(self, readers: Sequence[Node]) -> list[Node]:
+        return list(Body(self._frame, [self._outputs[x][0] for x in readers]).reads.values())
 
     def _loop(self, readers: Sequence[Node], lower: Lowering) -> Loop | None:
         """None if one chunk would hold it all."""
         frame, outputs = self._frame, [self._outputs[x][0] for x in readers]
-        operands = sum(x.size * x.dtype.itemsize for x in set(self._loop_reads(readers).values()))
-        room, each = max(LEAST_ROOM, operands * 3 // 4), Loop.bytes_for_each(frame, outputs)
+        arrays = {beneath_views(x): x.size * x.dtype.itemsize for x in self._arguments(readers)}
+        room = max(LEAST_ROOM, sum(arrays.values()) * 3 // 4)
+        each = Body(frame, outputs).bytes_for_each
         whole = math.prod(frame.shape) * each
         if whole <= room:
             return None
@@ -127,7 +129,7 @@ class _Chunking:
             y._replace(dtype=x.dtype) if narrow and (may_round or not y.is_summed) else y
             for x, y, narrow in zip(readers, outputs, is_narrow, strict=True)
         ]
-        return Loop(frame, outputs, chunk, lower)
+        return Loop(Body(frame, outputs), frame.shape, chunk, lower)
 
 
 def _chunk_shape(shape: Shape, elements: int) -> Shape:

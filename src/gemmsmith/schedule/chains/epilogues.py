@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from gemmsmith.graph import views
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.elementwise import convert
-from gemmsmith.graph.nodes import Node, in_order, node
+from gemmsmith.graph.nodes import VIEWS, Node, in_order, node
 from gemmsmith.schedule.chains.lowering import Chain
 from gemmsmith.schedule.chains.middles import levels_of
 from gemmsmith.schedule.chains.rebuilding import final_values, replaced
@@ -21,7 +21,8 @@ def absorb_epilogues(roots: Sequence[Node]) -> list[Node]:
     levels = levels_of(order, lambda x: x.op == "routine")
     epilogues: dict[Chain, _Epilogue] = {}
     owners: dict[Node, _Epilogue] = {}
-    outputs: dict[_Epilogue, dict[Node, None]] = defaultdict(dict)
+    outputs: dict[_Epilogue, dict[Node, bool]] = defaultdict(dict)  # each with whether it is final
+    final = final_values(roots)
     for x in order:
         inside = [owners[arg] for arg in x.args if arg in owners]
         if x.op == "routine" and isinstance(chain := x.detail[0], Chain):
@@ -31,11 +32,11 @@ def absorb_epilogues(roots: Sequence[Node]) -> list[Node]:
             owners[x] = owner
         for arg in x.args:
             if arg in owners and owners[arg] is not owners.get(x):
-                outputs[owners[arg]][arg] = None
+                is_final = x.op in VIEWS and x in final
+                outputs[owners[arg]][arg] = outputs[owners[arg]].get(arg, True) and is_final
     for root in filter(owners.__contains__, roots):
-        outputs[owners[root]][root] = None
-    final = final_values(roots)
-    return replaced(roots, {x: y for each in outputs for x, y in each.fused(outputs[each], final)})
+        outputs[owners[root]].setdefault(root, True)
+    return replaced(roots, {x: y for each in outputs for x, y in each.fused(outputs[each])})
 
 
 class _Epilogue:
@@ -74,13 +75,11 @@ class _Epilogue:
         self._sources[leaf := Node("input", (), source.shape, x.dtype)] = source
         return leaf
 
-    def fused(
-        self, outputs: Mapping[Node, None], final: Container[Node]
-    ) -> list[tuple[Node, Node]]:
+    def fused(self, outputs: Mapping[Node, bool]) -> list[tuple[Node, Node]]:
         """What takes the place of each output. A narrow float stays wide until it is rounded."""
         results = [
-            convert(self._values[x], x.dtype if x in final or x.op == "round" else carried(x.dtype))
-            for x in outputs
+            convert(self._values[x], x.dtype if is_final or x.op == "round" else carried(x.dtype))
+            for x, is_final in outputs.items()
         ]
         chain = self._chain.giving(results, list(self._sources))
         made = chain.on(list(self._sources.values()))

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.elementwise import broadcast
 from gemmsmith.graph.evaluate import evaluate
-from gemmsmith.graph.nodes import Node, constant, in_order, node
+from gemmsmith.graph.nodes import Node, constant, in_order, node, value_of
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.kernel.layout import Axes
-from gemmsmith.schedule.chains.middles import Middle, axes_of_argument, long_axes
+from gemmsmith.schedule.chains.middles import FIRSTS, Middle, axes_of_argument, long_axes
 from gemmsmith.schedule.chains.rebuilding import rearranged
 
 _DEEPEST = 48
@@ -100,13 +100,13 @@ class Frame:
 
     def _align(self, x: Node, axes: Axes, depth: int) -> Node:
         if (x, axes) not in self._aligned:
-            self._aligned[x, axes] = self._rebuilt(x, axes, 0 if x in self._axes else depth)
+            self._aligned[x, axes] = self._rebuilt(x, axes, depth)
         return self._aligned[x, axes]
 
     def _rebuilt(self, x: Node, axes: Axes, depth: int) -> Node:
         shape = tuple(size if axis in axes else 1 for axis, size in enumerate(self.shape))
         is_near, is_reduced = depth < _DEEPEST, x in self.middle.reduced
-        if x.op == "matmul" and x in self._axes:
+        if x.op in FIRSTS and x in self._axes:
             return self._first(x, axes)
         if x.op == "constant" and x.size == 1:
             return node("constant", (), (), x.dtype, x.detail)
@@ -116,7 +116,8 @@ class Frame:
         if x.op == "axes" and is_near:
             return self._align(x.args[0], axes_of_argument(x, axes, x.args[0]), depth + 1)
         is_tile = shape[-2:] == self.shape[-2:]
-        if x.is_elementwise and is_near and (is_tile or is_reduced or self._costs_nothing(x, 0)):
+        is_cheap = _changes_nothing(x) or self._costs_nothing(x, 0)
+        if x.is_elementwise and is_near and (is_tile or is_reduced or is_cheap):
             args = [self._align(arg, axes_of_argument(x, axes, arg), depth + 1) for arg in x.args]
             made = _folded(node(x.op, args, broadcast(*(y.shape for y in args)), x.dtype, x.detail))
             if is_tile or not is_reduced:
@@ -157,13 +158,17 @@ class Frame:
         for left in (0, 1):
             if (a := operand(left, self.keys)) and (b := operand(1 - left, self.rows)):
                 self.firsts.add(
-                    made := node("matmul", [a, b], self.shape, product.dtype, product.detail)
+                    made := node(product.op, [a, b], self.shape, product.dtype, product.detail)
                 )
                 return made
         raise Misaligned
 
     def _placed(self, x: Node, axes: Axes) -> Node:
         return rearranged(x, [axes.index(i) if i in axes else None for i in range(len(self.shape))])
+
+
+def _changes_nothing(x: Node) -> bool:
+    return x.op in ("cast", "detach") and carried(x.dtype) == carried(x.args[0].dtype)
 
 
 def _lacks_axis(x: Node, batch: Axes) -> bool:
@@ -178,3 +183,7 @@ def as_constant(x: Node) -> Node:
     """The value of a node that needs no input."""
     wide = node("cast", [x], x.shape, carried(x.dtype))
     return constant(evaluate([wide], ())[0], x.dtype)
+
+
+def number_of(x: Node) -> float | None:
+    return value_of(x).item() if x.op == "constant" and not x.shape else None

@@ -46,7 +46,7 @@ class Chain(Routine):
     """Its nodes are aligned. `leaves` has the one that stands for each of its arguments.
 
     Its `results` are element-wise work on the `states`: each second product, the peak and the
-    total. With split keys, these have a last axis for the splits.
+    total. With split keys, these have a first axis for the splits.
     """
 
     sizes: ChainSizes
@@ -79,7 +79,7 @@ class Chain(Routine):
         *outer, keys = sizes.shape
         splits = [-(-keys // tiling.split_keys)] if tiling.split_keys else []
         widths = (*sizes.widths, 1, 1)
-        states = [Node("input", (), (*outer, width, *splits), sizes.dtype) for width in widths]
+        states = [Node("input", (), (*splits, *outer, width), sizes.dtype) for width in widths]
         work = frame.work_for(tiles)
         firsts, loaded = ([x for x in work if x in own] for own in (frame.firsts, frame.sources))
         operands = [*(arg for x in firsts for arg in x.args), *(x.b for x in seconds)]
@@ -127,7 +127,7 @@ class _Lowering:
             )
         )
         return ChainProblem(
-            shape=(*sums[0].shape[len(sizes.shape) :], *sizes.shape),
+            shape=(*sums[0].shape[: self._is_split], *sizes.shape),
             dtype=sizes.dtype,
             firsts=tuple(firsts),
             middle=self._middle(chain.tiles),
@@ -140,6 +140,7 @@ class _Lowering:
             tile_keys=tiling.keys,
             ranges=chain.ranges and self._view(self._layouts[chain.ranges]),
             split_keys=tiling.split_keys,
+            distances=tuple(i for i, x in enumerate(chain.firsts) if x.op == "distance"),
         )
 
     def _middle(self, tiles: Sequence[Node]) -> Stage:
@@ -200,11 +201,8 @@ class _Lowering:
         return replace(View.of(layout), strides=(*[0] * self._is_split, *strides))
 
     def _target(self, layout: Layout) -> View:
-        *strides, last = layout.strides
-        strides = [last, *strides] if self._is_split else [*strides, last]
-        if layout.shape[-1 - self._is_split] == 1:
-            strides[-1] = layout.dtype.itemsize
-        return replace(View.of(layout), strides=tuple(strides))
+        across = layout.strides[-1] if layout.shape[-1] > 1 else layout.dtype.itemsize
+        return replace(View.of(layout), strides=(*layout.strides[:-1], across))
 
     def _operand(self, x: Node, is_transposed: bool = False) -> View:
         """Its view, or that of a copy if the back end cannot read it where it is."""

@@ -11,9 +11,9 @@ import numpy as np
 from gemmsmith.graph import states, views
 from gemmsmith.graph.dtypes import BOOL, INT32
 from gemmsmith.graph.elementwise import apply, where
-from gemmsmith.graph.nodes import VIEWS, Node, constant, in_order, node, value_of, with_args
+from gemmsmith.graph.nodes import VIEWS, Node, constant, in_order, node, with_args
 from gemmsmith.kernel.chains import ChainTiling
-from gemmsmith.schedule.chains.frames import Frame, as_constant
+from gemmsmith.schedule.chains.frames import Frame, as_constant, number_of
 from gemmsmith.schedule.chains.intervals import Intervals
 
 _MOST_TILES = 1 << 20
@@ -23,20 +23,22 @@ _MOST_CONDITIONS = 8
 _WORTH_A_KERNEL = 1 << 18  # elements of the middle
 
 
-def analyse(
-    frame: Frame, tiles: Sequence[Node], is_online: bool, tiling: ChainTiling
-) -> tuple[Sequence[Node], Node | None]:
-    """The tiles where nothing is masked, and the `ChainProblem.ranges`.
-
-    A mask is any condition that, with one of its values, makes every weight zero.
-    """
+def masks_of(frame: Frame, tiles: Sequence[Node], is_online: bool) -> dict[Node, bool]:
+    """The conditions that can make every weight zero, each with the value that does not."""
     nothing = -math.inf if is_online else 0
-    keeps = {
+    return {
         condition: not value
         for condition in _conditions(frame, tiles)
         for value in (False, True)
-        if all(_number(x) == nothing for x in _assuming(frame, tiles, {condition: value}))
+        if all(number_of(x) == nothing for x in _assuming(frame, tiles, {condition: value}))
     }
+
+
+def analyse(
+    frame: Frame, tiles: Sequence[Node], is_online: bool, tiling: ChainTiling
+) -> tuple[Sequence[Node], Node | None]:
+    """The tiles where nothing is masked, and the `ChainProblem.ranges`."""
+    keeps = masks_of(frame, tiles, is_online)
     is_known = _needs_no_input(list(keeps))
     is_small = math.prod(frame.shape) < _WORTH_A_KERNEL or frame.shape[-1] <= 2 * tiling.keys
     if not keeps or (is_small and not is_known):
@@ -74,7 +76,7 @@ def _assuming(frame: Frame, tiles: Sequence[Node], facts: Mapping[Node, bool]) -
 
 def _simplified(x: Node) -> Node:
     """What is masked counts as finite, since a kernel may never look at it."""
-    numbers = list(map(_number, x.args))
+    numbers = list(map(number_of, x.args))
     if None not in numbers:
         return as_constant(node(x.op, x.args, (), x.dtype, x.detail))
     match x.op, numbers:
@@ -87,10 +89,6 @@ def _simplified(x: Node) -> Node:
         case ("add", [_, _]) | ("subtract", [_, None]) if -math.inf in numbers:
             return constant(-math.inf, x.dtype)
     return x
-
-
-def _number(x: Node) -> float | None:
-    return value_of(x).item() if x.op == "constant" and not x.shape else None
 
 
 def _ranges(frame: Frame, keeps: Mapping[Node, bool], tiling: ChainTiling) -> Node:

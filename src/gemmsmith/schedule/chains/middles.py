@@ -12,17 +12,23 @@ from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.graph.products import Product
 from gemmsmith.kernel.layout import Axes
 
+FIRSTS = ("matmul", "distance")
+
 _MOST_MEMBERS = 256
 _MOST_READERS = 16
 
 
 @dataclass(eq=False)
 class Middle:
-    """Some products of one size, and the element-wise work and transposes that follow them."""
+    """Some products of one size, and the element-wise work and transposes that follow them.
+
+    In place of products, it may start from broadcasts such as `x[:, None] - y`.
+    """
 
     members: list[Node]  # each after its arguments
     seconds: list[Node] = field(default_factory=list)  # the products that read a member
     reductions: list[Node] = field(default_factory=list)
+    sums: list[Node] = field(default_factory=list)  # of second products, along their batch
     reduced: set[Node] = field(default_factory=set)  # those, and element-wise work on them
 
     @property
@@ -31,14 +37,14 @@ class Middle:
 
     @property
     def firsts(self) -> list[Node]:
-        return [x for x in self.members if x.op == "matmul"]
+        return [x for x in self.members if x.op in FIRSTS]
 
     @property
     def depth(self) -> int:
         """The longest axis of an operand that is not an axis of the middle."""
         size = self.members[0].size
         widths = (y.size * y.args[0].shape[-1] // size for y in self.seconds)
-        return max(*(x.args[0].shape[-1] for x in self.firsts), *widths)
+        return max([*(x.args[0].shape[-1] for x in self.firsts), *widths])
 
     @property
     def is_delicate(self) -> bool:
@@ -78,19 +84,27 @@ def find_middles(
     A node cannot depend on one of a higher level.
     """
     order = in_order(roots)
-    owners = _owners(order, packed)
+    operands = (beneath_views(arg) for x in order if x.op == "matmul" for arg in x.args)
+    if not any(x.is_elementwise or x.op in FIRSTS for x in operands):
+        return [], {}
+    owners = _owners(order, lambda x: _is_plain_product(x, packed))
+    owners |= _owners([x for x in order if x not in owners], _is_outer)
     spoilt = {owners[x] for x in roots if x in owners}
     reduces: dict[Node, list[Middle]] = {}
+    feeding: dict[Node, Middle] = {}  # by second product
     for x in order:
+        if _is_sum_of_batch(x) and x.args[0] in feeding:
+            feeding[x.args[0]].sums.append(x)
         read = [(place, owners[arg]) for place, arg in enumerate(x.args) if arg in owners]
         for place, middle in read:
-            if owners.get(x) is middle and x.op != "matmul":
+            if owners.get(x) is middle and x.op not in FIRSTS:
                 continue
             if x.op == "reduce" and not place:
                 middle.reductions.append(x)
                 reduces[x] = [middle]
-            elif _is_plain_product(x, packed) and owners[x] is not middle:
+            elif x.op == "matmul" and owners.get(x, middle) is not middle:
                 middle.seconds.append(x)
+                feeding[x] = middle
             else:
                 spoilt.add(middle)
         if x not in owners and (x.is_elementwise or x.op == "axes"):
@@ -114,8 +128,8 @@ def levels_of(order: Sequence[Node], counts: Callable[[Node], bool]) -> dict[Nod
     return levels
 
 
-def _owners(order: Sequence[Node], packed: Container[Node]) -> dict[Node, Middle]:
-    """Joins products with what follows them, by union and find."""
+def _owners(order: Sequence[Node], is_start: Callable[[Node], bool]) -> dict[Node, Middle]:
+    """Joins the starts with what follows them, by union and find."""
     parents: dict[Node, Node] = {}
 
     def leader(x: Node) -> Node:
@@ -125,7 +139,7 @@ def _owners(order: Sequence[Node], packed: Container[Node]) -> dict[Node, Middle
         return x
 
     for x in order:
-        if _is_plain_product(x, packed):
+        if is_start(x):
             parents[x] = x
         elif x.is_elementwise or x.op == "axes":
             for arg in x.args:
@@ -138,15 +152,24 @@ def _owners(order: Sequence[Node], packed: Container[Node]) -> dict[Node, Middle
 
 
 def _is_plain_product(x: Node, packed: Container[Node]) -> bool:
-    if x.op != "matmul" or x.detail != Product() or not dtypes.is_float(x.dtype) or not x.size:
+    is_plain = x.op == "distance" or (x.op == "matmul" and x.detail == Product())
+    if not (is_plain and dtypes.is_float(x.dtype) and x.size):
         return False
-    sources = map(_beneath_views, x.args)
+    sources = map(beneath_views, x.args)
     return all(
         y.size and y not in packed and y.op not in ("dequantize", "patches") for y in sources
     )
 
 
-def _beneath_views(x: Node) -> Node:
+def _is_sum_of_batch(x: Node) -> bool:
+    return x.op == "reduce" and x.detail.kind == "sum" and x.detail.axis < x.ndim - 2
+
+
+def _is_outer(x: Node) -> bool:
+    return x.is_elementwise and x.ndim > 1 and all(arg.size < x.size for arg in x.args)
+
+
+def beneath_views(x: Node) -> Node:
     while x.op in VIEWS:
         (x,) = x.args
     return x

@@ -13,7 +13,8 @@ from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.elementwise import apply, convert
 from gemmsmith.graph.nodes import Node
 from gemmsmith.kernel.chains import ChainSizes, ChainTiling
-from gemmsmith.schedule.chains import masks, statistics
+from gemmsmith.schedule.chains import masks, merging, statistics
+from gemmsmith.schedule.chains.coordinates import narrowed
 from gemmsmith.schedule.chains.epilogues import absorb_epilogues
 from gemmsmith.schedule.chains.frames import Frame, Misaligned, SecondProduct
 from gemmsmith.schedule.chains.lowering import Chain
@@ -134,6 +135,8 @@ def _sizes(candidate: _Candidate) -> ChainSizes:
         tuple(x.args[0].shape[-1] for x in firsts),
         tuple(x.b.shape[-1] for x in products),
         weights[0].is_online,
+        bool(masks.masks_of(frame, [x.tile for x in weights], weights[0].is_online)),
+        any(x.op == "distance" for x in firsts),
     )
 
 
@@ -143,7 +146,7 @@ def _tiling(candidate: _Candidate, policy: FusionPolicy) -> ChainTiling | None:
     keys, widest = sizes.shape[-1], max((*sizes.depths, *sizes.widths))
     is_large = keys >= 2 * widest and math.prod(sizes.shape) >= _STAYS_IN_CACHE
     is_worthwhile = keys >= _FEWEST_KEYS and (sizes.is_online or is_large)
-    fits = 0 < len(sizes.depths) <= _MOST_PRODUCTS
+    fits = len(sizes.depths) <= _MOST_PRODUCTS
     return policy.chain_tiling(sizes) if is_worthwhile and fits else None
 
 
@@ -153,14 +156,19 @@ def _fused(candidate: _Candidate, tiling: ChainTiling, policy: FusionPolicy) -> 
     if sizes.is_online:
         tiles[0], scale = statistics.without_scale(frame, tiles[0])
     whole, ranges = masks.analyse(frame, tiles, sizes.is_online, tiling)
+    tiles, whole = narrowed(frame, tiles), narrowed(frame, whole)
     chain = Chain.of(frame, sizes, tiling, policy, tiles, whole, products, scale, ranges)
-    *sums, peak, total = chain.on([frame.sources.get(x, x) for x in chain.leaves])
-    peak = apply(np.multiply, peak, scale)
+    states = chain.on([frame.sources.get(x, x) for x in chain.leaves])
     if tiling.split_keys:
-        *sums, peak, total = statistics.merged(sums, peak, total, sizes.is_online)
+        states = merging.merged(states, scale, sizes.is_online)
+    *sums, peak, total = states
+    peak = apply(np.multiply, peak, scale)
     found: dict[Node, Node] = {}
     for product, own, summed in zip(products, weights, sums, strict=True):
         value, reductions = own.finish(summed, peak, total)
         found[product.original] = rearranged(convert(value, product.original.dtype), product.axes)
+        for x in (x for x in frame.middle.sums if x.args[0] is product.original):
+            if (axis := product.axes[x.detail.axis]) is not None:  # before any transpose
+                found[x] = rearranged(convert(merging.summed(value, axis), x.dtype), product.axes)
         found |= {x: rearranged(y, frame.axes_of_reduction(x)) for x, y in reductions.items()}
     return found

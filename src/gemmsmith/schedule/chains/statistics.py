@@ -10,16 +10,16 @@ and likewise for a sum. Each way to write a softmax or a logsumexp is a case of 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from gemmsmith.graph import dtypes, states, views
+from gemmsmith.graph import dtypes
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.elementwise import apply, convert, where
-from gemmsmith.graph.nodes import Node, constant, node, substituted, value_of
-from gemmsmith.schedule.chains.frames import Frame, SecondProduct
+from gemmsmith.graph.nodes import Node, constant, substituted, with_args
+from gemmsmith.schedule.chains.frames import Frame, SecondProduct, number_of
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,15 @@ class Weights:
             return value
 
         def scaled(value: Node, form: _Form) -> Node:
-            factor = apply(np.exp, shifted(form)) if form.is_exponential else constant(1, dtype)
-            for ufunc, other in form.factors:
-                factor = apply(ufunc, factor, resolved(other))
-            is_plain = not (form.is_exponential or form.factors)
-            return value if is_plain else apply(np.multiply, value, factor)
+            steps = [(ufunc, resolved(other)) for ufunc, other in form.factors]
+            if form.is_exponential:
+                factor = apply(np.exp, shifted(form))
+                for ufunc, other in steps:
+                    factor = apply(ufunc, factor, other)
+                steps = [(np.multiply, factor)]
+            for ufunc, other in steps:
+                value = apply(ufunc, value, other)
+            return value
 
         found = {}
         for x, form in self.statistics.items():
@@ -98,7 +102,17 @@ def weights_of(frame: Frame, product: SecondProduct, levels: Mapping[Node, int])
         has_peak = any(x.detail.kind != "sum" for x in served)
         if served and has_peak == is_online == form.is_exponential:
             return Weights(frame, form, served)
-    return Weights(frame, _Form(product.weights))
+    return Weights(frame, _without_number(frame, product.weights))
+
+
+def _without_number(frame: Frame, weights: Node) -> _Form:
+    """A last constant factor costs less after the product. In float16 it may guard the range."""
+    is_rounded = weights.op == "round" and weights.dtype.name == "bfloat16"
+    inner = weights.args[0] if is_rounded and not frame.is_read(weights) else weights
+    core, scale = _scaled(frame, inner)
+    if scale == 1 or core.shape != weights.shape:
+        return _Form(weights)
+    return _Form(core, factors=((np.multiply, constant(scale, carried(inner.dtype))),))
 
 
 def _reduced(frame: Frame, reduction: Node, is_online: bool) -> _Form | None:
@@ -113,7 +127,9 @@ def _factored(frame: Frame, x: Node, is_online: bool) -> _Form:
     factors: list[tuple[np.ufunc, Node]] = []
     while not frame.is_read(x):
         rows = [i for i, arg in enumerate(x.args) if _is_along_rows(arg)]
-        if _is_copy(x) and (is_online or x.dtype.name == "bfloat16" or x.op != "round"):
+        if _is_copy(x):
+            if x.op == "round" and x.dtype == dtypes.FLOAT16 and not is_online:
+                return _Form(x.args[0], factors=tuple(factors))
             x = x.args[0]
         elif (x.op, rows) in (("multiply", [0]), ("multiply", [1]), ("divide", [1])):
             if not (is_online or _is_statistic(frame, x.args[rows[0]])):
@@ -158,33 +174,17 @@ def _is_statistic(frame: Frame, x: Node) -> bool:
 
 def without_scale(frame: Frame, scores: Node) -> tuple[Node, float]:
     """Scores less a last positive factor, which the exponential can apply at no cost."""
-    if frame.is_read(scores):
-        return scores, 1.0
-    numbers = [value_of(x).item() if x.op == "constant" and not x.shape else 0 for x in scores.args]
-    if scores.op == "where" and -math.inf in numbers[1:]:
-        kept = 3 - numbers.index(-math.inf, 1)
-        inner, scale = without_scale(frame, scores.args[kept])
-        args = (inner if i == kept else arg for i, arg in enumerate(scores.args))
-        return node("where", args, scores.shape, scores.dtype), scale
-    for op, place in (("multiply", 1), ("multiply", 0), ("divide", 1)):
-        if scores.op == op and 2**-20 < numbers[place] < 2**20:
-            return scores.args[1 - place], numbers[place] ** (-1 if op == "divide" else 1)
-    return scores, 1.0
+    fills = [number_of(x) for x in scores.args[1:]]
+    if frame.is_read(scores) or scores.op != "where" or -math.inf not in fills:
+        return _scaled(frame, scores)
+    kept = 2 - fills.index(-math.inf)
+    inner, scale = without_scale(frame, scores.args[kept])
+    return with_args(scores, (inner if i == kept else x for i, x in enumerate(scores.args))), scale
 
 
-def merged(sums: Sequence[Node], peak: Node, total: Node, is_online: bool) -> list[Node]:
-    """What a chain would give for all its keys, from its splits, which lie along a last axis."""
-
-    def added(parts: Node, peaks: Node) -> Node:
-        if is_online:
-            share = apply(np.exp, apply(np.subtract, peaks, _over_splits("max", peaks)))
-            is_empty = apply(np.equal, peaks, -math.inf)
-            parts = apply(np.multiply, parts, where(is_empty, constant(0, parts.dtype), share))
-        return views.squeeze(convert(_over_splits("sum", parts), parts.dtype), -1)
-
-    highest = views.squeeze(_over_splits("max", peak), -1)
-    return [*(added(x, peak) for x in sums), highest, added(total, peak)]
-
-
-def _over_splits(kind: str, x: Node) -> Node:
-    return states.reduce(kind, x, x.ndim - 1)[0]
+def _scaled(frame: Frame, x: Node) -> tuple[Node, float]:
+    """As something times a positive number of moderate size."""
+    for op, place in () if frame.is_read(x) else (("multiply", 1), ("multiply", 0), ("divide", 1)):
+        if x.op == op and 2**-20 < (number := number_of(x.args[place]) or 0) < 2**20:
+            return x.args[1 - place], 1 / number if op == "divide" else number
+    return x, 1.0

@@ -30,7 +30,8 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing is {label_smoothing}, but must be from 0 to 1")
     reduction = _reduction(size_average, reduce, reduction)
-    z, weight, shape = _as_rows("cross_entropy", input, weight)
+    axis, weight, shape = _classes("cross_entropy", input, weight)
+    z = Traced(logits.as_matrix(input.node, axis))
     peak, total = (Traced(x)[:, 0] for x in states.reduce("logsumexp", z.node, 1))
     wide, classes = peak.astype(dtypes.carried(z.dtype)), z.shape[1]
     excess = np.log(total).astype(wide.dtype)
@@ -45,7 +46,7 @@ def cross_entropy(
     if target.shape == input.shape and dtypes.is_float(target.dtype):
         if ignore_index >= 0:
             raise ValueError("ignore_index needs targets that are classes, not probabilities")
-        shares = _as_rows("cross_entropy", target, None)[0].astype(wide.dtype)
+        shares = np.moveaxis(target, axis, -1).reshape(z.shape).astype(wide.dtype)
         shares = shares * (1 - label_smoothing) + label_smoothing / classes
         losses = surprise(shares if weight is None else shares * weight)
         return _reduced(losses, np.ones_like(losses), reduction, shape, result_type(input, target))
@@ -67,7 +68,8 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Any:
     reduction = _reduction(size_average, reduce, reduction)
-    z, weight, shape = _as_rows("nll_loss", input, weight)
+    axis, weight, shape = _classes("nll_loss", input, weight)
+    z = np.moveaxis(input, axis, -1).reshape(math.prod(shape), input.shape[axis])
     picked, counts, is_kept = _picked(z, target, weight, ignore_index, shape)
     return _reduced(np.where(is_kept, -counts * picked, 0), counts, reduction, shape, input.dtype)
 
@@ -80,15 +82,15 @@ def _reduction(size_average: Any, reduce: Any, reduction: str) -> str:
     return reduction
 
 
-def _as_rows(name: str, x: Any, weight: Any) -> tuple[Any, Any, tuple[int, ...]]:
-    """A row of scores for each target, the classes' weights, and the shape of the targets."""
+def _classes(name: str, x: Any, weight: Any) -> tuple[int, Any, tuple[int, ...]]:
+    """Their axis, their weights, and the shape of the targets."""
     axis = min(floats(x, name).ndim, 2) - 1
     if axis < 0 or not x.shape[axis]:
         raise ValueError(f"{name} needs an axis of classes, and shape {x.shape} has none")
     if weight is not None and weight.shape != (x.shape[axis],):
         raise ValueError(f"{x.shape[axis]} classes cannot have weights of shape {weight.shape}")
     weight = None if weight is None else converted(floats(weight, name), dtypes.carried(x.dtype))
-    return Traced(logits.as_matrix(x.node, axis)), weight, (*x.shape[:axis], *x.shape[axis + 1 :])
+    return axis, weight, (*x.shape[:axis], *x.shape[axis + 1 :])
 
 
 def _picked(z: Any, target: Any, weight: Any, ignored: int, shape: Any) -> tuple[Any, Any, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks import (
     chains,
     conv,
+    distances,
     fused,
     modes,
     narrow,
@@ -29,6 +30,7 @@ GROUPS = {
     "narrow": narrow.ROWS + quantized.ROWS,
     "conv": conv.ROWS,
     "scan": scan.ROWS,
+    "blocks": [*distances.ROWS],
     "chains": chains.ROWS,
 }
 NAMES = [*GROUPS, "startup", "limits", *(row.name for rows in GROUPS.values() for row in rows)]

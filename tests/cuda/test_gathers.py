@@ -54,6 +54,7 @@ CASES = {
     "float8": (lambda x, w, i: x[i] @ w.T, X.astype(E4M3), W.astype(E4M3)),
     "int4 weights": (lambda x, w, i: x[i] @ w, X, in_blocks(72, 256, (1, 64), "int4").T),
     "reduced": (lambda x, w, i: (x[i] @ w.T).max(1), X, W),
+    "by a constant": (lambda x, w, i: x[i] @ np.ones((256, 16), BF16), X, W),
     "copied: unaligned": (lambda x, w, i: x[:, 1:][i] @ w[:, 1:].T.copy(), X, W),
     "copied: float32": (lambda x, w, i: x[i] @ w, X.astype("f4"), whole_numbers(256, 40)),
     "whole matrices": (lambda x, w, i: x[i[:3] % 2] @ w.T, np.stack([X, -X]), W),

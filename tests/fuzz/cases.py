@@ -55,6 +55,12 @@ STEPS = [
     lambda z, like: np.clip(z, -9, 9).astype(np.int8).astype(np.float32),
     lambda z, like: z - z.max(-1, keepdims=True),
 ]
+PLACED_STEPS = [
+    lambda z, like: z,
+    lambda z, like: np.tril(z, 1) + np.arange(z.shape[-1], dtype=np.float32),
+    lambda z, like: np.concatenate([z[..., 1:], -like[..., :1]], -1),
+    lambda z, like: z + like[..., like.argmax(-1).ravel()[: z.shape[-2]] % z.shape[-2], :],
+]
 ENDINGS = [
     *[lambda z: z] * 4,
     lambda z: z.swapaxes(-1, -2),
@@ -88,6 +94,9 @@ class Family:
         self.steps = [pick(rng, STEPS) for _ in range(rng.integers(3))]
         self.ending = pick(rng, ENDINGS)
         self.mode = int(rng.integers(6))
+        if number % 4 == 3:
+            self.operation = pick(rng, [self.gather, self.gather, self.scatter, self.distances])
+            self.steps.append(pick(rng, PLACED_STEPS))
         self.fused = gs.fuse(self.function)
 
     def function(self, operate, options, like, *operands):
@@ -120,6 +129,35 @@ class Family:
         operands = [a, gs.pack(b) if self.mode > 3 else b, ends(rng, groups, last)]
         return in_groups, {}, operands, (groups, m, n) if cuts_k else (m, n)
 
+    def indices(self, rng, length, count):
+        return self.layouts[2](
+            rng.integers(-length, length, count).astype(f"i{2 << self.mode % 3}")
+        )
+
+    def gather(self, rng):
+        m, n, k, length = size(rng, 150), size(rng, 100), size(rng, 200), size(rng, 50)
+        x, index = self.array(rng, 0, length, k), self.indices(rng, length, m)
+        if self.mode < 2:
+            cuts = ends(rng, groups := size(rng, 5), m - m // 3 * self.mode)
+            return of_gathered_rows, {}, [x, index, self.array(rng, 1, groups, k, n), cuts], (m, n)
+        if self.mode == 2:
+            return by_gathered_rows, {}, [x, index, self.array(rng, 1, n, k)], (n, m)
+        if self.mode == 3:
+            return np.take, {"axis": 1}, [x.T, index], (k, m)
+        w = self.array(rng, 1, k, n)
+        return of_gathered_rows, {}, [x, index, gs.pack(w) if self.mode == 4 else w], (m, n)
+
+    def scatter(self, rng):
+        shape, axis, count = [size(rng, 300), size(rng, 80)], self.mode % 2, size(rng, 200)
+        base, index = self.array(rng, 2, *shape), self.indices(rng, shape[axis], count)
+        terms = self.array(rng, 0, *shape[:axis], count, *shape[axis + 1 :])
+        return scattered, {"axis": axis, "adds": self.mode < 4}, [base, index, terms], shape
+
+    def distances(self, rng):
+        m, n, k, batch = size(rng, 100), size(rng, 100), size(rng, 200), [3] * (self.mode == 1)
+        points = [self.array(rng, 0, *batch, m, k), self.array(rng, 1, n, k)]
+        return squared_distances, {}, points, (*batch, m, n)
+
     def convolution(self, rng):
         groups = 1 if self.mode > 1 else size(rng, 20)
         inputs, outputs = (1, 1) if self.mode == 0 else (size(rng, 24), size(rng, 40 // groups))
@@ -141,6 +179,27 @@ class Family:
 
 def running_sums(x, ends=None, **options):
     return gs.cumsum(x, ends=ends, **options)
+
+
+def of_gathered_rows(x, index, w, ends=None):
+    return x[index] @ w if ends is None else in_groups(x[index], w, ends)
+
+
+def by_gathered_rows(x, index, a):
+    return a @ x[index].T
+
+
+def scattered(base, index, terms, axis, adds):
+    key, total = (*[slice(None)] * axis, index), base.copy()
+    if adds:
+        np.add.at(total, key, terms.astype(base.dtype))
+    else:
+        total[key] = terms
+    return total
+
+
+def squared_distances(x, y):
+    return ((x.astype(np.float32)[..., None, :] - y.astype(np.float32)) ** 2).sum(-1)
 
 
 def in_groups(a, b, ends):

@@ -26,6 +26,7 @@ JOINS = {
     "flat": lambda z: np.concatenate([z, z.T, [1, 2]], axis=None),
     "stack": lambda z: np.stack([z[:, :8:2], z[:, 1::2]], -1).reshape(7, 8),
     "stacks": lambda z: (np.hstack([z, z]), np.vstack([z[0], z]), np.column_stack([z[:, 0], z])),
+    "others": lambda z: (np.append(z, 1), np.atleast_2d(z[0]), *np.unstack(z, axis=1)),
     "pad": lambda z: (np.pad(z, 1), np.pad(z, [(0, 2), (1, 0)], constant_values=-np.inf)),
     "moves": lambda z: (np.flip(z), np.roll(z, 11), np.roll(z, (1, -2), (0, 1))),
     "tile": lambda z: (np.tile(z, 2), np.tile(z[0], (2, 1, 3)), z.repeat(2, 0)),
@@ -157,10 +158,11 @@ def test_an_update_that_another_reference_would_miss_is_refused():
         total += z
         return z + view.sum()
 
-    for function in (through_a_view, lambda z: np.negative(z, out=outside)):
+    local, negate = np.zeros(Z.shape, "f4"), lambda z: np.negative(z, out=outside)
+    for function in (through_a_view, negate, functools.partial(np.negative, out=local)):
         with pytest.raises(gs.FusionError, match=r"(?s)also kept elsewhere.*like="):
             gs.fuse(function).reference(Z)
-    assert not outside.any()
+    assert type(local) is np.ndarray and not (local.any() or outside.any())
 
 
 def _assigned(z):

@@ -49,6 +49,12 @@ REFUSED = [
     (lambda z: max(z[0, 0], 0), "a branch", "np.maximum", lambda z: np.maximum(z[0, 0], 0)),
     (lambda z: math.fabs(z[0, 0]), "a conversion", "array functions", lambda z: np.fabs(z[0, 0])),
     (lambda z: np.asarray(z), "np.asarray", "Leave", lambda z: z),
+    (
+        lambda z: np.eye(19)[z.argmax(1)],
+        "a traced value as the index",
+        "like=",
+        lambda z: np.eye(19, like=z)[z.argmax(1)],
+    ),
     (lambda z: z[z > 0].sum(), "indexing", "where", lambda z: np.where(z > 0, z, 0).sum()),
     (
         lambda z: (operator.iadd(z.T, 1), z + 1)[1],

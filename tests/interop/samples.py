@@ -45,7 +45,9 @@ NAMES = {
     *("cat", "stack", "hstack", "vstack", "column_stack", "flip", "roll", "tile", "repeat"),
     *("tril", "triu", "diag", "diagonal", "full_like", "new_zeros", "new_ones", "new_full", "fill"),
     *("index_select", "index_add", "index_copy", "index_fill", "index_put", "take_along_dim"),
-    *("scatter", "scatter_add", "cdist", "linalg.vector_norm"),
+    *("scatter", "scatter_add", "cdist", "linalg.vector_norm", "select", "narrow", "ravel"),
+    *("broadcast_to", "clamp_min", "clamp_max", "addcmul", "addcdiv", "lerp", "nan_to_num"),
+    *("complex", "polar", "view_as_complex", "view_as_real"),
     *(
         f"nn.functional.{name}"
         for name in (
@@ -59,6 +61,9 @@ NAMES = {
                 "pairwise_distance",
                 "cosine_similarity",
             ),
+            *("glu", "elu", "celu", "selu", "logsigmoid", "hardsigmoid", "prelu"),
+            *("group_norm", "mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss"),
+            "binary_cross_entropy_with_logits",
         )
     ),
 }
@@ -79,7 +84,8 @@ NARROW = (torch.float16, torch.bfloat16)
 
 _REFUSALS = re.compile(
     "of complex values|in training|indexing with (a mask|True)|memory_format|a conversion to torch"
-    "|`max_norm`|argument 'reduce'|array of counts|`p` below 1|booleans or narrow integers"
+    "|to a Python number|`max_norm`|argument 'reduce'"
+    "|array of counts|`p` below 1|booleans or narrow integers"
     "|'(decimals|device|requires_grad|layout)'|ufunc 'logaddexp' not supported"
 )
 """What the manual says is not traced. Any other refusal is a failure."""

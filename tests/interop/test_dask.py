@@ -31,6 +31,11 @@ FUNCTIONS = [
         np.take_along_axis(z, z.argmax(1, keepdims=True), 1),
         np.ones_like(z),
     ),
+    lambda z, v: (
+        ((z[:, None] - z[None, :5]) ** 2).sum(-1).min(1),
+        np.concatenate([np.tril(z), z[z.argmax(0)] + np.arange(14)]),
+        np.bincount(z.argmax(1), z[:, 0], minlength=14),
+    ),
 ]
 
 

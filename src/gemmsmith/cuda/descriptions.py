@@ -32,8 +32,7 @@ def _describe(kernel: KernelPlan) -> tuple[str, _Details]:
     if isinstance(kernel.config, ChainConfig):
         return chains.headline(kernel.config.problem), _details(kernel)
     if isinstance(kernel.config, IndexConfig):
-        details = ("step", kernel.config.step), ("blocks", f"{kernel.blocks}, of {kernel.threads}")
-        return kernel.config.problem.headline, iter(details)
+        return kernel.config.problem.headline, _details(kernel)
     return headline(kernel.config.problem), _details(kernel)
 
 
@@ -45,6 +44,8 @@ def _details(kernel: KernelPlan) -> _Details:
         yield from _of_chain(config)
     elif isinstance(config, AmpereConfig):
         yield from _of_ampere(config)
+    elif isinstance(config, IndexConfig):
+        yield "step", config.step
     else:
         yield "method", kernel.family
         yield from _of_scan(config)

@@ -93,9 +93,18 @@ def _quoted(frame: FrameType | None) -> str:
     return f'  File "{file}", line {number}\n' + (f"    {text}\n" if text else "")
 
 
+def is_subscripting() -> bool:
+    """Whether the user's code is in the middle of `x[key]` or `x[key] = y`."""
+    step = _running(user_frame())
+    return step is not None and (step.opname.endswith("_SUBSCR") or step.argrepr == "[]")
+
+
 def _running_operator(frame: FrameType | None) -> str | None:
     """Such as `<` or `+=`, if that is what the frame is in the middle of."""
-    for step in dis.get_instructions(frame.f_code) if frame else ():
-        if frame and step.offset == frame.f_lasti:
-            return {"BINARY_OP": step.argrepr, "COMPARE_OP": step.argval}.get(step.opname)
-    return None
+    step = _running(frame)
+    return step and {"BINARY_OP": step.argrepr, "COMPARE_OP": step.argval}.get(step.opname)
+
+
+def _running(frame: FrameType | None) -> dis.Instruction | None:
+    steps = dis.get_instructions(frame.f_code) if frame else ()
+    return next((step for step in steps if frame and step.offset == frame.f_lasti), None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -173,5 +173,13 @@ def tile(A: Traced, reps: Any) -> Traced:
     return Traced(joins.tiled(A.node, views.as_shape(reps)))
 
 
+@stands_in_for(np.append)
+def append(arr: Any, values: Any, axis: int | None = None) -> Traced:
+    return concatenate([arr, values], axis)
+
+
+FUNCTIONS[np.atleast_1d] = lambda a: a.viewed(partial(_with_axes, 1))
+FUNCTIONS[np.atleast_2d] = lambda a: a.viewed(partial(_with_axes, 2))
+FUNCTIONS[np.unstack] = lambda x, axis=0: tuple(np.moveaxis(x, axis, 0))
 FUNCTIONS[np.identity] = lambda n, dtype=float: eye(n, dtype=dtype)
 FUNCTIONS[np.empty_like] = FUNCTIONS[np.zeros_like]

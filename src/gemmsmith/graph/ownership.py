@@ -6,7 +6,6 @@ import ctypes
 import gc
 import inspect
 import weakref
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -36,11 +35,11 @@ class Claims:
         If anything else refers to it, stale values could be read. So it must be freed by the very
         instruction that updates it.
         """
-        if array.base is not None or (user := user_frame()) is None:
+        if array.base is not None or not (frames := _frames_in_trace()):
             raise refusal
-        for frame in _users_frames(user):
+        for frame in frames:
             _rebind(frame, array, traced)
-        place = id(user), user.f_lasti
+        place = id(frames[0]), frames[0].f_lasti
 
         def on_release(reference: weakref.ref[Any]) -> None:
             if (now := user_frame()) and (id(now), now.f_lasti) == place:
@@ -64,11 +63,13 @@ class _Identity(weakref.ref[Any]):
     __hash__, __eq__ = object.__hash__, object.__eq__
 
 
-def _users_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """Outwards, as far as the library's own code that called the function."""
+def _frames_in_trace() -> list[FrameType]:
+    """The user's, outwards, if the library's own code called them."""
+    frames, frame = [], user_frame()
     while frame and not str(frame.f_globals.get("__name__")).startswith("gemmsmith."):
-        yield frame
+        frames.append(frame)
         frame = frame.f_back
+    return frames if frame else []
 
 
 def _rebind(frame: FrameType, old: object, new: object) -> None:

@@ -13,12 +13,17 @@ def is_rounded(x: Node) -> bool:
     """Whether a node's values are known to have no more bits than its dtype holds."""
     while x.op in VIEWS or x.op == "indexed":
         x = x.args[0]
-    if x.op == "constant" and not x.shape:
-        with np.errstate(over="ignore"):
-            return bool(value_of(x).astype(x.dtype) == value_of(x))
     if x.op == "assemble":
-        return all(map(is_rounded, x.args))
+        return all(is_rounded(piece) or _is_exact_number(piece) for piece in x.args)
     return x.op in ("input", "round", "dequantize", "routine", "scattered")
+
+
+def _is_exact_number(x: Node) -> bool:
+    """By itself, a constant is stored wide."""
+    while x.op in VIEWS:
+        x = x.args[0]
+    with np.errstate(over="ignore"):
+        return x.op == "constant" and not x.shape and value_of(x).astype(x.dtype) == value_of(x)
 
 
 def rounded(x: Node) -> Node:

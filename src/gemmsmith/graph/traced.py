@@ -17,6 +17,7 @@ from gemmsmith.graph.errors import (
     FusionError,
     attribute_refusal,
     case_refusal,
+    is_subscripting,
     refusal,
     respell,
     spelled,
@@ -249,6 +250,9 @@ class Traced(NDArrayOperatorsMixin):
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        if is_subscripting():
+            way_out = "Make that array with `like=`, as in `np.eye(n, like=x)`, or pass it in."
+            raise refusal("a traced value as the index or the new part of a real array", way_out)
         raise refusal(
             "np.asarray or np.array of a traced value, here or in a function that this line calls",
             "Leave that conversion out, or call this code outside the fused function.",

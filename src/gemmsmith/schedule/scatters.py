@@ -48,7 +48,8 @@ def _lowered(x: Node) -> Node:
     if x.op == "sorted" and x.detail.bins is None:
         return _by_digits(x.args[0])
     if x.op == "sorted":
-        return _sorted(x.args[0], x.detail)[x.detail.field == "bounds"]
+        order, bounds = _sorted(x.args[0], x.detail)
+        return order if x.detail.field == "order" else bounds
     if x.op != "scattered":
         return x
     (terms, index, base), axis = x.args, x.detail

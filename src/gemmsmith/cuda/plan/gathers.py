@@ -32,7 +32,8 @@ def can_gather(
 
 def suits(problem: Problem, tiling: Tiling) -> bool:
     """It must leave the registers that gathering takes, and not count on multicasting the rows."""
-    rows, columns = (sum(bool(x[side].indices) for x in problem.terms) for side in (0, 1))
+    rows = sum(bool(term.a.indices) for term in problem.terms)
+    columns = sum(bool(term.b.indices) for term in problem.terms)
     lines = tiling.rows * bool(rows) + tiling.columns * columns
     accumulators = tiling.slabs * tiling.columns * len(problem.terms)
     is_small = lines <= _MOST_LINES and accumulators <= _MOST_ACCUMULATORS

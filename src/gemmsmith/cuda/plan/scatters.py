@@ -59,12 +59,17 @@ def _sort(problem: SortProblem, architecture: Architecture, buffers: Buffers) ->
         counts, starts = new(radix * runs), new(radix * runs)
         keys, order = (as_rows(new(problem.count), 0) for _ in range(2))
         source = replace(source, order=problem.order if shift == shifts[-1] else order)
-        for step, table in (("count", counts), ("move", starts)):
-            digit = Digit(*map(Runtime, (shift, mask, radix)), as_rows(table, runs), places, keys)
-            config = IndexConfig(architecture, source.for_any_size(), step, digit)
-            shared = radix * WARP * INT32.itemsize
-            kernels.append(KernelPlan(config, "sort", -(-runs // WARP), WARP, shared))
-        kernels[-1:-1] = scans.plan(_running_sum(counts, starts), architecture, buffers)
+        digit = Digit(
+            Runtime(shift), Runtime(mask), Runtime(radix), as_rows(counts, runs), places, keys
+        )
+        count = IndexConfig(architecture, source.for_any_size(), "count", digit)
+        move = replace(count, step="move", digit=replace(digit, table=as_rows(starts, runs)))
+        sizes = -(-runs // WARP), WARP, radix * WARP * INT32.itemsize
+        kernels += [
+            KernelPlan(count, "sort", *sizes),
+            *scans.plan(_running_sum(counts, starts), architecture, buffers),
+            KernelPlan(move, "sort", *sizes),
+        ]
         source, places = replace(source, keys=keys, wraps=False), order
     search = IndexConfig(architecture, source.for_any_size(), "search")
     return [*kernels, KernelPlan(search, "sort", problem.bins // THREADS + 1, THREADS)]

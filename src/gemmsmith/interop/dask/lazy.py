@@ -49,12 +49,12 @@ class Lazy:
                 continue
             if _is_inlined(node):
                 steps[node] = {node}.union(*(steps.get(arg, [arg]) for arg in node.args))
-                sources = sum(step.op in ("matmul", "reduce") for step in steps[node])
+                sources = sum(step.op in ("matmul", "distance", "reduce") for step in steps[node])
                 if len(steps[node]) < _MOST_STEPS and sources < _MOST_SOURCES:
                     continue
                 del steps[node]
                 self.cuts.add(node)
-            elif node.op == "matmul" and not node.detail.cut and self._is_deep(node):
+            elif _is_product(node) and self._is_deep(node):
                 self.deep.add(node)
             self.array(node)
 
@@ -88,6 +88,8 @@ class Lazy:
         match node.op:
             case "constant":
                 return as_dask(value_of(node))
+            case "position":
+                return as_dask(np.arange(node.size))
             case "tied":
                 return self.array(node.args[0])
             case "slice":
@@ -97,7 +99,7 @@ class Lazy:
                 return reshaped(self.array(node.args[0]), node.shape)
             case "reduce" if node.detail.kind != "take" and not node.detail.block:
                 return self._state(node)[f"f{node.detail.field}"]
-            case "matmul" if node in self.deep:
+            case "matmul" | "distance" if node in self.deep:
                 return self._deep_product(node)
         return self._by_blocks(node, carried(node.dtype))
 
@@ -131,6 +133,11 @@ def _merged(parts: Any, kind: str, axis: int, size: int) -> Any:
     meta = np.empty((0,) * parts.ndim, parts.dtype)
     options = {"dtype": parts.dtype, "output_size": size, "meta": meta, "name": kind}
     return da.reduction(parts, blocks.unchanged, merge, axis, True, combine=merge, **options)  # type: ignore[no-untyped-call]
+
+
+def _is_product(node: Node) -> bool:
+    """Whether each block of it needs only its own rows of A, and columns of B."""
+    return node.op == "distance" or (node.op == "matmul" and not node.detail.cut)
 
 
 def _is_inlined(node: Node) -> bool:
@@ -241,13 +248,13 @@ class _Expression:
             return [tuple(map(along.get, range(node.args[0].ndim)))]
         if _is_inlined(node):
             return [labels[node.ndim - arg.ndim :] for arg in node.args]
-        if node.op == "matmul" and not node.detail.cut:
+        if _is_product(node):
             if not takes_products or (not self._splits and node in self._lazy.deep):
                 return None
             (a, b), (*batch, row, column) = node.args, labels
             self.depth = self._label(a.shape[-1], is_whole=not self._splits)
             return [(*batch, row, self.depth)[-a.ndim :], (*batch, self.depth, column)[-b.ndim :]]
-        is_read = node.op in ("input", "constant", "slice", "reshape", "tied")
+        is_read = node.op in ("input", "constant", "position", "slice", "reshape", "tied")
         is_state = node.op == "reduce" and node.detail.kind != "take" and not node.detail.block
         if is_read or is_state or node is not self._root or not takes_products:
             return None

@@ -24,17 +24,20 @@ def _of(names: str, *others: Any) -> set[Function]:
     return {FUNCTIONS[x] for x in (*(getattr(torch, name) for name in names.split()), *others)}
 
 
-_PRODUCTS = _of("matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d", F.linear)
+_PRODUCTS = _of("matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d prelu", F.linear)
 _PRODUCTS |= _of("", F.scaled_dot_product_attention)
 _NARROWED = {"cpu": _PRODUCTS | _of("tensordot inner"), "cuda": _PRODUCTS | _of("mv addmv")}
 _MAY_MULTIPLY = _of("einsum tensordot inner")
 _WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
+_LOSSES: list[Any] = [F.binary_cross_entropy_with_logits, F.cross_entropy, F.nll_loss]
+_LOSSES += [F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss]
 _WIDENED = {
-    "cpu": _of("prod", F.cross_entropy, F.nll_loss),
+    "cpu": _of("cdist polar prod view_as_complex", *_LOSSES),
     "cuda": _of(
         "acos asin cosh exp expm1 log log10 log1p log2 pow reciprocal rsqrt sinh square tan "
-        "cumprod cumsum layer_norm log_softmax logsumexp prod softmax sum",
-        *(F.cross_entropy, F.nll_loss),
+        "cumprod cumsum layer_norm log_softmax logsumexp prod softmax sum "
+        "cdist cosine_similarity group_norm norm",
+        *(*_LOSSES, torch.linalg.norm, torch.linalg.vector_norm, F.pairwise_distance),
         *(F.softplus, F.normalize, *[F.rms_norm] * _WIDENS_RMS_NORM),
     ),
 }

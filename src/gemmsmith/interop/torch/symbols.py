@@ -61,7 +61,7 @@ class Symbol(Tensor):
     """
 
     _is_traced = True
-    device = property(lambda self: torch.device(device_of(self._traced.node)))
+    device = property(lambda self: _device_of(self._traced))
     is_cuda = property(lambda self: self.device.type == "cuda")
     is_cpu = property(lambda self: self.device.type == "cpu")
 
@@ -147,7 +147,7 @@ class Symbol(Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if device := _eager_device((args, kwargs)):
-            return constants.computed(function, *unwrapped((args, kwargs or {})), device)
+            return constants.computed(function, unwrapped(args), unwrapped(kwargs or {}), device)
         try:
             return _call(function, args, dict(kwargs or {}))
         except FusionError as error:
@@ -262,6 +262,11 @@ def _described(function: Any) -> str:
     if name.startswith("torch.") and vars(torch).get(own) is function:
         return f"torch.{own}"
     return name.replace("torch.nn.functional.", "F.")
+
+
+def _device_of(x: Traced) -> torch.device:
+    """What the function makes from numbers is computed where the kernels run."""
+    return torch.device(device_of_call() if is_known(x.node) else device_of(x.node))
 
 
 def _is_same_device(wanted: torch.device, own: torch.device) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,22 @@ def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = 
     if eps is None:
         eps = float(np.finfo(dtypes.carried(input.dtype)).eps)
     return _affine(input * rsqrt(add(mean, eps)), weight, None)
+
+
+@stands_for(F.group_norm, torch.group_norm)
+def _group_norm(
+    input: Any,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Any:
+    if input.ndim < 2 or num_groups < 1 or input.shape[1] % num_groups:
+        raise ValueError(f"the channels of shape {input.shape} do not make {num_groups} groups")
+    groups = input.reshape(len(input), num_groups, math.prod(input.shape[1:]) // num_groups)
+    normalised = _layer_norm(groups, groups.shape[-1], eps=eps).reshape(input.shape)
+    return _affine(normalised, *(by_channel(x, input.shape[1], input.ndim) for x in (weight, bias)))
 
 
 @stands_for(F.batch_norm)

@@ -14,7 +14,7 @@ import torch
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from torch import Tensor
 
-from gemmsmith.graph import elementwise, views
+from gemmsmith.graph import dtypes, elementwise, views
 from gemmsmith.graph.errors import refusal
 from gemmsmith.interop.torch.functions.table import stands_for
 from gemmsmith.interop.torch.promotion import cast
@@ -86,7 +86,7 @@ def permute(input: Any, *order: Any, dims: Any = None) -> Any:
     return input.transpose(listed(order, dims))
 
 
-@stands_for(Tensor.expand)
+@stands_for(Tensor.expand, Tensor.broadcast_to, torch.broadcast_to)
 def expand(input: Any, *sizes: Any, size: Any = None) -> Any:
     wanted = listed(sizes, size)
     own = (-1,) * (len(wanted) - input.ndim) + input.shape
@@ -124,6 +124,20 @@ def _unbind(input: Any, dim: int = 0) -> Any:
     return tuple(input.viewed(views.part, axis, i) for i in range(input.shape[axis]))
 
 
+@stands_for(torch.select, Tensor.select)
+def _select(input: Any, dim: int, index: int) -> Any:
+    return input.viewed(views.part, normalize_axis_index(dim, input.ndim), operator.index(index))
+
+
+@stands_for(torch.narrow, Tensor.narrow)
+def _narrow(input: Any, dim: int, start: int, length: int) -> Any:
+    axis, start = normalize_axis_index(dim, input.ndim), operator.index(start)
+    first = start + input.shape[axis] * (start < 0)
+    if not 0 <= first <= first + length <= input.shape[axis]:
+        raise ValueError(f"axis {dim} of shape {input.shape} has no {length} values from {start}")
+    return input.viewed(views.part, axis, slice(first, first + length))
+
+
 @stands_for(torch.unflatten, Tensor.unflatten)
 def _unflatten(input: Any, dim: int, sizes: Any) -> Any:
     axis, sizes = normalize_axis_index(dim, input.ndim), listed([sizes], None)
@@ -149,6 +163,7 @@ def _repeat_interleave(
     return result
 
 
+stands_for(torch.ravel, Tensor.ravel)(lambda input: input.reshape(-1))
 stands_for(Tensor.view_as, Tensor.reshape_as)(lambda input, other: input.reshape(other.shape))
 stands_for(Tensor.expand_as)(lambda input, other: expand(input, other.shape))
 
@@ -219,5 +234,8 @@ def _size(input: Any, dim: int | None = None) -> Any:
     return torch.Size(input.shape) if dim is None else input.shape[dim]
 
 
-stands_for(Tensor.dim)(lambda input: input.ndim)
-stands_for("numel")(lambda input: input.size)
+stands_for(Tensor.dim, Tensor.ndimension)(lambda input: input.ndim)
+stands_for("numel", Tensor.nelement)(lambda input: input.size)
+stands_for(Tensor.element_size)(lambda input: input.itemsize)
+stands_for("is_floating_point")(lambda input: dtypes.is_float(input.dtype))
+stands_for("is_complex")(lambda input: input.dtype.kind == "c")

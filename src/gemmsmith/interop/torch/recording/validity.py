@@ -136,8 +136,8 @@ def _is_structural(y: Node) -> bool:
         case "sorted", (keys,), Sorting(field, bins, bool(wraps)):
             is_known = (field, bins) == ("order", None) or _are_counts(bins, least=1)
             is_vector = keys.ndim == 1 and keys.size > 0 and keys.dtype in INTEGERS
-            made = {"order": sorting.order, "bounds": sorting.bounds}[field]
-            return is_known and is_vector and y is made(keys, bins, wraps)
+            made = sorting.order(keys, bins, wraps), sorting.bounds(keys, bins or 0, wraps)
+            return is_known and is_vector and y in made
         case "distance", (a, b), None:
             is_alike = a.dtype == b.dtype == y.dtype and dtypes.is_float(y.dtype)
             is_matrix = min(a.ndim, b.ndim) > 1 and a.size > 0 and b.size > 0

@@ -159,7 +159,7 @@ def test_an_update_that_another_reference_would_miss_is_refused():
         return z + view.sum()
 
     local, negate = np.zeros(Z.shape, "f4"), lambda z: np.negative(z, out=outside)
-    for function in (through_a_view, negate, functools.partial(np.negative, out=local)):
+    for function in (through_a_view, negate, local.__iadd__):
         with pytest.raises(gs.FusionError, match=r"(?s)also kept elsewhere.*like="):
             gs.fuse(function).reference(Z)
     assert type(local) is np.ndarray and not (local.any() or outside.any())

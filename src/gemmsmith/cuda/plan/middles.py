@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.operations import OPERATIONS
-from gemmsmith.kernel.chains import ChainProblem, Coordinate, Stage
+from gemmsmith.kernel.chains import ChainProblem, Stage
 from gemmsmith.kernel.operators import APPROXIMATE
 from gemmsmith.kernel.program import Instruction
-
-_BOUNDS: dict[str, Callable[[list[float]], float]] = {
-    **dict.fromkeys(["add", "subtract"], sum),
-    **dict.fromkeys(["negative", "absolute", "maximum", "minimum", "where", "cast"], max),
-    **dict.fromkeys(["floor_divide", "remainder"], max),
-    "multiply": math.prod,
-}
-"""How large an integer operation's result can be, from how large its arguments can."""
 
 
 def prepared(problem: ChainProblem) -> ChainProblem:
@@ -31,7 +22,7 @@ def prepared(problem: ChainProblem) -> ChainProblem:
             step._replace(detail=operands.index(stage.operands[step.detail]))
             if step.op in ("load", "store")
             else step
-            for step in _approximated(_narrowed(stage, problem.shape))
+            for step in _approximated(stage.instructions)
         )
         return Stage(tuple(steps), tuple(operands))
 
@@ -46,23 +37,3 @@ def _approximated(steps: Iterable[Instruction]) -> Iterator[Instruction]:
         is_single = dtypes.carried(step.dtype) == dtypes.FLOAT32
         is_quick = is_inexact[-1] and is_single and step.op in OPERATIONS and not step.detail
         yield step._replace(detail=APPROXIMATE) if is_quick else step
-
-
-def _narrowed(stage: Stage, shape: Sequence[int]) -> Sequence[Instruction]:
-    """With int32 for int64, if every value fits. A GPU takes two instructions for the wider."""
-    bounds: list[float] = []
-    for op, dtype, inputs, detail in stage.instructions:
-        bound = math.inf
-        if op == "load" and isinstance(operand := stage.operands[detail], Coordinate):
-            bound = shape[operand.axis]
-        elif dtype.kind == "b":
-            bound = 1
-        elif op == "constant" and dtype == dtypes.INT64:
-            bound = abs(detail)
-        elif op in _BOUNDS and dtype == dtypes.INT64:
-            bound = _BOUNDS[op]([bounds[i] for i in inputs])
-        if dtype == dtypes.INT64 and not bound < 1 << 31:
-            return stage.instructions
-        bounds.append(bound)
-    steps = stage.instructions
-    return [x._replace(dtype=dtypes.INT32) if x.dtype == dtypes.INT64 else x for x in steps]

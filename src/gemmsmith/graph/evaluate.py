@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,8 +50,7 @@ def _compute(node: Node, *args: Array) -> Any:
         case "reshape":
             return args[0].reshape(node.shape)
         case "matmul":
-            a, b = (arg.astype(carried(node.dtype), copy=False) for arg in args[:2])
-            return _in_groups(node, a, b, args[2]) if node.detail.cut else np.matmul(a, b)
+            return _product(node, *args)
         case "conv":
             a, b = (arg.astype(carried(node.dtype), copy=False) for arg in args[:2])
             return _tap_by_tap(node, a, b)
@@ -106,6 +105,24 @@ def _compute(node: Node, *args: Array) -> Any:
 def _part(x: Array, steps: Sequence[tuple[int, int]], shape: Sequence[int]) -> Array:
     onwards = x[tuple(slice(start, None, step) for start, step in steps)]
     return onwards[tuple(map(slice, shape))]
+
+
+def _product(node: Node, a: Array, b: Array, *ends: Array) -> Any:
+    """BLAS multiplies a complex result by 1 + 0j, which turns its infinities into NaN."""
+
+    def times(a: Array, b: Array, dtype: Any) -> Any:
+        a, b = (x.astype(dtype, copy=False) for x in (a, b))
+        return _in_groups(node, a, b, *ends) if ends else np.matmul(a, b)
+
+    result = times(a, b, carried(node.dtype))
+    if node.dtype.kind != "c" or np.isfinite(result).all():
+        return result
+    result[...] = 0
+    planes = ([x.real, x.imag] if x.dtype.kind == "c" else [x] for x in (a, b))
+    for (i, x), (j, y) in product(*map(enumerate, planes)):
+        plane, term = result.real if i == j else result.imag, times(x, y, result.real.dtype).real
+        plane += -term if i and j else term
+    return result
 
 
 def _in_groups(product: Node, a: Array, b: Array, ends: Array) -> Array:

@@ -31,6 +31,18 @@ class Columns(NamedTuple):
     in_epilogue: bool
 
 
+class Turn(NamedTuple):
+    """What is done to each pair of steps along A's K: an exchange, and then changes of sign."""
+
+    swaps: bool
+    negates: tuple[bool, bool]
+
+    @property
+    def T(self) -> Turn:
+        """What gives the same product if it is done to B instead."""
+        return self._replace(negates=self.negates[::-1]) if self.swaps else self
+
+
 class Product(NamedTuple):
     """The detail of a "matmul" node. With a `cut`, its third argument is the groups' ends.
 
@@ -44,6 +56,7 @@ class Product(NamedTuple):
     is_depthwise: bool = False  # each of its channels meets only its own patches
     is_distance: bool = False  # each step adds a squared difference
     columns: Columns | None = None
+    turn: Turn | None = None
 
     @classmethod
     def asked(cls, split_k: Any, split_k_mode: Any, algorithm: Any) -> Product:

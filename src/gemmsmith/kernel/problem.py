@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from gemmsmith.graph.dtypes import DType
+from gemmsmith.graph.products import Turn
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.program import Program
 from gemmsmith.kernel.views import View
@@ -95,6 +96,7 @@ class Problem:
     is_distance: bool = False  # each step of K adds a squared difference, and not a product
     scales_operands: bool = False  # apply scales to the operands, never to the accumulator
     adopts_groups: bool = False  # only the epilogue needs the cut, so padding is multiplied too
+    turns: tuple[Turn, ...] = ()  # for each term, if they multiply complex numbers as pairs
     sums_terms: bool = False  # they all add into one accumulator
     sections: tuple[Problem, ...] = ()
     heads: Heads | None = None
@@ -188,6 +190,7 @@ class Problem:
             shape=(*self.shape[:-2], self.columns, self.rows),
             terms=tuple(term._replace(a=term.b.T, b=term.a.T) for term in self.terms),
             views=tuple(view.T for view in self.views),
+            turns=tuple(turn.T for turn in self.turns),
         )
 
     def with_views(self, of_part: Callable[[View], View]) -> Problem:

@@ -16,6 +16,8 @@ SHARED = "one accumulator"
 
 def mark_shared_sums(roots: Sequence[Node]) -> list[Node]:
     order = in_order(roots)
+    if sum(x.op == "matmul" for x in order) < 2:
+        return list(roots)
     readers = Counter([*roots, *(arg for x in order for arg in x.args)])
     new: dict[Node, Node] = {}
     for old in order:

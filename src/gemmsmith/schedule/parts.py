@@ -46,7 +46,7 @@ def can_be_cut(x: Node) -> bool:
     if x.op != "matmul":
         return x.op == "total"
     has_patches = any(arg.op == "patches" for arg in x.args)
-    return x.detail.cut != "depth" and not has_patches and bool(x.size)
+    return x.detail.cut != "depth" and not (has_patches or x.detail.turn) and bool(x.size)
 
 
 def traced(

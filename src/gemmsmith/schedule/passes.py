@@ -13,6 +13,7 @@ from gemmsmith.schedule.adapters import mark_shared_sums
 from gemmsmith.schedule.chains.chunks import run_in_chunks
 from gemmsmith.schedule.chains.recognition import fuse_chains
 from gemmsmith.schedule.columns import cut_columns
+from gemmsmith.schedule.complex_pairs import pair_planes
 from gemmsmith.schedule.complex_planes import lower_complex
 from gemmsmith.schedule.distances import lower_distances
 from gemmsmith.schedule.fusion.kernels import fuse_into_kernels
@@ -79,6 +80,7 @@ def _lower(
     packed = PackedInputs(stored)
     check_groups_along_k(roots, packed)
     roots = push_down_slices(roots, packed)
+    roots, stored = pair_planes(roots, stored, policy.takes_pairs)
     roots = split_k(lower_distances(roots), packed, policy.k_slices)
     roots = mark_shared_sums(roots)
     roots = cut_columns(roots, packed, policy)

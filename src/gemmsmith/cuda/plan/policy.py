@@ -83,6 +83,10 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
     def split_reductions(group: FusionGroup, _: bool) -> tuple[FusionGroup, ReductionSplits]:
         return splits.split_reductions(group, extents(group.seeds), has_packed)
 
+    def takes_pairs(product: Node) -> bool:
+        match = match_of([product])
+        return match is not None and match.atom.splits
+
     def takes_heads(parts: Sequence[Node], _: bool) -> bool:
         return not is_uniform and heads.are_worthwhile(parts, match_of(parts), target, has_packed)
 
@@ -93,6 +97,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
         max_accumulator_bytes=16,  # a thread's accumulators then take at most 128 registers
         rules=rules,
         takes_heads=takes_heads,
+        takes_pairs=takes_pairs,
         joins_sections=heads.may_join,
         split_reductions=split_reductions,
         wants_channels_last=lambda x: (
@@ -112,9 +117,16 @@ def _suits_list(seeds: Sequence[Node], match: atoms.Match | None) -> bool:
 
 
 def _can_reduce(seeds: Sequence[Node], match: atoms.Match) -> bool:
-    """Scales, decoding and a second promoted product take the registers that a reduction needs."""
-    has_scales = any(x.op == "dequantize" for seed in seeds for x in seed.args)
-    return not (match.atom.period and (has_scales or match.atom.codes or len(seeds) > 1))
+    """Beside promoted sums there are registers for one product with scales, or for two without.
+
+    A decoded weight lies down the tile, where every 16 of its columns would need a stored state.
+    """
+    most = 0 if match.atom.codes else 1 if _has_scales(seeds) else 2
+    return not match.atom.period or len(seeds) <= most
+
+
+def _has_scales(seeds: Sequence[Node]) -> bool:
+    return any(x.op == "dequantize" for seed in seeds for x in seed.args)
 
 
 def _extents(
@@ -132,9 +144,10 @@ def _extents(
     shape = first.shape[-1:] if is_packed else first.shape  # the rows must then change nothing
     keeps_all_busy = math.prod(shape) >= SLAB_ROWS * widest * target.room_for(1) // 4
     is_small = max(shape[-2:]) * first.args[0].shape[-1] <= _SMALL_WEIGHT
-    longest = widest * largest if keeps_all_busy or is_small else 0
+    held = costs.SPLIT_COLUMNS if match.atom.period and _has_scales(seeds) else widest
+    longest = held * largest if keeps_all_busy or is_small else 0
     runs = Runs(2 * SLAB_ROWS, target.room_for(1), units=(widest, costs.SPLIT_COLUMNS))
-    return Extents(WARP_ROWS, costs.SPLIT_COLUMNS, longest, widest, runs, True, True)
+    return Extents(WARP_ROWS, costs.SPLIT_COLUMNS, longest, held, runs, True, True)
 
 
 @lru_cache(maxsize=1024)

@@ -67,7 +67,7 @@ def _remaining(goals: Sequence[Node], stored: Container[Node]) -> list[Node]:
 def _seeds(
     goals: Sequence[Node],
     nodes: Sequence[Node],
-    stored: Container[Node],
+    stored: Mapping[Node, Layout],
     taken: Container[Node],
     policy: FusionPolicy,
 ) -> list[Node]:
@@ -95,17 +95,17 @@ def _seeds(
     return [goal, *islice(twins, _MOST_TWINS)]
 
 
-def _are_twins(goal: Node, other: Node, stored: Container[Node]) -> bool:
+def _are_twins(goal: Node, other: Node, stored: Mapping[Node, Layout]) -> bool:
     """Whether two goals are made from the same arrays, as two pieces of one result may be."""
 
-    def sources(copy: Node) -> set[Node]:
+    def sources(copy: Node) -> set[Node | int]:
         found = set()
         for x in in_order([copy], stop=lambda x: x in stored or not is_inlined(x)):
             if x in stored or not is_inlined(x):
                 while x.op in (*VIEWS, "total"):
                     x = x.args[0]
                 found.add(x)
-        return {x for x in found if x.op != "constant"}
+        return {stored[x].buffer if x in stored else x for x in found if x.op != "constant"}
 
     if other is goal or other in stored or other.shape != goal.shape:
         return False
@@ -146,7 +146,7 @@ def _kind(product: Node) -> object:
         product.shape,
         carried(product.dtype),
         how.cut,
-        (how.is_depthwise, how.is_distance),
+        (how.is_depthwise, how.is_distance, bool(how.turn)),
         ends,
         is_narrow,
         section,

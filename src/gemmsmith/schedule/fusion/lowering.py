@@ -98,6 +98,7 @@ class _Lowering:
             self._add_partial(partial)
         self._store_all(outputs)  # last, so that a result may overwrite an argument
 
+        turns = [product.detail.turn for product in products if product.detail.turn]
         problem = Problem(
             shape=group.domain,
             dtype=carried(products[0].dtype) if products else FLOAT32,
@@ -110,6 +111,7 @@ class _Lowering:
             adopts_groups=bool(self._cut and products) and not products[0].detail.cut,
             slices=max((product.detail.split_k or 1 for product in products), default=1),
             is_distance=any(product.detail.is_distance for product in products),
+            turns=tuple(turn.T if group.is_transposed else turn for turn in turns),
             sums_terms=bool(sums),
             is_depthwise=any(product.detail.is_depthwise for product in products),
         )

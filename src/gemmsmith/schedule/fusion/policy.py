@@ -46,6 +46,9 @@ class FusionPolicy:
     joins_sections: Callable[[Problem], bool] = lambda _: True
     """Whether one kernel for all of a problem's sections is faster than one for each."""
 
+    takes_pairs: Callable[[Node], bool] = lambda _: False
+    """Given a real product: whether its kernel could apply a `Turn`, and gains by that."""
+
     is_prologue: Callable[[Problem, Problem], bool] = lambda *_: False
     """Given a kernel and the one that it prepares for: whether that should compute both."""
 

@@ -11,6 +11,7 @@ from gemmsmith.cuda.codegen.hopper.config import Pass
 from gemmsmith.cuda.codegen.hopper.decoding import Decoder
 from gemmsmith.cuda.codegen.hopper.pipeline import Pipeline
 from gemmsmith.cuda.codegen.hopper.scales import TileScales
+from gemmsmith.graph.products import Turn
 from gemmsmith.ir import F32, Value, Variable
 
 
@@ -19,6 +20,9 @@ class Accumulator:
 
     under_way: Callable[[Value], None] | None = None
     """Is given a guard, which holds once: when two stages have been issued, or the only one."""
+
+    turn: Turn | None = None
+    """Of A's pairs. Only one that passes through registers as float32 can have it."""
 
     _continues = False
 
@@ -146,7 +150,7 @@ class SplitAccumulator(PromotedAccumulator):
     def _start_period(self, stage: Value, slab: int, first: int, decoder: Decoder | None) -> None:
         product, (b,) = self._product, self._product.bs
         steps = range(0, product.atom.depth, product.atom.step)
-        left = [pieces.fragments(product.a, stage, self._top, slab, k) for k in steps]
+        left = [pieces.fragments(product.a, stage, self._top, slab, k, self.turn) for k in steps]
         right = wgmma.descriptor(b.piece, stage + product.offsets[-1])
         wgmma.fence()
         for number, (i, j) in enumerate(pieces.PRODUCTS):
@@ -157,7 +161,9 @@ class SplitAccumulator(PromotedAccumulator):
 
     def _finish_period(self, stage: Value, slab: int) -> None:
         wgmma.wait([self._recent])
-        pieces.mend(self._product, stage, self._top, slab, self._recent, self._slabs[slab])
+        pieces.mend(
+            self._product, stage, self._top, slab, self._recent, self._slabs[slab], self.turn
+        )
 
     def _promote(self, slab: int, k: int) -> None:
         scale = ir.constant(pieces.SCALE**-2, F32)

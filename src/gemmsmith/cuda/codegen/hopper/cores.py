@@ -98,6 +98,8 @@ class WgmmaCores(Cores):
             accumulator_for(product, tiling.slabs, self._top, own)
             for product, own in zip(config.passes, scales, strict=True)
         ]
+        for accumulator, turn in zip(accumulators, config.problem.turns, strict=False):
+            accumulator.turn = turn
         for accumulator in accumulators[1:] if config.problem.sums_terms else ():
             accumulator.continue_from(accumulators[0])
         if tiling.is_pingpong or config.is_staggered:

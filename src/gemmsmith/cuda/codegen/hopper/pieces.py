@@ -21,6 +21,7 @@ from gemmsmith.cuda.codegen.hopper.config import (
 )
 from gemmsmith.cuda.codegen.hopper.wgmma import Slab
 from gemmsmith.cuda.codegen.warps import WARP
+from gemmsmith.graph.products import Turn
 from gemmsmith.ir import F32, I32, U32, AlignedPointer, Value, gpu
 
 SCALE = 2.0**16
@@ -42,7 +43,9 @@ def of_pair(low: Value, high: Value) -> list[Value]:
     return pieces
 
 
-def fragments(a: StagedOperand, stage: Value, top: Value, slab: int, k: int) -> list[list[Value]]:
+def fragments(
+    a: StagedOperand, stage: Value, top: Value, slab: int, k: int, turn: Turn | None
+) -> list[list[Value]]:
     """For each piece, the four registers of A's 16 steps of K from `k` on."""
     row, lane = _first_row(top, slab), warps.quad_place()[1]
 
@@ -53,7 +56,15 @@ def fragments(a: StagedOperand, stage: Value, top: Value, slab: int, k: int) -> 
         return [_element(a, stage, row, k + step).load(F32) for step in (0, 1)]
 
     pairs = (pair(row + 8 * i, 2 * lane + (k + half)) for half in (0, 8) for i in (0, 1))
-    return [list(registers) for registers in zip(*(of_pair(*x) for x in pairs), strict=True)]
+    split = (of_pair(*_turned(x, turn)) for x in pairs)
+    return [list(registers) for registers in zip(*split, strict=True)]
+
+
+def _turned(pair: list[Value], turn: Turn | None) -> list[Value]:
+    if turn is None:
+        return pair
+    ordered = pair[::-1] if turn.swaps else pair
+    return [-x if negates else x for x, negates in zip(ordered, turn.negates, strict=True)]
 
 
 def split_b(product: Pass, stage: Value) -> None:
@@ -79,7 +90,15 @@ def split_b(product: Pass, stage: Value) -> None:
             _at(target + piece * b.piece.nbytes).store(ir.join(registers))
 
 
-def mend(product: Pass, stage: Value, top: Value, slab: int, recent: Slab, totals: Slab) -> None:
+def mend(
+    product: Pass,
+    stage: Value,
+    top: Value,
+    slab: int,
+    recent: Slab,
+    totals: Slab,
+    turn: Turn | None,
+) -> None:
     """Where a stage's `recent` sum is not finite, add plain products to the total instead."""
     zeros = [ir.constant(0, F32)] * 4
     for number, each in enumerate(recent):
@@ -94,7 +113,7 @@ def mend(product: Pass, stage: Value, top: Value, slab: int, recent: Slab, total
             each.value = ir.select(is_finite, each.value, 0)
         with ir.loop(product.atom.depth) as k:
             bits = [warps.opaque_copy(x) for x in spoilt]
-            left = [_element(a, stage, row + 8 * i, k.to(I32)).load(F32) for i in (0, 1)]
+            left = [_one_of_a(a, stage, row + 8 * i, k.to(I32), turn) for i in (0, 1)]
             for number, total in enumerate(totals):
                 column = first + (number // 4 * 8 + number % 2)
                 right = _element(b, stage + a.nbytes, column, k.to(I32)).load(F32)
@@ -102,6 +121,13 @@ def mend(product: Pass, stage: Value, top: Value, slab: int, recent: Slab, total
                 is_spoilt = bits[number // 32] & (1 << number % 32) != 0
                 total.value = ir.select(is_spoilt, added, total.value)
         warps.sync_warp()
+
+
+def _one_of_a(a: StagedOperand, stage: Value, row: Value, k: Value, turn: Turn | None) -> Value:
+    if turn is None:
+        return _element(a, stage, row, k).load(F32)
+    value = _element(a, stage, row, k ^ int(turn.swaps)).load(F32)
+    return ir.select(k & 1 == 0, *_turned([value, value], turn))
 
 
 def _first_row(top: Value, slab: int) -> Value:

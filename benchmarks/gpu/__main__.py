@@ -10,7 +10,17 @@ from typing import Any
 import torch
 
 import gemmsmith as gs
-from benchmarks.gpu import blackwell, chains, doubles, products, reductions, scans, startup, timing
+from benchmarks.gpu import (
+    blackwell,
+    chains,
+    doubles,
+    experts,
+    products,
+    reductions,
+    scans,
+    startup,
+    timing,
+)
 from benchmarks.gpu.answers import check, widened
 from benchmarks.gpu.rows import GROUPS, Function, Row, normal
 from benchmarks.report import Report, verdict
@@ -19,6 +29,7 @@ GROUPS |= products.GROUPS
 GROUPS["scan"] = scans.ROWS
 GROUPS["doubles"] = doubles.ROWS
 GROUPS["reduce"] = reductions.ROWS
+GROUPS["blocks"] = [*experts.ROWS]
 GROUPS["chains"] = chains.ROWS
 if torch.cuda.is_available() and torch.cuda.get_device_capability() == (10, 0):
     GROUPS["tcgen05"] = blackwell.ROWS

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import gemmsmith as gs
 from gemmsmith.cuda.codegen.hopper.config import Tiling
@@ -27,7 +28,7 @@ def test_experts_take_their_tokens_in_place(handle, hopper, uses):
     uses("bf16")
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize(
     ("tiling", "is_transposed"),
     [
@@ -112,3 +113,12 @@ def test_nothing_spills(name, tmp_path):
     function, *arrays = LARGE[name]
     for kernel in gs.fuse(function).plan(*arrays, target="sm_90").launches:
         assert_assembles(PRINTER.source(kernel, "ptx"), "sm_90", tmp_path)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_many_picks_is_sorted(handle):
+    x, index = torch.zeros(2, 40, requires_grad=True), torch.tensor(indices(40, 2, 520) % 40)
+    weights = torch.tensor(whole_numbers(2, 520))
+    (found,) = torch.autograd.grad(gs.fuse(torch.gather)(x, 1, index), x, weights)
+    assert "sort of 1040 keys" in str(handle.last_operation)
+    assert torch.equal(found, x.detach().scatter_add(1, index, weights))

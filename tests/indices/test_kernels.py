@@ -9,7 +9,7 @@ import torch
 
 import gemmsmith as gs
 from tests.api.layouts import unwritten
-from tests.support import assert_identical, normal, whole_numbers
+from tests.support import assert_identical, normal, slow, whole_numbers
 
 NO_GPU = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="no GPU")
 
@@ -87,12 +87,17 @@ def test_scatters(device, dtype, shape, axis):
     check(function, whole_numbers(*shape, dtype=dtype), index, terms)
 
 
-@pytest.mark.sweep(4)
-@pytest.mark.parametrize("dtype", ["i1", "u2", "i8"])
+@pytest.mark.parametrize("dtype", ["i1", *slow("u2", "i8")])
 def test_keys_of_any_range_are_sorted(device, dtype):
     limits = np.iinfo(dtype)
     keys = np.random.default_rng(0).integers(limits.min, limits.max, 20, dtype, endpoint=True)
     check(lambda x: np.argsort(x, kind="stable"), np.tile(keys, 2))
+
+
+@pytest.mark.slow
+def test_a_long_skewed_scatter(device):
+    index = np.where(np.arange(2500) % 3, indices(700, 2500), 699)
+    check(scattered, normal(700), index, normal(2500))
 
 
 def experts(x, router, up, down):

@@ -12,12 +12,13 @@ from functools import cache
 
 import numpy as np
 
-from gemmsmith.graph import states, views
+from gemmsmith.graph import coordinates, indexing, sorting, states, views
 from gemmsmith.graph.checks import InBounds
-from gemmsmith.graph.dtypes import INT64
+from gemmsmith.graph.dtypes import INT64, carried
 from gemmsmith.graph.elementwise import apply, clip, convert
-from gemmsmith.graph.nodes import Node, in_order, node, with_args
+from gemmsmith.graph.nodes import Node, constant, in_order, node, with_args
 from gemmsmith.schedule.fusion.choice import fusable_into
+from gemmsmith.schedule.scatters import lower_scatters
 
 _SHORT_ROW = 512
 """To search a row of this length for one index costs less than the launch that it may save."""
@@ -41,9 +42,24 @@ def _lowered(x: Node, stored: Container[Node]) -> Node:
     kind, axis, size, _, block = x.detail
     if block:
         return _by_blocks(x, kind, axis, block)
+    if kind == "scatter" and x.args[0].shape[axis] > _SHORT_ROW and _can_sort(x):
+        return lower_selections([_by_sorting(x, axis)], stored)[0]
     if kind == "scatter" or (kind == "take" and not (size == 1 and _is_searched(x, stored))):
         return node("scatter" if kind == "scatter" else "gather", x.args, x.shape, x.dtype, axis)
     return x
+
+
+def _can_sort(scatter: Node) -> bool:
+    return max(scatter.size, scatter.args[0].size) <= sorting.LONGEST
+
+
+def _by_sorting(scatter: Node, axis: int) -> Node:
+    """In linear time, where each element would otherwise look through all its row's indices."""
+    (values, indices), dtype = scatter.args, carried(scatter.args[0].dtype)
+    key = (indices if i == axis else coordinates.along(values.shape, i) for i in range(values.ndim))
+    zeros = views.broadcast_to(constant(0, dtype), scatter.shape)
+    totals = indexing.updated(zeros, tuple(key), values, indexing.added)
+    return convert(lower_scatters([totals])[0], scatter.dtype)
 
 
 def _within(indices: Node, bounds: InBounds) -> Node:

@@ -12,6 +12,7 @@ import torch
 import gemmsmith as gs
 from benchmarks.gpu import (
     blackwell,
+    blocks,
     chains,
     doubles,
     experts,
@@ -29,7 +30,7 @@ GROUPS |= products.GROUPS
 GROUPS["scan"] = scans.ROWS
 GROUPS["doubles"] = doubles.ROWS
 GROUPS["reduce"] = reductions.ROWS
-GROUPS["blocks"] = [*experts.ROWS]
+GROUPS["blocks"] = [*blocks.ROWS, *experts.ROWS]
 GROUPS["chains"] = chains.ROWS
 if torch.cuda.is_available() and torch.cuda.get_device_capability() == (10, 0):
     GROUPS["tcgen05"] = blackwell.ROWS

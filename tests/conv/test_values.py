@@ -10,7 +10,7 @@ import pytest
 
 import gemmsmith as gs
 from tests.conv.oracles import LAYOUTS, Geometry, by_pytorch, channels_last
-from tests.support import assert_identical, normal, whole_numbers
+from tests.support import assert_identical, normal, slow, whole_numbers
 
 each_layout = pytest.mark.parametrize("layout", ["first", "last"])
 COMMON = Geometry((2, 20, 13, 18), (35, 20, 3, 3), {"padding": 1})
@@ -62,6 +62,28 @@ def test_dtypes(layout, dtype):
 def test_thin_groups(layout, inputs, outputs):
     options = {"padding": 1, "groups": 3}
     Geometry((2, 3 * inputs, 9, 11), (3 * outputs, inputs, 3, 3), options).check(layout)
+
+
+DIRECT = [
+    ("last", (2, 64, 9, 15), (64, 32, 3, 3), {"padding": 1, "groups": 2}),
+    *slow(
+        ("last", (2, 38, 9, 15), (38, 2, 3, 5), {"stride": 2, "padding": 2, "groups": 19}),
+        ("last", (1, 96, 40), (96, 16, 9), {"dilation": 2, "padding": 3, "groups": 6}),
+        ("last", (1, 40, 5, 6, 7), (40, 8, 2, 3, 1), {"stride": (1, 2, 3), "groups": 5}),
+        ("last", (2, 128, 9, 12), (128, 1, 3, 3), {"stride": 2, "padding": 1, "groups": 128}),
+        ("last", (2, 32, 12, 13), (32, 1, 7, 7), {"padding": 3, "groups": 32}),
+        ("strided", (2, 24, 9, 11), (24, 4, 3, 3), {"padding": 1, "groups": 6}),
+        ("first", (2, 5, 30, 37), (5, 1, 5, 3), {"stride": 2, "padding": 2, "groups": 5}),
+        ("first", (1, 2, 90, 70), (4, 1, 3, 9), {"dilation": 2, "padding": 1, "groups": 2}),
+        ("first", (1, 6, 3, 15, 5), (6, 1, 2, 7, 3), {"padding": 1, "groups": 6}),
+    ),
+]
+
+
+@pytest.mark.parametrize("case", DIRECT, ids=str)
+def test_the_direct_kernels(case):
+    layout, *geometry = case
+    Geometry(*geometry).check(layout)
 
 
 @pytest.mark.parametrize("dilation", [1, 2])

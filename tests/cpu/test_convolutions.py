@@ -20,6 +20,14 @@ def test_each_target(each_target, layout):
     DEPTHWISE.check(layout, gradients=False)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["f2", "f8"])
+@pytest.mark.parametrize("group", [2, 8, 32])
+def test_thin_groups_on_each_target(each_target, layout, group, dtype):
+    options = {"padding": 1, "groups": 96 // group}
+    Geometry((1, 96, 5, 9), (96, group, 3, 3), options).check(layout, dtype)
+
+
 def test_a_tight_workspace(layout):
     with gs.Handle(workspace_limit=150_000):
         COMMON.check(layout)

@@ -9,9 +9,9 @@ from llvmlite import ir as llvm
 from gemmsmith.ir.control import Variable, branch, when
 from gemmsmith.ir.lanes import first_lanes, join, lane_numbers, part, shuffle
 from gemmsmith.ir.module import builder, in_prologue, machine_has
-from gemmsmith.ir.operations import call, select
+from gemmsmith.ir.operations import call, lesser, select
 from gemmsmith.ir.types import I8, I32, I64, PTR, Type
-from gemmsmith.ir.values import Int, Number, Value, as_value, constant
+from gemmsmith.ir.values import Int, Number, Value, as_value, constant, constants
 
 CACHE_LINE = 64
 
@@ -65,6 +65,8 @@ class Pointer:
         value = as_value(number)
         if count is None or value.type.lanes == 1:
             builder().store(value.ll, self.address.ll, align=self._align(value.type))
+        elif isinstance(count, int) and count == 1:
+            self.store(value[0])  # LLVM would write a narrowed lane at its former width
         elif machine_has("masked stores"):
             self._store_where(first_lanes(count, value.type.lanes), value)
         else:
@@ -140,6 +142,7 @@ class Pointer:
         """`store`, for lanes that lie `stride` bytes apart."""
         lanes = value.type.lanes
         is_backwards = isinstance(stride, int) and stride == -value.type.itemsize
+        is_spaced = isinstance(stride, int) and stride == 2 * value.type.itemsize
         if lanes == 1:
             self.store(value)
         elif is_backwards and count is None:
@@ -147,6 +150,10 @@ class Pointer:
         elif is_backwards and count is not None and machine_has("masked stores"):
             mask = _reversed(first_lanes(count, lanes))
             (self + (lanes - 1) * stride)._store_where(mask, _reversed(value))
+        elif is_spaced and machine_has("masked stores"):
+            numbers = constants([lanes if i % 2 else i // 2 for i in range(2 * lanes)], I32)
+            mask = numbers < as_value(lanes if count is None else lesser(count, lanes)).to(I32)
+            self._store_where(mask, shuffle(value, value, [i // 2 for i in range(2 * lanes)]))
         elif count is None:
             for lane in range(value.type.lanes):
                 (self + lane * stride).store(value[lane])

@@ -14,7 +14,7 @@ from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.matrices import Matrix, coordinates, is_fixed
 from gemmsmith.kernel.parameters import Runtime
 
-_MAX_TAPS_COMPILED = 7
+MAX_TAPS_COMPILED = 7
 
 
 class Unfolding(NamedTuple):
@@ -86,15 +86,20 @@ class Windows(NamedTuple):
 
     def generalised(self, itemsize: int) -> Windows:
         general = ir.map_leaves(self, lambda x: x if isinstance(x, bool) else Runtime(x))
-        slide = self.axes[-1].slide
-        if self.is_direct and self.has_pixels_for_rows and slide.taps <= _MAX_TAPS_COMPILED:
-            fixed = slide._replace(outputs=Runtime(slide.outputs), before=Runtime(slide.before))
-            general = general._replace(
-                axes=(*general.axes[:-1], general.axes[-1]._replace(slide=fixed))
-            )
+        if self.is_direct:
+            # Tiles reuse their loads along the last axis, or down the rows if lanes are pixels.
+            known = min(1 if self.channels_last else 2, len(self.axes))
+            axes = (*general.axes[:-known], *map(_with_known_taps, self.axes[-known:]))
+            general = general._replace(axes=axes, channels=self.channels)
         general = general._replace(padding=self.padding and general.padding)
         is_special = self.lane_step in (itemsize, 2 * itemsize)
         return general._replace(lane_step=self.lane_step) if is_special else general
+
+
+def _with_known_taps(axis: Axis) -> Axis:
+    general, (taps, _, stride, dilation, _) = ir.map_leaves(axis, Runtime), axis.slide
+    slide = general.slide._replace(taps=taps, stride=stride, dilation=dilation)
+    return general._replace(slide=slide) if taps <= MAX_TAPS_COMPILED else general
 
 
 class Run(NamedTuple):
@@ -149,6 +154,12 @@ class Patches(Matrix):
     @contextmanager
     def runs(self, pixels: Span) -> Iterator[Run]:
         """Run the body for each run of these pixels that stays in one row of the output."""
+        with self.bands(pixels, 1) as (run, _):
+            yield run
+
+    @contextmanager
+    def bands(self, pixels: Span, most: int) -> Iterator[tuple[Run, Int]]:
+        """`runs`, each with a number of rows. A whole row stands for up to `most` of its plane."""
         counts = [axis.slide.outputs for axis in self.windows.axes]
         cursor = ir.Variable(pixels.start)
         with ir.repeat() as leave_if:
@@ -156,8 +167,13 @@ class Patches(Matrix):
             leave_if(start >= pixels.stop)
             image, *outputs = coordinates(start, (0, *counts))
             size = ir.lesser(pixels.stop - start, counts[-1] - outputs[-1])
-            cursor.value += size
-            yield Run(Span(start, size), self.origin + image * self.windows.image_step, outputs)
+            rows: Int = 1
+            if most > 1:
+                left = ir.lesser((pixels.stop - start) // counts[-1], counts[-2] - outputs[-2])
+                rows = ir.select(size == counts[-1], ir.lesser(left, most), 1)
+            cursor.value += size * rows
+            origin = self.origin + image * self.windows.image_step
+            yield Run(Span(start, size), origin, outputs), rows
 
 
 @contextmanager

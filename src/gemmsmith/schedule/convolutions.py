@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, Literal, NamedTuple
 
 from gemmsmith.graph import views
@@ -30,6 +30,7 @@ class Image(NamedTuple):
     node: Node
     is_channels_last: bool
     padding: int = 0  # zeros to follow each tap's channels
+    is_thin: bool = False  # the depthwise kernels take its groups, though each has several channels
 
 
 class FlatForm(NamedTuple):
@@ -61,7 +62,7 @@ class FlatForm(NamedTuple):
 
 
 def lowered(
-    conv: Node, a: Image, b: Image, laid_out: Node | None = None
+    conv: Node, a: Image, b: Image, direct_groups: Container[int], laid_out: Node | None = None
 ) -> tuple[FlatForm | None, Node]:
     """The convolution as products, with their flat form, or None if they have its own shape.
 
@@ -69,8 +70,13 @@ def lowered(
     """
     how: Convolution = conv.detail
     images = (a, b) if how.kind == "weight" else (a,)
-    if (layout := _better_layout(conv)) and all(x.node.size <= _MAX_COPIED for x in images):
+    outputs, inputs, *_ = conv.shape if how.kind == "weight" else b.node.shape
+    is_thin = how.groups > 1 and outputs == how.groups * inputs and inputs in direct_groups
+    is_thin = is_thin and (a.is_channels_last or inputs <= (16 if how.kind == "weight" else 4))
+    layout = "last" if is_thin else _better_layout(conv)
+    if layout and all(x.node.size <= _MAX_COPIED for x in images):
         a, b = with_layout(conv, a, b, layout)
+    a = a._replace(is_thin=is_thin and a.is_channels_last)
     if how.kind == "weight":
         return None, _weight_gradient(conv, a, b)
     if how.kind == "forward":
@@ -136,6 +142,12 @@ def _forward(
     groups, images, is_last = conv.detail.groups, x.node.shape[0], x.is_channels_last
     form = FlatForm((images, w.shape[0], *(slide.outputs for slide in slides)), groups, is_last)
     pixels, each = math.prod(form.shape[2:]), w.shape[0] // groups
+    if x.is_thin and each == w.shape[1]:
+        patches = _patches(x.node, Unfolding(tuple(slides), groups, True, ("", "image")))
+        by_taps = copy_of(views.transpose(w, (*range(2, w.ndim), 1, 0)), carried(conv.dtype))
+        weights, shape = views.reshape(by_taps, (-1, w.shape[0])), (1, images, pixels, w.shape[0])
+        product = _product(patches, weights, shape, conv.dtype, Product(1, is_depthwise=True))
+        return form._replace(groups=1), views.transpose(product, (1, 2, 0, 3))
     padding = 0 if _are_pixels(slides, x.node) else x.padding
     if padding:
         shape, places = (w.shape[0], *w.shape[2:], w.shape[1] + padding), (((0, 1),) * w.ndim,)
@@ -214,12 +226,13 @@ def _weight_gradient(conv: Node, x: Image, dy: Image) -> Node:
         )
         return _patches(image.node, unfolding)
 
-    if how.groups == outputs > 1 == channels and x.is_channels_last:
-        a = _patches(x.node, Unfolding(how.slides, outputs, True, (), is_transposed=True))
+    if x.is_thin or (how.groups == outputs > 1 == channels and x.is_channels_last):
+        a = _patches(x.node, Unfolding(how.slides, how.groups, True, (), is_transposed=True))
         b = views.reshape(views.moveaxis(dy.node, 1, -1), (-1, outputs))
         slices = _split_k(conv, b.shape[0])._replace(is_serial=False, is_depthwise=True)
         product = _product(a, b, (a.shape[0], outputs), conv.dtype, slices)
-        return views.reshape(views.transpose(product), conv.shape)
+        split = views.reshape(product, (-1, channels, how.groups, channels))  # outputs, then inputs
+        return views.reshape(views.transpose(split, (2, 1, 3, 0)), conv.shape)
     a = operand(dy, [Slide(1, slide.outputs) for slide in how.slides], False)
     b = operand(x, how.slides, True)
     slices = _split_k(conv, b.shape[-2])

@@ -7,7 +7,7 @@ element-wise work and the reductions that follow are flattened to match, so that
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gemmsmith.graph import states, views
@@ -15,6 +15,7 @@ from gemmsmith.graph.nodes import Node, Shape, in_order, node, with_args
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.schedule import convolutions
 from gemmsmith.schedule.convolutions import FlatForm
+from gemmsmith.schedule.fusion.policy import FusionPolicy
 from gemmsmith.schedule.orders import Orders
 
 
@@ -29,7 +30,7 @@ class _Flat(NamedTuple):
 def lower_convolutions(
     roots: Sequence[Node],
     inputs: Mapping[Node, Layout],
-    wants_channels_last: Callable[[Node], int],
+    policy: FusionPolicy,
 ) -> list[Node]:
     order = in_order(roots)
     if all(old.op != "conv" for old in order):
@@ -40,10 +41,11 @@ def lower_convolutions(
     for old in order:
         if old.op == "conv":
             a, b = (_image(arg, new[arg], orders, flats) for arg in old.args[:2])
-            if unit := wants_channels_last(old):
+            if unit := policy.wants_channels_last(old):
                 a, b = convolutions.with_layout(old, a, b, "last")
                 a = a._replace(padding=-a.node.shape[1] % unit)
-            form, value = convolutions.lowered(old, a, b, *(new[arg] for arg in old.args[2:]))
+            laid_out = (new[arg] for arg in old.args[2:])
+            form, value = convolutions.lowered(old, a, b, policy.direct_groups, *laid_out)
             flat = form and _Flat(value, form, tuple(range(old.ndim)))
         else:
             flat = _flat_consumer(old, new, flats)

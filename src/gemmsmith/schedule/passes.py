@@ -75,7 +75,7 @@ def _lower(
 ) -> tuple[list[Work], list[Temporary]]:
     """The passes that the body of a loop over chunks goes through too."""
     roots = split_precision(roots)
-    roots = lower_convolutions(roots, stored, policy.wants_channels_last)
+    roots = lower_convolutions(roots, stored, policy)
     roots = policy.lower_selections(lower_scatters(unroll_short_sums(roots)), stored)
     packed = PackedInputs(stored)
     check_groups_along_k(roots, packed)

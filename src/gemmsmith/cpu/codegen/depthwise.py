@@ -1,18 +1,23 @@
 """The direct kernels for depthwise convolution, in which no patch is used twice.
 
+Those whose vectors hold channels also take groups of a few inputs and as many outputs. A tap is
+then a step for each member of a group, whose value goes to all the group's lanes.
+
 They fill a strip of accumulators, as the main loop's tiles do, and share its epilogue.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import product
 
 from gemmsmith import ir
 from gemmsmith.cpu.codegen.sinks import Sink
 from gemmsmith.cpu.codegen.tiles import DepthwiseTiling, Tiling
-from gemmsmith.cpu.codegen.unfolding import Lanes, Read, lanes_inside, reading
-from gemmsmith.ir import Int, Pointer, Span, Value, Variable, blocks, loop, when
+from gemmsmith.cpu.codegen.unfolding import Lanes, Read, lanes_inside, reading, zero_line
+from gemmsmith.ir import Int, Pointer, Span, Type, Value, Variable, blocks, loop, when
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.patches import Patches, Run, taps
 
@@ -42,12 +47,14 @@ def convolve_strip(
     """`acc` and `sink` start at the strip's corner. `acc` has room for one extra tile."""
     image = b if tiling.kernel == "along rows" else a
     assert isinstance(image, Patches)
-    if tiling.kernel == "along rows":
+    if tiling.kernel == "along rows" and tiling.together > 1:
+        _by_bands(tiling, image, a.at(rows.start, 0), acc, rows, columns)
+    elif tiling.kernel == "along rows":
         with image.runs(columns) as run:
             strip = acc.at(0, run.pixels.start - columns.start)
             _along_rows(tiling, image, run, a.at(rows.start, 0), strip, rows)
     elif tiling.kernel == "weight gradient":
-        _weight_gradient(tiling, image, b.at(0, columns.start), acc, rows, columns, depth)
+        _weight_gradient(tiling, image, b, acc, rows, columns, depth)
     else:
         with image.runs(rows) as run:
             _across_channels(tiling, image, run, b.at(0, columns.start), acc, sink, columns)
@@ -64,45 +71,81 @@ def _across_channels(
 ) -> None:
     """Vectors hold channels. Where the last axis's taps are compiled in, pixels share loads."""
     (*outer, last), step = image.windows.axes, image.windows.lane_step
-    atom, slide = tiling.atom, last.slide
+    atom, slide, group = tiling.atom, last.slide, image.windows.channels
     is_compiled = isinstance(slide.taps, int)
     together = slide.taps if is_compiled else 1
     uses = _uses(tiling.height, together, slide.stride, slide.dilation)
 
+    zeros = zero_line()
+
     def places(along: Int) -> list[tuple[Pointer, Value]]:
-        """Where each use reads, and its mask. One in the padding reads the row's start instead."""
+        """Where each use reads, and a mask for offsets from there. The padding stays on `zeros`."""
         xs = [last.position(run.outputs[-1], along) + place for place, _ in uses]
         return [
             (
-                run.image + ir.select(last.has(x), x * last.step, 0),
-                ir.first_lanes(ir.select(last.has(x), atom.lanes, 0), atom.lanes),
+                Pointer(ir.select(last.has(x), (run.image + x * last.step).address, zeros.address)),
+                -last.has(x).to(ir.I64),
             )
             for x in xs
         ]
 
-    def tile(column: Int, _: range, count: Int | None) -> None:
-        offset = (channels.start + column) * step
-        sink.prefetch(tiling.height, column, atom.lanes)
-        _prefetch_unread(image, run, offset, tiling)
-        totals = [Variable(atom.zero()) for _ in range(tiling.height)]
+    def tile(column: Int, starts: range, count: Int | None) -> None:
+        first = channels.start + column
+        sink.prefetch(tiling.height, column, len(starts) * atom.lanes)
+        _prefetch_unread(image, run, first * step, tiling)
+        totals = [[Variable(atom.zero()) for _ in starts] for _ in range(tiling.height)]
+
+        def add(members: Sequence[Int]) -> None:
+            for member, (v, start) in product(members, enumerate(starts)):
+                filter = weights.at(number * group + member, column + start)
+                w = [filter.read(atom.type, t * group, 0, count) for t in range(together)]
+                for (at, mask), (_place, users) in zip(there, uses, strict=True):
+                    own = step if isinstance(step, int) else step & mask
+                    offset = tap.offset + _first_read(first, group, atom.lanes) * step
+                    pixel = Matrix(at + (offset & mask), image.format, 0, own)
+                    pixel = pixel.at(0, _first_read(start, group, atom.lanes))
+                    values = _of_member(pixel, atom.type, count, group, member)
+                    for i, t in users:
+                        totals[i][v].value = atom.multiply_add(values, w[t], totals[i][v].value)
+
         with taps(outer, run.outputs) as tap, when(tap.exists):
             with loop(slide.taps, step=together) as along:
-                filter = weights.at(tap.number * slide.taps + along, column)
-                w = [filter.read(atom.type, t, 0, count) for t in range(together)]
-                for (at, mask), (_place, users) in zip(hoisted or places(along), uses, strict=True):
-                    row = Matrix(at + (tap.offset + offset), image.format, 0, step)
-                    values = ir.select(mask, row.read(atom.type, 0, 0, count), 0)
-                    for i, t in users:
-                        totals[i].value = atom.multiply_add(values, w[t], totals[i].value)
-        for i, total in enumerate(totals):
+                number, there = tap.number * slide.taps + along, hoisted or places(along)
+                _each_member(group, 1, atom.lanes, add)
+        for i, row in enumerate(totals):
             if sink.from_registers and count is None:
                 with when(i < run.pixels.size):
-                    sink.take([total.value], i, column, acc)
+                    sink.take([total.value for total in row], i, column, acc)
             else:
-                acc.store(i, column, total.value)
+                for start, total in zip(starts, row, strict=True):
+                    acc.store(i, column + start, total.value)
 
     hoisted = places(0) if is_compiled else None
     _by_tiles(tiling, channels.size, tile)
+
+
+def _each_member(group: int, together: int, lanes: int, use: Callable[[list[Int]], None]) -> None:
+    """So many at a time. Within a vector they are picked by shuffles, which must be compiled in."""
+    if group < lanes:
+        for first in range(0, group, together):
+            use([*range(first, first + together)])
+        return
+    with loop(group, step=together) as start:
+        use([start + i for i in range(together)])
+
+
+def _first_read(channel: Int, group: int, lanes: int) -> Int:
+    """The first channel of the groups in the vector that starts with this one."""
+    return channel & -group if group > lanes else channel
+
+
+def _of_member(pixel: Matrix, type: Type, count: Int | None, group: int, member: Int) -> Value:
+    """For each lane, the value of the numbered member of its group."""
+    if group >= type.lanes:
+        return pixel.read(type.scalar, 0, member).splat(type.lanes)
+    assert isinstance(member, int)
+    values = pixel.read(type, 0, 0, count).splat(type.lanes)
+    return ir.shuffle(values, values, [lane & -group | member for lane in range(type.lanes)])
 
 
 def _prefetch_unread(image: Patches, run: Run, offset: Int, tiling: Tiling) -> None:
@@ -172,30 +215,104 @@ def _along_rows(
             acc.store(i, first, total.value)
 
 
-def _weight_gradient(
-    tiling: Tiling, image: Patches, dy: Matrix, acc: Matrix, rows: Span, channels: Span, depth: Int
+def _by_bands(
+    tiling: DepthwiseTiling,
+    image: Patches,
+    weights: Matrix,
+    acc: Matrix,
+    channels: Span,
+    pixels: Span,
 ) -> None:
-    """A row of accumulators for each tap, and vectors of channels. K is the pixels."""
+    """Vectors hold pixels. A tile is a band of rows of one channel, which share their loads."""
+    windows, (*outer, down, last) = image.windows, image.windows.axes
+    type, width, slide = tiling.atom.type, last.slide.outputs, down.slide
+    uses = _uses(tiling.together, slide.taps, slide.stride, slide.dilation)
+
+    def tile(first: Value) -> None:
+        totals = [Variable(tiling.atom.zero()) for _ in range(tiling.together)]
+        # The band after the next is prefetched, which in the end is the next channel's.
+        unread = plane + (top + uses[-1][0] + 1) * down.step + first * windows.lane_step
+        with loop(rows * slide.stride, 2 * rows * slide.stride) as row:
+            for lane in range(0, type.lanes, 8):
+                (unread + row * down.step + lane * windows.lane_step).prefetch(level=2)
+        with taps(outer, run.outputs) as tap, when(tap.exists), loop(last.slide.taps) as along:
+            x = last.position(run.outputs[-1] + first, along)
+            mask = Lanes.between(*lanes_inside(last, x), type.lanes).mask
+            filter = weights.at(channel, tap.number * slide.taps * last.slide.taps + along)
+            w = [
+                ir.fenced(filter.load(0, t * last.slide.taps).splat(type.lanes))
+                for t in range(slide.taps)
+            ]
+            origin = plane + tap.offset + top * down.step + x * last.step
+
+            def add(at: Pointer, users: list[tuple[int, int]], read: Read) -> None:
+                values = image.format.decode_as(read(at), type)
+                for i, t in users:
+                    totals[i].value = ir.multiply_add(values, w[t], totals[i].value)
+
+            for place, users in uses:
+                with when(down.has(top + place)):
+                    at = origin + place * down.step
+                    reading(image, at, Span(0, 1), mask, partial(add, at, users))
+        for i, total in enumerate(totals):
+            with when(i < rows):
+                acc.store(channel, run.pixels.start - pixels.start + i * width + first, total.value)
+
+    with image.bands(pixels, tiling.together) as (run, rows), loop(channels.size) as channel:
+        plane = run.image + (channels.start + channel) * windows.channel_step
+        top, vectors = down.position(run.outputs[-2], 0), (run.pixels.size - 1) & -type.lanes
+        # From the right, since the last vector of a row runs on into the next row.
+        with loop(vectors + 1, step=type.lanes) as done:
+            tile(vectors - done)
+
+
+def _weight_gradient(
+    tiling: DepthwiseTiling,
+    image: Patches,
+    dy: Matrix,
+    acc: Matrix,
+    rows: Span,
+    channels: Span,
+    depth: Int,
+) -> None:
+    """A row of accumulators for each tap and output of a group. K is the pixels."""
     (*outer, last), step = image.windows.axes, image.windows.lane_step
-    atom, pixels = tiling.atom, Span(image.corner[1], depth)
+    atom, pixels, group = tiling.atom, Span(image.corner[1], depth), image.windows.channels
+    together = last.slide.taps if isinstance(last.slide.taps, int) else 1
+
+    def tile(column: Int, starts: range, count: Int | None, members: list[Int]) -> None:
+        first, pairs = channels.start + column, list(product(starts, members))
+        totals = [[Variable(atom.zero()) for _ in pairs] for _ in range(together)]
+        with loop(run.pixels.size) as i:
+            pixel = dy.at(
+                run.pixels.start - pixels.start + i, _first_read(first, group, atom.lanes)
+            )
+            factors = [
+                _of_member(
+                    pixel.at(0, _first_read(j, group, atom.lanes)), atom.type, count, group, m
+                )
+                for j, m in pairs
+            ]
+            for t, own in enumerate(totals):
+                x = last.position(run.outputs[-1] + i, along + t)
+                seen = Matrix(run.image + tap.offset + x * last.step, image.format, 0, step)
+                with when(last.has(x)):
+                    for (j, _), factor, total in zip(pairs, factors, own, strict=True):
+                        values = seen.at(0, first).read(atom.type, 0, j, count)
+                        total.value = ir.multiply_add(values, factor, total.value)
+        for t, own in enumerate(totals):
+            for (j, member), total in zip(pairs, own, strict=True):
+                row = top + t * group + member
+                with when((row >= 0) & (row < rows.size)):
+                    acc.store(row, column + j, acc.load(row, column + j, atom.lanes) + total.value)
+
+    def tiles(column: Int, starts: range, count: Int | None) -> None:
+        _each_member(group, tiling.together, atom.lanes, partial(tile, column, starts, count))
+
     with loop(rows.size) as i, loop(channels.size, step=atom.lanes) as column:
         acc.store(i, column, atom.zero())
-    with image.runs(pixels) as run, taps(outer, run.outputs) as tap, loop(last.slide.taps) as along:
-        row = tap.number * last.slide.taps + along - rows.start
-        origin = run.image + tap.offset + channels.start * step
-
-        def tile(column: Int, starts: range, count: Int | None) -> None:
-            totals = [Variable(atom.zero()) for _ in starts]
-            with loop(run.pixels.size) as i:
-                x = last.position(run.outputs[-1] + i, along)
-                seen = Matrix(origin + x * last.step, image.format, 0, step).at(0, column)
-                gradients = dy.at(run.pixels.start - pixels.start + i, column)
-                with when(last.has(x)):
-                    for j, total in zip(starts, totals, strict=True):
-                        factors = (m.read(atom.type, 0, j, count) for m in (seen, gradients))
-                        total.value = ir.multiply_add(next(factors), next(factors), total.value)
-            for j, total in zip(starts, totals, strict=True):
-                acc.store(row, column + j, acc.load(row, column + j, atom.lanes) + total.value)
-
-        with when(tap.exists & (row >= 0) & (row < rows.size)):
-            _by_tiles(tiling, channels.size, tile)
+    with image.runs(pixels) as run, taps(outer, run.outputs) as tap:
+        with loop(last.slide.taps, step=together) as along:
+            top = (tap.number * last.slide.taps + along) * group - rows.start
+            with when(tap.exists & (top > -together * group) & (top < rows.size)):
+                _by_tiles(tiling, channels.size, tiles)

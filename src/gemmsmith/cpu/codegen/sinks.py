@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.cpu.codegen import sweeps
+from gemmsmith.cpu.codegen import staging, sweeps
 from gemmsmith.cpu.codegen.prefixes import scan_row
 from gemmsmith.cpu.codegen.sweeps import RowSweep
 from gemmsmith.ir import Int, Span, Value, blocks, loop, when
@@ -148,15 +148,25 @@ class _StripSweep(NamedTuple):
     def run(self, first: Int) -> None:
         assert self.sweep.width is None
         sink = self.strip.sink
-        is_transposed = any(
-            x.T.has_contiguous_rows and not (x.has_dense_rows or x.has_uniform_rows)
-            for x in sink.matrices
-        )
-        visit = sweeps.by_columns if is_transposed else sweeps.by_rows
-        edge = visit(self, sink.lanes, first, self.strip.place.columns.size)
+        if any(map(staging.is_transposed, sink.matrices)):
+            edge = self._by_columns(first)
+        else:
+            edge = sweeps.by_rows(self, sink.lanes, first, self.strip.place.columns.size)
         # Only a cheap epilogue is worth a copy for each size of vector.
         halves = sink.from_registers and sink.lanes <= 8 and not ir.machine_has("masked stores")
         (sweeps.by_halves if halves else sweeps.masked)(self, sink.lanes, edge)
+
+    def _by_columns(self, first: Int) -> Span:
+        """`sweeps.by_rows`, for a transposed matrix, whose rows share their cache lines."""
+        strip, (sink, _, _, (rows, columns, *_)) = self.strip, self.strip
+        whole = columns.size - ((columns.size - first) & (sink.lanes - 1))
+        with loop(first, whole, step=sink.lanes) as column, blocks(rows, staging.TALLEST) as some:
+            corner = some, columns.start + column
+            with staging.staged(self.sweep, sink.matrices, *corner, sink.lanes) as matrices:
+                staged = strip._replace(sink=replace(sink, matrices=matrices))
+                with loop(some.start - rows.start, some.stop - rows.start) as i:
+                    staged.row(i).bound(self.sweep, columns.start).finish(column, sink.lanes)
+        return Span(whole, columns.size - whole)
 
 
 class _ColumnReducer(NamedTuple):

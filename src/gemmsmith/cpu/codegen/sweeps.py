@@ -45,14 +45,6 @@ def by_rows(rows: Rows, lanes: int, first: Int, stop: Int) -> Span:
     return Span(whole, stop - whole)
 
 
-def by_columns(rows: Rows, lanes: int, first: Int, stop: Int) -> Span:
-    """`by_rows`, for a transposed matrix, whose rows share their cache lines."""
-    whole = stop - ((stop - first) & (lanes - 1))
-    with loop(first, whole, step=lanes) as column, rows.each() as row:
-        row.finish(column, lanes)
-    return Span(whole, stop - whole)
-
-
 def masked(rows: Rows, lanes: int, edge: Span) -> None:
     with blocks(edge, lanes) as vector, rows.each() as row:
         row.finish(vector.start, lanes, vector.size)

@@ -124,6 +124,7 @@ class DepthwiseTiling(OuterTiling):
     """The tiles of a depthwise convolution, and which of the kernels in `depthwise` runs them."""
 
     kernel: Literal["across channels", "along rows", "weight gradient"]
+    together: int = 1  # rows of the image in a tile along rows, or outputs of a weight gradient
 
     @property
     def can_finish_in_registers(self) -> bool:

@@ -135,6 +135,14 @@ def reading(
             use(masked)
 
 
+def zero_line(size: int = 8 * ir.CACHE_LINE) -> Pointer:
+    """So many bytes of zeros, which a tile reads in place of the padding."""
+    zeros = ir.stack(size)
+    for offset in range(0, size, ir.CACHE_LINE):
+        (zeros + offset).store(ir.constant(0, ir.I8.vector(ir.CACHE_LINE)))
+    return zeros
+
+
 def lanes_inside(axis: Axis, first: Int) -> tuple[Value, Value]:
     """The start and stop of the outputs that meet the image, if the first meets this position."""
     stride = axis.slide.stride

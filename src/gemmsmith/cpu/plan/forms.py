@@ -11,10 +11,11 @@ from functools import partial
 
 from gemmsmith.cpu.codegen.atoms import Atom, DistanceAtom, WordAtom
 from gemmsmith.cpu.codegen.scaling import UNIT, period_of, scales_accumulators
-from gemmsmith.cpu.codegen.tiles import DepthwiseTiling, DotTiling, OuterTiling
+from gemmsmith.cpu.codegen.tiles import DotTiling, OuterTiling
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.plan import costs
 from gemmsmith.cpu.plan.candidates import Candidate, Method, Rejection, is_pinned, is_prepacked
+from gemmsmith.cpu.plan.depthwise import depthwise_tiling
 from gemmsmith.cpu.plan.matching import word_atom
 from gemmsmith.cpu.plan.tile_sizes import (
     TALLEST,
@@ -80,21 +81,14 @@ def _gains_by_dequantising(problem: Problem, target: Target) -> bool:
 def _elementwise(problem: Problem, target: Target) -> Method:
     dtypes = [problem.dtype, *(step.dtype for step in problem.epilogue.instructions)]
     atom = Atom.widest(target, max(dtypes, key=lambda dtype: dtype.itemsize))
-    return Method(OuterTiling(atom, (8,), (2 * atom.lanes, atom.lanes)), (), (), 16)
+    # A strip of a transposed matrix takes whole cache lines.
+    height = 16 if any(x.row_stride == x.itemsize < x.column_stride for x in problem.views) else 8
+    return Method(OuterTiling(atom, (height,), (2 * atom.lanes, atom.lanes)), (), (), 16)
 
 
 def _depthwise(problem: Problem, target: Target) -> Method:
-    atom, unpacked = Atom.widest(target, problem.dtype), (False,) * len(problem.terms)
-    a, b, _ = problem.terms[0]
-    if b.windows:  # channels by pixels
-        is_narrow = b.windows.axes[-1].slide.outputs <= atom.lanes
-        height, vectors = (1, 4) if problem.rows < 3 else (8, 1) if is_narrow else (4, 2)
-        tiling = DepthwiseTiling(atom, (height,), (vectors * atom.lanes,), kernel="along rows")
-    elif a.windows and a.windows.is_transposed:  # taps by channels
-        tiling = DepthwiseTiling(atom, (32,), (4 * atom.lanes,), kernel="weight gradient")
-    else:  # pixels by channels
-        tiling = DepthwiseTiling(atom, (8,), (atom.lanes,), kernel="across channels")
-    return Method(tiling, unpacked, unpacked, 1 << 40)
+    unpacked = (False,) * len(problem.terms)
+    return Method(depthwise_tiling(problem, target), unpacked, unpacked, 1 << 40)
 
 
 def _atom(problem: Problem, target: Target, rows: int = 2) -> Atom:

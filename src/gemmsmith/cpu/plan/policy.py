@@ -38,6 +38,7 @@ def fusion_policy(is_uniform: bool) -> FusionPolicy:
         max_products=9,  # enough for "bf16x9"; more would crowd each other out of L2
         max_accumulator_bytes=72,
         rules=_rules,
+        direct_groups=(2, 4, 8, 16, 32),
         takes_heads=_takes_heads,
         is_prologue=lambda *kernels: not is_uniform and _is_prologue(*kernels),
         split_reductions=_split_reductions,

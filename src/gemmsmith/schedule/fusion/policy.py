@@ -55,6 +55,9 @@ class FusionPolicy:
     wants_channels_last: Callable[[Node], bool] = lambda _: False
     """Given a convolution: whether it is worth copying its images into that layout."""
 
+    direct_groups: Container[int] = ()
+    """The depthwise kernels also take groups of so many inputs and outputs, with channels last."""
+
     lower_selections: Callable[[Sequence[Node], Container[Node]], Sequence[Node]] = lambda x, _: x
     """Given some nodes and what is in memory: the same, without reductions that kernels lack."""
 

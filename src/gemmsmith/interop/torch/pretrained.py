@@ -21,7 +21,7 @@ import gemmsmith as gs
 from gemmsmith.interop.torch.linear import FLOATS
 from gemmsmith.interop.torch.modules import optimize
 from gemmsmith.interop.torch.placeholders import Placeholder
-from gemmsmith.interop.torch.quantized import frozen_parameter
+from gemmsmith.interop.torch.quantized import frozen_parameter, packed_on
 from gemmsmith.operands.checkpoints.layers import Config, Layer, Method
 from gemmsmith.operands.checkpoints.methods import method_for, quantized_parameters
 from gemmsmith.operands.checkpoints.weights import Weight
@@ -199,7 +199,7 @@ def _decode(model: nn.Module, method: str, device: torch.device) -> None:
 
 def _frozen(placeholder: Placeholder, method: str, is_transposed: bool, device: Any) -> Any:
     weight, rows = placeholder.weight(is_transposed).in_order()
-    packed = gs.pack(gs.Quantized._of(*weight.stored()).to(device))
+    packed = packed_on(device, gs.Quantized._of(*weight.stored()))
     order = None if rows is None else torch.from_numpy(rows)
     scheme = f"{method} {weight.format}"
     return frozen_parameter(packed, scheme, is_transposed, placeholder.dtype, order)

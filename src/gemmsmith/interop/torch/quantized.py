@@ -18,6 +18,7 @@ from gemmsmith.interop.torch.keyed import dequantized_weight, key_for, quantized
 from gemmsmith.interop.torch.keyed import packed_for as packed_for
 from gemmsmith.interop.torch.tensors import to_array
 from gemmsmith.interop.torch.watched import Watched, written_by
+from gemmsmith.operands.devices import home_named
 
 
 def _refuse() -> NoReturn:
@@ -46,7 +47,7 @@ class QuantizedWeight(Tensor):
     def of(cls, values: Tensor, scheme: str, is_transposed: bool) -> Any:
         """On their device. The codes are chosen on the host, so they are the same anywhere."""
         matrix = (values.mT if is_transposed else values).cpu()
-        packed = gs.pack(_on(values.device, quantizing.quantized(matrix, scheme)))
+        packed = packed_on(values.device, quantizing.quantized(matrix, scheme))
         return frozen_parameter(packed, scheme, is_transposed, values.dtype)
 
     @property
@@ -77,7 +78,9 @@ class QuantizedWeight(Tensor):
         matrix, old = (values.mT if self.is_transposed else values).cpu(), self.operand._content
         order = self.order if is_alike else None
         matrix = matrix if order is None else matrix[order.cpu()]
-        packed = gs.pack(gs.quantize(to_array(matrix), old.format, block=old.block))
+        packed = packed_on(
+            values.device, gs.quantize(to_array(matrix), old.format, block=old.block)
+        )
         form = self.scheme, self.is_transposed, values.dtype
         return frozen_parameter(packed, *form, order, values)
 
@@ -189,20 +192,23 @@ def frozen_parameter(
     Pickles call this to rebuild one.
     """
     device = torch.device(packed.device) if beside is None else beside.device
+    packed = packed if packed.device == str(device) else packed.to(device)
     *stack, inputs, outputs = packed.shape
     shape = (*stack, outputs, inputs) if is_transposed else packed.shape
     with torch.inference_mode(False):
         order = None if order is None else order.to(device)
         form = scheme, is_transposed, dtype, device
-        weight = QuantizedWeight(key_for(_on(device, packed)), order, form, shape)
+        weight = QuantizedWeight(key_for(packed), order, form, shape)
         return torch.nn.Parameter(weight, requires_grad=False)
 
 
 frozen_parameter.__module__ = "gemmsmith.torch"
 
 
-def _on(device: torch.device, operand: Any) -> Any:
-    return operand if operand.device == str(device) else operand.to(device)
+def packed_on(device: Any, weight: gs.Quantized) -> gs.Packed:
+    """`pack(weight).to(device)`, without the host's panels on the way to a GPU."""
+    home = home_named(device)
+    return gs.Packed._of(weight._laid_out(home, is_packed=True)) if home else gs.pack(weight)
 
 
 def apply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:

@@ -6,6 +6,7 @@ It has no calibration data, so all that it goes by is the weights.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith.api.fused import named
+from gemmsmith.dispatch.handle import current
 from gemmsmith.graph import dtypes
 from gemmsmith.interop.torch.tensors import to_array
 from gemmsmith.operands.arrays import Array
@@ -37,9 +39,11 @@ _WIDE_SHARE = 1 / 6
 
 def quantized(matrix: Tensor, scheme: str) -> gs.Quantized:
     """A matrix of shape (inputs, outputs), or a stack of them, on the host."""
-    if scheme == "int8" or not matrix.numel():
-        return gs.quantize(to_array(matrix), "int8", block=(None, 1))  # type: ignore[no-any-return]
-    return gs.Quantized._of(*_searched(to_array(matrix).mT).mT.stored())
+    is_elsewhere = current()._settings.device not in (None, "cpu")
+    with gs.Handle(device="cpu") if is_elsewhere else nullcontext():
+        if scheme == "int8" or not matrix.numel():
+            return gs.quantize(to_array(matrix), "int8", block=(None, 1))  # type: ignore[no-any-return]
+        return gs.Quantized._of(*_searched(to_array(matrix).mT).mT.stored())
 
 
 def most_sensitive(sizes: Sequence[int]) -> list[bool]:

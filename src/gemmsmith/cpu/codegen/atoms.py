@@ -213,6 +213,11 @@ def words(
             return stored
         if isinstance(source.format, Nibbles) and format.whole and format.bits == 8:
             return source.format.decode(source.format.four_steps(stored, step)).view(U32)
+    is_nibbles = isinstance(source, Folded) and isinstance(source.format, Nibbles)
+    has_lookup = format.name == "bfloat16" and lanes == 16 and ir.machine_has("lookup")
+    if is_nibbles and has_lookup and source.scales is None and live is None and count is None:
+        zeros = source.zeros and source.zeros.read(ir.I32.vector(lanes), row, column).splat(lanes)
+        return source.format.two_bfloat16s(*source.words(row, column, lanes), zeros)
 
     def step_of(i: int) -> Value:
         there = row + (i if live is None else ir.lesser(live - 1, i))

@@ -43,7 +43,7 @@ def outer_tiling(problem: Problem, atom: Atom, target: Target) -> OuterTiling:
         return OuterTiling(replace(atom, lanes=lanes), (rows,), (lanes, lanes))
     if (
         rows == 1
-        and atom.depth == 1
+        and atom.type.is_float
         and all(b.panel_width and b.scales for _, b, _ in problem.terms)
     ):
         # One panel at a time is one stream from memory, and leaves threads even shares.

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gemmsmith import ir
-from gemmsmith.ir import F32, I8, I32, U8, U32, Int, Type, Value
+from gemmsmith.ir import F32, I8, I32, U8, U16, U32, Int, Type, Value
 from gemmsmith.kernel.formats.base import MX, SYMMETRIC, ZERO_POINT, Array, Format, Scaling, declare
 from gemmsmith.kernel.formats.floats import SmallFloat
+
+_EACH_BYTE = 0x01010101
 
 
 class Nibbles(Format):
@@ -41,6 +43,20 @@ class Nibbles(Format):
     def four_steps(self, words: Value, first: Int) -> Value:
         """The codes of half of each word's steps, a byte each."""
         return ((words >> self._place(first, words)) & 0x0F0F0F0F).view(U8)
+
+    def two_bfloat16s(self, words: Value, first: Int, zeros: Value | None) -> Value:
+        """Two steps of each of 16 words, less their zero points, by a lookup among 32 values."""
+        codes, table = self.four_steps(words, first & 4).view(U32), [*self.table] * 2
+        if zeros is not None:
+            assert self.whole
+            least, table = self.whole.start, [*range(-16, 16)]
+            codes = (codes ^ -least * _EACH_BYTE) + (16 + least - zeros).view(U32) * _EACH_BYTE
+        if not isinstance(first, int):
+            codes, first = codes >> (8 * (first & 2)).to(U32), 0
+        places = [4 * word + (first & 2) + half // 2 for word in range(16) for half in range(4)]
+        indices = ir.shuffle(codes.view(U8), codes.view(U8), places).view(U16)
+        bits = ir.constants((np.array(table, np.float32).view(np.uint32) >> 16).tolist(), U16)
+        return ir.call("llvm.x86.avx512.permvar.hi.512", bits.type, bits, indices).view(U32)
 
     def repack(self, panel: Array) -> Array:
         steps = super().repack(panel)

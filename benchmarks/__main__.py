@@ -9,6 +9,7 @@ from benchmarks import (
     conv,
     distances,
     fused,
+    layers,
     modes,
     narrow,
     peers,
@@ -30,7 +31,7 @@ GROUPS = {
     "narrow": narrow.ROWS + quantized.ROWS,
     "conv": conv.ROWS,
     "scan": scan.ROWS,
-    "blocks": [*distances.ROWS],
+    "blocks": [*layers.ROWS, *distances.ROWS],
     "chains": chains.ROWS,
 }
 NAMES = [*GROUPS, "startup", "limits", *(row.name for rows in GROUPS.values() for row in rows)]

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from tests.schedule.blocks import blocks, check, in_heads, operands, rotated_as_llama
+from tests.schedule.blocks import (
+    blocks,
+    check,
+    in_heads,
+    operands,
+    rotated_as_llama,
+    scaled_by_head,
+)
 from tests.support import slow, whole_numbers
 
 NAMES = list(blocks(64))
@@ -70,7 +77,13 @@ def whole_row_first(x, w, cos, sin):
     return rotated_as_llama(in_heads(y - y.max(-1, keepdims=True), 32), cos, sin)
 
 
+def after_split_k(x, w, cos, sin):
+    heads = scaled_by_head(in_heads(gs.matmul(x, w, split_k=2), 32), cos[0, 0])
+    return rotated_as_llama(heads, cos, sin)
+
+
 OTHERS = {
+    "norm after split K": (2, after_split_k),
     "rows reshaped": (1, lambda x, w, c, s: rotated(x.reshape(-1, 24), w, c[0], s[0])),
     "no product": (1, lambda x, w, c, s: rotated_as_llama(in_heads(w[:9], 32), c, s)),
     "joined products": (1, lambda x, w, c, s: gs.relu(np.stack([x @ w, x @ w[::-1]], 1) + 1)),

@@ -61,10 +61,10 @@ def test_other_operands_keep_their_kernel(function):
 
 ADAPTED = {
     "plain": lambda x, w, a, b: x @ w + (x @ a) @ b,
-    "bias": lambda x, w, a, b: gs.relu(x @ w + w[0] + (x @ a) @ b),
+    "bias": lambda x, w, a, b: gs.relu(x @ w + w[0] + 1.5 * ((x @ a) @ b)),
     "reduced": lambda x, w, a, b: ((x @ a) @ b + x @ w).max(1),
     "rotated": lambda x, w, a, b: rotated_as_llama(
-        in_heads(x @ w + (x @ a) @ b, 64), x[:, None, :64], x[:, None, 1:65]
+        in_heads(x @ w + (x @ a) @ b * 2, 64), x[:, None, :64], x[:, None, 1:65]
     ),
 }
 

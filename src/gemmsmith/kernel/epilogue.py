@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gemmsmith import ir
+from gemmsmith.graph.dtypes import DType
 from gemmsmith.ir import Int, Type, Value
 from gemmsmith.kernel import operators
 from gemmsmith.kernel.formats import format_of
@@ -79,7 +80,7 @@ class Epilogue:
             if step.op == "load" and matrices[step.detail].has_uniform_rows:
                 self._along_row[position] = matrices[step.detail].read(_type(step), 0, 0)
             elif step.op == "constant":
-                self._along_row[position] = _constant(step)
+                self._along_row[position] = constant(step.detail, step.dtype)
             elif (
                 step.inputs
                 and step.op not in _FOR_EACH_ELEMENT
@@ -123,6 +124,6 @@ def _type(step: Instruction) -> Type:
     return format_of(step.dtype).carried
 
 
-def _constant(step: Instruction) -> Value:
-    type = _type(step)
-    return ir.as_value(step.detail).to(type.signed).view(type)
+def constant(bits: Int, dtype: DType) -> Value:
+    type = format_of(dtype).carried
+    return ir.as_value(bits).to(type.signed).view(type)

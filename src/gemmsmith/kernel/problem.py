@@ -98,6 +98,7 @@ class Problem:
     adopts_groups: bool = False  # only the epilogue needs the cut, so padding is multiplied too
     turns: tuple[Turn, ...] = ()  # for each term, if they multiply complex numbers as pairs
     sums_terms: bool = False  # they all add into one accumulator
+    first_scale: int | None = None  # the bits of a factor of the first term in such a sum
     sections: tuple[Problem, ...] = ()
     heads: Heads | None = None
 

@@ -8,10 +8,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from gemmsmith.graph.nodes import Node, in_order, node, with_args
+import numpy as np
+
+from gemmsmith.graph.nodes import Node, in_order, node, value_of, with_args
 
 SHARED = "one accumulator"
-"""The detail of such an "add". Nothing else reads its arguments, and the first is the shallower."""
+"""The detail of such an "add", whose arguments nothing else reads. The first is the shallower
+product, or else a "multiply", with this detail too, of that product and a number."""
 
 
 def mark_shared_sums(roots: Sequence[Node]) -> list[Node]:
@@ -25,13 +28,29 @@ def mark_shared_sums(roots: Sequence[Node]) -> list[Node]:
         if old.op != "add":
             continue
         terms = [term for arg in old.args for term in _terms(arg, old, readers)]
-        products = sorted((x for x in terms if _can_share(x, old, readers)), key=_depth)
-        if len(products) == 2 and _depth(products[0]) < _depth(products[1]):
-            total = node("add", map(new.__getitem__, products), old.shape, old.dtype, SHARED)
-            for other in (x for x in terms if x not in products):
+        found = sorted((x for x in terms if _can_share(x, old, readers)), key=_depth)
+        if len(found) == 2 and _depth(found[0]) < _depth(found[1]) and found[1].op == "matmul":
+            shallow, scale = factors(new[found[0]])
+            if scale:
+                shallow = node("multiply", [shallow, scale], old.shape, old.dtype, SHARED)
+            total = node("add", [shallow, new[found[1]]], old.shape, old.dtype, SHARED)
+            for other in (x for x in terms if x not in found):
                 total = node("add", [total, new[other]], old.shape, old.dtype)
             new[old] = total
     return [new[root] for root in roots]
+
+
+def factors(x: Node) -> tuple[Node, Node | None]:
+    """`x` without any finite number that it is multiplied by, and that number."""
+    for value, scale in (x.args, x.args[::-1]) if x.op == "multiply" else ():
+        if scale.op == "constant" and not scale.shape and np.isfinite(value_of(scale)):
+            return value, scale
+    return x, None
+
+
+def summed(total: Node) -> tuple[Node, Node]:
+    """What a marked sum adds, without the scale."""
+    return factors(total.args[0])[0], total.args[1]
 
 
 def _terms(x: Node, total: Node, readers: Counter[Node]) -> Sequence[Node]:
@@ -40,11 +59,13 @@ def _terms(x: Node, total: Node, readers: Counter[Node]) -> Sequence[Node]:
     return x.args if is_biased and readers[x] == 1 else [x]
 
 
-def _can_share(x: Node, total: Node, readers: Counter[Node]) -> bool:
-    if x.op != "matmul" or readers[x] > 1 or (x.shape, x.dtype) != (total.shape, total.dtype):
+def _can_share(term: Node, total: Node, readers: Counter[Node]) -> bool:
+    x, _ = factors(term)
+    if x.op != "matmul" or (x.shape, x.dtype) != (total.shape, total.dtype):
         return False
-    return not (x.detail.cut or x.detail.split_k or any(arg.op == "patches" for arg in x.args))
+    is_plain = not (x.detail.cut or x.detail.split_k or any(arg.op == "patches" for arg in x.args))
+    return is_plain and readers[x] == readers[term] == 1
 
 
-def _depth(product: Node) -> int:
-    return product.args[0].shape[-1]
+def _depth(term: Node) -> int:
+    return factors(term)[0].args[0].shape[-1]

@@ -16,7 +16,7 @@ from gemmsmith.graph.products import Columns
 from gemmsmith.schedule import picks
 from gemmsmith.schedule.packed_inputs import PackedInputs
 from gemmsmith.schedule.picks import Along, Cut, Fold, Pick, Run, Unfit
-from gemmsmith.schedule.pieces import Tracer
+from gemmsmith.schedule.pieces import Tracer, viewed_total
 
 _NARROWEST = 4
 _MOST_SIDE_BY_SIDE = 4
@@ -82,7 +82,7 @@ def traced(
             found, parts = attempt(form)
         except Unfit:
             continue
-        if parts and serves(parts):
+        if not parts or serves(parts):
             return found
     return plain
 
@@ -126,13 +126,16 @@ class _Cutter:
             tracer = Tracer(region, self._part)
             found = {root: tracer.in_pieces(root) for root in roots}
             if known == sum(map(len, self._cells.values())):
-                if self._cells and not self._parts:
+                if not self._parts and any(x.op == "matmul" for x in self._cells):
                     raise Unfit
                 return found, list(self._parts)
         raise Unfit
 
     def _part(self, product: Node, pick: Pick) -> Node:
         *outer, along = pick
+        if product.op == "total":  # cut alike, so that its parts' reductions share a kernel too
+            self._cell(product, along)
+            return viewed_total(product, pick)
         length, (width, in_epilogue) = product.shape[-1], self._form
         if width and (product.detail.cut or length % width):
             raise Unfit

@@ -104,7 +104,11 @@ class Tracer:
             sources = ([None] * (x.ndim - arg.ndim) + [*range(arg.ndim)] for arg in x.args)
             pairs = zip(x.args, sources, strict=True)
             args = [self._aligned(arg, own, pick, depth) for arg, own in pairs]
-            return _sum(*args) if x.detail is SHARED else node(x.op, args, shape, x.dtype, x.detail)
+            return (
+                _before_views(x, args)
+                if x.detail is SHARED
+                else node(x.op, args, shape, x.dtype, x.detail)
+            )
         match x.op:
             case "axes":
                 return views.broadcast_to(self._aligned(x.args[0], x.detail, pick, depth), shape)
@@ -124,9 +128,6 @@ class Tracer:
                     raise Unfit
                 own = (*pick[:axis], Along.of(0, Run(values.shape[axis], 1)), *pick[axis + 1 :])
                 return node(x.op, [picks.viewed(values, own), ends], shape, x.dtype, axis)
-            case "total":
-                every = Along.of(0, Run(x.args[0].shape[0], 1))
-                return node(x.op, [picks.viewed(x.args[0], (every, *pick))], shape, x.dtype)
         return self._part(x, pick)
 
     def _aligned(self, x: Node, sources: Sequence[int | None], pick: Pick, depth: int) -> Node:
@@ -165,11 +166,22 @@ class Tracer:
         return reduce(lambda *pair: combine(_MERGES[x.detail.kind], pair, x.dtype), states)
 
 
-def _sum(a: Node, b: Node) -> Node:
-    """Two parts can share an accumulator only if their sum comes before their views."""
-    if a.op == b.op == "axes" and (a.detail, a.args[0].shape) == (b.detail, b.args[0].shape):
-        return with_args(a, [_sum(*a.args, *b.args)])
-    return node("add", [a, b], a.shape, a.dtype, SHARED)
+def viewed_total(total: Node, pick: Pick) -> Node:
+    """A pick of a split product, as the total of that pick of its slices."""
+    (slices,) = total.args
+    every = Along.of(0, Run(slices.shape[0], 1))
+    return node("total", [picks.viewed(slices, (every, *pick))], shape_of(pick), total.dtype)
+
+
+def _before_views(x: Node, args: Sequence[Node]) -> Node:
+    """`x` on these arguments. Parts share an accumulator only if their views follow their sum."""
+    first, *others = [arg for arg in args if arg.shape] or args
+    if first.op == "axes" and all(
+        (y.op, y.detail) == ("axes", first.detail) and y.args[0].shape == first.args[0].shape
+        for y in others
+    ):
+        return with_args(first, [_before_views(x, [y.args[0] if y.shape else y for y in args])])
+    return node(x.op, args, first.shape, x.dtype, x.detail)
 
 
 def _places(sizes: Sequence[Sequence[int]]) -> list[tuple[int, int]]:

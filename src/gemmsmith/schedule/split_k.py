@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
 
+from gemmsmith.graph import views
 from gemmsmith.graph.dtypes import INT64
 from gemmsmith.graph.nodes import Node, constant, node, rewritten
 
@@ -12,6 +13,9 @@ _SMALL_OUTPUT = 128 * 128
 
 _SHORTEST_SLICE = 4096
 _MAX_SLICES = 64
+
+_LARGEST_COPY = 1 << 21
+"""A batch may have to be copied to become one matrix."""
 
 
 def split_k(
@@ -22,7 +26,7 @@ def split_k(
     def split(product: Node) -> Node:
         if product.op != "matmul" or product.detail.is_serial or product.detail.cut:
             return product
-        ends = k_slices(product, product.args[1] in packed)
+        ends = k_slices(_as_one_matrix(product), product.args[1] in packed)
         return _in_slices(product, ends) if len(ends) > 1 else product
 
     return rewritten(roots, split)
@@ -48,8 +52,22 @@ def _worthwhile_slices(product: Node, depth: int) -> int:
     return min(depth // _SHORTEST_SLICE, _MAX_SLICES) if is_worth_a_kernel else 1
 
 
+def _as_one_matrix(product: Node) -> Node:
+    """A batch that shares its B is one tall matrix. A kernel with slices would not see that."""
+    a, b = product.args
+    is_plain = a.op not in ("dequantize", "patches", "indexed") and b.op != "patches"
+    if a.ndim == 2 or b.ndim > 2 or not (is_plain and 0 < a.size <= _LARGEST_COPY):
+        return product
+    tall = views.reshape(a, (-1, a.shape[-1]))
+    return node("matmul", [tall, b], (tall.shape[0], b.shape[1]), product.dtype, product.detail)
+
+
 def _in_slices(product: Node, ends: Sequence[int]) -> Node:
-    args, how = [*product.args, constant(ends, INT64)], product.detail._replace(split_k=None)
-    shape = (len(ends), *product.shape)
-    slices = node("matmul", args, shape, product.dtype, how._replace(cut="depth"))
-    return node("total", [slices], product.shape, product.dtype)
+    tall, count = _as_one_matrix(product), len(ends)
+    how = product.detail._replace(split_k=None, cut="depth")
+    slices = node(
+        "matmul", [*tall.args, constant(ends, INT64)], (count, *tall.shape), tall.dtype, how
+    )
+    return node(
+        "total", [views.reshape(slices, (count, *product.shape))], product.shape, product.dtype
+    )

@@ -24,6 +24,7 @@ from gemmsmith.cpu.codegen.strips import Strip, multiply_strip, strips, tall_row
 from gemmsmith.cpu.codegen.tiles import DepthwiseTiling
 from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.ir import Int, Span, Value, blocks, when
+from gemmsmith.kernel.epilogue import constant
 from gemmsmith.kernel.formats import Format, format_of
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.patches import Patches
@@ -86,6 +87,8 @@ class _ItemWork:
             self.a.append(a)
             self.b.append(b)
             self.scalings.append(rest)
+        bits = problem.first_scale
+        self.first_scale = None if bits is None else constant(bits, problem.dtype)
         self.depths = [span.size for span in spans]
         format = format_of(problem.dtype)
         self.acc = [self._in_scratch(x, format) for x in config.scratch.accumulators]
@@ -152,6 +155,7 @@ class _ItemWork:
                             depth=segments[i].size,
                             resumed=ir.as_value(segment.start > 0) | (shares and i > 0),
                             streamed=config.streamed,
+                            factor=None if i else self.first_scale,
                         )
                         with when(is_final or ~work.resumed | (work.depth > 0)):
                             multiply_strip(config.tiling, ir.opaque(work), sink, is_last & is_final)

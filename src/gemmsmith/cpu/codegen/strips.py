@@ -32,6 +32,7 @@ class Strip(NamedTuple):
     depth: Int
     resumed: Value
     streamed: Side | None
+    factor: Value | None = None  # of the product
 
 
 @contextmanager
@@ -116,6 +117,8 @@ class _Tiles:
         else:
             zeros = [ir.constant(0, type.vector(lanes)) for lanes in self.tiling.vectors(width)]
             segment = self.scaler.scaled(multiply, [zeros] * len(self.a), column, count)
+        if strip.factor is not None:
+            segment = [[x * strip.factor for x in row] for row in segment]
         totals = [[ir.Variable(vector) for vector in row] for row in segment]
         with when(strip.resumed):
             kept = strip.acc.at(0, column)

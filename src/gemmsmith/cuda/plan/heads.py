@@ -10,7 +10,6 @@ from gemmsmith.cuda.codegen.accessors import Access
 from gemmsmith.cuda.codegen.fragments import WarpTile
 from gemmsmith.cuda.codegen.hopper.config import (
     ITEMSIZE,
-    SLAB_ROWS,
     WARP_ROWS,
     Mapped,
     Reach,
@@ -34,6 +33,8 @@ _MOST_STAGED_VIEWS = 6
 _WAITING = 12
 """An input has few subtiles, so the epilogue waits for L2: as long as so many instructions take."""
 _NARROWEST_FAST_TILE = 128
+_FURTHER_KERNEL = 2e-6
+"""Seconds, for each section that would be finished from memory. A guess, and below the host's."""
 _SMALL_WORK = 1 << 26
 """With fewer multiply-adds, a second launch costs more than any idle part of a tile."""
 
@@ -42,23 +43,31 @@ def are_worthwhile(
     parts: Sequence[Node], match: Match | None, target: Target, is_packed: bool
 ) -> bool:
     """`match` is for the whole products. If B `is_packed`, the rows must not decide this."""
-    wholes, width = {whole_of(part) for part in parts}, parts[0].detail.columns.head_width
-    whole = whole_of(parts[0])
-    is_small = whole.size * whole.args[0].shape[-1] <= _SMALL_WORK
-    if not parts[0].detail.columns.in_epilogue:
-        return match is None and is_small and not is_packed
+    wholes, whole = {whole_of(part) for part in parts}, whole_of(parts[0])
+    (_, _, width, in_epilogue), (a, b, *_) = parts[0].detail.columns, whole.args
+    if not in_epilogue:
+        return match is None and whole.size * a.shape[-1] <= _SMALL_WORK and not is_packed
     if match is None or match.must_swap or not all(map(_lies_in_fragments, parts)):
         return False
-    rows = next((size for size in reversed(whole.shape[:-1]) if size > 1), 1)
-    is_one_matrix = rows * whole.shape[-1] == whole.size
-    idle_rows = 0 if is_one_matrix else -rows % (2 * SLAB_ROWS)
-    is_tall = rows > SLAB_ROWS and 8 * idle_rows <= rows
-    work = Workload(1, rows, whole.shape[-1], ((len(wholes), 1),), unit=math.lcm(width, 32))
+    *batch, rows, columns = whole.shape
+    while rows == 1 and batch and b.ndim == 2:
+        rows = batch.pop()
+    passes = ((len(wholes), -(-a.shape[-1] // match.atom.depth)),)
+    work = Workload(math.prod(batch), rows, columns, passes, unit=math.lcm(width, 32))
     work = work.multiplied_by(match.atom)
-    narrowest = min((tiling.columns for tiling in costs.tilings(work, target)), default=0)
-    firsts = (part.detail.columns.start // width * width for part in parts)
-    is_tiled = narrowest > 0 and math.gcd(*firsts) % narrowest == 0
-    return is_tiled and (is_tall or is_small or is_packed)
+    firsts = {part.detail.columns.start // width * width for part in parts}
+    tilings = [x for x in costs.tilings(work, target) if math.gcd(*firsts) % x.columns == 0]
+    if not tilings or is_packed:
+        return bool(tilings)
+    plain = work._replace(unit=16, epilogue_bytes=4)
+    plain = plain._replace(matrices=1, rows=rows * work.matrices) if b.ndim == 2 else plain
+    afterwards = costs.merge_seconds(whole.size) + len(firsts) * _FURTHER_KERNEL
+    return _seconds(work, target) <= _seconds(plain, target, may_swap=True) + afterwards
+
+
+def _seconds(work: Workload, target: Target, may_swap: bool = False) -> float:
+    works = [work, work._replace(rows=work.columns, columns=work.rows, scattered=1)][: 1 + may_swap]
+    return min(costs.seconds(x, y, target) for x in works for y in costs.tilings(x, target))
 
 
 def _lies_in_fragments(part: Node) -> bool:

@@ -73,7 +73,7 @@ def _seeds(
 ) -> list[Node]:
     """The last products that the first goal needs; else its first reductions; else itself."""
     goal, fusable = goals[0], fusable_into(goals[0], stored)
-    split = [node.args[0] for node in nodes if node.op == "total"]
+    split = [_beneath_views(node.args[0]) for node in nodes if node.op == "total"]
     if goal in split:  # other split products can share its kernel, though their totals hide them
         fusable += [n for n in split if n not in stored and n not in taken and n not in fusable]
     if needs := _products(fusable, stored):
@@ -95,16 +95,18 @@ def _seeds(
     return [goal, *islice(twins, _MOST_TWINS)]
 
 
+def _beneath_views(x: Node) -> Node:
+    while x.op in (*VIEWS, "total"):
+        (x,) = x.args
+    return x
+
+
 def _are_twins(goal: Node, other: Node, stored: Mapping[Node, Layout]) -> bool:
     """Whether two goals are made from the same arrays, as two pieces of one result may be."""
 
     def sources(copy: Node) -> set[Node | int]:
-        found = set()
-        for x in in_order([copy], stop=lambda x: x in stored or not is_inlined(x)):
-            if x in stored or not is_inlined(x):
-                while x.op in (*VIEWS, "total"):
-                    x = x.args[0]
-                found.add(x)
+        read = in_order([copy], stop=lambda x: x in stored or not is_inlined(x))
+        found = {_beneath_views(x) for x in read if x in stored or not is_inlined(x)}
         return {stored[x].buffer if x in stored else x for x in found if x.op != "constant"}
 
     if other is goal or other in stored or other.shape != goal.shape:
@@ -159,7 +161,8 @@ def _compatible_reductions(
     """The reductions along the same axis as `first` that need no other kernel before them."""
 
     def is_ready(node: Node) -> bool:
-        return all(n.op not in ("reduce", "matmul") for n in _remaining(node.args, stored))
+        needed = _remaining(node.args, stored)
+        return not any(n.op == "reduce" or (n.op == "matmul" and n not in earlier) for n in needed)
 
     earlier = set(_remaining(first.args, stored))
     return [

@@ -113,7 +113,7 @@ def _span(section: Problem) -> tuple[int, int]:
 def _are_neighbours(a: Problem, b: Problem) -> bool:
     if not a.sections or (a.head_width, a.shape[:-1]) != (b.head_width, b.shape[:-1]):
         return False
-    is_same = (a.terms, a.sums_terms, a.slices) == (b.terms, b.sums_terms, b.slices)
+    is_same = len({(x.terms, x.sums_terms, x.first_scale, x.slices) for x in (a, b)}) == 1
     return is_same and any(x.columns == _span(y.sections[0])[0] for x, y in ((a, b), (b, a)))
 
 

@@ -18,7 +18,7 @@ from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term, slice_
 from gemmsmith.kernel.program import LOOKUPS, SCANS, Instruction
 from gemmsmith.kernel.rulers import ruler_of
 from gemmsmith.kernel.views import View
-from gemmsmith.schedule.adapters import SHARED
+from gemmsmith.schedule.adapters import SHARED, factors, summed
 from gemmsmith.schedule.fusion import heads, indexed, quantized
 from gemmsmith.schedule.fusion.group import FusionGroup, argument_axes, axes_of, is_inlined
 from gemmsmith.schedule.fusion.stages import Width, in_stages
@@ -86,7 +86,7 @@ class _Lowering:
         roots += [use for reduction, _ in partials for use in self._sources(reduction)]
         products = [node for node in self._order(roots) if self._is_own(node, "matmul")]
         sums = self._shared_sums(roots, products)
-        products = [product for total in sums for product in total.args] or products
+        products = [product for total in sums for product in summed(total)] or products
         for product in products:
             self._add_product(product)
         for number, x in enumerate(sums or products):
@@ -99,6 +99,7 @@ class _Lowering:
         self._store_all(outputs)  # last, so that a result may overwrite an argument
 
         turns = [product.detail.turn for product in products if product.detail.turn]
+        scale = factors(sums[0].args[0])[1] if sums else None
         problem = Problem(
             shape=group.domain,
             dtype=carried(products[0].dtype) if products else FLOAT32,
@@ -113,6 +114,7 @@ class _Lowering:
             is_distance=any(product.detail.is_distance for product in products),
             turns=tuple(turn.T if group.is_transposed else turn for turn in turns),
             sums_terms=bool(sums),
+            first_scale=scale and _bits(scale),
             is_depthwise=any(product.detail.is_depthwise for product in products),
         )
         is_narrow = products and heads.has_heads(products[0])
@@ -121,10 +123,12 @@ class _Lowering:
     def _shared_sums(self, roots: Sequence[Use], products: Sequence[Node]) -> list[Node]:
         """The sums that are to be accumulators: none, unless all add the same two products."""
         order = self._order(roots)
-        sums = [x for x in order if x.detail is SHARED and {*x.args} <= {*products}]
-        read = {arg for x in order if x not in sums and not self._is_leaf(x) for arg in x.args}
-        is_hidden = read.isdisjoint(products) and not any(x in products for x, _ in roots)
-        pairs = {tuple(map(heads.whole_of, x.args)) for x in sums}
+        marked = (x for x in order if x.op == "add" and x.detail is SHARED and not self._is_leaf(x))
+        sums = [x for x in marked if {*summed(x)} <= {*products}]
+        hidden = {*products, *(x.args[0] for x in sums)}
+        outside = (x for x in order if not (x in sums or x in hidden or self._is_leaf(x)))
+        is_hidden = hidden.isdisjoint([*(y for x in outside for y in x.args), *dict(roots)])
+        pairs = {(*map(heads.whole_of, summed(x)), factors(x.args[0])[1]) for x in sums}
         is_one = len(sums) == 1 or (len(pairs) == 1 and heads.has_heads(products[0]))
         return sums if self._group.rules.sums_products and is_hidden and is_one else []
 
@@ -346,8 +350,7 @@ class _Lowering:
     def _position(self, node: Node, axes: Axes) -> int:
         """Each use of a number is its own parameter: two that are equal now may differ later."""
         if _is_number(node):
-            bits = int.from_bytes(node.detail, "little", signed=True)
-            return self._emit("constant", node.dtype, detail=Runtime(bits))
+            return self._emit("constant", node.dtype, detail=_bits(node))
         return self._positions[node, axes]
 
     def _emit(self, op: str, dtype: DType, *inputs: int, detail: Any = 0) -> int:
@@ -402,6 +405,10 @@ class _Lowering:
 
 def _is_number(node: Node) -> bool:
     return node.op == "constant" and not node.shape
+
+
+def _bits(number: Node) -> int:
+    return Runtime(int.from_bytes(number.detail, "little", signed=True))
 
 
 def _is_free(node: Node) -> bool:

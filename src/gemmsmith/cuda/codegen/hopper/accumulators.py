@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
@@ -61,6 +62,10 @@ class Accumulator:
                 own = wgmma.advanced(a, left, k, number), wgmma.advanced(b, right, k)
                 wgmma.multiply(product, slab, *own, adds=adds or k > 0)
         wgmma.commit()
+
+    def scale(self, factor: Value) -> None:
+        for register in chain(*self._slabs):
+            register.value *= factor
 
     def continue_from(self, earlier: Accumulator) -> None:
         """Add to the sums of an earlier pass, in its registers."""

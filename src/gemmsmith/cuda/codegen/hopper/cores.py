@@ -16,6 +16,7 @@ from gemmsmith.cuda.codegen.hopper.scales import TileScales
 from gemmsmith.cuda.codegen.hopper.scheduler import Scheduler, Tile
 from gemmsmith.cuda.codegen.sinks import Source
 from gemmsmith.ir import I32, Value
+from gemmsmith.kernel.epilogue import constant
 
 Planes = Callable[[int], Sequence[Source]]
 """Gives the accumulators of a slab, term by term."""
@@ -110,6 +111,8 @@ class WgmmaCores(Cores):
             is_last = tiling.is_pingpong and accumulator is accumulators[-1]
             issued = pass_turn if is_last else lambda: None
             accumulator.run(pipeline, partial(tile.steps, product), issued)
+            if config.problem.first_scale is not None and accumulator is accumulators[0]:
+                accumulator.scale(constant(config.problem.first_scale, config.problem.dtype))
         if tiling.is_pingpong:
             pipeline.skip(self._steps)
         return partial(_planes, config, accumulators)

@@ -116,7 +116,7 @@ class Fused(Function):
         try:
             for group, args in enumerate(zip(*lists, strict=True)):
                 outs = None if out is None else Outputs.of(out[group])
-                call, arrays = self._prepare(args, {}, outs, settings)
+                call, arrays = self._prepare(args, {}, outs, settings, will_run=False)
                 calls.append(Group(call, arrays, outs.arrays if outs else ()))
         except Foreign as found:
             return found.adapter.grouped(self, lists, out)
@@ -136,7 +136,7 @@ class Fused(Function):
             return self._on_arrays.tune(*self._objects(args, kwargs).arguments)
         handle = current()
         try:
-            call, arrays = self._prepare(args, kwargs, None, handle._settings)
+            call, arrays = self._prepare(args, kwargs, None, handle._settings, will_run=False)
         except Foreign as found:
             return found.adapter.on_plain(self, "tune", args, kwargs)
         tune(call.program, handle, arrays)
@@ -162,7 +162,7 @@ class Fused(Function):
             settings = settings.planning_for(target)
         try:
             outs = None if out is None else Outputs.of(out)
-            call, _ = self._prepare(args, kwargs, outs, settings)
+            call, _ = self._prepare(args, kwargs, outs, settings, will_run=False)
         except Foreign as found:
             options = {**kwargs, "target": target, "out": out}
             return found.adapter.on_plain(self, "plan", args, options)

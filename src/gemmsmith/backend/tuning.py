@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from gemmsmith.graph.tapes import roughly
 from gemmsmith.jit import store
 
 _known: dict[str, bytes] = {}
@@ -12,7 +13,7 @@ _known: dict[str, bytes] = {}
 
 def recall(kernel: object) -> Any:
     """The choice as JSON's lists, or None. `repr(kernel)` must tell the problem and the target."""
-    description = f"tuned {kernel!r}"
+    description = f"tuned {roughly(kernel)!r}"
     stored = _known.get(description) or store.read(description)
     return json.loads(stored) if stored else None
 

@@ -13,6 +13,7 @@ from gemmsmith.backend.plans import Launch, Plan
 from gemmsmith.cpu import kernels
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.grouped import grouped_record
+from gemmsmith.graph import tapes
 from gemmsmith.schedule.steps import IndexCheck
 
 _MOST_AT_ONCE = 8192
@@ -45,7 +46,7 @@ class CpuExecutable(Executable):
         self._spans = [slice(at, at + x.nbytes) for at, x in zip(offsets, allocations, strict=True)]
         self._zeros = [at for at, x in zip(self._spans, allocations, strict=True) if x.is_zeroed]
         self._constants = [
-            (number, np.frombuffer(x.contents, np.uint8))
+            (number, tapes.again(np.frombuffer, x.contents, np.uint8))
             for number, x in enumerate(allocations, plan.arrays)
             if x.contents is not None
         ]

@@ -17,6 +17,7 @@ from gemmsmith.cpu.scans import planner as scan_planner
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.protocol import Worker
+from gemmsmith.graph import tapes
 from gemmsmith.jit import cache
 from gemmsmith.kernel import parameters
 from gemmsmith.kernel.chains import ChainProblem
@@ -90,4 +91,4 @@ def _record(plan: LaunchPlan) -> pool.Array:
     template, words = parameters.lift(plan.config)
     address = cache.addresses(template, partial(generate, template), ["kernel"])["kernel"]
     sizes = plan.cells, plan.threads, plan.scratch_bytes
-    return pool.record(address, *sizes, words, plan.largest_claim, plan.is_in_order)
+    return tapes.again(pool.record, address, *sizes, words, plan.largest_claim, plan.is_in_order)

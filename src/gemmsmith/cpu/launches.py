@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from gemmsmith.graph.tapes import roughly
+
 _CYCLES_FOR_A_THREAD = 10_000
 """Less work than this is over before a second core has fetched its operands."""
 
@@ -29,4 +31,4 @@ class LaunchPlan:
 
 
 def threads_for(cycles: float, most: int) -> int:
-    return max(min(most, int(cycles // _CYCLES_FOR_A_THREAD)), 1)
+    return max(min(most, int(roughly(cycles) // _CYCLES_FOR_A_THREAD)), 1)

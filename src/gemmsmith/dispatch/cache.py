@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 MOST_ENTRIES = 4096
+MOST_FAMILIES = 64
 MOST_BYTES = 256 << 20
 _FEW_BYTES = MOST_BYTES // MOST_ENTRIES
 
@@ -19,6 +20,7 @@ class CallCache(dict[object, Any]):
 
     def __init__(self) -> None:
         self._sizes: dict[object, int] = {}
+        self.families: dict[object, Any] = {}  # of calls that differ only in their sizes
 
     def keep(self, key: object, value: Any, nbytes: int = 0) -> Any:
         """`nbytes` is for any constant arrays that the value holds."""
@@ -32,6 +34,14 @@ class CallCache(dict[object, Any]):
                 self._sizes[key] = nbytes
         self[key] = value
         return value
+
+    def keep_family(self, key: object, family: Any) -> Any:
+        self.families = dict([*self.families.items(), (key, family)][-MOST_FAMILIES:])
+        return family
+
+    def clear(self) -> None:
+        super().clear()
+        self._sizes, self.families = {}, {}
 
     def _forget(self, key: object) -> None:
         self._sizes.pop(key, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -56,12 +56,12 @@ class Call:
         self._copies: dict[int, Program] = {}
         steps, results = self.program.plan.schedule, range(len(arrays), self.program.plan.arrays)
         self.must_stage = is_swapped or bool(steps and steps.may_fail_after_writing(results))
-        self._can_overwrite = cache(steps.can_overwrite) if steps else lambda *_: False
+        self._overwritable: dict[tuple[int, ...], bool] = {}
+        self.reads_ends = bool(graph.findings.ends.keys() - graph.findings.unread)
 
     def is_fresh(self, arrays: list[Any]) -> bool:
-        proof, findings = self.proof, self.traced.findings
-        is_pure = proof is not None and proof.hold()
-        return is_pure and (not findings.ends or findings.hold_for(arrays))
+        is_pure = self.proof is not None and self.proof.hold()
+        return is_pure and (not self.reads_ends or self.traced.findings.hold_for(arrays))
 
     def among(self, arrays: list[Any]) -> list[Any]:
         """Those that its program takes. An object may hold arrays that the function never uses."""
@@ -113,6 +113,12 @@ class Call:
                     if not is_same or not self._can_overwrite(position, result):
                         return True
         return False
+
+    def _can_overwrite(self, *buffers: int) -> bool:
+        if buffers not in self._overwritable:
+            steps = self.program.plan.schedule
+            self._overwritable[buffers] = bool(steps and steps.can_overwrite(*buffers))
+        return self._overwritable[buffers]
 
 
 def _check_one_device(name: str, graph: Graph, given: Any, arrays: list[Any]) -> None:

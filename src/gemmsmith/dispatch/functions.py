@@ -13,6 +13,7 @@ from gemmsmith.dispatch.cache import CallCache
 from gemmsmith.dispatch.calls import Call
 from gemmsmith.dispatch.outputs import Outputs
 from gemmsmith.dispatch.settings import Settings
+from gemmsmith.dispatch.shapes import Family, Sizes
 from gemmsmith.graph import dtypes, tracing
 from gemmsmith.graph.errors import FusionError, case_refusal
 from gemmsmith.graph.nodes import Node, in_order
@@ -42,8 +43,9 @@ class Function:
         kwargs: dict[str, Any],
         outs: Outputs | None,
         settings: Settings,
+        will_run: bool = True,
     ) -> tuple[Call, list[Any]]:
-        """The call for these arguments, and their arrays."""
+        """The call for these arguments, and their arrays. Only if it `will_run` may it compile."""
         arrays: list[Any] = []
         key = (
             self._dialect,
@@ -53,9 +55,32 @@ class Function:
             outs and outs.describe(),
         )
         call = self._calls.get(key)
-        if call is None or not call.is_fresh(arrays):
+        if call is None and will_run:
+            call = self._for_new_shape(key, (args, kwargs), arrays, outs, settings)
+        elif call is None or not call.is_fresh(arrays):
             call = self._refresh(key, (args, kwargs), arrays, outs, settings)
         return call, call.among(arrays)
+
+    def _for_new_shape(
+        self,
+        key: tuple[Any, ...],
+        given: Given,
+        arrays: list[Any],
+        outs: Outputs | None,
+        settings: Settings,
+    ) -> Call:
+        def plan(given: Given, arrays: list[Any], outs: Outputs | None) -> Call:
+            return Call(self._trace(given, arrays), self._name, given, arrays, outs, settings)
+
+        sizes = Sizes(given, arrays, outs)
+        family = self._calls.families.get(name := (self._dialect, settings, sizes.family))
+        if call := family and family.replayed(sizes, arrays):
+            return self._calls.keep(key, call)  # type: ignore[no-any-return]
+        call = self._refresh(key, given, arrays, outs, settings)
+        is_plain = call.proof and not call.proof.asks_types and call.gives_plain_arrays
+        if is_plain and call.program.backend.takes_addresses:
+            (family or self._calls.keep_family(name, Family())).learn(sizes, call, plan)
+        return call
 
     def _refresh(
         self,

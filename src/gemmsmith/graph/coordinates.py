@@ -35,7 +35,7 @@ def affine(shape: Shape, first: int, steps: Sequence[int]) -> Node:
 
 
 def arange(start: float, stop: float, step: float, dtype: DType) -> Node:
-    if not step or not all(is_symbolic(x) or math.isfinite(x) for x in (start, stop, step)):
+    if not step or not all(is_symbolic(x) or abs(x) < math.inf for x in (start, stop, step)):
         raise ValueError(f"cannot count from {start} to {stop} in steps of {step}")
     if not any(isinstance(x, float) for x in (start, stop, step)):
         count = stop - start if step == 1 else -((start - stop) // step)

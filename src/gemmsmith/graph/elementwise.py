@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gemmsmith.graph import dtypes
+from gemmsmith.graph import dtypes, tapes
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INTEGERS, UINT64, DType
 from gemmsmith.graph.errors import FusionError, case_refusal
 from gemmsmith.graph.nodes import Node, Shape, constant, node, value_of
@@ -80,7 +80,7 @@ def complex_from(real: Node, imag: Node) -> Node:
 
 def apply(ufunc: np.ufunc, *terms: Term) -> Node:
     name, rule = ufunc.__name__, UFUNCS[ufunc].dtypes
-    kinds = [term.dtype if isinstance(term, Node) else type(term) for term in terms]
+    kinds = [term.dtype if isinstance(term, Node) else term.__class__ for term in terms]
     *inputs, output = ufunc.resolve_dtypes((*kinds, None))
     if rule == "comparison":
         return _compare(ufunc, terms, inputs)
@@ -102,6 +102,8 @@ def _compare(ufunc: np.ufunc, terms: Sequence[Term], inputs: Sequence[DType]) ->
         elif dtype in INTEGERS and not np.iinfo(dtype).min <= term.real <= np.iinfo(dtype).max:
             beyond = math.inf if term.real > 0 else -math.inf
             return apply(ufunc, *(x if isinstance(x, Node) else beyond for x in terms))
+        elif dtype in INTEGERS:
+            args.append(constant(term, dtype))
         else:  # rounded, so that a float16 0.1 equals 0.1
             with np.errstate(over="ignore"):
                 args.append(constant(np.asarray(term, dtype), dtype))
@@ -140,7 +142,9 @@ def _power(base: Node, exponent: Node, *, is_narrow: bool) -> Node:
 
 def _dtype_of(function: Callable[..., Any], *terms: Term | None) -> DType:
     """The dtype that NumPy's `function` gives. With bfloat16, it is not always `result_type`'s."""
-    examples = (np.empty(0, term.dtype) if isinstance(term, Node) else term for term in terms)
+    examples = (
+        np.empty(0, term.dtype) if isinstance(term, Node) else tapes.fixed(term) for term in terms
+    )
     with np.errstate(over="ignore"):
         return dtypes.supported(function(*examples).dtype, "the result")
 
@@ -153,7 +157,7 @@ def where(condition: Term, x: Term, y: Term) -> Node:
 
 def _wrapped(term: Term, dtype: DType) -> Term:
     """What `np.where` makes of a Python integer, which may not fit."""
-    if type(term) is not int or dtype not in INTEGERS:
+    if term.__class__ is not int or dtype not in INTEGERS:
         return term
     return int(np.where(True, term, np.zeros((), dtype)))
 

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from gemmsmith.graph import tapes
 from gemmsmith.graph.dtypes import DType, carried
 
 Shape: TypeAlias = tuple[int, ...]
@@ -97,9 +98,18 @@ def with_args(old: Node, args: Iterable[Node]) -> Node:
 
 
 def constant(value: Any, dtype: DType) -> Node:
+    numbers = value if type(value) is list else [value]
+    if any(type(x) is tapes.Varying for x in numbers):
+        shape = (len(numbers),) * (numbers is value)
+        return node("constant", (), shape, dtype, tapes.derived(_bytes, dtype, *numbers))
     with np.errstate(over="ignore"):
         array = np.asarray(value, carried(dtype))
     return node("constant", (), array.shape, dtype, array.tobytes())
+
+
+def _bytes(dtype: DType, *numbers: float) -> bytes:
+    with np.errstate(over="ignore"):
+        return np.asarray(numbers, carried(dtype)).tobytes()
 
 
 def is_symbolic(size: Any) -> bool:
@@ -108,7 +118,29 @@ def is_symbolic(size: Any) -> bool:
 
 
 def value_of(constant: Node) -> np.ndarray[Any, Any]:
-    return np.frombuffer(constant.detail, carried(constant.dtype)).reshape(constant.shape)
+    data = tapes.fixed(constant.detail)
+    return np.frombuffer(data, carried(constant.dtype)).reshape(constant.shape)
+
+
+def numbers_of(constant: Node) -> list[Any]:
+    """Its values as Python's numbers. Unlike `value_of`, this lets them follow a call's sizes."""
+    if type(constant.detail) is bytes:
+        return value_of(constant).ravel().tolist()  # type: ignore[no-any-return]
+    dtype = carried(constant.dtype)
+    return [tapes.derived(_number, constant.detail, dtype, i) for i in range(constant.size)]
+
+
+def _number(data: bytes, dtype: DType, place: int) -> Any:
+    return np.frombuffer(data, dtype).item(place)
+
+
+def bits_of(number: Node) -> int:
+    """Of a constant with one value, as a signed integer."""
+    return tapes.derived(_signed, number.detail)
+
+
+def _signed(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
 
 
 def in_order(

@@ -152,14 +152,17 @@ def _product(args: list[Node], shape: Shape, dtype: DType | None, how: Product) 
 
 def matrix_shape(a: Shape, b: Shape) -> Shape:
     """The product's shape, with a vector counted as one row or one column."""
-    problem = f"cannot multiply shapes {a} and {b}"
+
+    def problem() -> str:
+        return f"cannot multiply shapes {a} and {b}"
+
     if not a or not b:
-        raise ValueError(f"{problem}: a matrix product takes no scalars, so use `*`")
+        raise ValueError(f"{problem()}: a matrix product takes no scalars, so use `*`")
     *a_batch, m, k = (1, *a) if len(a) == 1 else a
     *b_batch, depth, n = (*b, 1) if len(b) == 1 else b
     if k != depth:
-        raise ValueError(f"{problem}: the inner sizes {k} and {depth} differ")
+        raise ValueError(f"{problem()}: the inner sizes {k} and {depth} differ")
     try:
         return (*broadcast(tuple(a_batch), tuple(b_batch)), m, n)
     except ValueError:
-        raise ValueError(f"{problem}: their batches cannot be broadcast together") from None
+        raise ValueError(f"{problem()}: their batches cannot be broadcast together") from None

@@ -117,6 +117,9 @@ class _Size(NamedTuple):
 class Proof:
     """The dictionary entries and attributes that a function reads, with the values they had."""
 
+    asks_types = False
+    """Whether the function may ask for a size's `type`, and so see through what stands for it."""
+
     def __init__(self) -> None:
         self.entries: list[tuple[Mapping[str, Any], str, Any]] = []
         self.attributes: list[tuple[Any, str, Any]] = []

@@ -35,7 +35,7 @@ def mean(x: Node, axis: Axis, keepdims: bool, dtype: DType | None = None) -> Nod
     term = _as_float(x, dtype)
     (summed,) = _reduce("sum", term, axis, keepdims)
     count = _count(x, axis)
-    divisor = node("size", [], (), INT64, count) if is_symbolic(count) else float(count)
+    divisor = node("size", [], (), INT64, count) if is_symbolic(count) else 1.0 * count
     return convert(apply(np.divide, summed, divisor), term.dtype)
 
 

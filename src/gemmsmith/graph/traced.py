@@ -11,7 +11,16 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gemmsmith.graph import constants, dtypes, elementwise, indexing, products, tracing, views
+from gemmsmith.graph import (
+    constants,
+    dtypes,
+    elementwise,
+    indexing,
+    products,
+    tapes,
+    tracing,
+    views,
+)
 from gemmsmith.graph.elementwise import Term
 from gemmsmith.graph.errors import (
     FusionError,
@@ -302,7 +311,7 @@ def is_composite(x: Any) -> bool:
 def as_term(x: Any) -> Term:
     if isinstance(x, Traced):
         return x.node
-    if isinstance(x, Node) or type(x) in (int, float, complex):
+    if isinstance(x, Node) or type(x) in (int, float, complex, tapes.Varying):
         return x  # type: ignore[no-any-return]
     if is_composite(x):
         return as_term(x._joined())
@@ -333,7 +342,7 @@ def kept_array() -> Exception:
 
 def as_node(x: Any) -> Node:
     term = as_term(x)
-    return term if isinstance(term, Node) else constant(term, np.result_type(type(term)))
+    return term if isinstance(term, Node) else constant(term, np.result_type(term.__class__))
 
 
 def as_key(key: Any) -> tuple[Any, ...]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from gemmsmith.graph import tapes
 from gemmsmith.graph.dtypes import DType, rank
 from gemmsmith.graph.elementwise import broadcast
 from gemmsmith.graph.errors import refusal
@@ -92,7 +92,7 @@ def reshape(x: Node, shape: int | Sequence[int]) -> Node:
 
 def as_shape(shape: Any) -> Shape:
     sizes = shape if isinstance(shape, Sequence) else [shape]
-    return tuple([size if is_symbolic(size) else operator.index(size) for size in sizes])
+    return tuple([size if is_symbolic(size) else tapes.index(size) for size in sizes])
 
 
 def index(x: Node, key: Any) -> Node:
@@ -114,12 +114,26 @@ def selection(whole: Shape, key: Any) -> tuple[Shape, Steps, list[int | None]]:
             sources.append(axis)
         if axis is None or item == slice(None):
             continue
-        line = range(whole[axis])
-        if not isinstance(item, slice) and not -len(line) <= item < len(line):
+        length = tapes.index(whole[axis])
+        if not isinstance(item, slice) and not -length <= item < length:
             raise IndexError(f"index {item} is out of bounds for axis {axis} of shape {whole}")
-        if (part := line[item] if isinstance(item, slice) else line[item:][:1]) != line:
-            shape[axis], steps[axis] = len(part), (part.start if part else 0, part.step)
+        count, start, step = (
+            _run(item, length) if isinstance(item, slice) else (1, item % length, 1)
+        )
+        if count != length or (count > 1 and step != 1):
+            shape[axis], steps[axis] = count, (start if count else 0, step)
     return tuple(shape), tuple(steps), sources
+
+
+def _run(item: slice, length: int) -> tuple[int, int, int]:
+    """A slice's count, start and step. `range` would fix sizes that may vary."""
+    if item.step is not None and item.step != 1:
+        part = range(length)[item]
+        return len(part), part.start, part.step
+    given = ((item.start, 0), (item.stop, length))
+    ends = (otherwise if x is None else tapes.index(x) for x, otherwise in given)
+    start, stop = (max(x + length, 0) if x < 0 else min(x, length) for x in ends)
+    return max(stop - start, 0), start, 1
 
 
 def diagonal(x: Node, offset: int, first: int, second: int) -> Node:
@@ -152,4 +166,4 @@ def _plain_index(item: Any) -> Any:
         raise refusal("indexing with True or False", "Use None for a new axis.")
     if not hasattr(item, "__index__"):
         raise IndexError(f"an index cannot be a {type(item).__name__}")
-    return operator.index(item)
+    return tapes.index(item)

@@ -80,6 +80,8 @@ _WAYS_OUT |= {"__builtins__", "__subclasses__", "__traceback__", "gi_frame"}
 """Through these attributes, code can reach state that was not noted."""
 
 
+_OF_SIZES = {"int", "float", "Size"}
+
 NAMED: set[int] = set()
 """The `id` of each object whose description also says which object it is."""
 
@@ -296,7 +298,8 @@ class Witness(Proof):
             elif use.kind is Kind.MODULE:
                 yield self._followed(self._entry(sys.modules, use.name), use.path)
             elif use.is_read:
-                yield self._value_of(use, function)
+                yield (value := self._value_of(use, function))
+                self.asks_types |= value is type and not _OF_SIZES.isdisjoint(code.co_names)
 
 
 def _is_method(value: Any) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gemmsmith import ir
+from gemmsmith.graph.tapes import Varying, fixed
 
 Record = TypeVar("Record")
 
@@ -19,6 +20,11 @@ class Runtime(int):
     """A number that is passed at launch. Planners can still compute with it."""
 
     __slots__ = ()
+
+    def __new__(cls, number: Any) -> Any:
+        if type(number) is Varying:
+            return Varying(number.tape, number.name, int(number.value), is_runtime=True)
+        return int.__new__(cls, number)
 
 
 class Slot:
@@ -44,9 +50,9 @@ def lift(record: Record) -> tuple[Record, list[int]]:
     words: list[int] = []
 
     def take_out(leaf: Any) -> Any:
-        if type(leaf) is not Runtime:
-            return leaf
-        words.append(int(leaf))
+        if not (type(leaf) is Runtime or (type(leaf) is Varying and leaf.is_runtime)):
+            return fixed(leaf)
+        words.append(int(leaf) if type(leaf) is Runtime else leaf)
         return Slot(len(words) - 1)
 
     return ir.map_leaves(record, take_out), words

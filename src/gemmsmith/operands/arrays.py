@@ -9,6 +9,7 @@ import numpy as np
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.errors import FusionError, refusal
 from gemmsmith.graph.nodes import Shape
+from gemmsmith.graph.tapes import Varying
 from gemmsmith.graph.traced import Traced
 from gemmsmith.operands.foreign import adapter_of, is_foreign, refuse_foreign
 
@@ -23,7 +24,7 @@ def is_array_like(value: Any) -> bool:
 
 
 def is_array_kind(kind: type) -> bool:
-    return not issubclass(kind, np.generic) and any(
+    return not issubclass(kind, np.generic | Varying) and any(
         hasattr(kind, mark)
         for mark in (
             "__array__",

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, Protocol
 
 from gemmsmith.backend.plans import Plan
+from gemmsmith.graph.tapes import Varying
 
 
 class Adapter(Protocol):
@@ -43,7 +44,7 @@ class Foreign(Exception):
 @cache
 def adapter_for(kind: type) -> Adapter | None:
     for mark, name in (("__torch_function__", "torch.calls"), ("__dask_graph__", "dask.calls")):
-        if hasattr(kind, mark):
+        if hasattr(kind, mark) and kind is not Varying:
             return importlib.import_module(f"gemmsmith.interop.{name}")
     return None
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from gemmsmith.cpu.codegen.scaling import UNIT, period_of
 from gemmsmith.cpu.codegen.tiles import DotTiling, OuterTiling, Tiling
 from gemmsmith.cpu.plan import costs
+from gemmsmith.graph import tapes
 from gemmsmith.kernel.problem import Problem
 
 
@@ -70,6 +71,14 @@ class Candidate:
 
     @cached_property
     def cycles(self) -> float:
+        """Estimated for rounder sizes, so that all sizes near these rank the candidates alike."""
+        problem = self.problem
+        terms = tuple(x._replace(depth=tapes.coarsely(x.depth)) for x in problem.terms)
+        coarse = replace(problem, shape=tuple(map(tapes.coarsely, problem.shape)), terms=terms)
+        share = tapes.roughly(_volume(problem)) / _volume(coarse)
+        return round(tapes.fixed(replace(self, problem=coarse)._estimate())) * share
+
+    def _estimate(self) -> float:
         problem, (tiling, packs_a, packs_b, *_) = self.problem.evened(), self.method
         rows, columns, lanes = problem.rows, problem.columns, tiling.atom.lanes
         along_k = isinstance(tiling, DotTiling) or tiling.atom.splits_lanes
@@ -89,6 +98,10 @@ class Candidate:
             share = (1 + (tiling.width + tiling.height) / rows) / 2
             multiplying = share * multiplying + problem.matrices * rows * columns
         return problem.matrices * packing + multiplying + costs.finishing(problem, lanes)
+
+
+def _volume(problem: Problem) -> int:
+    return max(problem.matrices * problem.rows * problem.columns, 1) * max(problem.depth, 1)
 
 
 class Rejection(NamedTuple):

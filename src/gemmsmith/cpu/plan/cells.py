@@ -9,13 +9,13 @@ from gemmsmith.cpu.codegen.config import Blocks
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.plan.blocking import round_up
 from gemmsmith.cpu.plan.candidates import Candidate
+from gemmsmith.graph.tapes import roughly
 from gemmsmith.kernel.work import Grid
 
 
 def grid_for(choice: Candidate, blocks: Blocks, caches: Caches, threads: int) -> Grid:
     """Cells small enough for threads to finish together, and large enough to reuse operands."""
     problem, tiling = choice.problem, choice.method.tiling
-    waste = partial(_waste, choice, blocks, caches, threads)
     # A split of a reduction belongs to one thread.
     fixed_rows, fixed_columns = problem.splits.rows, problem.splits.columns
     if problem.epilogue.reductions:
@@ -32,7 +32,9 @@ def grid_for(choice: Candidate, blocks: Blocks, caches: Caches, threads: int) ->
     heights = [fixed_rows] if fixed_rows else _halvings(first.cell_rows, row_unit)
     widths = [fixed_columns] if fixed_columns else _halvings(first.cell_columns, column_unit)
     grids = (Grid.over(problem.shape, rows, columns) for rows in heights for columns in widths)
-    return min([first, *(grid for grid in grids if grid.cells < 128 * threads)], key=waste)
+    options = [first, *(grid for grid in grids if roughly(grid.cells) < 128 * threads)]
+    waste = partial(_waste, roughly(choice), roughly(blocks), caches, threads)
+    return min(options, key=lambda grid: waste(roughly(grid)))
 
 
 def _halvings(size: int, unit: int) -> list[int]:

@@ -13,7 +13,7 @@ from gemmsmith.cuda.plan.images import can_unfold
 from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
 from gemmsmith.cuda.targets import Target
 from gemmsmith.graph import dtypes
-from gemmsmith.graph.nodes import VIEWS, Node, value_of
+from gemmsmith.graph.nodes import VIEWS, Node, numbers_of
 from gemmsmith.graph.rounding import is_rounded
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.problem import Term, slice_depth
@@ -53,7 +53,7 @@ def of_node(product: Node, target: Target) -> Match | None:
             else None
         )
     if how.cut == "depth" and (found.atom.period or not found.atom.can_transpose):
-        each = slice_depth(value_of(ends[0]).tolist()) if ends[0].op == "constant" else 0
+        each = slice_depth(numbers_of(ends[0])) if ends[0].op == "constant" else 0
         return found if each and each % found.atom.depth == 0 else None
     return found
 

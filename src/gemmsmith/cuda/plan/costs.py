@@ -271,6 +271,11 @@ def seconds(work: Workload, tiling: Tiling, target: Target) -> float:
     return 1e-9 * (start + _overlapped([computing, streaming], sharpness=3.65))
 
 
+def in_whole_tiles(size: int) -> int:
+    """Every wide tile is a multiple of 32, so sizes that round alike can share an estimate."""
+    return size if size <= SLAB_ROWS else -(-size // 32) * 32
+
+
 def merge_seconds(partial_sums: int) -> float:
     """Of the kernel that adds up the slices of a split K."""
     return 1e-9 * (_MERGE_LAUNCH + 4 * partial_sums / _MERGE_BYTES_PER_NS)

@@ -34,6 +34,7 @@ from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, KernelPlan, stored_vie
 from gemmsmith.cuda.plan.operands import lines_of, make_loadable, with_groups_as_batch
 from gemmsmith.cuda.plan.tensor_maps import Lines
 from gemmsmith.cuda.targets import Target
+from gemmsmith.graph import tapes
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
@@ -104,9 +105,10 @@ class Planner:
     def ranked(self) -> list[tuple[float, Choice]]:
         """The choices that give the same bits, with their estimated seconds. The best is first."""
         found = [
-            (costs.seconds(work, tiling, self._target), Choice(tiling, is_transposed))
+            (costs.seconds(estimated, tiling, self._target), Choice(tiling, is_transposed))
             for is_transposed in self._orientations
             for work in [self._workload(self._oriented(is_transposed), self._ragged(is_transposed))]
+            for estimated in [self._for_estimates(work)]
             for tiling in costs.tilings(work, self._target)
             if heads.suits(tiling, self._problem)
         ]
@@ -193,6 +195,13 @@ class Planner:
     @property
     def _holds_whole_rows(self) -> bool:
         return self._problem.splits.columns is None
+
+    def _for_estimates(self, work: Workload) -> Workload:
+        """Only where a tile's width changes the bits must nearby sizes be told apart."""
+        if not self._holds_whole_rows:
+            return tapes.roughly(work)
+        rows, columns = (tapes.fixed(costs.in_whole_tiles(x)) for x in (work.rows, work.columns))
+        return work._replace(rows=rows, columns=columns)
 
     def _oriented(self, is_transposed: bool) -> Problem:
         return self._problem.transposed() if is_transposed else self._problem

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gemmsmith.cuda.codegen.accessors import Access
 from gemmsmith.cuda.codegen.kernels import KernelConfig
 from gemmsmith.cuda.launches import AnyMap
+from gemmsmith.graph import tapes
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
 
@@ -43,7 +44,7 @@ class Buffers:
         steps += [view.lookup.step] if view.lookup else []
         if not (windows := view.windows):
             is_contiguous = view.column_stride == view.itemsize
-            return math.gcd(ALIGNED, *steps, view.row_stride * (rows > 1)) if is_contiguous else 1
+            return common_alignment(*steps, view.row_stride * (rows > 1)) if is_contiguous else 1
         if not (windows.has_pixels_for_rows and windows.channels_last):
             return 1
         steps += [
@@ -51,7 +52,7 @@ class Buffers:
             *(x * view.itemsize for x in (windows.channels, windows.padding)),
         ]
         steps += [axis.step for axis in windows.axes]
-        return math.gcd(ALIGNED, *steps) if windows.lane_step == view.itemsize else 1
+        return common_alignment(*steps) if windows.lane_step == view.itemsize else 1
 
     def direct_access(self, view: View, problem: Problem, lanes: int) -> Access:
         """For a thread that reaches a view of the epilogue by itself, so many lanes at a time."""
@@ -81,6 +82,10 @@ class KernelPlan(NamedTuple):
     alternatives: tuple[tuple[str, float], ...] = ()
     is_tuned: bool = False
     preferred_cluster_size: int = 0
+
+
+def common_alignment(*steps: int) -> int:
+    return tapes.decided(math.gcd, ALIGNED, *steps)
 
 
 def stored_views(problem: Problem) -> set[int]:

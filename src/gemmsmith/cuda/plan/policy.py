@@ -15,9 +15,9 @@ from gemmsmith.cuda.plan.scales import scale_results
 from gemmsmith.cuda.plan.splits import Extents, Runs
 from gemmsmith.cuda.plan.tcgen05 import lower_algorithms
 from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
-from gemmsmith.graph import dtypes
+from gemmsmith.graph import dtypes, tapes
 from gemmsmith.graph.elementwise import combine, convert
-from gemmsmith.graph.nodes import Node, constant, in_order, node, value_of, with_args
+from gemmsmith.graph.nodes import Node, constant, in_order, node, numbers_of, with_args
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.kernel.operators import APPROXIMATE, UNBOUNDED
 from gemmsmith.kernel.problem import ReductionSplits
@@ -54,9 +54,10 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
         depth, stage = product.args[0].shape[-1], match.atom.depth
         steps, count = -(-depth // stage), product.detail.split_k
         if count is None and may_choose:
-            count = _best_split(math.prod(batch), rows, columns, steps, match, target)
+            sizes = math.prod(batch), *map(costs.in_whole_tiles, (rows, columns)), steps
+            count = tapes.decided(_best_split, *sizes, match, target)
         each = -(-steps // (count or 1)) * stage
-        return [*range(each, depth, each), depth]
+        return [*(each * i for i in range(1, -(-depth // each))), depth]
 
     def match_of(seeds: Sequence[Node]) -> atoms.Match | None:
         """The `wgmma` that serves all these products."""
@@ -197,7 +198,7 @@ def _approximate_narrow_results(roots: Sequence[Node]) -> list[Node]:
         elif _is_mean_of_narrower_floats(new):  # float64 would wait for the tensor cores
             single = [
                 convert(new.args[0], dtypes.FLOAT32),
-                constant(value_of(new.args[1]), dtypes.FLOAT32),
+                constant(numbers_of(new.args[1])[0], dtypes.FLOAT32),
             ]
             new = convert(combine("divide", single, dtypes.FLOAT32), new.dtype)
         rebuilt[old] = new
@@ -217,6 +218,11 @@ def _undoes_a_bound(x: Node) -> bool:
 
 def _is_mean_of_narrower_floats(x: Node) -> bool:
     """Whether it divides a float64 sum of narrower floats. Only a mean does, which rounds it."""
-    if x.op != "divide" or x.args[0].op != "reduce" or x.args[1].op != "constant":
+    if (
+        x.op != "divide"
+        or x.args[0].op != "reduce"
+        or x.args[1].op != "constant"
+        or x.args[1].shape
+    ):
         return False
     return x.args[0].detail.kind == "sum" and x.args[0].args[0].dtype.itemsize < x.dtype.itemsize

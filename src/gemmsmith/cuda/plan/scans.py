@@ -23,6 +23,7 @@ from gemmsmith.cuda.codegen.scans.look_back import COUNTER_BYTES, state_count
 from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan, Scratch
 from gemmsmith.cuda.targets import Architecture
+from gemmsmith.graph import tapes
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.scans import ScanProblem
 from gemmsmith.kernel.views import View
@@ -139,7 +140,7 @@ def _cuts(problem: ScanProblem, tile: Tile, walk: Walk) -> Cuts:
     if problem.ends or problem.segments == 1:
         return Cuts(grain, "block", is_whole=not problem.ends)
     shortfall = -problem.length % size if problem.how.reverse else 0
-    pattern = sum(1 << i for i in range(0, _LONGEST_RUN, size))
+    pattern = sum(1 << i for i in range(0, _LONGEST_RUN, min(size, _LONGEST_RUN)))
     numbers = Runtime((shortfall - walk.lead) % size), Runtime(pattern - (pattern >> 63 << 64))
     if tile.run % size == 0:
         return Cuts(grain, "thread", False, *numbers)
@@ -160,7 +161,7 @@ def _access(view: View, tile: Tile, walk: Walk, buffers: Buffers) -> Access:
     is_flipped = stride == -view.itemsize
     corner = buffers.remainders[view.buffer] + view.offset - walk.lead * stride
     edge = corner + view.itemsize * is_flipped
-    is_aligned = math.gcd(VECTOR_BYTES, edge, *view.strides[:-1]) == VECTOR_BYTES
+    is_aligned = tapes.derived(math.gcd, VECTOR_BYTES, edge, *view.strides[:-1]) == VECTOR_BYTES
     if is_aligned and abs(stride) == view.itemsize:
         return Access(lanes, is_vector=True, is_flipped=is_flipped)
     return Access(is_flipped=is_flipped)

@@ -12,6 +12,7 @@ from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES, TF32
 from gemmsmith.cuda.codegen.hopper.config import Mapped
 from gemmsmith.cuda.launches import AnyMap, TensorMap
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, Scratch
+from gemmsmith.graph import tapes
 from gemmsmith.graph.dtypes import FLOAT32
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.parameters import Runtime
@@ -88,7 +89,7 @@ class Lines(NamedTuple):
     @property
     def _plane_stride(self) -> int:
         """All the batch's axes are one to TMA, with a stride that divides each of theirs."""
-        return math.gcd(*self._batch_strides)
+        return tapes.derived(math.gcd, *self._batch_strides)
 
     @property
     def _planes(self) -> int:

@@ -17,6 +17,7 @@ from gemmsmith.cuda.codegen import kernels
 from gemmsmith.cuda.codegen.kernels import Template
 from gemmsmith.cuda.plan.kernels import KernelPlan
 from gemmsmith.cuda.runtime.devices import ALIGNMENT, Device, Launcher
+from gemmsmith.graph import tapes
 from gemmsmith.ir.gpu import RECORD_BYTES
 
 _Pick = Callable[[Sequence[int]], Sequence[int]]
@@ -43,7 +44,7 @@ class CudaExecutable(Executable):
         }
         self._offsets = list(offsets)
         self._constants = [
-            (at, np.frombuffer(x.contents, np.uint8))
+            (at, tapes.again(np.frombuffer, x.contents, np.uint8))
             for number, (at, x) in located
             if x.contents and number in read
         ]
@@ -82,7 +83,7 @@ class CudaExecutable(Executable):
             )
             if template.is_listed:
                 yield self._listed(ptx, launch, members)
-            elif launcher := self._device.load(ptx, launch):
+            elif launcher := tapes.again(self._device.load, ptx, launch):
                 yield launcher, _picker(buffers)
             elif kernel.fallback:
                 yield from self._loaded([Launch(kernel.fallback, tuple(buffers))], is_listed)

@@ -16,6 +16,7 @@ from gemmsmith.graph.elementwise import Term
 from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.nodes import Node
 from gemmsmith.graph.operations import COMPARISONS, UFUNCS
+from gemmsmith.graph.tapes import Varying, derived
 from gemmsmith.graph.traced import Traced, as_term
 from gemmsmith.interop.torch.dtypes import numpy_dtype, torch_dtype
 
@@ -29,7 +30,7 @@ _ROUNDED_FIRST = frozenset(getattr(np, name) for name in (*COMPARISONS, "remaind
 
 
 def is_number(x: Any) -> bool:
-    return issubclass(type(x), int | float | complex | np.generic)
+    return issubclass(type(x), int | float | complex | np.generic | Varying)
 
 
 def result_type(*operands: Any, to_float: bool = False) -> DType:
@@ -46,7 +47,7 @@ def _term(x: Any) -> Term:
 
 def _kind(term: Term) -> Any:
     if not isinstance(term, Node):
-        return type(term)
+        return term.__class__
     return min(term.ndim, 1), dtypes.FLOAT32 if dtypes.is_float8(term.dtype) else term.dtype
 
 
@@ -68,8 +69,12 @@ def converted(x: Any, dtype: DType) -> Any:
     """`x` as an operand. A narrow float is not rounded, and an integer that does not fit wraps."""
     term = _term(x)
     if isinstance(term, int) and dtype in dtypes.INTEGERS:
-        term = np.array(term).astype(dtype).item()
+        term = derived(_wrapped, term, dtype)
     return Traced(elementwise.convert(term, dtype))
+
+
+def _wrapped(number: int, dtype: DType) -> Any:
+    return np.array(number).astype(dtype).item()
 
 
 def promoted(*operands: Any, to_float: bool = False) -> list[Any]:

@@ -60,8 +60,8 @@ class Shortcut:
 
 def shortcut_for(call: Call, arrays: list[Any], inputs: list[Any]) -> Shortcut | None:
     """After its first run, for a call whose `arrays` `describe` gave these `inputs` for."""
-    program, findings = call.program, call.graph.findings
-    if findings.ends.keys() - findings.unread or not call.gives_plain_arrays:
+    program = call.program
+    if call.reads_ends or not call.gives_plain_arrays:
         return None
     is_direct = all(
         type(given) is np.ndarray if i in program.plan.by_value else program.memory.holds(array)

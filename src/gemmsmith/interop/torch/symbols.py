@@ -33,6 +33,7 @@ from gemmsmith.interop.torch.functions import FUNCTIONS, IN_PLACE, indexing, lay
 from gemmsmith.interop.torch.functions.elementwise import DIVISIONS
 from gemmsmith.interop.torch.functions.factories import FACTORIES
 from gemmsmith.interop.torch.promotion import applied, converted
+from gemmsmith.interop.torch.sizes import size_of
 from gemmsmith.operands.foreign import map_tree
 from gemmsmith.operands.packed import Packed
 
@@ -87,7 +88,7 @@ class Symbol(Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size(self._traced.shape)
+        return size_of(self._traced.shape)  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.elementwise import broadcast
-from gemmsmith.graph.evaluate import evaluate
-from gemmsmith.graph.nodes import Node, constant, in_order, node, value_of
+from gemmsmith.graph.folding import as_constant
+from gemmsmith.graph.nodes import Node, in_order, node, numbers_of
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.kernel.layout import Axes
 from gemmsmith.schedule.chains.middles import FIRSTS, Middle, axes_of_argument, long_axes
@@ -179,11 +179,5 @@ def _folded(x: Node) -> Node:
     return x if any(arg.op != "constant" or arg.shape for arg in x.args) else as_constant(x)
 
 
-def as_constant(x: Node) -> Node:
-    """The value of a node that needs no input."""
-    wide = node("cast", [x], x.shape, carried(x.dtype))
-    return constant(evaluate([wide], ())[0], x.dtype)
-
-
 def number_of(x: Node) -> float | None:
-    return value_of(x).item() if x.op == "constant" and not x.shape else None
+    return numbers_of(x)[0] if x.op == "constant" and not x.shape else None

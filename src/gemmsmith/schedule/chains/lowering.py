@@ -6,11 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from gemmsmith.graph.dtypes import DType, carried
 from gemmsmith.graph.elementwise import convert
-from gemmsmith.graph.nodes import Node, in_order
+from gemmsmith.graph.nodes import Node, bits_of, constant, in_order
 from gemmsmith.kernel.chains import (
     ChainProblem,
     ChainSizes,
@@ -135,7 +133,7 @@ class _Lowering:
             seconds=tuple(seconds),
             row_epilogue=self._stage(stores[None], []),
             is_online=sizes.is_online,
-            scale=_bits(np.array(chain.scale, sizes.dtype).tobytes()),
+            scale=bits_of(constant(chain.scale, sizes.dtype)),
             tile_rows=tiling.rows,
             tile_keys=tiling.keys,
             ranges=chain.ranges and self._view(self._layouts[chain.ranges]),
@@ -169,7 +167,7 @@ class _Lowering:
         def position(x: Node) -> int:
             """Each use of a number is its own parameter, since equal ones may differ later."""
             if x.op == "constant" and x not in chain.loaded:
-                return emit("constant", x.dtype, detail=Runtime(_bits(x.detail)))
+                return emit("constant", x.dtype, detail=Runtime(bits_of(x)))
             return positions[x]
 
         def is_read(x: Node) -> bool:
@@ -249,7 +247,3 @@ def _transposed(layout: Layout) -> Layout:
 def _padded(columns: int, dtype: DType) -> int:
     unit = _ALIGNMENT // dtype.itemsize
     return -(-columns // unit) * unit
-
-
-def _bits(value: bytes) -> int:
-    return int.from_bytes(value, "little", signed=True)

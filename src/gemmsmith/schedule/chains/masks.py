@@ -11,9 +11,10 @@ import numpy as np
 from gemmsmith.graph import states, views
 from gemmsmith.graph.dtypes import BOOL, INT32
 from gemmsmith.graph.elementwise import apply, where
+from gemmsmith.graph.folding import as_constant
 from gemmsmith.graph.nodes import VIEWS, Node, constant, in_order, node, with_args
 from gemmsmith.kernel.chains import ChainTiling
-from gemmsmith.schedule.chains.frames import Frame, as_constant, number_of
+from gemmsmith.schedule.chains.frames import Frame, number_of
 from gemmsmith.schedule.chains.intervals import Intervals
 
 _MOST_TILES = 1 << 20

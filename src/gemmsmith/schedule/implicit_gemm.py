@@ -41,7 +41,7 @@ def lower_convolutions(
     for old in order:
         if old.op == "conv":
             a, b = (_image(arg, new[arg], orders, flats) for arg in old.args[:2])
-            if unit := policy.wants_channels_last(old):
+            if unit := policy.channel_unit(old):
                 a, b = convolutions.with_layout(old, a, b, "last")
                 a = a._replace(padding=-a.node.shape[1] % unit)
             laid_out = (new[arg] for arg in old.args[2:])

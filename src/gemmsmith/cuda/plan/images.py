@@ -42,7 +42,7 @@ def can_unfold(patches: Node) -> bool:
     return all(fits) and (channels + how.padding) % _LINE == 0 and images <= LONGEST_AXIS
 
 
-def is_worth_transposing(conv: Node) -> int:
+def channel_unit(conv: Node) -> int:
     """The channels of a line, if it could be unfolded and is not already a plain product."""
     how, image = conv.detail, conv.args[0]
     is_plain = all(x == Slide(1, x.outputs) for x in how.slides)

@@ -10,7 +10,7 @@ from gemmsmith.backend.requests import Request
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS
 from gemmsmith.cuda.plan import ampere, atoms, chains, costs, heads, splits
 from gemmsmith.cuda.plan.costs import Workload
-from gemmsmith.cuda.plan.images import is_worth_transposing
+from gemmsmith.cuda.plan.images import channel_unit
 from gemmsmith.cuda.plan.scales import scale_results
 from gemmsmith.cuda.plan.splits import Extents, Runs
 from gemmsmith.cuda.plan.tcgen05 import lower_algorithms
@@ -101,9 +101,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
         takes_pairs=takes_pairs,
         joins_sections=heads.may_join,
         split_reductions=split_reductions,
-        wants_channels_last=lambda x: (
-            target.architecture.has_tma_kernel and is_worth_transposing(x)
-        ),
+        channel_unit=lambda x: target.architecture.has_tma_kernel and channel_unit(x),
         lower_selections=lower_selections,
         chain_tiling=lambda x: None if is_uniform else chains.chain_tiling(x, target, has_packed),
     )

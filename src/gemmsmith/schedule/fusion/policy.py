@@ -52,8 +52,8 @@ class FusionPolicy:
     is_prologue: Callable[[Problem, Problem], bool] = lambda *_: False
     """Given a kernel and the one that it prepares for: whether that should compute both."""
 
-    wants_channels_last: Callable[[Node], bool] = lambda _: False
-    """Given a convolution: whether it is worth copying its images into that layout."""
+    channel_unit: Callable[[Node], int] = lambda _: 0
+    """Given a convolution: 0, or the multiple to pad its channels to, with those laid out last."""
 
     direct_groups: Container[int] = ()
     """The depthwise kernels also take groups of so many inputs and outputs, with channels last."""

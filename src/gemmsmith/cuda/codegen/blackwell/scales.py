@@ -28,9 +28,10 @@ class ScaleGather:
         a, b, depth = config.problem.terms[product.planes[0]]
         view = (a, b.T)[side].scales
         assert view is not None
-        self._view, self._atom, self._k, self._depth = view, product.atom, tile.k, depth
+        self._view, self._atom, self._k = view, product.atom, tile.k
+        self._depth = ir.as_value(depth).to(I32)
         if tile.is_padding is not None:
-            self._depth = ir.select(tile.is_padding, 0, ir.as_value(depth))
+            self._depth = ir.select(tile.is_padding, 0, self._depth)
         origin = view.matrix(partial(buffer, words), [x.to(I64) for x in tile.batch]).origin
         first = (tile.row, tile.column)[side] + warps.lane_number()
         last = ir.as_value(tile.bounds(config)[side]).to(I32) - 1
@@ -54,7 +55,7 @@ class ScaleGather:
         view, found = self._view, []
         for byte in range(4):
             k = first + byte * self._atom.block
-            exists = k < ir.as_value(self._depth).to(I32)
+            exists = k < self._depth
             block = (ir.select(exists, k, 0).view(U32) // view.block[1]).to(I64)
             codes = ((start + block * view.column_stride).load(U8) for start in self._starts)
             found.append(ir.join([ir.select(exists, x.to(U32), 0) for x in codes]) << 8 * byte)

@@ -19,7 +19,7 @@ from gemmsmith.kernel.patches import Unfolding
 _SHORTEST_SLICE = 2048
 _MAX_SLICES = 64
 _MAX_SLICES_BYTES = 16 << 20
-_MAX_COPIED = 4 << 20
+MAX_COPIED = 4 << 20
 _MAX_PHASES = 27
 """Up to a stride of 3 in 3-D, each phase has a product of its own, which needs no further copy."""
 
@@ -74,7 +74,7 @@ def lowered(
     is_thin = how.groups > 1 and outputs == how.groups * inputs and inputs in direct_groups
     is_thin = is_thin and (a.is_channels_last or inputs <= (16 if how.kind == "weight" else 4))
     layout = "last" if is_thin else _better_layout(conv)
-    if layout and all(x.node.size <= _MAX_COPIED for x in images):
+    if layout and all(x.node.size <= MAX_COPIED for x in images):
         a, b = with_layout(conv, a, b, layout)
     a = a._replace(is_thin=is_thin and a.is_channels_last)
     if how.kind == "weight":

@@ -6,17 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.cpu.codegen.atoms import Accumulators
 from gemmsmith.cpu.codegen.config import Side
+from gemmsmith.cpu.codegen.indirection import Pieces
 from gemmsmith.cpu.codegen.prefetching import NextBlock, Stream
 from gemmsmith.cpu.codegen.scaling import Scaler, Scaling
 from gemmsmith.cpu.codegen.sinks import Sink
 from gemmsmith.cpu.codegen.tiles import Tiling
 from gemmsmith.ir import Int, Span, Value, blocks, branch, loop, when
 from gemmsmith.kernel.matrices import Matrix
+from gemmsmith.kernel.patches import Patches
 
 
 class Strip(NamedTuple):
@@ -101,6 +104,7 @@ class _Tiles:
         self.scaler = strip.scaling and Scaler(
             strip.scaling, tiling.atom, self.a, rows, strip.depth
         )
+        self.pieces = Pieces(strip.a, rows, strip.depth) if isinstance(strip.a, Patches) else None
         self.stream = None
         if strip.streamed == "a":
             across = (ir.greater(strip.columns, 1) - 1) // tiling.width + 1
@@ -132,13 +136,18 @@ class _Tiles:
         if b.zeros is not None:  # they hold for the whole of a period
             b = replace(b, zeros=b.zeros.repeated_row(0))
         next_block = self.strip.next_block and self.strip.next_block.at(span.start, column)
-        return self.tiling.multiply(a, b, next_block, self.stream, width, span.size, count)
+        return self.tiling.multiply(
+            self.pieces or a, b, next_block, self.stream, width, span.size, count
+        )
 
 
 def _main_tile(tiles: _Tiles, lower: int, column: Value, sink: Sink, is_last: Value) -> None:
     strip, height, width = tiles.strip, len(tiles.a), tiles.tiling.width
     with when(is_last):
         sink.prefetch(height, column, width)
+    with when(strip.resumed):  # a tall block's accumulators have left L2 since the last segment
+        for i, j in product(range(height), range(0, width, ir.CACHE_LINE // strip.acc.itemsize)):
+            strip.acc.at(0, column).address(i, j).prefetch(level=2)
     acc = tiles.multiply(column, width)
     if not sink.from_registers:
         _store(acc, strip, column)

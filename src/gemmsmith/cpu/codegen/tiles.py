@@ -1,7 +1,8 @@
 """The micro-kernels: tiles of accumulators that stay in registers while a segment of K goes by.
 
 The contract of a tiling's `multiply`:
-- `a` has one `Matrix` for each row of the tile, and `b` starts at the tile's first column.
+- `a` has one `Matrix` for each row of the tile, and `b` starts at the tile's first column. An
+  outer tile also takes the `Pieces` of an image.
 - The tile reads `depth` steps of K. With a `count`, it reads only that many columns of `b`; in an
   outer tile, those reach into its last vector.
 - It may prefetch its share of the `next_block` of B, and of the `stream`.
@@ -21,6 +22,7 @@ from typing import Literal
 
 from gemmsmith import ir
 from gemmsmith.cpu.codegen.atoms import Accumulators, Atom, WordAtom
+from gemmsmith.cpu.codegen.indirection import Pieces
 from gemmsmith.cpu.codegen.prefetching import (
     UNROLL,
     NextBlock,
@@ -61,7 +63,7 @@ class Tiling(ABC):
     @abstractmethod
     def multiply(
         self,
-        a: Sequence[Matrix],
+        a: Sequence[Matrix] | Pieces,
         b: Matrix,
         next_block: NextBlock | None,
         stream: Stream | None,
@@ -91,7 +93,7 @@ class OuterTiling(Tiling):
 
     def multiply(
         self,
-        a: Sequence[Matrix],
+        a: Sequence[Matrix] | Pieces,
         b: Matrix,
         next_block: NextBlock | None,
         stream: Stream | None,
@@ -99,20 +101,13 @@ class OuterTiling(Tiling):
         depth: Int,
         count: Int | None,
     ) -> Accumulators:
-        tile = _OuterTile(self, a, b, next_block, stream, width, count)
-        done: Int = 0
-        if self.chains > 1 or ((len(a), width) == (self.height, self.width) and count is None):
-            unrolled = depth & -tile.unrolled
-            if next_block is not None:
-                done = ir.select(next_block.is_due, unrolled, 0)
-                tile.take_unrolled(0, done, next_block)
-            tile.take_unrolled(done, unrolled)
-            done = unrolled
-        whole = depth & -self.atom.depth
-        tile.take_steps(done, whole)
-        if self.atom.depth > 1:
-            with ir.when(whole < depth):
-                tile.step(whole, live=depth - whole)
+        tile = _OuterTile(self, len(a), b, next_block, stream, width, count)
+        if isinstance(a, Pieces):
+            with a.each() as (rows, piece):
+                ahead = next_block and next_block.at(piece.start, 0)
+                tile.add(rows, b.at(piece.start, 0), ahead, piece.size)
+        else:
+            tile.add(a, b, next_block, depth)
         return tile.totals()
 
     def vectors(self, width: int) -> list[int]:
@@ -137,7 +132,7 @@ class _OuterTile:
     def __init__(
         self,
         tiling: OuterTiling,
-        a: Sequence[Matrix],
+        height: int,
         b: Matrix,
         next_block: NextBlock | None,
         stream: Stream | None,
@@ -145,21 +140,38 @@ class _OuterTile:
         count: Int | None,
     ) -> None:
         self.atom = atom = tiling.atom
-        self.a = [a[i : i + atom.rows] for i in range(0, len(a), atom.rows)]
-        self.b, self.stream, self.width = b, stream, width
+        self.stream, self.width = stream, width
+        is_main = (height, width) == (tiling.height, tiling.width) and count is None
+        self.unrolls = tiling.chains > 1 or is_main
         self.counts: dict[int, Int | None] = dict.fromkeys(range(0, width, atom.columns))
         if count is not None and not (b.panel_width and b.is_plain):  # panels are padded
             self.counts[width - atom.columns] = count - (width - atom.columns)
         self.chains = [
-            [[Variable(atom.zero()) for _ in self.counts] for _ in self.a]
+            [[Variable(atom.zero()) for _ in self.counts] for _ in range(0, height, atom.rows)]
             for _ in range(tiling.chains)
         ]
         self.word = max(atom.depth, b.format.fold if b.is_folded else 1)
         self.unrolled = max(UNROLL * atom.depth, self.word)
-        is_memory_bound = len(a) <= 2 and b.itemsize >= 4  # hardware prefetching is enough
+        is_memory_bound = height <= 2 and b.itemsize >= 4  # hardware prefetching is enough
         is_covered = b.panel_width or is_memory_bound or next_block
         self.prefetches_down = tiling.height <= 3 and b.is_folded
         self.prefetches_along = not is_covered and count is None
+
+    def add(self, a: Sequence[Matrix], b: Matrix, next_block: NextBlock | None, depth: Int) -> None:
+        self.a, self.b = [a[i : i + self.atom.rows] for i in range(0, len(a), self.atom.rows)], b
+        done: Int = 0
+        if self.unrolls:
+            unrolled = depth & -self.unrolled
+            if next_block is not None:
+                done = ir.select(next_block.is_due, unrolled, 0)
+                self.take_unrolled(0, done, next_block)
+            self.take_unrolled(done, unrolled)
+            done = unrolled
+        whole = depth & -self.atom.depth
+        self.take_steps(done, whole)
+        if self.atom.depth > 1:
+            with ir.when(whole < depth):
+                self.step(whole, live=depth - whole)
 
     def advance(self, k: Int, steps: Sequence[Int], live: Int | None = None) -> None:
         """`k` is the start of a word of B, and `steps` count from there."""
@@ -222,7 +234,7 @@ class DotTiling(Tiling):
 
     def multiply(
         self,
-        a: Sequence[Matrix],
+        a: Sequence[Matrix] | Pieces,
         b: Matrix,
         next_block: NextBlock | None,
         stream: Stream | None,
@@ -230,6 +242,7 @@ class DotTiling(Tiling):
         depth: Int,
         count: Int | None,
     ) -> Accumulators:
+        assert not isinstance(a, Pieces)
         atom = self.atom
         columns = [b.T.at(j if count is None else ir.lesser(count - 1, j), 0) for j in range(width)]
         acc = [[Variable(atom.zero()) for _ in columns] for _ in a]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from gemmsmith.cpu.codegen import indirection
 from gemmsmith.cpu.codegen.atoms import Atom, DistanceAtom, WordAtom
 from gemmsmith.cpu.codegen.scaling import UNIT, period_of, scales_accumulators
 from gemmsmith.cpu.codegen.tiles import DotTiling, OuterTiling
@@ -116,7 +117,7 @@ def _outer_packed(problem: Problem, target: Target, caches: Caches) -> Method:
         # Few strips do better to convert it in their own registers, each for itself.
         return fits and (is_as_wanted or (strips - 1) * costs.conversion(b.format) <= costs.COPY)
 
-    packs_a = _packs_a(problem, atom, caches)
+    packs_a = _sparing_images(_packs_a(problem, atom, caches), problem, atom)
     packs_b = tuple(not is_ready(term.b) for term in problem.terms)
     tiling = outer_tiling(problem, atom, target)
     longest = _longest(problem, atom, caches)
@@ -192,6 +193,21 @@ def _packs_a_for_vectors(problem: Problem, atom: Atom) -> tuple[bool, ...]:
     return tuple(not a.has_contiguous_rows or _needs_converting(a, atom, problem) for a in operands)
 
 
+def _sparing_images(packs_a: tuple[bool, ...], problem: Problem, atom: Atom) -> tuple[bool, ...]:
+    """Outer tiles read patches where they lie, if each tap has enough channels side by side."""
+
+    def is_in_place(a: View, b: View) -> bool:
+        if not (windows := a.windows) or not windows.channels_last or windows.is_transposed:
+            return False
+        is_plain = a.format is atom.formats[0] and windows.lane_step == a.itemsize and not b.scales
+        is_whole = windows.channels % indirection.UNIT == 0 and not windows.padding
+        is_bare = not (isinstance(atom, WordAtom) and atom.offset) and problem.slices == 1
+        return is_plain and is_whole and is_bare and windows.channels >= 32 and not problem.cut
+
+    terms = zip(packs_a, problem.terms, strict=True)
+    return tuple(packs and not is_in_place(a, b) for packs, (a, b, _) in terms)
+
+
 def _longest(problem: Problem, atom: Atom, caches: Caches) -> int:
     """About what keeps a strip of A in L1, or more if a narrow B leaves room in L2.
 
@@ -213,7 +229,7 @@ def _folded(steps: int, problem: Problem, target: Target, caches: Caches) -> Met
         return "the tile is too narrow"
     if problem.depth < 64:
         return "K is too short to pay for folding"
-    packs_a = _packs_a_for_vectors(problem, atom)
+    packs_a = _sparing_images(_packs_a_for_vectors(problem, atom), problem, atom)
     tiling = OuterTiling(atom, heights_for(problem.rows), (width, atom.columns))
     return Method(tiling, packs_a, (True,) * len(packs_a), _longest(problem, atom, caches))
 

@@ -98,7 +98,12 @@ def _atom(problem: Problem, target: Target, rows: int = 2) -> Atom:
         return DistanceAtom.widest(target, problem.dtype)
     atom = word_atom(problem, target, rows)
     if atom and atom.type.is_float and problem.evened().rows <= 3 and not _keeps_bits(problem):
-        atom = atom if all(term.b.format is atom.b for term in problem.terms) else None
+        looks_up = "lookup" in target.machine.traits
+        ready = (
+            b.format is atom.b or (looks_up and b.panel_width and b.format.bits == 4)
+            for _, b, _ in problem.terms
+        )
+        atom = atom if all(ready) else None
     return atom or Atom.widest(target, problem.dtype)
 
 

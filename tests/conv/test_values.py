@@ -110,6 +110,24 @@ def test_deep_patches_and_many_pixels(layout):
     Geometry((2, 300, 40, 40), (300, 1, 3, 3), {"groups": 300}).check(layout, gradients=False)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((2, 144, 7, 9), (80, 144, 3, 5), {"padding": 2, "stride": (1, 2)}, "f4"),
+        *slow(
+            ((1, 96, 50), (6, 48, 7), {"padding": 9, "dilation": 3, "groups": 2}, "f4"),
+            ((3, 32, 4, 5, 3), (32, 32, 2, 3, 2), {"padding": 1}, "f8"),
+            ((1, 64, 9, 9), (70, 64, 3, 3), {"padding": 1}, ml_dtypes.bfloat16),
+            ((1, 64, 9, 9), (70, 64, 3, 3), {"padding": 1}, "u1"),
+        ),
+    ],
+    ids=str,
+)
+def test_patches_that_are_read_in_place(case):
+    *geometry, dtype = case
+    Geometry(*geometry).check("last", dtype, gradients=dtype == "f8")
+
+
 @each_layout
 @pytest.mark.parametrize("groups", [1, 2])
 def test_pointwise(layout, groups):

@@ -150,8 +150,8 @@ def _forward(
         return form._replace(groups=1), views.transpose(product, (1, 2, 0, 3))
     padding = 0 if _are_pixels(slides, x.node) else x.padding
     if padding:
-        shape, places = (w.shape[0], *w.shape[2:], w.shape[1] + padding), (((0, 1),) * w.ndim,)
-        wider = node("assemble", [views.moveaxis(w, 1, -1)], shape, w.dtype, places)
+        padded, places = (w.shape[0], *w.shape[2:], w.shape[1] + padding), (((0, 1),) * w.ndim,)
+        wider = node("assemble", [views.moveaxis(w, 1, -1)], padded, w.dtype, places)
         weights = for_channels_last(Traced(views.moveaxis(wider, -1, 1)), groups).node
     elif is_last:
         weights = laid_out or for_channels_last(Traced(w), groups).node

@@ -6,6 +6,8 @@ end of it. What it reads of a neighbouring segment is masked, or its results are
 
 from __future__ import annotations
 
+from functools import reduce
+
 from gemmsmith import ir
 from gemmsmith.cpu.codegen import prefixes
 from gemmsmith.cpu.codegen.prefixes import LANES
@@ -40,7 +42,7 @@ def total_abreast(scanner: Scanner, span: Span, size: Int, first: Int, vectors: 
     def vertical_sum(start: Value) -> Value:
         places = [start + i * lanes for i in range(vectors)]
         *whole, last = (source.read(scanner.type.vector(lanes), 0, x).splat(lanes) for x in places)
-        return sum(whole, ir.select(is_own, last, 0))
+        return reduce(scanner.operator.merge, whole, ir.select(is_own, last, 0))
 
     with loop(span.start, span.stop, step=LANES * size) as start:
         for i in range(vectors * lanes):

@@ -61,7 +61,8 @@ class Scanner(ABC):
         states.set(self.start(self.type))
 
     def start(self, type: Type) -> State:
-        return self.operator.start(type, self.initial and self.initial.read(type.scalar, 0, 0))
+        initial = self.initial.read(type.scalar, 0, 0) if self.initial else None
+        return self.operator.start(type, initial)
 
     @abstractmethod
     def add(self, span: Span, states: States) -> None:
@@ -183,8 +184,9 @@ class SideBySide(BySegments):
             running = Running(states.get(line, LANES))
             with loop(few.start, few.stop) as position:
                 before = running.state
-                for source in self.sources if self.ahead is not None else ():
-                    prefixes.prefetch(source.T.at(position + self.ahead, 0), line, 0)
+                if self.ahead is not None:
+                    for source in self.sources:
+                        prefixes.prefetch(source.T.at(position + self.ahead, 0), line, 0)
                 values = [read(x.T, self.type, position, line, count) for x in self.sources]
                 running.state = self.operator.step(before, *values)
                 if stores:

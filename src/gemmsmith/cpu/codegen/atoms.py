@@ -213,9 +213,14 @@ def words(
             return stored
         if isinstance(source.format, Nibbles) and format.whole and format.bits == 8:
             return source.format.decode(source.format.four_steps(stored, step)).view(U32)
-    is_nibbles = isinstance(source, Folded) and isinstance(source.format, Nibbles)
     has_lookup = format.name == "bfloat16" and lanes == 16 and ir.machine_has("lookup")
-    if is_nibbles and has_lookup and source.scales is None and live is None and count is None:
+    is_whole = source.scales is None and live is None and count is None
+    if (
+        has_lookup
+        and is_whole
+        and isinstance(source, Folded)
+        and isinstance(source.format, Nibbles)
+    ):
         zeros = source.zeros and source.zeros.read(ir.I32.vector(lanes), row, column).splat(lanes)
         return source.format.two_bfloat16s(*source.words(row, column, lanes), zeros)
 

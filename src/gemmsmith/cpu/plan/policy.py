@@ -39,7 +39,7 @@ def fusion_policy(is_uniform: bool) -> FusionPolicy:
         max_products=9,  # enough for "bf16x9"; more would crowd each other out of L2
         max_accumulator_bytes=72,
         rules=_rules,
-        wants_channels_last=_wants_channels_last,
+        channel_unit=_channel_unit,
         direct_groups=(2, 4, 8, 16, 32),
         takes_heads=_takes_heads,
         is_prologue=lambda *kernels: not is_uniform and _is_prologue(*kernels),
@@ -51,11 +51,11 @@ def _rules(seeds: Sequence[Node], columns: int) -> FusionRules:
     return FusionRules(holds_whole_rows=columns <= _LONGEST_WHOLE_ROW, sums_products=True)
 
 
-def _wants_channels_last(conv: Node) -> bool:
-    """A weight gradient would otherwise transpose each pixel once for every tap."""
+def _channel_unit(conv: Node) -> int:
+    """With channels first, a weight gradient would transpose each pixel once for every tap."""
     _, inputs, *taps = conv.shape
     is_small = all(image.size <= MAX_COPIED for image in conv.args[:2])
-    return conv.detail.kind == "weight" and inputs >= 16 and math.prod(taps) >= 4 and is_small
+    return int(conv.detail.kind == "weight" and inputs >= 16 and math.prod(taps) >= 4 and is_small)
 
 
 def _takes_heads(parts: Sequence[Node], is_packed: bool) -> bool:

@@ -128,6 +128,8 @@ def test_an_old_checkpoint(llama, tmp_path):
     rewrite(tmp_path, lambda x: x | {"model.layers.0.mlp.up_proj.bias": torch.zeros(64)})
     model = gs.torch.from_pretrained(str(tmp_path), dtype=torch.float64, device="cpu")
     assert_close(model(TOKENS).logits, llama.double()(TOKENS).logits)
+    step = model(TOKENS[:, -1:], cache=model(TOKENS[:, :-1]).cache).logits
+    assert_close(step, llama(TOKENS).logits[:, -1:], rtol=0, atol=1e-6)
     assert model.generation_config.max_new_tokens == 2
     model.save_pretrained(tmp_path / "saved")
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")

@@ -33,11 +33,15 @@ _SILUS = (
 )
 
 
-def _normalized(x: Any, weight: Any, epsilon: float) -> Any:
+def _normalized(x: Any, weight: Any, epsilon: float, _: None) -> Any:
     wide = x.astype(np.promote_types(x.dtype, np.float32))
-    return (wide / np.sqrt((wide * wide).mean(-1, keepdims=True) + epsilon) * weight).astype(
-        x.dtype
-    )
+    squares = (wide * wide).mean(-1, keepdims=True)
+    return (wide / np.sqrt(squares + epsilon) * weight).astype(x.dtype)
+
+
+def _projected(x: Any, weight: Any, bias: Any, order: Any) -> Any:
+    x = x if order is None else x[..., order]
+    return linear.trace_linear(x, weight if isinstance(weight, gs.Quantized) else weight.T, bias)
 
 
 def _rotated(x: Any, cos: Any, sin: Any) -> Any:
@@ -47,26 +51,24 @@ def _rotated(x: Any, cos: Any, sin: Any) -> Any:
 
 def _trace_heads(x: Any, cos: Any, sin: Any, *given: Any) -> tuple[Any, ...]:
     """Queries, keys and values, of shape (sequences, heads, 1, width)."""
-    norm, q, k, v, *head_norms = zip(given[::2], given[1::2], strict=True)
+    norm, q, k, v, *head_norms = _by_part(given)
     x, shape = _normalized(x, *norm), (len(x), -1, 1, cos.shape[-1])
-    q, k, v = (linear.trace_linear(x, *_by_inputs(each)).reshape(shape) for each in (q, k, v))
+    q, k, v = (_projected(x, *each).reshape(shape) for each in (q, k, v))
     if head_norms:
         q, k = _normalized(q, *head_norms[0]), _normalized(k, *head_norms[1])
     return _rotated(q, cos[:, None], sin[:, None]), _rotated(k, cos[:, None], sin[:, None]), v
 
 
 def _trace_rest(x: Any, attended: Any, *given: Any) -> Any:
-    norm, *projections = zip(given[::2], given[1::2], strict=True)
-    output, gate, up, down = map(_by_inputs, projections)
-    x = x + linear.trace_linear(attended.reshape(len(x), 1, -1), *output)
+    norm, output, gate, up, down = _by_part(given)
+    x = x + _projected(attended.reshape(len(x), 1, -1), *output)
     y = _normalized(x, *norm)
-    y = gs.silu(linear.trace_linear(y, *gate)) * linear.trace_linear(y, *up)
-    return x + linear.trace_linear(y, *down)
+    return x + _projected(gs.silu(_projected(y, *gate)) * _projected(y, *up), *down)
 
 
-def _by_inputs(projection: tuple[Any, Any]) -> tuple[Any, Any]:
-    weight, bias = projection
-    return weight if isinstance(weight, gs.Quantized) else weight.T, bias
+def _by_part(given: tuple[Any, ...]) -> list[Any]:
+    """A weight, a bias or an epsilon, and any order of inputs. A flat call is the quickest."""
+    return [given[start : start + 3] for start in range(0, len(given), 3)]
 
 
 _heads, _rest = named("heads", _trace_heads), named("feed_forward", _trace_rest)
@@ -74,7 +76,7 @@ _heads, _rest = named("heads", _trace_heads), named("feed_forward", _trace_rest)
 
 def class_for(layer: nn.Module) -> Any:
     """None for other layers, and in versions of transformers that pass the cache otherwise."""
-    kind = type(layer)
+    kind: type = type(layer)
     if isinstance(layer, Mixin) or f"{kind.__module__}.{kind.__name__}" not in _LAYERS:
         return None
     return joined(Decoder, kind) if "cache" in inspect.signature(kind.forward).parameters else None
@@ -130,25 +132,24 @@ def _step(
 def _operands(layer: Any, dtype: torch.dtype) -> tuple[list[Any], list[Any]] | None:
     """Those of the two calls. None if any part of the layer is replaced, patched or hooked."""
     found: tuple[list[Any], list[Any]] = [], []
-    for owner, name, forwards, call in _parts(type(layer)):
+    for owner, name, forwards, call in _parts(layer.__class__):
         part = (layer._modules[owner] if owner else layer)._modules[name]
         state = part.__dict__
         if state["_forward_hooks"] or state["_forward_pre_hooks"] or state["training"]:
             return None
         if "forward" in state or _name_of(type(part).forward) not in forwards:
             return None
-        if call is not None:
-            if (weight := _operand(state["_parameters"].get("weight"), dtype)) is None:
-                return None
-            other = state.get("variance_epsilon", state["_parameters"].get("bias"))
-            found[call].extend((weight, other))
+        if call is None:
+            continue
+        weight, bias = state["_parameters"].get("weight"), state["_parameters"].get("bias")
+        is_quantized = type(weight) is QuantizedWeight and weight.is_transposed
+        if not (is_quantized or type(weight) is nn.Parameter) or weight.dtype is not dtype:
+            return None
+        if is_quantized:
+            found[call].extend((weight.operand, bias, weight.order))
+        else:
+            found[call].extend((weight, state.get("variance_epsilon", bias), None))
     return found
-
-
-def _operand(weight: Any, dtype: torch.dtype) -> Any:
-    if type(weight) is QuantizedWeight and weight.order is None and weight.is_transposed:
-        return weight.operand if weight.dtype is dtype else None
-    return weight if type(weight) is nn.Parameter and weight.dtype is dtype else None
 
 
 @cache

@@ -28,7 +28,7 @@ _kernel = named("experts", _trace_projection)
 
 def class_for(layer: nn.Module) -> Any:
     """None unless it is one of transformers' own, with its experts' weights in stacks."""
-    kind = type(layer)
+    kind: type = type(layer)
     is_stock = kind.__module__.startswith("transformers.models.")
     return (
         joined(Experts, kind) if is_stock and all(hasattr(layer, x) for x in _INTERFACE) else None
@@ -81,7 +81,7 @@ def _routed(layer: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -
     y = _projected(layer, "down_proj", y, ends)
     if getattr(layer, "has_post_expert_norm", False):
         y = layer._apply_post_expert_norm(y, experts)
-    y = y[order.argsort()].unflatten(0, (tokens, choices))
+    y = y[order.argsort()].view(tokens, choices, y.shape[-1])
     return (y * top_k_weights[..., None]).sum(1).to(x.dtype)
 
 

@@ -14,16 +14,19 @@ from gemmsmith.interop.torch.linear import FLOATS, linear
 from gemmsmith.interop.torch.quantized import QuantizedWeight
 from gemmsmith.interop.torch.symbols import STAND_INS, Symbol
 
+_ONLY_WEIGHT: tuple[str, ...] = ("weight",)
+
 
 class Optimized(nn.Module):
     """Their common base. Unless a weight is quantised, such a layer has no state of its own."""
 
     __constants__ = ["_is_transposed"]  # for TorchScript  # noqa: RUF012
     _is_transposed = True  # whether a weight is (outputs, inputs)
-    _WEIGHTS = ("weight",)  # those that may be quantised
+    _WEIGHTS = _ONLY_WEIGHT  # those that may be quantised
 
     def _quantized_weights(self) -> dict[str, QuantizedWeight]:
-        return {name: x for name, x in self._parameters.items() if isinstance(x, QuantizedWeight)}
+        parameters: dict[str, Any] = self._parameters
+        return {name: x for name, x in parameters.items() if isinstance(x, QuantizedWeight)}
 
     def _remark(self) -> str:
         schemes = " and ".join(sorted({x.scheme for x in self._quantized_weights().values()}))

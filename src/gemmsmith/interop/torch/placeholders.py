@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import gemmsmith as gs
 from gemmsmith.interop.torch.dtypes import numpy_dtype
-from gemmsmith.interop.torch.tensors import to_tensor
+from gemmsmith.interop.torch.tensors import CPU, to_tensor
 from gemmsmith.operands.arrays import Array
 from gemmsmith.operands.checkpoints.weights import Weight, rearranged
 
@@ -35,8 +35,8 @@ class Placeholder(Tensor):
     @staticmethod
     def __new__(
         cls, shape: Sequence[int], dtype: Any, read: Callable[[], Weight], is_transposed: bool
-    ) -> Any:
-        made: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+    ) -> Self:
+        made = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU)
         made.read, made.is_transposed = read, is_transposed
         return made
 

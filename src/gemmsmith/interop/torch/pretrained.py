@@ -83,7 +83,7 @@ def _dtype(given: Any, config: Any) -> torch.dtype:
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype!r}, but must be a float dtype of 16 bits or more")
-    return dtype  # type: ignore[no-any-return]
+    return dtype
 
 
 def _class_of(config: Any) -> Any:

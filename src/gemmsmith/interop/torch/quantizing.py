@@ -42,7 +42,7 @@ def quantized(matrix: Tensor, scheme: str) -> gs.Quantized:
     is_elsewhere = current()._settings.device not in (None, "cpu")
     with gs.Handle(device="cpu") if is_elsewhere else nullcontext():
         if scheme == "int8" or not matrix.numel():
-            return gs.quantize(to_array(matrix), "int8", block=(None, 1))  # type: ignore[no-any-return]
+            return gs.quantize(to_array(matrix), "int8", block=(None, 1))
         return gs.Quantized._of(*_searched(to_array(matrix).mT).mT.stored())
 
 

@@ -19,7 +19,7 @@ def joined(ours: type[Mixin], original: type) -> Any:
     return type(original.__name__, (ours, original), {"__module__": original.__module__})
 
 
-def blank_layer(ours: type[Mixin], original: type) -> Any:
+def blank_layer(ours: type, original: type) -> Any:
     return object.__new__(joined(ours, original))
 
 

@@ -55,7 +55,7 @@ class Weight(NamedTuple):
         if SCHEMES[format].element.bits == 4:
             codes, scales = wrapping.with_unsigned_scales(SCHEMES[format], blocks, codes, scales)
             codes, paired = wrapping.paired_in_memory(codes)
-        parts = Parts(*map(kept, (codes, scales, zeros)), wrapping.global_scale_of(overall))
+        parts = Parts(kept(codes), kept(scales), kept(zeros), wrapping.global_scale_of(overall))
         return format, blocks, paired, parts
 
     def _each(self, change: Callable[[Array], Array], codes: Array | None = None) -> Weight:

@@ -64,7 +64,8 @@ def _compute(node: Node, *args: Array) -> Any:
             total = args[2].astype(
                 np.result_type(args[2], np.float64 if rank(node.dtype) else bool)
             )
-            np.add.at(total, (*[slice(None)] * node.detail, args[1].astype(np.int64)), args[0])
+            key: Any = (*[slice(None)] * node.detail, args[1].astype(np.int64))
+            np.add.at(total, key, args[0])
             return total.astype(node.dtype)
         case "sorted":
             return node.detail.reference(args[0])

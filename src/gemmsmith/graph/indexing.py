@@ -152,7 +152,7 @@ class _Selection(NamedTuple):
         others = [axis for axis in range(len(remaining)) if axis not in axes]
         places = marked if integers_are_arrays else axes
         axis = axes[0] if places[-1] - places[0] == len(places) - 1 else 0
-        indices = [remaining[i] for i in axes]
+        indices = [x for x in remaining if type(x) is Node]
         return cls(basic, [*others[:axis], *axes, *others[axis:]], axis, indices)
 
     def read(self, x: Node) -> Node:

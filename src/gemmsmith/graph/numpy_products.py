@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-import gemmsmith.graph.numpy_arrays
-import gemmsmith.graph.numpy_indexing  # noqa: F401  (registers the stand-ins)
 from gemmsmith.graph import products, views
 from gemmsmith.graph.contractions import Factor, Labels, contract
 from gemmsmith.graph.nodes import Node

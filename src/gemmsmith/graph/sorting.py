@@ -56,9 +56,9 @@ def bound_of(index: Node) -> int | None:
     if index.op == "position" and index.dtype == INT64:
         return int(index.shape[index.detail])
     if index.op == "sorted":
-        return index.args[0].size + (index.detail.field == "bounds")
+        return index.args[0].size + bool(index.detail.field == "bounds")
     if index.op == "reduce" and index.dtype == INT64 and index.detail.field == 1:
-        return index.args[0].shape[index.detail.axis]  # type: ignore[no-any-return]
+        return int(index.args[0].shape[index.detail.axis])
     if index.op == "floor_divide" and index.args[1].op == "constant" and index.dtype == INT64:
         whole, least = bound_of(index.args[0]), int(value_of(index.args[1]).min(initial=2**62))
         return -(-whole // least) if whole and least > 0 else None

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import gemmsmith.graph.numpy_arrays
+import gemmsmith.graph.numpy_indexing
 import gemmsmith.graph.numpy_products
 import gemmsmith.graph.numpy_reductions
 import gemmsmith.graph.numpy_scans  # noqa: F401  (registers the stand-ins)

@@ -46,7 +46,7 @@ def _layouts(node: Node, place: Place) -> tuple[Layout, Layout, Lookup] | None:
         if (found := _layouts(node.args[0], place)) is None:
             return None
         viewed, their_indices = (layout.viewed(node) for layout in found[:2])
-        return viewed and their_indices and (viewed, their_indices, found[2])
+        return (viewed, their_indices, found[2]) if viewed and their_indices else None
     (x, index), axis = (require_plain(place(arg)) for arg in node.args), node.detail
     before, after = x.strides[:axis], x.strides[axis + 1 :]
     values = replace(x, shape=node.shape, strides=(*before, *[0] * len(index.shape), *after))

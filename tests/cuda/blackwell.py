@@ -77,6 +77,11 @@ def gated(x, u, v):
     return gs.relu(times(x, u.T)) * times(x, v.T)
 
 
+def rotated(x, w, sine):
+    z = times(x, w.T).reshape(len(x), -1, 64)
+    return z + np.concatenate([-z[..., 32:], z[..., :32]], -1) * sine
+
+
 def convolution(x, w):
     return gs.conv(x, w, padding=1, out_dtype=np.float32, algorithm="tcgen05")
 
@@ -132,6 +137,13 @@ FAMILIES = {
         gated,
         *(in_blocks("mxfp4", rows, 256, seed=rows) for rows in (40, 72)),
         in_blocks("mxfp4", 72, 256),
+    ),
+    "rotary": (rotated, *halves((70, 40), (256, 40), (70, 1, 64))),
+    "gathered rows": (
+        lambda x, i, w: times(x[i], w),
+        whole(9, 32, dtype=F16),
+        np.arange(40) % 9,
+        whole(32, 24, dtype=F16),
     ),
     "top k": (lambda a, b: gs.topk(times(a, b), 3), *halves((40, 16), (16, 600))),
 }

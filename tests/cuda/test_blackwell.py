@@ -44,7 +44,7 @@ def planned(function, *arrays):
 
 @pytest.mark.parametrize("cluster", CLUSTERS)
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.sweep(7)
+@pytest.mark.sweep(12)
 def test_every_family(blackwell, monkeypatch, family, cluster):
     prefer(monkeypatch, cluster)
     check(*FAMILIES[family])
@@ -80,7 +80,8 @@ def test_every_width_in_both_layouts(blackwell, monkeypatch, columns, cluster, n
     check(*product(BF16, BF16, 136, n, 80))
     (launch,) = products_of(blackwell.last_operation)
     config = launch.kernel.config
-    assert (config.tiling.columns, config.warp_tile.lanes) == (columns, 2 if n % 8 else 8)
+    assert config.tiling.columns == max(columns, 16 * config.tiling.blocks)
+    assert config.warp_tile.lanes == (2 if n % 8 else 8)
 
 
 @simulated
@@ -138,6 +139,24 @@ def test_float32_keeps_its_accuracy_and_its_infinities(blackwell):
     assert (times(a, b)[0] == np.inf).all()
 
 
+@pytest.mark.parametrize("axis", [1, *slow(0)])
+def test_too_many_scaled_products_for_a_reduction(blackwell, axis):
+    def function(x, u, v, w):
+        return (times(x, u.T) - times(x, v.T) + times(x, w.T)).max(axis)
+
+    check(function, *(in_blocks("mxfp8", 8 + 16 * bool(i), 64, seed=i) for i in range(4)))
+    products_of(blackwell.last_operation)
+
+
+@simulated
+def test_gradients_inherit_the_choice(blackwell):
+    torch = pytest.importorskip("torch")
+    a, b = (torch.tensor(x, requires_grad=True) for x in halves((16, 24), (24, 8)))
+    found = torch.autograd.grad(times(a, b).sum(), (a, b))
+    products_of(blackwell.last_operation)
+    assert all(map(torch.equal, found, torch.autograd.grad((a @ b).sum(), (a, b))))
+
+
 def test_c_is_not_read_when_beta_is_zero(blackwell):
     a, b = halves((20, 32), (32, 24))
     found = gs.gemm(a, b, np.full((20, 24), np.nan, F16), beta=0, algorithm="tcgen05")
@@ -193,8 +212,11 @@ def b200(fake, monkeypatch):
     return fake
 
 
-@pytest.mark.parametrize("family", ["int8", *slow("mxfp8", "mxfp4", "nvfp4", "tf32", "float8")])
-@pytest.mark.parametrize("cluster", ["a pair", *slow("one block")])
+@pytest.mark.parametrize(
+    "family", ["int8", "bfloat16", "mxfp8", "mxfp4", "nvfp4", "tf32", "float8"]
+)
+@pytest.mark.parametrize("cluster", ["a pair", "one block"])
+@pytest.mark.slow
 def test_a_family_checks_itself_once(b200, monkeypatch, family, cluster):
     prefer(monkeypatch, cluster)
     counts = []

@@ -71,17 +71,19 @@ class CudaBackend(Backend):
             self.device.free(flushed, stream)
 
     def _plans_to_try(self, request: Request, family: str) -> list[Plan]:
-        """For `tcgen05`, one for each shape of cluster, on so few blocks that each is reused."""
+        """For `tcgen05`, on so few blocks that each is reused.
+
+        There is one for each shape of cluster, and one each for the narrowest and widest tile.
+        """
         if not family.startswith("tcgen05"):
             return [self.plan(request)]
         planner = CudaBackend(self.target._replace(clusters=(4, 2, 1, 1)))._planner(request)
         (step,), is_paired = planner.schedule.steps, "cta_group::2" in family
-        offered = (x for x in planner.choices(step) if x.tiling.is_paired == is_paired)
-        choices = {
-            x.tiling.cluster: x for x in offered if x.tiling.columns == 64 and not x.is_transposed
-        }
-        assert choices
-        return [self._plan(request, planner, {0: choice}) for choice in choices.values()]
+        offered = [x for x in planner.choices(step) if x.tiling.is_paired == is_paired]
+        offered = sorted(x for x in offered if not x.is_transposed)
+        clusters = {x.tiling.cluster: x for x in offered if x.tiling.columns == 64}
+        choices = dict.fromkeys([*clusters.values(), offered[0], offered[-1]])
+        return [self._plan(request, planner, {0: choice}) for choice in choices]
 
     def _planner(self, request: Request) -> StepPlanner:
         target = self.target

@@ -171,10 +171,11 @@ def least_cluster(work: Workload, tiling: Tiling, target: Target) -> int:
 
 
 def _for_tcgen05(work: Workload) -> Iterator[Tiling]:
+    """The ISA allows widths in steps of 8, but CUTLASS keeps to 16 with so many rows."""
     for tiling in TCGEN05_MENU:
         columns = tiling.columns * widest(work.planes, work.has_scales) // WIDEST
         found = tiling._replace(columns=columns)
-        if not columns or columns % (work.unit * tiling.blocks):
+        if not columns or columns % (math.lcm(work.unit, 16) * tiling.blocks):
             continue
         if work.run_columns and (tiling.cluster[1] > 1 or not _suits_runs(work, found)):
             continue

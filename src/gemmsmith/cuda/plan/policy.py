@@ -120,6 +120,8 @@ def _can_reduce(seeds: Sequence[Node], match: atoms.Match) -> bool:
 
     A decoded weight lies down the tile, where every 16 of its columns would need a stored state.
     """
+    if match.atom.scales:
+        return costs.widest(len(seeds), has_scales=True) >= costs.SPLIT_COLUMNS
     most = 0 if match.atom.codes else 1 if _has_scales(seeds) else 2
     return not match.atom.period or len(seeds) <= most
 

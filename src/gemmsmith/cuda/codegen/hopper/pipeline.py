@@ -96,6 +96,8 @@ class Pipeline(Ring):
 
     def _wait_until_full(self) -> None:
         super()._wait_until_full()
+        if self._plan.gatherers:  # `cp.async` writes as threads do, and `wgmma` reads as TMA does
+            tma.fence()
         if self._plan.preparers:
             self._prepared[self._index.value].wait(self._phase.value, self._remote_order)
 

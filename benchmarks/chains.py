@@ -15,7 +15,7 @@ from gemmsmith.cli.timing import Entry
 
 def attention(heads: int, length: int, size: int, target: float) -> Row:
     def in_numpy(q: Array, k: Array, v: Array) -> Array:
-        i = np.arange(length)
+        i = np.arange(length, like=q)
         scores = np.where(i[:, None] >= i, q @ k.mT * size**-0.5, -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         return weights @ v / weights.sum(-1, keepdims=True)

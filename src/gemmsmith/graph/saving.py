@@ -26,7 +26,7 @@ _LARGE_MIDDLE = 1 << 22  # elements
 
 def row_statistics(results: Sequence[Node], gradients: Sequence[Node]) -> dict[Node, Node]:
     """What gradients need to compute a softmax's weights again, each with the form to keep."""
-    needed, kept = set(in_order(gradients)), {}
+    needed, kept = set(in_order(gradients)), dict[Node, Node]()
     for y in in_order(results):
         if y in needed and (mean := as_weighted_mean(y)):
             kept |= {x: x for x in mean.softmax.statistics()}

@@ -74,8 +74,10 @@ def as_weighted_mean(y: Node) -> WeightedMean | None:
             continue
         if y is not product:
             scores = _normalised(x, y.args[1], axis)
+        elif x.op == "divide":
+            scores = _normalised(x.args[0], x.args[1], axis)
         else:
-            scores = _normalised(*x.args, axis) if x.op == "divide" else _less_logsumexp(x, axis)
+            scores = _less_logsumexp(x, axis)
         if scores is not None:
             return WeightedMean(product, side, path, Softmax(scores, axis))
     return None

@@ -11,9 +11,12 @@ from gemmsmith.graph.operations import COMPARISONS
 from gemmsmith.schedule.chains.frames import Frame
 
 _LARGEST_RESULT: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(("add", "subtract"), operator.add),
-    **dict.fromkeys(("maximum", "minimum"), max),
-    **dict.fromkeys(("negative", "absolute"), abs),
+    "add": operator.add,
+    "subtract": operator.add,
+    "maximum": max,
+    "minimum": max,
+    "negative": abs,
+    "absolute": abs,
     "multiply": operator.mul,
 }
 """From the largest magnitude of each argument."""

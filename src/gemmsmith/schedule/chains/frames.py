@@ -77,7 +77,8 @@ class Frame:
     def second(self, y: Node) -> SecondProduct:
         side = int(y.args[0] not in self._axes)
         member, other = y.args[side], y.args[1 - side]
-        *batch, kept, summed = (*[None] * (y.ndim - member.ndim), *self._axes[member])
+        along: Axes = (None,) * (y.ndim - member.ndim) + self._axes[member]
+        *batch, kept, summed = along
         if side:
             kept, summed = summed, kept
         if summed not in (self.rows, self.keys):

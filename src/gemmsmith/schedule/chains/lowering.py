@@ -136,7 +136,7 @@ class _Lowering:
             scale=bits_of(constant(chain.scale, sizes.dtype)),
             tile_rows=tiling.rows,
             tile_keys=tiling.keys,
-            ranges=chain.ranges and self._view(self._layouts[chain.ranges]),
+            ranges=self._view(self._layouts[chain.ranges]) if chain.ranges else None,
             split_keys=tiling.split_keys,
             distances=tuple(i for i, x in enumerate(chain.firsts) if x.op == "distance"),
         )

@@ -81,8 +81,8 @@ def _simplified(x: Node) -> Node:
     if None not in numbers:
         return as_constant(node(x.op, x.args, (), x.dtype, x.detail))
     match x.op, numbers:
-        case "where", [bool(condition), _, _]:
-            return x.args[1 if condition else 2]
+        case "where", _ if numbers[0] is not None:
+            return x.args[1 if numbers[0] else 2]
         case ("add" | "subtract", [_, 0]) | ("multiply", [_, 1]) | ("multiply" | "divide", [0, _]):
             return x.args[0]
         case ("add", [0, _]) | ("multiply", [1, _] | [_, 0]):

@@ -34,7 +34,7 @@ def cross_entropy(
     z = Traced(logits.as_matrix(input.node, axis))
     peak, total = (Traced(x)[:, 0] for x in states.reduce("logsumexp", z.node, 1))
     wide, classes = peak.astype(dtypes.carried(z.dtype)), z.shape[1]
-    excess = np.log(total).astype(wide.dtype)
+    excess = np.log(total).astype(wide.dtype) + (wide - wide)  # NaN beside an infinite logit
 
     def surprise(shares: Any) -> Any:
         """The sum over the classes of these shares of `-log_softmax(z)`."""
@@ -116,4 +116,5 @@ def _picked(z: Any, target: Any, weight: Any, ignored: int, shape: Any) -> tuple
 def _reduced(losses: Any, counts: Any, reduction: str, shape: Any, dtype: Any) -> Any:
     if reduction == "none":
         return converted(losses.reshape(shape), dtype)
-    return converted(losses.sum() if reduction == "sum" else losses.sum() / counts.sum(), dtype)
+    total = losses.sum(dtype=FLOAT64)
+    return converted(total if reduction == "sum" else total / counts.sum(dtype=FLOAT64), dtype)

@@ -1,0 +1,224 @@
+"""Attention and cross-entropy in PyTorch's spelling, with their gradients."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gemmsmith as gs
+from gemmsmith.graph import saving
+from gemmsmith.interop.torch import autograd
+from gemmsmith.schedule.chains import chunks
+from tests.interop import samples
+from tests.support import slow
+
+attend = F.scaled_dot_product_attention
+
+
+def normal(*shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def labels(*shape, classes):
+    found = torch.randint(classes, shape, generator=torch.Generator().manual_seed(0))
+    found.view(-1)[::7] = -100
+    return found
+
+
+def with_gradients(function, floats, others=(), dtype=None):
+    leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in floats]
+    others = [x.to(dtype or x.dtype) if x.is_floating_point() else x for x in others]
+    result = function(*leaves, *others)
+    seed = normal(*result.shape, dtype=floats[0].dtype, seed=9).to(result.dtype)
+    return [result.detach(), *torch.autograd.grad(result, leaves, seed)]
+
+
+def check(function, floats, others=(), times=2):
+    """Each error against float64 is at most so many times PyTorch's own."""
+    wanted = with_gradients(function, floats, others, torch.float64)
+    theirs = with_gradients(function, floats, others)
+    found = with_gradients(gs.fuse(function), floats, others)
+    for x, peer, exact in zip(found, theirs, wanted, strict=True):
+        assert x.dtype == peer.dtype
+        rounding = torch.finfo(x.dtype).eps * exact.norm() * (x.numel() == 1)
+        assert (x - exact).norm() <= times * (peer - exact).norm() + rounding
+    return found
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *slow(torch.bfloat16, torch.float16)])
+@pytest.mark.parametrize("size", [32, *slow(80, 256)])
+def test_attention_and_its_gradients_are_chains(dtype, size):
+    function = partial(attend, is_causal=True, enable_gqa=True)
+    floats = [
+        normal(1, n, 2 * size + 99, size, dtype=dtype, seed=i) for i, n in enumerate((4, 2, 2))
+    ]
+    with gs.Handle() as handle:
+        found = check(function, floats)
+        assert str(handle.last_operation).count(": chain,") == 2
+        assert "product" not in str(handle.last_operation)
+    with gs.Handle(threads=1):
+        assert all(map(torch.equal, with_gradients(gs.fuse(function), floats), found))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fill", [None, -math.inf, -1e9])
+def test_a_query_that_sees_no_key(fill):
+    mask = normal(300, 300) > 0
+    mask[5] = False
+    mask = mask if fill is None else torch.where(mask, 0, fill)
+    floats = [normal(3, 300, 16, seed=i) for i in range(3)]
+    found = with_gradients(gs.fuse(attend), floats, [mask])
+    torch.testing.assert_close(found, with_gradients(attend, floats, [mask]))
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_bias_and_of_a_gradient():
+    floats = [
+        normal(2, 40, size, dtype=torch.float64, seed=i) for i, size in enumerate((3, 3, 2, 40))
+    ]
+
+    def second(function):
+        leaves = [x.clone().requires_grad_() for x in floats]
+        first = torch.autograd.grad(function(*leaves).sin().sum(), leaves, create_graph=True)
+        return *first, *torch.autograd.grad(sum(x.square().sum() for x in first), leaves)
+
+    def plain(q, k, v, bias):
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    torch.testing.assert_close(second(gs.fuse(plain)), second(plain))
+
+
+@pytest.mark.parametrize("name", ["scaled_dot_product_attention", "cross_entropy", "nll_loss"])
+def test_pytorchs_own_samples(name):
+    (op,) = (x for x in samples.op_db if x.name == f"nn.functional.{name}")
+    cases = [x for x in samples.samples(op, torch.float64, False) if not x[1].get("dropout_p")]
+    assert all(samples.compare(op, getattr(F, name), *case) for case in cases)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_logits_that_are_not_finite(smoothing):
+    logits = torch.cartesian_prod(*[torch.tensor([0, math.inf, -math.inf, math.nan])] * 2)
+    function = partial(F.cross_entropy, reduction="none", label_smoothing=smoothing)
+    arguments = logits, torch.zeros(16, dtype=torch.int64)
+    samples.assert_close(gs.fuse(function).reference(*arguments), function(*arguments))
+
+
+X, T = normal(4, 5, 6), torch.zeros(4, dtype=torch.int64)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda x, t: attend(x, x, x, dropout_p=0.1), gs.FusionError, "dropout"),
+        (lambda x, t: attend(x, x.double(), x), TypeError, "one dtype"),
+        (lambda x, t: attend(x, x, x[:, :3]), ValueError, "takes shapes"),
+        (lambda x, t: attend(x, x[:3], x[:3], enable_gqa=True), ValueError, "must divide"),
+        (lambda x, t: attend(x, x, x, t), TypeError, "the mask must be"),
+        (lambda x, t: attend(x[0], x[0], x[0], x[..., :5]), ValueError, "does not suit"),
+        (lambda x, t: F.cross_entropy(x[:, 0], t + 6), IndexError, "out of bounds"),
+        (lambda x, t: F.cross_entropy(x[:, 0], t[:3]), ValueError, "must have shape"),
+        (lambda x, t: F.cross_entropy(x[:, 0], t.int()), TypeError, "int64"),
+        (lambda x, t: F.cross_entropy(x[:, 0], t, x[0, :, 0]), ValueError, "cannot have weights"),
+        (lambda x, t: F.cross_entropy(x[:, 0], t, label_smoothing=2), ValueError, "from 0 to 1"),
+        (lambda x, t: F.cross_entropy(x[:, 0], t, reduction="all"), ValueError, "choose"),
+    ],
+)
+def test_bad_arguments(call, error, words):
+    with pytest.raises(error, match=words):
+        gs.fuse(call).reference(X, T)
+
+
+FEW_CLASSES = 2.5
+"""A float32 product adds up a thousand terms in one run, which costs 2.1 times MKL's error."""
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "LEAST_ROOM", 1 << 18)
+    monkeypatch.setattr(saving, "_LARGE_MIDDLE", 1 << 16)
+
+
+def loss(x, w, target, **options):
+    return F.cross_entropy(x @ w.T, target, **options)
+
+
+def capped(x, w, bias, target, weight):
+    logits = 5 * torch.tanh(F.linear(x, w, bias) / 5)
+    shifted = logits[:, :-1].flatten(0, 1), target[:, 1:].flatten()
+    return F.cross_entropy(*shifted, weight, label_smoothing=0.1)
+
+
+def operands(dtype=torch.float32):
+    return [normal(500, 80, dtype=dtype), normal(1001, 80, dtype=dtype) / 8], [
+        labels(500, classes=1001)
+    ]
+
+
+def test_a_loss_and_its_gradients_take_three_products_in_chunks(small_chunks):
+    with gs.Handle() as handle:
+        check(loss, *operands(), FEW_CLASSES)
+    problems = [step.work for step in handle.last_operation.schedule.steps]
+    work = sum(math.prod(x.shape) * x.depth for x in problems if getattr(x, "terms", None))
+    assert work == 3 * 500 * 1001 * 80
+    assert handle.last_operation.schedule.peak_bytes < 500 * 1001
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_each_reduction(dtype, reduction, small_chunks):
+    check(
+        partial(loss, reduction=reduction),
+        *operands(dtype),
+        FEW_CLASSES if dtype.itemsize == 4 else 2,
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_option_of_the_loss_at_once(dtype, small_chunks):
+    floats = [normal(*shape, dtype=dtype) / 3 for shape in ((4, 150, 80), (1001, 80), (1001,))]
+    with gs.Handle() as handle:
+        check(
+            capped,
+            floats,
+            [labels(4, 150, classes=1001), normal(1001, dtype=dtype).abs()],
+            FEW_CLASSES,
+        )
+    assert handle.last_operation.schedule.peak_bytes < 2 * 596 * 1001
+
+
+@pytest.mark.slow
+def test_a_whole_vocabulary():
+    check(loss, [normal(512, 256), normal(50257, 256, seed=1) / 16], [labels(512, classes=50257)])
+
+
+@pytest.mark.slow
+def test_a_loss_can_be_differentiated_twice_over(small_chunks):
+    floats, (target,) = operands()
+    leaves = [x.requires_grad_() for x in floats]
+    value = gs.fuse(loss)(*leaves, target)
+    for factor in (3, -2):
+        found = torch.autograd.grad(value * factor, leaves, retain_graph=True)
+        torch.testing.assert_close(
+            found, torch.autograd.grad(loss(*leaves, target) * factor, leaves)
+        )
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+def test_a_large_vocabulary_needs_under_500_mib(device, monkeypatch):
+    class Planned(Exception):
+        pass
+
+    def stop(program, *_):
+        raise Planned(program.plan)
+
+    monkeypatch.setattr(autograd, "new_tensors", stop)
+    x, w = (torch.empty(n, 2048, dtype=torch.bfloat16, requires_grad=True) for n in (8192, 128256))
+    with gs.Handle(device=device), pytest.raises(Planned) as raised:
+        gs.fuse(loss)(x, w, torch.zeros(8192, dtype=torch.int64))
+    (plan,) = raised.value.args
+    assert plan.arrays == 6  # the gradients come with the loss
+    assert plan.workspace_bytes < 500 << 20

@@ -1,0 +1,71 @@
+"""Middles that no chain takes go through the ordinary kernels, a chunk at a time."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gemmsmith as gs
+from gemmsmith.graph import saving
+from gemmsmith.schedule.chains import chunks
+
+
+def normal(*shape, dtype, device="cpu"):
+    generator = torch.Generator(device).manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator, device=device).to(dtype)
+
+
+def with_gradients(function, floats, *others, dtype=None):
+    leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in floats]
+    result = function(*leaves, *others)
+    return [result.detach(), *torch.autograd.grad(result, leaves, torch.full_like(result, 2))]
+
+
+def check(function, floats, *others, tolerance, exact=torch.float64):
+    wanted = with_gradients(function, floats, *others, dtype=exact)
+    for x, y in zip(with_gradients(gs.fuse(function), floats, *others), wanted, strict=True):
+        assert (x - y).norm() <= tolerance * y.norm()
+
+
+def loss(x, w, labels):
+    return F.cross_entropy(x @ w.T, labels, label_smoothing=0.1)
+
+
+def labels(count, classes, device="cpu"):
+    found = torch.arange(count, device=device) * 7919 % classes
+    return found.masked_fill(found % 9 == 1, -100)
+
+
+@pytest.fixture
+def place(handle, request, monkeypatch):
+    """Where the tensors go. Chunks are made small."""
+    monkeypatch.setattr(chunks, "LEAST_ROOM", 1 << 16)
+    monkeypatch.setattr(saving, "_LARGE_MIDDLE", 1 << 16)
+    return "cuda" if request.node.get_closest_marker("gpu") else "cpu"
+
+
+@pytest.mark.slow
+def test_a_loss_and_its_gradients(handle, place):
+    x, w = (normal(n, 72, dtype=torch.bfloat16, device=place) / 3 for n in (200, 520))
+    check(loss, [x, w], labels(200, 520, place), tolerance=0.006)
+    assert str(handle.last_operation).count("logsumexp") > 1
+
+
+@pytest.mark.slow
+def test_attention_in_float32(handle, place):
+    floats = [normal(2, 100, size, dtype=torch.float32, device=place) for size in (4, 4, 6)]
+    floats[1] = floats[1].flip(1)
+    check(partial(F.scaled_dot_product_attention, is_causal=True), floats, tolerance=3e-6)
+    assert handle.last_operation.schedule.peak_bytes < 2 * 100 * 100 * 4
+
+
+@pytest.mark.gpu
+def test_a_large_vocabulary():
+    x, w = (normal(n, 2048, dtype=torch.bfloat16, device="cuda") for n in (8192, 128256))
+    floats, target = [x, w / 45], labels(8192, 128256, "cuda")
+    check(loss, floats, target, tolerance=0.008, exact=torch.float32)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with_gradients(gs.fuse(loss), floats, target)
+    assert torch.cuda.max_memory_allocated() - before - x.nbytes - w.nbytes < 500 << 20

@@ -42,7 +42,7 @@ def slice_depth(ends: Sequence[int]) -> int:
     """The `Cut.slice_depth` of constant ends."""
     each, last = (ends[0], ends[-1]) if len(ends) > 1 else (0, 0)
     is_even = each > 0 and len(ends) == -(-last // each)
-    return each if is_even and list(ends[:-1]) == list(range(each, last, each)) else 0
+    return each if is_even and all(x == each * i for i, x in enumerate(ends[:-1], 1)) else 0
 
 
 class ReductionSplits(NamedTuple):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from functools import reduce
 from itertools import accumulate
+from typing import NamedTuple
 
 from gemmsmith.graph import views
 from gemmsmith.graph.elementwise import combine
@@ -23,7 +24,21 @@ _WORTH_A_TABLE = 1 << 18
 _MERGES = {"sum": "add", "max": "maximum", "min": "minimum"}
 """The reductions of a row that can be put together from those of its pieces."""
 
-Box = tuple[range, ...]
+
+class _Part(NamedTuple):
+    """Evenly spaced indices. A `range` would fix a size that may vary from call to call."""
+
+    size: int
+    start: int = 0
+    step: int = 1
+
+    def sliced(self, by: slice) -> _Part:
+        first, step = by.start or 0, by.step or 1
+        stop = self.size if by.stop is None else min(by.stop, self.size)
+        return _Part(-((first - stop) // step), self.start + first * self.step, step * self.step)
+
+
+Box = tuple[_Part, ...]
 
 
 class Tracer:
@@ -60,12 +75,12 @@ class Tracer:
             for name, ((axis, number), part) in enumerate(zip(places, box, strict=True)):
                 stride = math.prod(sizes[axis][number + 1 :])
                 starts[axis] += part.start * stride
-                runs[axis].append(Run(len(part), part.step * stride, name))
+                runs[axis].append(Run(part.size, part.step * stride, name))
             pick = tuple(Along.of(start, *own) for start, own in zip(starts, runs, strict=True))
-            return views.reshape(self._traced(root, pick, 0), tuple(map(len, box)))
+            return views.reshape(self._traced(root, pick, 0), tuple(part.size for part in box))
 
         shape = tuple(size for own in sizes for size in own)
-        found = dict(_divided(tuple(map(range, shape)), range(len(shape)), trace))
+        found = dict(_divided(tuple(map(_Part, shape)), range(len(shape)), trace))
         if len(found) == 1:
             return next(iter(found.values()))
         steps = tuple(tuple((part.start, part.step) for part in box) for box in found)
@@ -151,14 +166,14 @@ class Tracer:
 
         def trace(box: Box) -> Node:
             (part,) = box
-            along = Along.of(part.start, Run(len(part), part.step, x))
+            along = Along.of(part.start, Run(part.size, part.step, x))
             own = self._traced(values, (*pick[:-1], along), depth)
-            if len(part) == 1:
+            if part.size == 1:
                 raise Unfit
             return node("reduce", [own], shape, x.dtype, x.detail._replace(axis=len(shape) - 1))
 
         try:
-            states = [state for _, state in _divided((range(values.shape[-1]),), [x], trace)]
+            states = [state for _, state in _divided((_Part(values.shape[-1]),), [x], trace)]
         except Fold as fold:
             raise Unfit if fold.name is x else fold from None
         if len(states) > 1 and x.detail.kind not in _MERGES:
@@ -203,7 +218,9 @@ def _divided(
             if (count := count + len(cut.parts) - 1) > _MOST_PIECES or len(cut.parts) < 2:
                 raise Unfit from None
             axis = names.index(cut.name)
-            pending += [(*box[:axis], box[axis][x], *box[axis + 1 :]) for x in cut.parts[::-1]]
+            pending += [
+                (*box[:axis], box[axis].sliced(x), *box[axis + 1 :]) for x in cut.parts[::-1]
+            ]
 
 
 def _has_table(x: Node) -> bool:

@@ -23,6 +23,7 @@ from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.kernels import Buffers, stored_views
 from gemmsmith.cuda.plan.tensor_maps import Lines
 from gemmsmith.cuda.targets import Target
+from gemmsmith.graph import tapes
 from gemmsmith.graph.nodes import Node
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.schedule.fusion.heads import whole_of
@@ -53,15 +54,18 @@ def are_worthwhile(
     while rows == 1 and batch and b.ndim == 2:
         rows = batch.pop()
     passes = ((len(wholes), -(-a.shape[-1] // match.atom.depth)),)
-    work = Workload(math.prod(batch), rows, columns, passes, unit=math.lcm(width, 32))
+    work = Workload(
+        math.prod(batch), tapes.coarsely(rows), columns, passes, unit=math.lcm(width, 32)
+    )
     work = work.multiplied_by(match.atom)
     firsts = {part.detail.columns.start // width * width for part in parts}
     tilings = [x for x in costs.tilings(work, target) if math.gcd(*firsts) % x.columns == 0]
     if not tilings or is_packed:
         return bool(tilings)
     plain = work._replace(unit=16, epilogue_bytes=4)
-    plain = plain._replace(matrices=1, rows=rows * work.matrices) if b.ndim == 2 else plain
-    afterwards = costs.merge_seconds(whole.size) + len(firsts) * _FURTHER_KERNEL
+    plain = plain._replace(matrices=1, rows=work.rows * work.matrices) if b.ndim == 2 else plain
+    size = work.matrices * work.rows * columns
+    afterwards: float = costs.merge_seconds(size) + len(firsts) * _FURTHER_KERNEL
     return _seconds(work, target) <= _seconds(plain, target, may_swap=True) + afterwards
 
 

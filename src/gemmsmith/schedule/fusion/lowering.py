@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from gemmsmith.graph.dtypes import FLOAT32, DType, carried
-from gemmsmith.graph.nodes import Node, in_order, value_of
+from gemmsmith.graph.nodes import Node, bits_of, in_order, numbers_of
 from gemmsmith.graph.states import fields_of
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.parameters import Runtime
@@ -114,7 +114,7 @@ class _Lowering:
             is_distance=any(product.detail.is_distance for product in products),
             turns=tuple(turn.T if group.is_transposed else turn for turn in turns),
             sums_terms=bool(sums),
-            first_scale=scale and _bits(scale),
+            first_scale=scale and Runtime(bits_of(scale)),
             is_depthwise=any(product.detail.is_depthwise for product in products),
         )
         is_narrow = products and heads.has_heads(products[0])
@@ -274,7 +274,7 @@ class _Lowering:
         view = replace(View.of(layout), strides=(0, *layout.strides))
         if ends.op != "constant":
             return Cut(axis, view, ends.size)
-        known = value_of(ends).tolist()
+        known = numbers_of(ends)
         return Cut(axis, view, ends.size, math.gcd(*known[:-1]), slice_depth(known))
 
     def _by_group(self, layout: Layout, axis: int, axes: Axes) -> View:
@@ -350,7 +350,7 @@ class _Lowering:
     def _position(self, node: Node, axes: Axes) -> int:
         """Each use of a number is its own parameter: two that are equal now may differ later."""
         if _is_number(node):
-            return self._emit("constant", node.dtype, detail=_bits(node))
+            return self._emit("constant", node.dtype, detail=Runtime(bits_of(node)))
         return self._positions[node, axes]
 
     def _emit(self, op: str, dtype: DType, *inputs: int, detail: Any = 0) -> int:
@@ -405,10 +405,6 @@ class _Lowering:
 
 def _is_number(node: Node) -> bool:
     return node.op == "constant" and not node.shape
-
-
-def _bits(number: Node) -> int:
-    return Runtime(int.from_bytes(number.detail, "little", signed=True))
 
 
 def _is_free(node: Node) -> bool:

@@ -7,6 +7,7 @@ import gemmsmith as gs
 from gemmsmith.cuda.descriptions import PRINTER
 from tests.cuda.families import E4M3, check
 from tests.cuda.test_assembly import assert_assembles
+from tests.schedule.blocks import cases
 from tests.support import assert_identical, slow, whole_numbers
 
 
@@ -14,9 +15,8 @@ def complexes(*shape, order="C", seed=0):
     return whole_numbers(*shape, 2, seed=seed).view(np.complex64)[..., 0].copy(order)
 
 
-@pytest.mark.parametrize("orders", ["CF", "CC", "FF", "FC"])
-@pytest.mark.parametrize("conjugated", ["", "a", "b", "ab"])
-@pytest.mark.sweep(16)
+@cases([("CC", "b"), ("CF", "")], orders=["CF", "CC", "FF", "FC"], conjugated=["", "a", "b", "ab"])
+@pytest.mark.sweep(2)
 def test_only_an_operand_whose_k_is_not_contiguous_is_copied(hopper, uses, orders, conjugated):
     def product(a, b):
         return (a.conj() if "a" in conjugated else a) @ (b.conj() if "b" in conjugated else b)
@@ -89,21 +89,17 @@ REDUCTIONS = {
     "columns": lambda z: z.max(0),
     "whole rows": lambda z: z - z.max(1, keepdims=True),
 }
-each_kind = pytest.mark.parametrize("kind", ["complex", "gated", "blocks", "groups"])
+KINDS = ["complex", "gated", "blocks", "groups"]
 
 
-@each_kind
-@pytest.mark.parametrize("name", REDUCTIONS)
-@pytest.mark.sweep(16)
+@cases([("blocks", "argmax")], kind=KINDS, name=REDUCTIONS)
 def test_a_promoted_product_is_reduced_in_registers(handle, hopper, kind, name):
     product, *arrays = promoted(kind, 9, 136, 256 if kind in ("blocks", "groups") else 64)
     check(lambda a, b: REDUCTIONS[name](product(a, b)), *arrays)
     assert handle.last_operation.launches[0].kernel.config.problem.reduces
 
 
-@each_kind
-@pytest.mark.parametrize("name", REDUCTIONS)
-@pytest.mark.slow
+@cases([], kind=KINDS, name=REDUCTIONS)
 def test_a_large_one_does_not_spill(kind, name, tmp_path):
     product, *arrays = promoted(kind, 4096, 512 if name == "whole rows" else 8192, 256)
     plan = gs.fuse(lambda a, b: REDUCTIONS[name](product(a, b))).plan(*arrays, target="sm_90")

@@ -9,13 +9,14 @@ from gemmsmith.cuda.descriptions import PRINTER
 from tests.cuda.families import BF16
 from tests.cuda.test_assembly import assert_assembles
 from tests.cuda.test_blackwell import blackwell  # noqa: F401
-from tests.schedule.blocks import blocks, check, operands
+from tests.schedule.blocks import blocks, cases, check, operands
 from tests.support import slow
 
 
-@pytest.mark.parametrize("width", [64, 128])
-@pytest.mark.parametrize("name", blocks(64))
-@pytest.mark.sweep(2)
+@cases(
+    [("pairs", 64), ("norm and rotation", 64), ("halves", 128)], name=blocks(64), width=[64, 128]
+)
+@pytest.mark.sweep(3)
 def test_each_block_is_one_kernel(hopper, name, width):
     assert "wgmma" in str(check(blocks(width)[name], operands(width, 19, BF16)))
 
@@ -61,9 +62,9 @@ def test_a_merged_gate_from_a_laid_out_weight(device, hopper, format, block):
     check(blocks(64)["gate"], [x, laid_out.to(device.name), *tables], plain=[x, w, *tables])
 
 
-@pytest.mark.parametrize("width", [64, 128])
-@pytest.mark.parametrize("name", ["halves", "llama", "gptj", "norm and rotation", "qkv"])
-@pytest.mark.sweep(1)
+@cases(
+    [("halves", 128)], name=["halves", "llama", "gptj", "norm and rotation", "qkv"], width=[64, 128]
+)
 def test_large_layers_need_no_workspace_and_do_not_spill(name, width, tmp_path):
     width = 128 if name == "qkv" else width  # one key of 64 would be a kernel of its own
     x, w, table = (np.empty(x, BF16) for x in [(4, 2048, 2048), (768, 2048), (2048, 1, width)])

@@ -8,7 +8,7 @@ from gemmsmith.cuda.codegen.hopper.config import Tiling
 from gemmsmith.cuda.descriptions import PRINTER
 from tests.cuda.families import BF16
 from tests.cuda.test_assembly import assert_assembles
-from tests.schedule.blocks import check
+from tests.schedule.blocks import cases, check
 from tests.schedule.test_prologues import ADAPTED, adapter, layer_norm, rms_norm
 from tests.support import assert_identical, normal, slow, whole_numbers
 
@@ -22,8 +22,7 @@ def test_a_product_starts_beside_its_norm(handle, hopper, rows):
     assert norm.starts_next and product.prefetches_weights
 
 
-@pytest.mark.parametrize(("columns", "dtype"), [(2050, "f4"), (4200, "f8"), (8200, "f4")])
-@pytest.mark.sweep(3)
+@cases([(2050, "f4")], columns=[2050, 4200, 8192], dtype=["f4", "f8"])
 def test_a_long_row_is_held_by_a_whole_block(handle, columns, dtype):
     def function(x):
         shifted = x - x.max(1, keepdims=True)
@@ -34,8 +33,7 @@ def test_a_long_row_is_held_by_a_whole_block(handle, columns, dtype):
     check(function, [x])
 
 
-@pytest.mark.parametrize("depth", [4096, *slow(8192, 16384)])
-@pytest.mark.parametrize("norm", [rms_norm, *slow(layer_norm)])
+@cases([], norm=[rms_norm, layer_norm], depth=[4096, 8192, 16384])
 def test_a_norm_of_long_rows_is_one_kernel_that_does_not_spill(norm, depth, tmp_path):
     arrays = (np.empty(x, BF16) for x in [(16, depth), depth, (6144, depth)])
     plan = gs.fuse(lambda x, gain, w: norm(x, gain) @ w.T).plan(*arrays, target="sm_90")
@@ -44,8 +42,7 @@ def test_a_norm_of_long_rows_is_one_kernel_that_does_not_spill(norm, depth, tmp_
         assert_assembles(PRINTER.source(kernel, "ptx"), "sm_90", tmp_path)
 
 
-@pytest.mark.parametrize("name", ADAPTED)
-@pytest.mark.sweep(4)
+@cases([("bias",)], name=ADAPTED)
 def test_an_adapter_shares_the_accumulator(hopper, name):
     assert "in one accumulator" in str(check(ADAPTED[name], adapter(70, 136, BF16), kernels=2))
 

@@ -1,6 +1,9 @@
 """Model code in which columns of a product meet, for NumPy arrays."""
 
+from itertools import product
+
 import numpy as np
+import pytest
 
 import gemmsmith as gs
 from tests.support import assert_identical, whole_numbers
@@ -93,3 +96,11 @@ def check(function, arrays, kernels=1, plain=None):
     plan = fused.plan(*arrays)
     assert len(plan.launches) == kernels, plan
     return plan
+
+
+def cases(quick, **choices):
+    """Every combination of these parameters. All but the `quick` ones are slow."""
+    every = list(product(*choices.values()))
+    assert set(quick) <= set(every)
+    marked = [pytest.param(*x, marks=() if x in quick else pytest.mark.slow) for x in every]
+    return pytest.mark.parametrize(tuple(choices), marked)

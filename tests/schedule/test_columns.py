@@ -6,6 +6,7 @@ import pytest
 import gemmsmith as gs
 from tests.schedule.blocks import (
     blocks,
+    cases,
     check,
     in_heads,
     operands,
@@ -17,10 +18,13 @@ from tests.support import slow, whole_numbers
 NAMES = list(blocks(64))
 
 
-@pytest.mark.parametrize(("width", "tokens"), [(64, 13), (16, 1), (40, 7), (128, 200)])
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sweep(5)
-def test_each_block_is_one_kernel(name, width, tokens):
+@cases(
+    [("gate", (64, 13)), ("pairs", (40, 7))],
+    name=NAMES,
+    size=[(64, 13), (16, 1), (40, 7), (128, 200)],
+)
+def test_each_block_is_one_kernel(name, size):
+    width, tokens = size
     has_heads = name != "three results" or width % 16 == 0
     check(blocks(width)[name], operands(width, tokens), kernels=1 if has_heads else 3)
 
@@ -38,10 +42,12 @@ WEIGHTS = {
 }
 
 
-@pytest.mark.parametrize("width", [64, 40])
-@pytest.mark.parametrize("name", ["gate", "qkv"])
-@pytest.mark.parametrize("kind", WEIGHTS)
-@pytest.mark.sweep(4)
+@cases(
+    [("packed int4", "gate", 64), ("packed", "qkv", 40)],
+    kind=WEIGHTS,
+    name=["gate", "qkv"],
+    width=[64, 40],
+)
 def test_weights_are_read_as_they_are(kind, name, width):
     x, w, *tables = operands(width, 5, depth=64)
     w = WEIGHTS[kind](w)
@@ -97,13 +103,13 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
-@pytest.mark.sweep(3)
+@cases([("no product",), ("norm after split K",)], name=OTHERS)
 def test_what_may_come_before_and_after(name):
     kernels, function = OTHERS[name]
     check(function, operands(32, 9), kernels)
 
 
+@pytest.mark.slow
 def test_experts_with_a_merged_gate():
     x, w, bias = whole_numbers(9, 8), whole_numbers(3, 8, 40), whole_numbers(3, 40)
     ends = np.array([2, 2, 9])
@@ -117,16 +123,16 @@ def test_experts_with_a_merged_gate():
     assert len(fused.plan(x, w, bias, ends).launches) == 1
 
 
-@pytest.mark.parametrize("tokens", [*slow(300)])
-def test_a_packed_rows_bits_do_not_depend_on_the_others(tokens):
-    x, w, cos, sin = (np.sin(x + 0.3) for x in operands(64, tokens, batch=1, depth=200))
+@pytest.mark.slow
+def test_a_packed_rows_bits_do_not_depend_on_the_others():
+    x, w, cos, sin = (np.sin(x + 0.3) for x in operands(64, 300, batch=1, depth=200))
     fused, w = gs.fuse(blocks(64)["norm and rotation"]), gs.pack(w)
     np.testing.assert_array_equal(
         fused(x, w, cos, sin)[:, :1], fused(x[:, :1], w, cos[:1], sin[:1])
     )
 
 
-@pytest.mark.parametrize("pairs", [False, *slow(True)])
+@pytest.mark.parametrize("pairs", slow(False, True))
 def test_attention_inputs_and_their_gradients_in_pytorch(pairs):
     torch = pytest.importorskip("torch")
 
@@ -151,3 +157,17 @@ def test_attention_inputs_and_their_gradients_in_pytorch(pairs):
     gradients = (torch.autograd.grad(x, trained, seeds) for x in (actual, expected))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_the_gradients_of_a_merged_gate():
+    torch = pytest.importorskip("torch")
+
+    def layer(x, w):
+        gate, up = (x @ w.T).chunk(2, -1)
+        return gate.relu() * up
+
+    arrays = [torch.from_numpy(whole_numbers(*x)).requires_grad_() for x in [(5, 8), (32, 8)]]
+    actual, expected = (
+        torch.autograd.grad(f(*arrays).sum(), arrays) for f in (gs.fuse(layer), layer)
+    )
+    torch.testing.assert_close(actual, expected)

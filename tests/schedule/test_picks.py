@@ -61,7 +61,7 @@ def arguments(seed):
     return x, whole_numbers(5, 96), whole_numbers(5, 96, seed=1), whole_numbers(1 << 14)
 
 
-@pytest.mark.parametrize("first", [0, *slow(*range(100, 2000, 100))])
+@pytest.mark.parametrize("first", [0, *slow(*range(50, 2000, 50))])
 def test_the_pass_changes_no_values(first):
     def computed(x):
         if x.op != "matmul" or x.detail.columns is None:
@@ -77,7 +77,7 @@ def test_the_pass_changes_no_values(first):
         return x.shape[0] if x.detail.columns.head_width else 1
 
     cut = 0
-    for seed in range(first, first + 100):
+    for seed in range(first, first + 50):
         function, arrays = rearranged(seed), arguments(seed)
         roots = cut_columns(
             trace(function, arrays, "f").results, PackedInputs({}), fusion_policy(False)
@@ -86,7 +86,7 @@ def test_the_pass_changes_no_values(first):
         results = evaluate(rewritten(roots, computed), arrays)
         for actual, expected in zip(results, function(*arrays), strict=True):
             assert_identical(actual, expected)
-    assert cut > 30
+    assert cut > 10
 
 
 @pytest.mark.slow

@@ -1,11 +1,11 @@
 """Values that an epilogue computes from coordinates."""
 
 import numpy as np
-import pytest
 
 import gemmsmith as gs
 from gemmsmith.graph.nodes import node
 from gemmsmith.graph.traced import Traced
+from tests.schedule.blocks import cases
 from tests.support import assert_identical, whole_numbers
 
 
@@ -21,14 +21,13 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
-@pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_positions_are_never_stored(device, use):
-    x, w = whole_numbers(3, 19, 8), whole_numbers(8, 70)
+@cases([("mask", "cuda-sim"), ("reshaped", "cpu")], name=USES, device=["cpu", "cuda-sim"])
+def test_positions_are_never_stored(device, name):
+    use, x, w = USES[name], whole_numbers(3, 19, 8), whole_numbers(8, 70)
     with gs.Handle(device=device):
         f = gs.fuse(lambda x, w: use(x @ w, counted))
         assert_identical(f(x, w), use(x @ w, lambda n, dtype: np.arange(n, dtype=dtype)))
-        assert len(f.plan(x, w).launches) == 1 + (device != "cpu" and use is USES["reversed"])
+        assert len(f.plan(x, w).launches) == 1 + (device != "cpu" and name == "reversed")
 
 
 def test_positions_that_feed_a_product_are_stored():

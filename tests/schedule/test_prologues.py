@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from tests.schedule.blocks import check, in_heads, rotated_as_llama
+from tests.schedule.blocks import cases, check, in_heads, rotated_as_llama
 from tests.support import assert_identical, normal, whole_numbers
 
 BF16 = ml_dtypes.bfloat16
@@ -32,10 +32,9 @@ PROLOGUES = {
 }
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(1, np.float32), (13, BF16)])
-@pytest.mark.parametrize("name", PROLOGUES)
-@pytest.mark.sweep(4)
-def test_a_few_rows_are_prepared_by_the_products_kernel(name, rows, dtype):
+@cases([("RMSNorm", 13)], name=PROLOGUES, rows=[1, 13])
+def test_a_few_rows_are_prepared_by_the_products_kernel(name, rows):
+    dtype = BF16 if rows > 1 else np.float32
     x, gain, w = (normal(*shape, dtype=dtype) for shape in [(rows, 320), (320,), (320, 600)])
     prepare, w = PROLOGUES[name], gs.pack(gs.quantize(w, "int8", block=(None, 1)))
     fused = gs.fuse(lambda x, gain, w: prepare(x, gain) @ w)
@@ -75,14 +74,13 @@ def adapter(rows, depth, dtype=np.float32):
     return [array.astype(dtype) for array in (x, w, np.eye(depth, 8), b)]
 
 
-@pytest.mark.parametrize(("rows", "depth"), [(70, 100), (2, 100), (70, 2500)])
-@pytest.mark.parametrize("name", ADAPTED)
-@pytest.mark.sweep(5)
+@cases([("bias", 70, 2500)], name=ADAPTED, rows=[2, 70], depth=[100, 2500])
 def test_an_adapter_shares_the_accumulator(name, rows, depth):
     plan = check(ADAPTED[name], adapter(rows, depth), kernels=1 + (rows > 2))
     assert "in one accumulator" in str(plan)
 
 
+@pytest.mark.slow
 def test_a_product_that_is_also_wanted_alone_keeps_its_own():
     plan = check(lambda x, w, a, b: (x @ w, x @ w + (x @ a) @ b), adapter(9, 20), kernels=2)
     assert "in one accumulator" not in str(plan)

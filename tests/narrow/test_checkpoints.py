@@ -115,7 +115,9 @@ def test_nvfp4s_scales_lose_their_signs():
     def wrap(codes, scales):
         return gs.Quantized(codes, scales, format="nvfp4", block=(16, 1), global_scale=0.5)
 
-    for weight in (loaded, wrap(codes, scales), gs.fuse(wrap).reference(codes, scales)):
+    stored = object.__new__(gs.Quantized)
+    stored.__setstate__(wrap(codes, abs(scales)).__getstate__() | {"scales": scales})
+    for weight in (loaded, stored, wrap(codes, scales), gs.fuse(wrap).reference(codes, scales)):
         assert weight.scales.dtype == scales.dtype and (weight.scales > 0).all()
         assert_array_equal(weight.dequantize(), values)
 

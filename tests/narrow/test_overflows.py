@@ -20,7 +20,7 @@ ACTIVATIONS = {
 WEIGHTS = [("int8", (None, 1)), ("uint4", (32, 1)), ("float8_e4m3fn", (32, 32)), ("mxfp4", (32, 1))]
 
 
-@pytest.mark.sweep(23)
+@pytest.mark.sweep(50)
 @pytest.mark.parametrize("rows", [1, 9, 40])
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("activations", ACTIVATIONS)

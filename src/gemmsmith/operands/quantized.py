@@ -309,6 +309,13 @@ class Quantized(Operand):
             blocks = pickles.blocks(state, scheme)
             self._parts = pickles.parts(state, scheme, blocks)
         self._scheme, self._blocks, self._paired = scheme, blocks, state["paired_axis"]
+        codes, scales, *_ = self._parts
+        if scheme.name == "nvfp4" and type(codes) is np.ndarray and (scales < 0).any():
+            codes, scales = wrapping.with_unsigned_scales(
+                scheme, blocks, self._codes_in_bytes(), scales
+            )
+            codes, self._paired = wrapping.paired_in_memory(codes)
+            self._parts = self._parts._replace(codes=codes, scales=scales)
 
     def __repr__(self) -> str:
         where = f", device={self.device!r}" if is_resident(self._parts.codes) else ""

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 HAS_GPU := $(shell command -v nvidia-smi)
 
-.PHONY: demo test test-slow test-gpu sanitize lint bench bench-gpu sweep sweep-gpu bench-models cute
+.PHONY: demo test test-slow test-gpu sanitize lint bench bench-gpu sweep sweep-gpu bench-models bench-models-gpu cute
 
 demo: .venv/$(if $(HAS_GPU),gpu,examples).stamp
 	$(BIN)/python examples/demo.py
@@ -57,6 +57,9 @@ sweep: .venv/dev.stamp
 bench-models: .venv/bench.stamp
 	@$(BIN)/python -m benchmarks.models encoders $(OPTIONS)
 	@$(BIN)/python -m benchmarks.models decoder $(OPTIONS)
+
+bench-models-gpu: .venv/gpu.stamp
+	@$(BIN)/python -m benchmarks.gpu.models $(ROWS) $(OPTIONS)
 
 # Checks the PTX simulator against what nvcc makes of CuTe. It needs g++.
 cute: .venv/cute.stamp

@@ -23,6 +23,9 @@ settings.load_profile("gemmsmith")
 # A background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Inductor's C++ takes seconds to compile. The tests of handing work to it ask for it by name.
+os.environ["GEMMSMITH_INDUCTOR"] = "0"
+
 
 def pytest_configure(config):
     """Start from an empty kernel cache, and leave the user's own alone.

@@ -147,6 +147,10 @@ def outcome(model, run, seed, batch, is_recorded):
     return results, inputs, dict(model.state_dict()), gradients
 
 
+OPTIONS = {"inductor": False}
+"""Its C++ would take far longer to compile than all the rest."""
+
+
 def is_differentiable(model, seed, batch):
     """A write may spoil what eager PyTorch has saved for its backward pass."""
     trial = copy.deepcopy(model)
@@ -172,7 +176,7 @@ def check(seed, calls=3):
     if seed % 4 == 3:
         gs.torch.optimize(fast.second, "int8")
         stock.second.requires_grad_(False)
-    run = torch.compile(fast, backend="gemmsmith") if seed % 4 else fast
+    run = torch.compile(fast, backend="gemmsmith", options=OPTIONS) if seed % 4 else fast
     wants_gradients, tolerance = rng.random() < 0.5, 1e-4 if seed % 4 == 3 else 1e-9
     for call in range(calls):
         if seed % 4 == 3:

@@ -1,34 +1,50 @@
-"""The back end for `torch.compile`: each product and the work after it become one call.
+"""The back end for `torch.compile`: products and their neighbours are ours, the rest Inductor's.
 
-AOTAutograd first turns the program into graphs of ATen operators that write to nothing, one for
-each of the forward and backward passes. So an operator may run anywhere before its first use.
+AOTAutograd turns the program into graphs of ATen operators that write to nothing, one for each of
+the forward and backward passes. So an operator may run anywhere before its first use.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 
-from gemmsmith.interop.torch.compiler import batches, regions, stages, writes
+from gemmsmith.interop.torch.compiler import attention, inductor, losses, regions, stages, writes
 
 
-def compile_graph(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    """What cannot be fused is left to PyTorch, as it is."""
+def compile_graph(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """The `mode` and the `options` are Inductor's, but for the option that says to use it."""
+    settings = inductor.settings_for(module, mode, options or {})
     if writes.loses_a_gradient(module):
         return module.forward
     writes.remove_idle_dropout(module)
-    return stages.compiled(module, examples, _compile_stage)
+    for part in module.modules():  # a checkpointed block is a module of its own
+        if isinstance(part, fx.GraphModule):
+            attention.take_over(part.graph)
+            losses.take_over(part.graph)
+            part.recompile()
+    compiler = _alone if settings is None else partial(inductor.compiled, settings)
+    return stages.compiled(module, examples, partial(writes.guarded, compiler))
 
 
-def _compile_stage(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    return writes.guarded(aot_autograd(fw_compiler=_compile_functional), module, examples)
+compile_graph.reset = inductor.reset  # type: ignore[attr-defined]
 
 
-def _compile_functional(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    batches.restore(module.graph)
-    regions.fuse(module.graph)
-    return boxed_nop(module, examples)
+def _alone(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    """What is not fused runs as it does in eager PyTorch."""
+
+    def compile_functional(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        regions.fuse(module.graph)
+        return boxed_nop(module, examples)
+
+    return aot_autograd(fw_compiler=compile_functional)(module, examples)

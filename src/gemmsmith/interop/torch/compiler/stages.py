@@ -7,12 +7,13 @@ would have no gradient with respect to the earlier.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx.passes.split_module import split_module
 from torch.utils._pytree import tree_map_only
 
@@ -46,7 +47,8 @@ class _StageCompiler(fx.Interpreter):
         is_single = isinstance(output.args[0], fx.Node)
         output.args = (tuple(output.all_input_nodes) if is_single else output.args[0] or (),)
         stage.recompile()
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
+        # A backward pass is compiled later, and then reads its own stage's facts in the context.
+        with torch.set_grad_enabled(torch.is_grad_enabled()), tracing(copy(TracingContext.get())):
             run = self._compiler(stage, args)
         delattr(self.module, target)
         setattr(self.module, target, (lambda *given: run(*given)[0]) if is_single else run)

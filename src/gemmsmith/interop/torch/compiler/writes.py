@@ -38,6 +38,13 @@ def loses_a_gradient(module: fx.GraphModule) -> bool:
     )
 
 
+def are_unwritten(graph: fx.Graph, examples: Sequence[torch.Tensor]) -> bool:
+    """Whether nothing in Dynamo's graph writes to them. Some writes leave no new version."""
+    targets = [node.target for node in graph.nodes]
+    may_hide = any(x in _TO_LISTS or x is torch._C._autograd._get_data_attr for x in targets)  # type: ignore[attr-defined]
+    return not (may_hide or any(x.is_inference() or x._version for x in examples))
+
+
 def guarded(
     compiler: Callable[..., Callable[..., Any]], module: fx.GraphModule, examples: Sequence[Any]
 ) -> Callable[..., Any]:

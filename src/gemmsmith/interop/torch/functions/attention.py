@@ -49,8 +49,8 @@ def attention(
     if attn_mask is not None and attn_mask.shape[-3:-2] not in ((), (1,), (heads,)):
         raise ValueError(f"a mask of shape {attn_mask.shape} does not suit {heads} heads")
     groups = math.lcm(*map(int, own)) if own[0] != own[1] else own[0]
-    grouped = (_in_groups(x, groups) for x in (query, key, value, attn_mask))
-    result = _attend(*grouped, is_causal, scale)  # type: ignore[call-arg]
+    query, key, value, mask = (in_groups(x, groups) for x in (query, key, value, attn_mask))
+    result = _attend(query, key, value, mask, is_causal, scale)
     return result.reshape(*result.shape[:-4], heads, *result.shape[-2:])
 
 
@@ -75,7 +75,7 @@ def _check(query: Any, key: Any, value: Any, mask: Any, dropout_p: float) -> Non
         )
 
 
-def _in_groups(x: Any, groups: int) -> Any:
+def in_groups(x: Any, groups: int) -> Any:
     """With two axes for the heads. Keys and values have one head to a group, which it shares."""
     if x is None or x.ndim < 3:
         return x
@@ -96,7 +96,8 @@ def _attend(query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale:
         is_bias = mask.dtype != dtypes.BOOL
         scores = scores + converted(mask, dtype) if is_bias else np.where(mask, scores, nothing)
     if is_causal:
-        scores = np.where(Traced(coordinates.band(*scores.shape[-2:], None, 0)), scores, nothing)
+        is_seen = coordinates.band(scores.shape[-2], scores.shape[-1], None, 0)
+        scores = np.where(Traced(is_seen), scores, nothing)
     result = gs.matmul(softmax(scores, -1), value)
     if mask is None or not scores.size:
         return result

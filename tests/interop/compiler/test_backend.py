@@ -7,26 +7,8 @@ from torch import nn
 
 import gemmsmith as gs
 from gemmsmith.graph.operations import OPERATIONS
-from gemmsmith.interop.torch.compiler import regions
+from tests.interop.compiler.checks import compiled
 from tests.interop.models import TOKENS, bert, small
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-
-
-@pytest.fixture
-def names(monkeypatch):
-    """Those of the fused calls, as they are made."""
-    found, named = [], regions.named
-    monkeypatch.setattr(regions, "named", lambda name, f: found.append(name) or named(name, f))
-    return found
-
-
-def compiled(model, **options):
-    return torch.compile(model, backend="gemmsmith", fullgraph=True, **options)
 
 
 def test_each_activation_module_joins_its_product(names):
@@ -77,7 +59,7 @@ def test_an_optimised_model_sees_new_weights_and_has_gradients(names):
             *(torch.autograd.grad(f(x).square().sum(), inputs) for f in (fast, model))
         )
         model.load_state_dict(small().state_dict())
-    assert names[0] == "fused_quantized_linear_gelu"
+    assert "fused_quantized_linear_gelu" in names
 
 
 def test_no_product_is_left_to_pytorch():

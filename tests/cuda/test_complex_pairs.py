@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.cuda.codegen.hopper.config import Tiling
 from gemmsmith.cuda.descriptions import PRINTER
 from tests.cuda.families import E4M3, check
 from tests.cuda.test_assembly import assert_assembles
@@ -17,16 +18,19 @@ def complexes(*shape, order="C", seed=0):
 
 @cases([("CC", "b"), ("CF", "")], orders=["CF", "CC", "FF", "FC"], conjugated=["", "a", "b", "ab"])
 @pytest.mark.sweep(2)
-def test_only_an_operand_whose_k_is_not_contiguous_is_copied(hopper, uses, orders, conjugated):
+def test_only_an_operand_whose_k_is_not_contiguous_is_copied(
+    hopper, force, uses, orders, conjugated
+):
+    force(Tiling(64, 96, 1))
+
     def product(a, b):
         return (a.conj() if "a" in conjugated else a) @ (b.conj() if "b" in conjugated else b)
 
-    check(product, complexes(12, 34, order=orders[0]), complexes(34, 244, order=orders[1], seed=1))
+    check(product, complexes(12, 46, order=orders[0]), complexes(46, 180, order=orders[1], seed=1))
     uses("bf16", kernels=1 + (orders[0] == "F") + (orders[1] == "C"))
 
 
-@pytest.mark.parametrize("axis", [1, *slow(0)])
-def test_infinities_and_nan_are_ranked_as_by_the_reference(handle, hopper, axis):
+def rank_infinities_and_nan(axis):
     a, b = complexes(6, 32), complexes(32, 256, order="F", seed=1)
     a[1, 3], a[2, 5], a[3, 0], b[7, 9] = (
         np.inf,
@@ -43,6 +47,15 @@ def test_infinities_and_nan_are_ranked_as_by_the_reference(handle, hopper, axis)
     for z, indices in fused(a, b), fused.reference(a, b):
         assert_identical(z.view(np.float32), textbook.copy("C").view(np.float32))
         assert_identical(indices, gs.topk(textbook.imag, 4, axis)[1])
+
+
+def test_the_reference_keeps_infinities_as_the_cpu_does():
+    rank_infinities_and_nan(axis=1)
+
+
+@pytest.mark.parametrize("axis", slow(0, 1))
+def test_a_gpu_keeps_them_too(hopper, axis):
+    rank_infinities_and_nan(axis)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from gemmsmith.jit import cache
 from tests.cuda.families import BF16, F16
 from tests.cuda.test_assembly import assert_assembles
 from tests.cuda.test_scans import LARGE, huge, simulated, small  # noqa: F401
-from tests.scans.loops import OPERATORS, check, cut_by, operands, wild_cases
+from tests.scans.loops import OPERATORS, check, check_at_random, cut_by, operands, wild_cases
 from tests.support import assert_identical, slow, whole_numbers
 
 WILD = wild_cases(3100)
@@ -113,3 +113,10 @@ def test_large_scans_move_vectors_and_spill_nothing(name, kind, tmp_path):
     assert "cp.async.cg" in ptx and "st.global.v4" in ptx
     for text in (ptx, *repair):
         assert_assembles(text, "sm_90", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small", "unrepaired")
+@pytest.mark.parametrize("seed", range(20))
+def test_random_layouts_and_segments(handle, resident, seed):
+    check_at_random(seed, [1, 2, 5], [3, 70, 1100], resident)

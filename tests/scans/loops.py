@@ -1,5 +1,6 @@
 """The other operators, by sequential loops in float64."""
 
+import random
 from itertools import pairwise
 
 import numpy as np
@@ -53,7 +54,8 @@ def cut_by(size, length):
 def check(name, *arrays, axis=-1, place=lambda x: x, rtol=None, **options):
     """The function is new, so that no call planned with other settings is remembered."""
     scan = gs.fuse(lambda *x, **options: getattr(gs, name)(*x, axis, **options))
-    found = np.asarray(scan(*map(place, arrays), **options))
+    placed = {key: place(x) if key == "initial" and np.ndim(x) else x for key, x in options.items()}
+    found = np.asarray(scan(*map(place, arrays), **placed))
     wanted = looped(name, *arrays, axis=axis, **options)
     if wanted.dtype.kind != "f":
         np.testing.assert_array_equal(found, wanted, strict=True)
@@ -64,6 +66,28 @@ def check(name, *arrays, axis=-1, place=lambda x: x, rtol=None, **options):
     rtol = rtol or {8: 1e-9, 4: 1.2e-7, 2: 8e-3}[found.itemsize]
     atol = rtol if name in ("linear_scan", "logcumsumexp") else 1e-317
     np.testing.assert_allclose(found.astype(np.float64), rounded, rtol=rtol, atol=atol)
+
+
+def check_at_random(seed, counts, lengths, place=lambda x: x):
+    """Of lines that are transposed, strided or broadcast, each operand in its own way."""
+    rng = random.Random(seed)
+    name, length = rng.choice([*OPERATORS, *["linear_scan"] * 3]), rng.choice(lengths)
+    shape = (rng.choice(counts[:3]), rng.choice(counts), length)
+    layouts = [
+        *[lambda x: x] * 3,
+        lambda x: x[..., ::-1].copy()[..., ::-1],
+        lambda x: x.mT.copy().mT,
+        lambda x: x.repeat(2, -1)[..., ::2],
+        lambda x: np.broadcast_to(x[:, :1], shape),
+    ]
+    arrays = operands(name, *shape, dtype=rng.choice(["f4", "f4", "f8"]))
+    arrays = [rng.choice(layouts)(x) for x in arrays]
+    options = cut_by(rng.choice([None, None, 2, 10, 13, 65, 700, "ragged"]), length)
+    if name == "linear_scan":
+        arrays[0] = rng.choice([arrays[0], arrays[0], 0.9 * arrays[0][..., :1]])
+        starts = np.arange(shape[0] * shape[1], dtype="f4").reshape(shape[:2])
+        options["initial"] = rng.choice([0.0, 2.0, starts, starts[0]])
+    check(name, *arrays, place=place, rtol=1e-6, reverse=rng.random() < 0.5, **options)
 
 
 def wild_cases(length):

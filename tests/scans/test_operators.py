@@ -6,7 +6,15 @@ import pytest
 
 import gemmsmith as gs
 from tests.cpu.memory import fenced
-from tests.scans.loops import OPERATORS, check, cut_by, looped, operands, wild_cases
+from tests.scans.loops import (
+    OPERATORS,
+    check,
+    check_at_random,
+    cut_by,
+    looped,
+    operands,
+    wild_cases,
+)
 from tests.support import assert_identical, slow, whole_numbers
 
 LONG = 35_021  # several chunks, and a short one
@@ -177,3 +185,9 @@ def test_only_sums_join_a_products_epilogue():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((2, 6)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(60))
+def test_random_layouts_and_segments(seed):
+    check_at_random(seed, [1, 2, 5, 70], [3, 130, 900, 20_000])

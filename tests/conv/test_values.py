@@ -65,9 +65,11 @@ def test_thin_groups(layout, inputs, outputs):
 
 
 DIRECT = [
-    ("last", (2, 64, 9, 15), (64, 32, 3, 3), {"padding": 1, "groups": 2}),
+    ("last", (2, 64, 9, 15), (64, 32, 3, 3), {"stride": 2, "padding": 1, "groups": 2}),
     *slow(
         ("last", (2, 38, 9, 15), (38, 2, 3, 5), {"stride": 2, "padding": 2, "groups": 19}),
+        ("last", (1, 20, 10, 32), (20, 1, 1, 4), {"stride": 2, "dilation": 2, "groups": 20}),
+        ("last", (1, 20, 8, 21), (20, 1, 2, 1), {"stride": 2, "padding": (3, 1), "groups": 20}),
         ("last", (1, 96, 40), (96, 16, 9), {"dilation": 2, "padding": 3, "groups": 6}),
         ("last", (1, 40, 5, 6, 7), (40, 8, 2, 3, 1), {"stride": (1, 2, 3), "groups": 5}),
         ("last", (2, 128, 9, 12), (128, 1, 3, 3), {"stride": 2, "padding": 1, "groups": 128}),

@@ -12,7 +12,7 @@ from gemmsmith.graph.convolutions import Slide
 from gemmsmith.ir import Int, Pointer, Span, Value
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.matrices import Matrix, coordinates, is_fixed
-from gemmsmith.kernel.parameters import Runtime
+from gemmsmith.kernel.parameters import Record, Runtime
 
 MAX_TAPS_COMPILED = 7
 
@@ -21,6 +21,7 @@ class Unfolding(NamedTuple):
     """The detail of a "patches" node. `batch` names its first axes: "image", "group" or "".
 
     With the channels last, each tap's may be followed by so many zeros: their `padding`.
+    For the direct kernels, the image may be spread out with gaps, by 1 or 2 along each axis.
     """
 
     slides: tuple[Slide, ...]
@@ -29,6 +30,7 @@ class Unfolding(NamedTuple):
     batch: tuple[str, ...]
     is_transposed: bool = False
     padding: int = 0
+    spreads: tuple[int, ...] = ()
 
 
 class Axis(NamedTuple):
@@ -37,12 +39,18 @@ class Axis(NamedTuple):
     size: int
     step: int
     slide: Slide
+    is_spread: bool = False  # its values are at the even positions
 
     def position(self, output: Int, tap: Int) -> Int:
         return output * self.slide.stride + tap * self.slide.dilation - self.slide.before
 
     def has(self, position: Int) -> Value:
+        if self.is_spread:  # an odd one turns negative
+            position = position >> 1 | position << 63
         return ir.as_value(position).view(ir.U64) < ir.as_value(self.size).view(ir.U64)
+
+    def offset(self, position: Int) -> Int:
+        return (position >> 1 if self.is_spread else position) * self.step
 
 
 class Windows(NamedTuple):
@@ -66,11 +74,13 @@ class Windows(NamedTuple):
 
     @classmethod
     def over(cls, image: Layout, how: Unfolding) -> Windows:
-        slides, groups, last, batch, is_transposed, padding = how
+        slides, groups, last, batch, is_transposed, padding, spreads = how
         channels, is_direct = image.shape[1] // groups, "group" not in batch
         image_step, channel_step, *steps = image.strides
-        axes = tuple(map(Axis, image.shape[2:], steps, slides))
-        (_, step, slide), size = axes[-1], image.dtype.itemsize
+        axes = tuple(
+            map(Axis, image.shape[2:], steps, slides, [x > 1 for x in spreads or [1] * len(steps)])
+        )
+        (_, step, slide, _), size = axes[-1], image.dtype.itemsize
         if last and image.shape[1] == 1:
             channel_step = step
         lane_step = channel_step if last else step * slide.stride
@@ -85,7 +95,7 @@ class Windows(NamedTuple):
         return self.channels_last != self.is_transposed
 
     def generalised(self, itemsize: int) -> Windows:
-        general = ir.map_leaves(self, lambda x: x if isinstance(x, bool) else Runtime(x))
+        general = _at_run_time(self)
         if self.is_direct:
             # Tiles reuse their loads along the last axis, or down the rows if lanes are pixels.
             known = min(1 if self.channels_last else 2, len(self.axes))
@@ -96,8 +106,12 @@ class Windows(NamedTuple):
         return general._replace(lane_step=self.lane_step) if is_special else general
 
 
+def _at_run_time(record: Record) -> Record:
+    return ir.map_leaves(record, lambda x: x if isinstance(x, bool) else Runtime(x))
+
+
 def _with_known_taps(axis: Axis) -> Axis:
-    general, (taps, _, stride, dilation, _) = ir.map_leaves(axis, Runtime), axis.slide
+    general, (taps, _, stride, dilation, _) = _at_run_time(axis), axis.slide
     slide = general.slide._replace(taps=taps, stride=stride, dilation=dilation)
     return general._replace(slide=slide) if taps <= MAX_TAPS_COMPILED else general
 
@@ -184,6 +198,6 @@ def taps(axes: Sequence[Axis], outputs: Sequence[Int]) -> Iterator[Tap]:
         for axis, output in zip(axes, outputs, strict=False):
             number = loops.enter_context(ir.loop(axis.slide.taps))
             position = axis.position(output, number)
-            offset, exists = tap.offset + position * axis.step, tap.exists & axis.has(position)
+            offset, exists = tap.offset + axis.offset(position), tap.exists & axis.has(position)
             tap = Tap(tap.number * axis.slide.taps + number, offset, exists)
         yield tap

@@ -1,21 +1,23 @@
 """Pass: turns convolutions into matrix products (implicit GEMM).
 
-`convolutions.py` builds each product, whose result is flat: it has all pixels on one axis. The
-element-wise work and the reductions that follow are flattened to match, so that they still fuse.
+`convolutions.py` and `input_gradients.py` build each product, whose result has all pixels on one
+axis. The element-wise work and the reductions that follow are flattened to match, and still fuse.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from gemmsmith.graph import states, views
+from gemmsmith.graph.convolutions import Convolution
 from gemmsmith.graph.nodes import Node, Shape, in_order, node, with_args
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.schedule import convolutions
-from gemmsmith.schedule.convolutions import FlatForm
+from gemmsmith.schedule.convolutions import MAX_COPIED, FlatForm, Image, Order
 from gemmsmith.schedule.fusion.policy import FusionPolicy
+from gemmsmith.schedule.input_gradients import input_gradient
 from gemmsmith.schedule.orders import Orders
 
 
@@ -45,7 +47,7 @@ def lower_convolutions(
                 a, b = convolutions.with_layout(old, a, b, "last")
                 a = a._replace(padding=-a.node.shape[1] % unit)
             laid_out = (new[arg] for arg in old.args[2:])
-            form, value = convolutions.lowered(old, a, b, policy.direct_groups, *laid_out)
+            form, value = _lowered(old, a, b, policy.direct_groups, *laid_out)
             flat = form and _Flat(value, form, tuple(range(old.ndim)))
         else:
             flat = _flat_consumer(old, new, flats)
@@ -57,14 +59,52 @@ def lower_convolutions(
     return [new[root] for root in roots]
 
 
-def _image(old: Node, new: Node, orders: Orders, flats: Mapping[Node, _Flat]) -> convolutions.Image:
+def _lowered(
+    conv: Node, a: Image, b: Image, direct_groups: Container[int], laid_out: Node | None = None
+) -> tuple[FlatForm | None, Node]:
+    """The convolution as products, with their flat form, or None if they have its own shape.
+
+    `laid_out` is the filter as `pack_filter` stores it.
+    """
+    how: Convolution = conv.detail
+    images = (a, b) if how.kind == "weight" else (a,)
+    outputs, inputs, *_ = conv.shape if how.kind == "weight" else b.node.shape
+    is_thin = how.groups > 1 and outputs == how.groups * inputs and inputs in direct_groups
+    gains_by_copy = 1 < inputs <= (16 if how.kind == "weight" else 4)
+    is_thin = is_thin and (a.is_channels_last or gains_by_copy)
+    layout = "last" if is_thin else _better_layout(conv)
+    if layout and all(x.node.size <= MAX_COPIED for x in images):
+        a, b = convolutions.with_layout(conv, a, b, layout)
+    a = a._replace(is_thin=is_thin and a.is_channels_last)
+    if how.kind == "weight":
+        return None, convolutions.weight_gradient(conv, a, b)
+    if how.kind == "forward":
+        return convolutions.forward_product(conv, a, b.node, how.slides, laid_out)
+    return input_gradient(conv, a, b.node)
+
+
+def _better_layout(conv: Node) -> Order | None:
+    """Where the channels should be, if groups are so thin that copying an image pays."""
+    kind, groups = conv.detail.kind, conv.detail.groups
+    outputs, inputs, *_ = conv.shape if kind == "weight" else conv.args[1].shape
+    outputs //= groups
+    fewest = min(inputs, outputs)
+    if groups == 1 or fewest > 16:
+        return None
+    if kind == "weight":  # with channels first, each vector of pixels serves too few of them
+        return "last" if fewest >= 8 or inputs * outputs == 1 else "first"
+    is_direct = (inputs if kind == "forward" else outputs) == 1
+    return None if is_direct or fewest == 16 else "first"
+
+
+def _image(old: Node, new: Node, orders: Orders, flats: Mapping[Node, _Flat]) -> Image:
     """A convolution's operand. If it is computed, it is stored in the order that `orders` has."""
     is_last = orders.is_channels_last(old)
     if is_last and old.is_elementwise and old not in flats:
         new = convolutions.copy_with_channels_last(new)
     elif old in orders.packed:  # slicing forces it to be unpacked
         new = node("slice", [new], new.shape, new.dtype, ((0, 1),) * new.ndim)
-    return convolutions.Image(new, is_last)
+    return Image(new, is_last)
 
 
 def _flat_consumer(

@@ -56,8 +56,11 @@ def convolve_strip(
     elif tiling.kernel == "weight gradient":
         _weight_gradient(tiling, image, b, acc, rows, columns, depth)
     else:
+        last, weights = image.windows.axes[-1], b.at(0, columns.start)
         with image.runs(rows) as run:
-            _across_channels(tiling, image, run, b.at(0, columns.start), acc, sink, columns)
+            for parity in range(1 + last.is_spread):
+                with when(not last.is_spread or last.position(run.outputs[-1], 0) & 1 == parity):
+                    _across_channels(tiling, image, run, weights, acc, sink, columns, parity)
 
 
 def _across_channels(
@@ -68,49 +71,60 @@ def _across_channels(
     acc: Matrix,
     sink: Sink,
     channels: Span,
+    parity: int,
 ) -> None:
-    """Vectors hold channels. Where the last axis's taps are compiled in, pixels share loads."""
+    """Vectors hold channels. Where the last axis's taps are compiled in, pixels share loads.
+
+    If that axis is spread, the `parity` of the run's first position tells which places are gaps.
+    """
     (*outer, last), step = image.windows.axes, image.windows.lane_step
     atom, slide, group = tiling.atom, last.slide, image.windows.channels
     is_compiled = isinstance(slide.taps, int)
     together = slide.taps if is_compiled else 1
     uses = _uses(tiling.height, together, slide.stride, slide.dilation)
+    uses = [use for use in uses if not last.is_spread or (use[0] + parity) % 2 == 0]
 
-    zeros = zero_line()
+    # In memory, since LLVM would otherwise redo each test in the inner loop, and spill.
+    zeros, table = zero_line(), ir.stack(ir.as_value(len(uses) * 2 * ir.WORD))
+    entries = [table + i * 2 * ir.WORD for i in range(len(uses))]
 
-    def places(along: Int) -> list[tuple[Pointer, Value]]:
+    def locate(along: Int) -> None:
         """Where each use reads, and a mask for offsets from there. The padding stays on `zeros`."""
-        xs = [last.position(run.outputs[-1], along) + place for place, _ in uses]
-        return [
-            (
-                Pointer(ir.select(last.has(x), (run.image + x * last.step).address, zeros.address)),
-                -last.has(x).to(ir.I64),
-            )
-            for x in xs
-        ]
+        for entry, (place, _) in zip(entries, uses, strict=True):
+            x = last.position(run.outputs[-1], along) + place
+            entry.store(ir.select(last.has(x), (run.image + last.offset(x)).address, zeros.address))
+            (entry + ir.WORD).store(-last.has(x).to(ir.I64))
 
     def tile(column: Int, starts: range, count: Int | None) -> None:
         first = channels.start + column
         sink.prefetch(tiling.height, column, len(starts) * atom.lanes)
-        _prefetch_unread(image, run, first * step, tiling)
+        if not last.is_spread:
+            _prefetch_unread(image, run, first * step, tiling)
         totals = [[Variable(atom.zero()) for _ in starts] for _ in range(tiling.height)]
 
         def add(members: Sequence[Int]) -> None:
-            for member, (v, start) in product(members, enumerate(starts)):
-                filter = weights.at(number * group + member, column + start)
-                w = [filter.read(atom.type, t * group, 0, count) for t in range(together)]
-                for (at, mask), (_place, users) in zip(there, uses, strict=True):
+            offset = tap.offset + _first_read(first, group, atom.lanes) * step
+            for member in members:
+                filter = weights.at(number * group + member, column)
+                w = [
+                    [filter.read(atom.type, t * group, j, count) for j in starts]
+                    for t in range(together)
+                ]
+                for entry, (_place, users) in zip(entries, uses, strict=True):
+                    at, mask = entry.load_pointer(), (entry + ir.WORD).load(ir.I64)
                     own = step if isinstance(step, int) else step & mask
-                    offset = tap.offset + _first_read(first, group, atom.lanes) * step
                     pixel = Matrix(at + (offset & mask), image.format, 0, own)
-                    pixel = pixel.at(0, _first_read(start, group, atom.lanes))
-                    values = _of_member(pixel, atom.type, count, group, member)
-                    for i, t in users:
-                        totals[i][v].value = atom.multiply_add(values, w[t], totals[i][v].value)
+                    for v, j in enumerate(starts):
+                        values = _of_member(pixel, j, atom.type, count, group, member)
+                        for i, t in users:
+                            total = totals[i][v]
+                            total.value = atom.multiply_add(values, w[t][v], total.value)
 
         with taps(outer, run.outputs) as tap, when(tap.exists):
             with loop(slide.taps, step=together) as along:
-                number, there = tap.number * slide.taps + along, hoisted or places(along)
+                number = tap.number * slide.taps + along
+                if not is_compiled:
+                    locate(along)
                 _each_member(group, 1, atom.lanes, add)
         for i, row in enumerate(totals):
             if sink.from_registers and count is None:
@@ -120,7 +134,8 @@ def _across_channels(
                 for start, total in zip(starts, row, strict=True):
                     acc.store(i, column + start, total.value)
 
-    hoisted = places(0) if is_compiled else None
+    if is_compiled:
+        locate(0)
     _by_tiles(tiling, channels.size, tile)
 
 
@@ -139,8 +154,11 @@ def _first_read(channel: Int, group: int, lanes: int) -> Int:
     return channel & -group if group > lanes else channel
 
 
-def _of_member(pixel: Matrix, type: Type, count: Int | None, group: int, member: Int) -> Value:
-    """For each lane, the value of the numbered member of its group."""
+def _of_member(
+    pixel: Matrix, start: int, type: Type, count: Int | None, group: int, member: Int
+) -> Value:
+    """For each channel from `start` on, the value of the numbered member of its group."""
+    pixel = pixel.at(0, _first_read(start, group, type.lanes))
     if group >= type.lanes:
         return pixel.read(type.scalar, 0, member).splat(type.lanes)
     assert isinstance(member, int)
@@ -157,7 +175,7 @@ def _prefetch_unread(image: Patches, run: Run, offset: Int, tiling: Tiling) -> N
     corner = zip(axes, run.outputs, strict=True)
     unread = run.image
     for axis, output in corner:
-        unread += axis.position(output, axis.slide.taps - 1) * axis.step
+        unread += axis.offset(axis.position(output, axis.slide.taps - 1))
     pixels, above = tiling.height * axes[-1].slide.stride, axes[-2:][0]
     with loop(ir.lesser(above.slide.stride, above.slide.taps) if axes[1:] else 1) as up:
         start = unread + (2 * pixels * axes[-1].step + pixels * offset - up * above.step)
@@ -287,12 +305,7 @@ def _weight_gradient(
             pixel = dy.at(
                 run.pixels.start - pixels.start + i, _first_read(first, group, atom.lanes)
             )
-            factors = [
-                _of_member(
-                    pixel.at(0, _first_read(j, group, atom.lanes)), atom.type, count, group, m
-                )
-                for j, m in pairs
-            ]
+            factors = [_of_member(pixel, j, atom.type, count, group, m) for j, m in pairs]
             for t, own in enumerate(totals):
                 x = last.position(run.outputs[-1] + i, along + t)
                 seen = Matrix(run.image + tap.offset + x * last.step, image.format, 0, step)

@@ -40,7 +40,7 @@ def fusion_policy(is_uniform: bool) -> FusionPolicy:
         max_accumulator_bytes=72,
         rules=_rules,
         channel_unit=_channel_unit,
-        direct_groups=(2, 4, 8, 16, 32),
+        direct_groups=(1, 2, 4, 8, 16, 32),
         takes_heads=_takes_heads,
         is_prologue=lambda *kernels: not is_uniform and _is_prologue(*kernels),
         split_reductions=_split_reductions,

@@ -56,7 +56,7 @@ class FusionPolicy:
     """Given a convolution: 0, or the multiple to pad its channels to, with those laid out last."""
 
     direct_groups: Container[int] = ()
-    """The depthwise kernels also take groups of so many inputs and outputs, with channels last."""
+    """The sizes of groups that a direct kernel takes with channels last, even with gaps."""
 
     lower_selections: Callable[[Sequence[Node], Container[Node]], Sequence[Node]] = lambda x, _: x
     """Given some nodes and what is in memory: the same, without reductions that kernels lack."""

@@ -162,7 +162,7 @@ def test_attention():
         return softmax(scores / 4, -1) @ values
 
     keys = normal(2, 3, 50, 16).swapaxes(-1, -2)
-    check(attend, normal(2, 3, 20, 16), keys, normal(2, 3, 50, 16, seed=1), kernels=2, **CLOSE)
+    check(attend, normal(2, 3, 20, 16), keys, normal(2, 3, 50, 16, seed=1), kernels=1, **CLOSE)
 
 
 def test_reductions_of_plain_inputs_come_first():

@@ -30,7 +30,7 @@ def test_demo():
         "cross_entropy",
         "kmeans_digits",
         "mixture_of_experts",
-        *slow("dask_search", "neighbours_digits"),
+        *slow("dask_search", "llama_layers", "neighbours_digits", "qwen3_generation"),
     ],
 )
 def test_an_example_agrees_with_its_peer(name):

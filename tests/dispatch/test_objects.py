@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -174,6 +174,20 @@ def test_an_outside_list_is_watched(traces):
     for _ in range(3):
         log.clear(), writing(X)
         assert log == [1]
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_a_memoised_helper_is_watched(size, traces):
+    source = iter([[2], [3]])
+    scales = lru_cache(size)(lambda name: next(source))
+    fused = gs.fuse(lambda x: x * scales("a")[0])
+    for _ in range(4):
+        assert_identical(fused(X), X * 2)
+    assert len(traces) == 2
+    scales("a")[0] = 5
+    assert_identical(fused(X), X * 5)
+    scales.cache_clear(), scales("a")
+    assert_identical(fused(X), X * 3)
 
 
 def test_a_debugger_keeps_its_place():

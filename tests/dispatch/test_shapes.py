@@ -47,7 +47,7 @@ def assert_as_if_fresh(function, make, sizes):
         assert_identical(fused(*make(n)), gs.fuse(function)(*make(n)))
 
 
-@pytest.mark.parametrize("case", ["attention", *slow("columns", "depth", "rows", "slice", "scan")])
+@pytest.mark.parametrize("case", ["attention", *slow(*[*CASES][1:])])
 def test_a_growing_size_is_soon_neither_traced_nor_planned(case, traces):
     function, make = CASES[case]
     fused, sizes = gs.fuse(function), range(140, 156)

@@ -1,7 +1,6 @@
 """A fused module uses its own parameters and buffers."""
 
 import gc
-import importlib
 import itertools
 import threading
 import weakref
@@ -234,7 +233,7 @@ def test_records_in_and_out_have_gradients(traces):
     assert len(traces) == 2
 
 
-@pytest.mark.parametrize("weights", ["int8", *slow("int4", None)])
+@pytest.mark.parametrize("weights", slow("int8", "int4", None))
 def test_optimised_layers(weights):
     model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 8))
     fused, x = gs.fuse(gs.torch.optimize(model, weights)), X.repeat(1, 4).requires_grad_()
@@ -294,13 +293,15 @@ def test_under_pytorchs_tools(tool):
     assert_close(found, stock(X))
 
 
-@pytest.mark.parametrize("family", ["Llama", *slow("Qwen3", "Gemma")])
-@pytest.mark.parametrize("part", ["MLP", "RMSNorm"])
-def test_transformers_own_modules(family, part):
-    name = family.lower()
-    code = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-    config = getattr(code, f"{family}Config")(hidden_size=32, intermediate_size=48)
-    module = getattr(code, family + part)(config if part == "MLP" else 32)
-    x = X.repeat(1, 4)
-    assert_close(*(with_gradients(f, module, x) for f in (gs.fuse(module), module)))
-    assert len(gs.fuse(module).plan(x).launches) == 1 + (part == "MLP")
+def test_requires_grad_is_that_of_the_real_tensor():
+    def function(x, layer):
+        with torch.no_grad():
+            cut = layer(x)
+        values = x, layer.weight, layer(x), x * 2, layer(x).detach(), cut, layer(x).argmax()
+        return x * sum(y.requires_grad << i for i, y in enumerate(values))
+
+    fused, layer = gs.fuse(function), nn.Linear(8, 4)
+    for is_on, of_x, of_layer in itertools.product((False, True), repeat=3):
+        x = X.clone().requires_grad_(of_x)
+        with torch.set_grad_enabled(is_on):
+            assert_close(fused(x, layer.requires_grad_(of_layer)), function(x, layer))

@@ -27,6 +27,7 @@ class Use(NamedTuple):
     line: int | None
     path: tuple[str | tuple[Any], ...] = ()
     is_tested: bool = False  # it is only the class in a call of `isinstance`
+    is_sought: bool = False  # its last step is only the name in a call of `hasattr`
 
     @property
     def is_read(self) -> bool:
@@ -55,6 +56,7 @@ def uses_in(code: CodeType, outer: frozenset[str]) -> list[Use]:
         op, name, line = step.opname, step.argval, step.positions and step.positions.lineno
         is_open &= not step.is_jump_target
         is_outer = step.opcode in dis.hasfree and name in outer and op != "LOAD_CLOSURE"
+        is_call = op in ("PRECALL", "CALL") and step.arg == 2 and not step.is_jump_target
         if op == "LOAD_GLOBAL" or (is_outer and op == "LOAD_DEREF"):
             reads.append(Use(Kind.OUTER if is_outer else Kind.GLOBAL, name, line))
             is_open = True
@@ -70,7 +72,9 @@ def uses_in(code: CodeType, outer: frozenset[str]) -> list[Use]:
         elif op == "BINARY_SUBSCR" and is_under_key and not step.is_jump_target:
             reads.append(reads.pop().then((earlier.argval,)))
             is_open = True
-        elif op in ("PRECALL", "CALL") and is_open and step.arg == 2 and _is_test(reads[-2:-1]):
+        elif is_call and is_under_key and _is_of(reads[-2:-1], "hasattr"):
+            reads.append(reads.pop().then(earlier.argval)._replace(is_sought=True))
+        elif is_call and is_open and _is_of(reads[-2:-1], "isinstance"):
             reads.append(reads.pop()._replace(is_tested=True))
             is_open = False
         elif op != "EXTENDED_ARG":
@@ -89,5 +93,5 @@ def _imported(steps: list[dis.Instruction]) -> set[str]:
     return names.difference(*paired)
 
 
-def _is_test(reads: list[Use]) -> bool:
-    return any((x.kind, x.name, x.path) == (Kind.GLOBAL, "isinstance", ()) for x in reads)
+def _is_of(reads: list[Use], function: str) -> bool:
+    return any((x.kind, x.name, x.path) == (Kind.GLOBAL, function, ()) for x in reads)

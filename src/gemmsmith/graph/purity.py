@@ -178,7 +178,10 @@ class Proof:
             value = self._attribute(cell, "cell_contents")
         elif (value := self._entry(function.__globals__, use.name)) is MISSING:
             value = self._entry(function.__builtins__, use.name)
-        value = self._followed(value, use.path)
+        if use.is_sought and isinstance(owner := self._followed(value, use.path[:-1]), ModuleType):
+            is_there = self._entry(vars(owner), str(use.path[-1])) is not MISSING
+            return None if is_there or "__getattr__" not in vars(owner) else MISSING
+        value = self._followed(value, use.path[: len(use.path) - use.is_sought])
         return None if use.is_tested and id(value) in _CLASSES else value
 
     def _followed(self, value: Any, path: Iterable[str | tuple[Any]]) -> Any:

@@ -34,6 +34,7 @@ class Findings:
     unread: set[Node] = field(default_factory=set)
     padded: set[Node] = field(default_factory=set)
     held: set[Node] = field(default_factory=set)  # the inputs that objects hold
+    learnt: set[Node] = field(default_factory=set)  # those that require a gradient
     kind: type = np.ndarray
     operations: int = 0
     is_finished: bool = False

@@ -7,6 +7,7 @@ same path and has no effect, so a line that did not run, such as a warning's, ne
 
 from __future__ import annotations
 
+import gc
 import itertools
 import operator
 import sys
@@ -17,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, EnumType
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from types import (
     CodeType,
     FrameType,
@@ -67,6 +68,7 @@ _UNDERSTOOD = {
 _INERT = {GetSetDescriptorType, MemberDescriptorType, TypeVar, type(vars(ABC)["_abc_impl"])}
 """Kinds of class attribute that have no state to speak of."""
 
+_Memoised = type(lru_cache(len))
 _WRAPPERS = {
     MethodType: ("__func__", "__self__"),
     classmethod: ("__func__",),
@@ -201,6 +203,8 @@ class Witness(Proof):
         elif kind is ContextVar:
             self._probes.append((partial(_current, value), now := _current(value)))
             yield now
+        elif kind is _Memoised:
+            yield from self._remembered_by(value)
         elif issubclass(kind, Enum):
             yield from (kind, value.value)
         elif issubclass(kind, EnumType):  # it is fixed but for its methods
@@ -236,6 +240,17 @@ class Witness(Proof):
             name = getattr(value, "__name__", None) if callable(value) else None
             self.obstacle = f"it reaches {name or 'a ' + kind.__name__}"
 
+    def _remembered_by(self, function: Any) -> Iterator[Any]:
+        """While an `lru_cache` holds the same objects, its function has not run again."""
+        held = gc.get_referents(function)
+        self._probes.append((partial(_still_holds, function, held), True))
+        for value in held:
+            if type(value) is dict:  # a bounded one holds its results itself, and links in this
+                is_results = value is not vars(function) and function.cache_info().maxsize is None
+                yield value if is_results else None
+            elif value is not function.__wrapped__ and not isinstance(value, type):
+                yield value
+
     def _in_class(self, kind: type) -> Iterator[Any]:
         yield from (type(kind), *(x for x in self._attribute(kind, "__bases__") if x is not tuple))
         if not is_ours(kind.__module__):
@@ -253,13 +268,15 @@ class Witness(Proof):
                 yield value
 
     def _table(self, owner: Any, table: Any) -> list[Any]:
-        """Note it, and give its keys and then its values."""
+        """Note it, and give what it holds."""
         if len(table) > _LONGEST:
             self.obstacle = "it reaches too much"
             return []
         self.tables.append((table, owner))
         if self._earlier is not None:
             self._earlier.append(holders.entries(table))
+        if type(table) is MappingProxyType:  # a class's, whose many names can be left out
+            return self._note([table.values()])
         return self._note([table] if isinstance(table, list) else [table.keys(), table.values()])
 
     def _note(self, views: list[Any]) -> list[Any]:
@@ -300,6 +317,10 @@ class Witness(Proof):
             elif use.is_read:
                 yield (value := self._value_of(use, function))
                 self.asks_types |= value is type and not _OF_SIZES.isdisjoint(code.co_names)
+
+
+def _still_holds(function: Any, held: list[Any]) -> bool:
+    return {*map(id, gc.get_referents(function))} == {*map(id, held)}
 
 
 def _is_method(value: Any) -> bool:

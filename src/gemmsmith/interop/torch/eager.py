@@ -46,7 +46,8 @@ class Arguments:
 
     def _marked(self, value: Any) -> Any:
         array, kind = self._converted(value), type(value)
-        return array if kind is torch.Tensor else marked(array, kind)
+        needs = issubclass(kind, torch.Tensor) and kind is not Symbol and value.requires_grad
+        return array if kind is torch.Tensor and not needs else marked(array, kind, needs)
 
     def _converted(self, value: Any) -> Any:
         kind = type(value)

@@ -28,7 +28,7 @@ from gemmsmith.operands.foreign import map_tree
 _READ_VALUES = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__"}
 """These give no tensor, so the real one answers them, and the next call is traced again."""
 
-_DESCRIBED = {"shape", "dtype", "ndim", "device", "is_cuda", "is_cpu", "itemsize"}
+_DESCRIBED = {"shape", "dtype", "ndim", "device", "is_cuda", "is_cpu", "itemsize", "requires_grad"}
 
 REPLACED: ContextVar[dict[int, Tensor] | None] = ContextVar("replaced", default=None)
 """By a held tensor's `id`, the one that stands for it in the graph that is being compiled."""
@@ -133,5 +133,6 @@ def _notice_bounds(value: Any) -> None:
         tracing.never_repeat()
 
 
+purity.trust([torch.promote_types, torch.result_type, torch.cuda.get_device_capability])
 purity.PROBES += [torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype]
 purity.PROBES += [torch._C._get_tracing_state, torch._C._is_tracing]

@@ -86,7 +86,7 @@ def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:
             is_odd = (
                 arg.layout is not torch.strided or arg.is_nested or arg.is_conj() or arg.is_neg()
             )
-            if is_odd or (arg.requires_grad and torch.is_grad_enabled()):
+            if is_odd or ((needs := arg.requires_grad) and torch.is_grad_enabled()):
                 return None
             try:
                 address = arg.data_ptr()
@@ -94,7 +94,7 @@ def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:
                 return None
             if not (address and (arg.is_cuda or arg.is_cpu)):
                 return None
-            key.append((kind, arg.shape, arg.stride(), arg.dtype, arg.get_device(), address & 15))
+            key += kind, needs, arg.shape, arg.stride(), arg.dtype, arg.get_device(), address & 15
             buffers.append(address)
         elif arg is None:
             key.append(None)

@@ -22,7 +22,7 @@ from gemmsmith.graph.errors import (
     respell,
     spelled,
 )
-from gemmsmith.graph.gradients import detached
+from gemmsmith.graph.gradients import detached, sources
 from gemmsmith.graph.operations import UFUNCS
 from gemmsmith.graph.traced import Traced
 from gemmsmith.graph.tracing import device_of, device_of_call, is_recording
@@ -68,6 +68,7 @@ class Symbol(Tensor):
 
     __class__ = property(lambda self: self._kind)  # for `isinstance`
     _kind: Any = Tensor
+    _is_learnt = False  # it is an argument that requires a gradient
 
     @staticmethod
     def __new__(cls, traced: Traced) -> Any:
@@ -81,6 +82,12 @@ class Symbol(Tensor):
         return self._traced.viewed(detached) if is_cut else self._traced
 
     _joined = _as_operand  # what the tracer asks of anything that stands for an array
+
+    @property
+    def requires_grad(self) -> bool:  # type: ignore[override]
+        if self._is_learnt or self._is_detached:
+            return self._is_learnt
+        return not self._traced._findings.learnt.isdisjoint(*sources((self._traced.node,)))
 
     def detach(self) -> Symbol:
         with torch.no_grad():
@@ -223,10 +230,13 @@ def _eager_device(tree: Any) -> torch.device | None:
     return max((x.device for x in real), key=str, default=torch.device("cpu"))
 
 
-def argument(traced: Traced, kind: type | None = None) -> Symbol:
+def argument(traced: Traced, kind: type | None = None, requires_grad: bool = False) -> Symbol:
     """A symbol that `isinstance` takes for a `kind` of tensor, or for a `Packed` if it is one."""
     made = Symbol(traced)
     made._kind = kind or (Packed if traced._kind is Packed else Tensor)
+    if requires_grad:
+        made._is_learnt = True
+        traced._findings.learnt.update(*sources((traced.node,)))
     return made
 
 

@@ -29,6 +29,7 @@ class _Kind:
     """The function never gets this class, so it needs no proof."""
 
     type: type
+    requires_grad: bool
 
 
 purity.trust(immutable=[_Kind])
@@ -41,10 +42,10 @@ class _OfKind(NamedTuple):
     kind: _Kind
 
 
-def marked(array: Any, kind: type) -> Any:
+def marked(array: Any, kind: type, requires_grad: bool) -> Any:
     """`array` stands for an argument of this `kind`, in a call of a user's function."""
     is_array = kind is np.ndarray or issubclass(kind, torch.Tensor)
-    return _OfKind(array, _Kind(kind)) if is_array else array
+    return _OfKind(array, _Kind(kind, requires_grad)) if is_array else array
 
 
 def twin(fused: Fused) -> Fused:
@@ -61,7 +62,8 @@ def twin(fused: Fused) -> Fused:
 def _on_symbols(fused: Fused, /, *args: Any, **kwargs: Any) -> Any:
     def resolved(value: Any) -> Any:
         if type(value) is _OfKind:
-            return argument(unwrapped(resolved(value.array)), value.kind.type)
+            kind = value.kind
+            return argument(unwrapped(resolved(value.array)), kind.type, kind.requires_grad)
         if type(value) is Conjugated:
             return resolved(value.stored.conj())
         if type(value) in (dict, OrderedDict):

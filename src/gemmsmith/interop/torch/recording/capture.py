@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -90,6 +91,8 @@ def call(fused: Fused, args: Any, kwargs: Any, out: Any) -> Any:
     program = Program(fused._name, graph.inputs, tuple(given.storage), graph.results, plain)
     if any(x.op == "conv" for x in in_order(graph.results)):
         program = replace(program, orders=_orders(program, graph, given.arrays))
+    if "torch.distributed.tensor" in sys.modules:
+        importlib.import_module("gemmsmith.interop.torch.recording.distributed")  # its rule
     results = library.dispatch(program, given.tensors())
     if written:
         for tensor, result in zip(written, results, strict=True):
@@ -120,6 +123,7 @@ class _Arguments:
             # The program conjugates, which saves a copy. The gradient that reaches the caller's
             # `conj` is then a lazy conjugate too, so they cancel: `vmap` cannot take one's `imag`.
             return twins.Conjugated(self._converted(value.conj()))
+        needs = isinstance(value, Tensor) and value.requires_grad
         if isinstance(value, Tensor):
             self.given_tensors[len(self.arrays)] = value
             kind, value = self._kind(value), _outline(value, self._is_fixed)
@@ -127,7 +131,7 @@ class _Arguments:
         else:
             kind, value = type(value), fixed(value)
             arguments.describe(value, self.arrays)
-        return value if self._fused._subject is None else twins.marked(value, kind)
+        return value if self._fused._subject is None else twins.marked(value, kind, needs)
 
     def _kind(self, tensor: Tensor) -> type:
         if type(tensor) not in (Tensor, FakeTensor, FunctionalTensor):

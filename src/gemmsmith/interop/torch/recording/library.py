@@ -21,8 +21,8 @@ from gemmsmith.interop.torch.recording import running, text
 from gemmsmith.interop.torch.recording.batching import batched
 from gemmsmith.interop.torch.recording.programs import BACKWARD, TENSOR, Outline, Program, order_of
 
-_LIBRARY: Any = torch.library.Library("gemmsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
-_LIBRARY.define(
+LIBRARY: Any = torch.library.Library("gemmsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
+LIBRARY.define(
     "fused(str program, Tensor[] operands, SymInt[] sizes) -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
 )
@@ -34,7 +34,7 @@ def dispatch(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
     return list(FUSED(written, list(operands), sizes))
 
 
-def _new_results(program: Program, device: torch.device) -> list[Tensor]:
+def new_results(program: Program, device: torch.device) -> list[Tensor]:
     return [
         torch.empty_permuted(x.shape, order, dtype=torch_dtype(x.dtype), device=device)
         for x, order in zip(program.results, program.orders, strict=True)
@@ -44,7 +44,7 @@ def _new_results(program: Program, device: torch.device) -> list[Tensor]:
 def _fake(written: str, operands: Sequence[Tensor], sizes: Sequence[Any]) -> list[Tensor]:
     program = text.read(written, sizes)
     running.check_operands(program, operands)
-    return _new_results(program, running.device_of(program, operands))
+    return new_results(program, running.device_of(program, operands))
 
 
 def _with_autograd(written: str, operands: Sequence[Tensor], sizes: Sequence[Any]) -> list[Tensor]:
@@ -117,7 +117,7 @@ def _vmap(
     is_batched = [axis is not None for axis in axes[1]]
     stacks = [x if i is None else x.movedim(i, 0) for x, i in zip(operands, axes[1], strict=True)]
     if not count:
-        blanks = _new_results(program, running.device_of(program, operands))
+        blanks = new_results(program, running.device_of(program, operands))
         results = [x.new_empty(0, *x.shape) for x in blanks]
     elif whole := batched(program, is_batched, count):
         results = dispatch(whole, stacks)
@@ -129,7 +129,7 @@ def _vmap(
     return results, [0] * len(results)
 
 
-_LIBRARY.impl("fused", running.run, "CompositeExplicitAutograd")
-_LIBRARY.impl("fused", _with_autograd, "Autograd")
-torch.library.register_fake(FUSED, _fake, lib=_LIBRARY)
-torch.library.register_vmap(FUSED, _vmap, lib=_LIBRARY)
+LIBRARY.impl("fused", running.run, "CompositeExplicitAutograd")
+LIBRARY.impl("fused", _with_autograd, "Autograd")
+torch.library.register_fake(FUSED, _fake, lib=LIBRARY)
+torch.library.register_vmap(FUSED, _vmap, lib=LIBRARY)

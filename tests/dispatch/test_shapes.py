@@ -165,6 +165,14 @@ def test_the_caches_stay_bounded_and_keep_no_array(monkeypatch):
     assert not any(x() is not None for x in gone)
 
 
+def test_few_replayed_calls_are_kept(monkeypatch):
+    monkeypatch.setattr(cache, "MOST_REPLAYED", 8)
+    fused = gs.fuse(lambda x: x * 2)
+    for n in range(140, 200):
+        fused(normal(n))
+    assert len(fused._calls) < 30
+
+
 def test_a_tape_repeats_any_arithmetic_that_takes_the_same_path():
     def function(a, b):
         whole, rest = divmod(max(a, b) * 3 - 7, 4)

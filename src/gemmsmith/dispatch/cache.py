@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
 MOST_ENTRIES = 4096
+MOST_REPLAYED = 256
 MOST_FAMILIES = 64
 MOST_BYTES = 256 << 20
 _FEW_BYTES = MOST_BYTES // MOST_ENTRIES
@@ -20,6 +22,7 @@ class CallCache(dict[object, Any]):
 
     def __init__(self) -> None:
         self._sizes: dict[object, int] = {}
+        self._replayed: deque[object] = deque()
         self.families: dict[object, Any] = {}  # of calls that differ only in their sizes
 
     def keep(self, key: object, value: Any, nbytes: int = 0) -> Any:
@@ -34,6 +37,13 @@ class CallCache(dict[object, Any]):
                 self._sizes[key] = nbytes
         self[key] = value
         return value
+
+    def keep_briefly(self, key: object, value: Any) -> Any:
+        """For what a recording can soon make again."""
+        self._replayed.append(key)
+        if len(self._replayed) > MOST_REPLAYED:
+            self._forget(self._replayed.popleft())
+        return self.keep(key, value)
 
     def keep_family(self, key: object, family: Any) -> Any:
         self.families = dict([*self.families.items(), (key, family)][-MOST_FAMILIES:])

@@ -26,6 +26,8 @@ class Call:
     While it `is_fresh`, that is known without a trace.
     """
 
+    is_replayed = False
+
     def __init__(
         self,
         graph: Graph,

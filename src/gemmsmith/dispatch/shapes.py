@@ -206,6 +206,7 @@ def _recorded(sizes: Sizes, varying: set[int], source: Call, plan: Callable[...,
         for given, taken in zip(inputs, numbers, strict=True):
             assert given == taken
         call = plan(*sizes.with_numbers(numbers))
+        call.is_replayed = True
         call.proof, call.program.executable = (
             source.proof,
             call.program.backend.compile(call.program.plan),

@@ -90,7 +90,7 @@ def simple_call(fused: Fused, args: Any) -> Any:
     prepared, arrays = twin(fused)._prepare(plain, {}, None, handle._settings)
     results = _run(prepared, handle, arrays)
     if prepared.proof and (shortcut := shortcuts.shortcut_for(prepared, arrays, inputs)):
-        fused._calls.keep(key, shortcut)
+        (fused._calls.keep_briefly if prepared.is_replayed else fused._calls.keep)(key, shortcut)
     return results
 
 

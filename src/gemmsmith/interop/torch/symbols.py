@@ -179,7 +179,7 @@ class Symbol(Tensor):
         return wrapped(indexing.getitem(self._as_operand(), unwrapped(key)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._traced.expect_assignment(key, getattr(value, "_traced", value))
+        self._traced.expect_assignment(unwrapped(key), getattr(value, "_traced", value))
         _update(indexing.setitem, self, key, value)
 
     def __iter__(self) -> Iterator[Any]:

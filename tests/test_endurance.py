@@ -53,7 +53,7 @@ def test_a_failed_allocation_raises_memory_error():
         check()
         column = np.ones((1 << 18, 1), np.float32)
         resource.setrlimit(resource.RLIMIT_AS, (32 << 30, 32 << 30))
-        stores = gs.fuse(lambda x: np.cumsum(x @ x.T, 0).max(1))
+        stores = gs.fuse(lambda x: ((z := x @ (x + 1).T) + z.T).max(1))
         for call in (lambda: gs.matmul(column, column.T), lambda: stores(column)):
             try:
                 call()

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from gemmsmith.graph.dtypes import FLOAT32, DType, carried
-from gemmsmith.graph.nodes import Node, bits_of, in_order, numbers_of
+from gemmsmith.graph.nodes import Node, bits_of, in_order
 from gemmsmith.graph.states import fields_of
 from gemmsmith.kernel.layout import Axes, Layout
 from gemmsmith.kernel.parameters import Runtime
-from gemmsmith.kernel.patches import Windows
-from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term, slice_depth
+from gemmsmith.kernel.problem import Cut, Problem, ReductionSplits, Term
 from gemmsmith.kernel.program import LOOKUPS, SCANS, Instruction
 from gemmsmith.kernel.rulers import ruler_of
 from gemmsmith.kernel.views import View
 from gemmsmith.schedule.adapters import SHARED, factors, summed
 from gemmsmith.schedule.fusion import heads, indexed, quantized
 from gemmsmith.schedule.fusion.group import FusionGroup, argument_axes, axes_of, is_inlined
+from gemmsmith.schedule.fusion.locator import Locator
 from gemmsmith.schedule.fusion.stages import Width, in_stages
 from gemmsmith.schedule.packed_inputs import require_plain
-
-_FAR = 1 << 12
-"""Patches have no stride from row to row. This stands in, to show planners that it is not small."""
 
 Use = tuple[Node, Axes]
 """A node, and the axes of the domain that it is read along."""
@@ -62,6 +58,7 @@ class _Lowering:
         self._group = group
         self._stored = stored
         self._place = place
+        self._locator = Locator(len(group.domain), stored, place)
         self._terms: list[Term] = []
         self._views: list[View] = []
         self._column_states: list[View] = []
@@ -209,36 +206,31 @@ class _Lowering:
         """Read a leaf. Slices of K are added, and `per_group` values looked up, on the way."""
         if node.op == "total" and node not in self._stored:
             slices = self._place(node.args[0])
-            self._views.append(self._over_domain(slices, (None, *axes)))
+            self._views.append(self._locator.over_domain(slices, (None, *axes)))
             detail = len(self._views) - 1, Runtime(slices.shape[0]), Runtime(slices.strides[0])
             return self._emit("total", node.dtype, detail=detail)
         if node.op in LOOKUPS and node not in self._stored:
             return self._look_up(node, axes)
         if node.op == "repeat" and node not in self._stored and self._follows_groups(node, axes):
             values, axis = self._place(node.args[0]), node.detail
-            self._views.append(self._by_group(values, axis, axes))
+            self._views.append(self._locator.by_group(values, axis, axes))
         elif ruler := ruler_of(node):
-            view = self._over_domain(ruler, axes)
+            view = self._locator.over_domain(ruler, axes)
             self._views.append(replace(view, buffer=self._written, is_ruler=True))
-        elif gathered := self._gathered(node, axes):
+        elif gathered := self._locator.gathered(node, axes):
             self._views.append(gathered)
         elif self._is_decoded_on_load(node) and quantized.can_view(axes, len(self._group.domain)):
-            self._views.append(quantized.view_of(node, axes, self._locate))
+            self._views.append(quantized.view_of(node, axes, self._locator.view))
         else:
-            self._views.append(self._locate(node, axes))
+            self._views.append(self._locator.view(node, axes))
         return self._emit("load", node.dtype, detail=len(self._views) - 1)
-
-    def _gathered(self, node: Node, axes: Axes) -> View | None:
-        if indexed.source_of(node, self._stored) is None:
-            return None
-        return indexed.view_of(node, self._place, lambda layout: self._over_domain(layout, axes))
 
     def _look_up(self, node: Node, axes: Axes) -> int:
         values, indices, axis = node.args[0], node.args[-1], node.detail
         across = (*axes[:axis], None, *axes[axis + 1 :])
 
         def view(layout: Layout, along: Axes) -> int:
-            self._views.append(self._over_domain(layout, axes_of(layout.shape, along)))
+            self._views.append(self._locator.over_domain(layout, axes_of(layout.shape, along)))
             return len(self._views) - 1
 
         def searched(array: Node) -> tuple[int, int]:
@@ -265,22 +257,9 @@ class _Lowering:
             return False
         if self._cut is None and not self._group.rules.adopts_groups:
             return False
-        cut = self._cut_by("rows", repeat.args[1])
+        cut = self._locator.cut("rows", repeat.args[1])
         self._cut = self._cut or cut
         return self._cut == cut
-
-    def _cut_by(self, axis: Literal["rows", "depth"], ends: Node) -> Cut:
-        layout = self._place(ends)
-        view = replace(View.of(layout), strides=(0, *layout.strides))
-        if ends.op != "constant":
-            return Cut(axis, view, ends.size)
-        known = numbers_of(ends)
-        return Cut(axis, view, ends.size, math.gcd(*known[:-1]), slice_depth(known))
-
-    def _by_group(self, layout: Layout, axis: int, axes: Axes) -> View:
-        """A view whose `axis` is indexed by the number of the ragged group."""
-        view = self._over_domain(layout, (*axes[:axis], None, *axes[axis + 1 :]))
-        return replace(view, group_stride=layout.strides[axis] * (layout.shape[axis] > 1))
 
     def _field(self, node: Node, arguments: Sequence[Use]) -> int:
         """One field of a row reduction's state. All its fields share one "reduce"."""
@@ -307,7 +286,7 @@ class _Lowering:
         along, sources = self._group.partial[node], self._sources(node)
         if self._group.stores_itself(node):
             targets = range(len(self._views), len(self._views) + len(fields))
-            self._views += [self._over_domain(layout, along) for layout in fields]
+            self._views += [self._locator.over_domain(layout, along) for layout in fields]
             detail = node.detail.kind, (None,), Runtime(node.detail.size), 0, *targets
             self._emit("reduce", node.args[0].dtype, self._position(*sources[0]), detail=detail)
             return
@@ -316,7 +295,7 @@ class _Lowering:
                 self._store([self._field(field, sources)], layout, along, node.detail.size)
             return
         first = len(self._column_states)
-        self._column_states += [self._over_domain(layout, along) for layout in fields]
+        self._column_states += [self._locator.over_domain(layout, along) for layout in fields]
         states = node.detail.kind, tuple(range(first, len(self._column_states)))
         value = self._position(*sources[0])
         self._widths[self._emit("accumulate", node.args[0].dtype, value, detail=states)] = None
@@ -333,7 +312,7 @@ class _Lowering:
                 self._store(values, layout, axes, self._group.width(node))
 
     def _store(self, values: Sequence[int], layout: Layout, axes: Axes, width: int) -> None:
-        self._views.append(self._over_domain(layout, axes))
+        self._views.append(self._locator.over_domain(layout, axes))
         values = [self._unrounded(value, layout.dtype) for value in values]
         position = self._emit("store", layout.dtype, *values, detail=len(self._views) - 1)
         self._widths[position] = self._width(width)
@@ -361,46 +340,14 @@ class _Lowering:
         """Add a term: AB, or B'A' if the group is transposed."""
         left, right, *ends = product.args
         if ends:
-            self._cut = self._cut_by(product.detail.cut, ends[0])
-        a = self._operand(left, -1)
-        b = self._operand(right, -2, by_group=product.detail.cut == "rows")
+            self._cut = self._locator.cut(product.detail.cut, ends[0])
+        a = self._locator.operand(left, -1)
+        b = self._locator.operand(right, -2, by_group=product.detail.cut == "rows")
         if (columns := product.detail.columns) and not columns.in_epilogue:
             b = heads.from_column(b, *columns[:3])
         if self._group.is_transposed:
             a, b = b.T, a.T
         self._terms.append(Term(a, b, left.shape[-1]))
-
-    def _operand(self, node: Node, k: int, *, by_group: bool = False) -> View:
-        def locate(array: Node, axes: Axes) -> View:
-            layout = self._place(array)
-            return self._by_group(layout, 0, axes) if by_group else self._over_domain(layout, axes)
-
-        ndim = len(self._group.domain)
-        axes = (*axes_of(node.shape, range(ndim - node.ndim, ndim))[:-2], ndim - 2, ndim - 1)
-        if node.op == "patches":
-            return self._patches(node, axes)
-        if not by_group and (view := self._gathered(node, axes)) and indexed.suits_product(view, k):
-            return view
-        return (
-            quantized.view_of(node, axes, locate) if node.op == "dequantize" else locate(node, axes)
-        )
-
-    def _patches(self, node: Node, axes: Axes) -> View:
-        (_, groups, _, batch, is_transposed, *_), image = node.detail, self._place(node.args[0])
-        channels, size = image.shape[1] // groups, image.dtype.itemsize
-        steps = {"image": image.strides[0], "group": channels * image.strides[1], "": 0}
-        matrix = (size, _FAR) if is_transposed else (_FAR, size)
-        view = self._over_domain(
-            replace(image, strides=(*map(steps.__getitem__, batch), *matrix)), axes
-        )
-        return replace(view, windows=Windows.over(image, node.detail))
-
-    def _locate(self, node: Node, axes: Axes) -> View:
-        return self._over_domain(self._place(node), axes)
-
-    def _over_domain(self, layout: Layout, axes: Axes) -> View:
-        strides = layout.strides_over(axes, len(self._group.domain))
-        return replace(View.of(layout), strides=strides)
 
 
 def _is_number(node: Node) -> bool:

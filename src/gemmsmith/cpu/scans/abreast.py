@@ -11,7 +11,7 @@ from functools import reduce
 from gemmsmith import ir
 from gemmsmith.cpu.codegen import prefixes
 from gemmsmith.cpu.codegen.prefixes import LANES
-from gemmsmith.cpu.scans.planner import BLOCK, TOTALLED
+from gemmsmith.cpu.scans.planner import BLOCK, SHORT
 from gemmsmith.cpu.scans.results import SIDE, Results
 from gemmsmith.cpu.scans.scanners import Scanner, read
 from gemmsmith.ir import F32, I32, Int, Span, Value, Variable, blocks, loop
@@ -20,12 +20,15 @@ from gemmsmith.kernel.scan_operators import Running
 from gemmsmith.kernel.scans import store_sums
 
 
-def scan_abreast(scanner: Scanner, span: Span, size: Int, by_shifts: bool) -> None:
+def scan_abreast(scanner: Scanner, span: Span, size: Int, vectors: int) -> None:
+    """Sums go by shifts, in so many `vectors` for each segment. With none, each has a lane."""
     results, group = Results(scanner.target, scanner.type), LANES * size
     with blocks(span, ir.greater(BLOCK // 2 // group, 1) * group) as block:
-        if by_shifts:
+        if vectors == 1:
             assert isinstance(size, int)
-            _sum_by_shifts(scanner, block, size, results)
+            _sum_several_at_once(scanner, block, size, results)
+        elif vectors:
+            _sum_one_by_one(scanner, block, size, vectors, results)
         else:
             with loop(block.size, step=group) as done:  # backwards, as the lanes are stored
                 _scan_in_lanes(scanner, block.start, block.size - group - done, size, results)
@@ -36,7 +39,7 @@ def scan_abreast(scanner: Scanner, span: Span, size: Int, by_shifts: bool) -> No
 def total_abreast(scanner: Scanner, span: Span, size: Int, first: Int, vectors: int) -> None:
     """For the segments from `first` on. Each is so many `vectors`, the last of them masked."""
     (source,), segment = scanner.sources, Variable(first)
-    lanes = SIDE if isinstance(size, int) and size <= SIDE else TOTALLED
+    lanes = SIDE if isinstance(size, int) and size <= SIDE else SHORT
     is_own = ir.first_lanes(size - (vectors - 1) * lanes, lanes)
 
     def vertical_sum(start: Value) -> Value:
@@ -67,13 +70,34 @@ def _lane_totals(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-def _sum_by_shifts(scanner: Scanner, block: Span, size: int, results: Results) -> None:
+def _sum_several_at_once(scanner: Scanner, block: Span, size: int, results: Results) -> None:
     """As many segments in a vector as fit."""
     (source,) = scanner.sources
     with loop(block.size, step=LANES - LANES % size) as offset:
         prefixes.prefetch(source, block.start + offset, scanner.ahead)
         sums = prefixes.prefixes(read(source, scanner.type, 0, block.start + offset, None), size)
         results.put(offset, prefixes.delayed(sums, size) if scanner.exclusive else sums)
+        results.send_some(1)
+
+
+def _sum_one_by_one(
+    scanner: Scanner, block: Span, size: Int, vectors: int, results: Results
+) -> None:
+    (source,), type = scanner.sources, scanner.type.vector(SHORT)
+    with loop(block.size, step=size) as offset:
+        carry = None
+        for place in range(0, vectors * SHORT, SHORT):
+            if place % LANES == 0:
+                prefixes.prefetch(source, block.start + offset + place, scanner.ahead)
+            values = source.read(type, 0, block.start + offset + place).splat(SHORT)
+            sums = prefixes.prefixes(values, SHORT)
+            kept = prefixes.delayed(sums, SHORT) if scanner.exclusive else sums
+            if carry is not None:
+                sums, kept = carry + sums, carry + kept
+            results.put(offset + place, kept)
+            carry = sums[SHORT - 1]
+        for _ in range(0, vectors * SHORT, LANES):
+            results.send_some(1)
 
 
 def _scan_in_lanes(

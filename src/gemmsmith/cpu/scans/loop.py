@@ -104,7 +104,7 @@ class _Cells:
 
         stop = unfinished if how.totals else ir.lesser(unfinished + 1, segments.count)
         with checking or nullcontext():
-            if config.abreast:
+            if config.is_abreast:
                 self._abreast(scanner, chunk, first, unfinished, stop)
             else:
                 if isinstance(scanner, Shifts) and isinstance(how.size, int) and how.size:
@@ -122,7 +122,7 @@ class _Cells:
         if self.config.problem.how.totals:
             total_abreast(scanner, span, size, begin, self.config.vectors)
         else:
-            scan_abreast(scanner, span, size, by_shifts=self.config.abreast == "shifts")
+            scan_abreast(scanner, span, size, self.config.vectors)
         with loop(2) as side:
             low, high = ir.select(side == 0, first, end), ir.select(side == 0, begin, stop)
             start = segments.start(low)

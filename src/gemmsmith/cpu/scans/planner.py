@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
 
 from gemmsmith.cpu.codegen.prefixes import LANES
 from gemmsmith.cpu.launches import LaunchPlan, threads_for
@@ -23,8 +22,8 @@ CHUNK = 1 << 14
 BLOCK = 1 << 11
 """The most values that are scanned as stripes at a time. They and their results stay in L1."""
 
-TOTALLED = 8
-"""Lanes in the vectors that short segments are totalled in."""
+SHORT = 8
+"""Lanes in the vectors that short segments are summed in."""
 
 STATES = 3
 """A thread keeps so many for each line of a cell."""
@@ -39,8 +38,6 @@ _ENOUGH_CELLS = 16
 _VALUES_AHEAD = 1024
 _STREAMED_BYTES = 32 << 20
 
-Abreast: TypeAlias = Literal["shifts", "lanes", "totals"]
-
 
 @dataclass(frozen=True)
 class ScanConfig:
@@ -53,8 +50,8 @@ class ScanConfig:
     target: Target
     problem: ScanProblem
     method: str
-    abreast: Abreast | None  # if so, the method is only for the ends of each line
-    vectors: int  # of `TOTALLED` lanes, in each segment that is totalled abreast
+    is_abreast: bool  # if so, the method is only for the ends of each line
+    vectors: int  # of `SHORT` lanes, in each segment that is summed abreast
     accumulator: Type
     chunk: int
     chunks: int
@@ -77,8 +74,8 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
     share = round_up(math.prod(batch) * lines // _ENOUGH_CELLS, LANES)
     width = min(lines, max(share, _SIDE_BY_SIDE.start), _SIDE_BY_SIDE.stop)
     groups, size = math.prod(batch) * -(-lines // width), problem.how.size
-    chunk, has_carries, abreast = CHUNK // width, False, _abreast(problem, method)
-    if abreast:
+    chunk, has_carries, is_abreast = CHUNK // width, False, _is_abreast(problem, method)
+    if is_abreast:
         chunk -= chunk % (size * LANES)
     elif 0 < size <= chunk:
         chunk = round_up(chunk // size, LONGEST_SHORT if size <= LONGEST_SHORT else 1) * size
@@ -98,8 +95,8 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
         target=target,
         problem=problem.for_any_size(LONGEST_SHORT if problem.how.operator == "cumsum" else 0),
         method=method,
-        abreast=abreast,
-        vectors=-(-size // TOTALLED) if abreast == "totals" else 0,
+        is_abreast=is_abreast,
+        vectors=-(-size // SHORT) if is_abreast and problem.how.operator == "cumsum" else 0,
         accumulator=problem.wide if method == "side by side" else problem.narrowest,
         chunk=Runtime(chunk),
         chunks=Runtime(chunks),
@@ -109,7 +106,7 @@ def plan(problem: ScanProblem, target: Target, threads: int) -> ScanPlan:
         slot_bytes=Runtime(slot_bytes),
         # Chunks that wait for each other go to the threads in turn, so this is a thread's next one.
         ahead=Runtime(threads * chunk if has_carries else near),
-        streams=_streams(problem, "stripes" if abreast else method),
+        streams=_streams(problem, "stripes" if is_abreast else method),
     )
     return ScanPlan(
         config=config,
@@ -155,16 +152,14 @@ def _arranged(problem: ScanProblem) -> tuple[ScanProblem, str]:
     return problem, "stripes" if needs_stripes or is_ragged else "simd"
 
 
-def _abreast(problem: ScanProblem, method: str) -> Abreast | None:
-    """Sums of segments that fill vectors, or that lose little by one masked vector, need none."""
+def _is_abreast(problem: ScanProblem, method: str) -> bool:
+    """Sums of segments that fill vectors, or that lose little by one masked vector, need not be."""
     size, is_sum = problem.how.size, problem.how.operator == "cumsum"
     if method not in ("simd", "stripes") or problem.segments < 4 * LANES or size < 2:
-        return None
+        return False
     if problem.how.totals:
-        return "totals" if size < _LONGEST_TOTALLED and size & (size - 1) else None
-    if size > BLOCK // LANES or (is_sum and _fills_vectors(size)):
-        return None
-    return "shifts" if is_sum and size < LANES // 2 else "lanes"
+        return size < _LONGEST_TOTALLED and size & (size - 1) != 0
+    return size <= BLOCK // LANES and not (is_sum and _fills_vectors(size))
 
 
 def _fills_vectors(size: int) -> bool:

@@ -34,16 +34,15 @@ class Results:
         for stripe in reversed(range(LANES)):
             piece = ir.part(rows[stripe % SIDE], stripe & -SIDE, SIDE)
             (corner + stripe * self._type.itemsize * length).store(piece)
-        self._send_some(SIDE)
+        self.send_some(SIDE)
 
     def put(self, offset: Value, neighbours: Value) -> None:
         self._place(offset).store(neighbours.to(self._type))
-        self._send_some(1)
 
     def _place(self, offset: Value) -> Pointer:
         return self._origin + self._half.value + offset * self._type.itemsize
 
-    def _send_some(self, vectors: int) -> None:
+    def send_some(self, vectors: int) -> None:
         with when(self._sent.value + vectors * LANES <= self._size.value):
             for i in range(vectors):
                 self._send(i * LANES, None)

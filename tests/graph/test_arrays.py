@@ -183,6 +183,7 @@ TENSORS = {
     "empty cache": lambda z: torch.cat([torch.tensor([]), z[None]], -2),
     "joins": lambda z: F.pad(torch.stack([z, -z], -1).flatten(-2), (1, -2)),
     "assigned": _assigned,
+    "copied": lambda z: (z * 1).copy_(z[0].double()) * z.new_tensor([2.5]) + (z * 1).zero_(),
 }
 
 

@@ -20,6 +20,8 @@ KEYS = {
     "apart from an integer": lambda i: (1, slice(None), i),
     "beside an integer": lambda i: (slice(None), i, -2),
     "one value": lambda i: i[0, 0],
+    "a traced integer, and an array": lambda i: (i[1, 0], slice(None), i),
+    "an array, and a traced integer": lambda i: (None, i, slice(None), i[1, 0]),
     "a list": lambda i: (slice(None), [1, 5, 1]),
     "none": lambda i: i[0, :0],
 }
@@ -63,10 +65,12 @@ TENSORS = {
     "one_hot": lambda x, i: F.one_hot(i, 5),
     "sort": lambda x, i: torch.stack(i.flatten().sort(stable=True, descending=True)),
     "histc": lambda x, i: torch.histc(x.detach(), 4, -2, 2),
+    "a list as a tuple": lambda x, i: x[[i[0], slice(2), [0, 3, 1]]] + x[[[0, 1], [2, 3]]].sum(),
     "labels": lambda x, i: x[0, :3][torch.arange(3), i[0]],
 }
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 @pytest.mark.parametrize("name", TENSORS)
 def test_pytorchs_functions(name):
     _compare(TENSORS[name], torch.tensor(X, requires_grad=True), torch.tensor(INDEX % 5))
@@ -82,6 +86,35 @@ def test_numpys_functions():
         )
 
     assert_like_numpy(function, X, INDEX, runs=False)
+
+
+def test_subtract_at_widens_its_terms_first():
+    def function(x, i):
+        totals = np.zeros_like(x)
+        np.subtract.at(totals, i, (x[i] > 0).astype(np.uint8))
+        np.subtract.at(totals, i, np.int8(-128))
+        return totals
+
+    assert_like_numpy(function, X, INDEX, runs=False)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.tensor])
+def test_a_traced_integer_gives_a_view(kind):
+    def updated(x, i):
+        z = x * 1
+        z[i[0, 0]] += 1
+        return z
+
+    def updated_through_a_view(x, i):
+        z = x * 1
+        z[i[0, 0]][2] = 9
+        return z
+
+    args = kind(X), kind(INDEX)
+    with gs.Handle(provider="reference"):
+        np.testing.assert_array_equal(gs.fuse(updated)(*args), updated(*args))
+        with pytest.raises(gs.FusionError, match="through another view"):
+            gs.fuse(updated_through_a_view)(*args)
 
 
 def test_add_at_into_a_real_array():

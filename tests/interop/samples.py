@@ -24,6 +24,7 @@ from gemmsmith.graph.operations import OPERATIONS
 NAMES = {
     *("matmul", "mm", "bmm", "mv", "dot", "addmm", "outer", "__rmatmul__"),
     *("addmv", "baddbmm", "einsum", "tensordot", "inner"),
+    *("addbmm", "addr", "linalg.multi_dot", "linalg.vecdot", "nn.functional.bilinear", "zero_"),
     *("add", "sub", "mul", "div", "true_divide", "floor_divide", "remainder", "fmod", "pow"),
     *("__radd__", "__rsub__", "__rmul__", "__rdiv__", "__rmod__", "__rpow__"),
     *("neg", "positive", "abs", "sign", "copysign", "square", "reciprocal", "sqrt", "rsqrt"),

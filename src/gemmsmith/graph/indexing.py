@@ -100,7 +100,9 @@ def argsort(keys: Node) -> Node:
 
 
 def selected(x: Node, key: Key, integers_are_arrays: bool) -> Node:
-    """`x[key]`, for a key with arrays in it."""
+    """`x[key]`, for any key."""
+    if not any(type(item) is Node for item in key):
+        return views.index(x, key)
     return _Selection.of(key, x.shape, integers_are_arrays).read(x)
 
 
@@ -134,7 +136,10 @@ class _Selection(NamedTuple):
 
     @classmethod
     def of(cls, key: Key, shape: Shape, integers_are_arrays: bool) -> _Selection:
-        """As in NumPy, arrays that are not side by side put their axes first."""
+        """Arrays that are not side by side put their axes first.
+
+        Unless `integers_are_arrays`, an array with no axes is an integer, and its axis is gone.
+        """
         if any(type(x) is Node and x.dtype == BOOL for x in key):
             raise refusal(
                 "indexing with a mask, which makes a shape depend on values",
@@ -150,8 +155,10 @@ class _Selection(NamedTuple):
         remaining = [x for x in items if type(x) is Node or x is None or type(x) is slice]
         axes = [axis for axis, x in enumerate(remaining) if type(x) is Node]
         others = [axis for axis in range(len(remaining)) if axis not in axes]
-        places = marked if integers_are_arrays else axes
-        axis = axes[0] if places[-1] - places[0] == len(places) - 1 else 0
+        kept = [x for x in remaining if integers_are_arrays or type(x) is not Node or x.ndim]
+        arrays = [axis for axis, x in enumerate(kept) if type(x) is Node] or [0]
+        places = marked if integers_are_arrays else arrays
+        axis = arrays[0] if places[-1] - places[0] == len(places) - 1 else 0
         indices = [x for x in remaining if type(x) is Node]
         return cls(basic, [*others[:axis], *axes, *others[axis:]], axis, indices)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,17 +34,19 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     return Traced(indexing.take(x, index, axis or 0))
 
 
-@stands_in_for((np.add, "at"))
-def add_at(a: Any, indices: Any, b: Any) -> None:
+def _at(ufunc: Any, a: Any, indices: Any, b: Any) -> None:
+    """Terms to subtract are negated in the array's dtype, since they might wrap in their own."""
     x = as_node(a)
     values = as_term(b)
     if isinstance(values, Node) and not dtypes.can_store(values.dtype, x.dtype):
         way_out = "Convert them with `.astype` first."
         raise case_refusal("np.add.at", f"of {values.dtype} values into {x.dtype}", way_out)
-    overwrite(a, indexing.updated(x, as_key(indices), convert(values, x.dtype), indexing.added))
+    terms = convert(values, x.dtype)
+    terms = apply(np.negative, terms) if ufunc is np.subtract else terms
+    overwrite(a, indexing.updated(x, as_key(indices), terms, indexing.added))
 
 
-FUNCTIONS[np.subtract, "at"] = lambda a, indices, b: add_at(a, indices, np.negative(b))
+FUNCTIONS.update({(ufunc, "at"): partial(_at, ufunc) for ufunc in (np.add, np.subtract)})
 
 
 @stands_in_for(np.bincount)

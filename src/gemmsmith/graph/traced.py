@@ -185,11 +185,13 @@ class Traced(NDArrayOperatorsMixin):
         return self.read(key)
 
     def read(self, key: Any, integers_are_arrays: bool = True) -> Traced:
-        """Beside an array in a key, NumPy counts an integer as one too, and PyTorch does not."""
+        """Beside an array in a key, NumPy counts an integer as one too, and PyTorch does not.
+
+        An integer gives a view, even if it is traced.
+        """
         items = as_key(key)
-        if any(type(item) is Node for item in items):
-            return Traced(indexing.selected(self.node, items, integers_are_arrays))
-        return self.viewed(views.index, items)
+        part = indexing.selected(self.node, items, integers_are_arrays)
+        return Traced(part, self._memory if _gives_a_view(items) else None)
 
     def write(self, key: Any, value: Any, integers_are_arrays: bool = True) -> None:
         values, how = _stored(value, self.dtype), indexing.assigned
@@ -238,7 +240,9 @@ class Traced(NDArrayOperatorsMixin):
         """`z[key] += y` updates a view and then assigns it, which brings `z` up to date again."""
         is_next = self._writes_seen + 1 == self._memory.writes
         if is_next and type(value) is Traced and value._memory is self._memory:
-            self._writes_seen += value._overwritten is views.index(self._node, key)
+            items = as_key(key)
+            part = indexing.selected(self._node, items, True) if _gives_a_view(items) else None
+            self._writes_seen += part is not None and value._overwritten is part
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.expect_assignment(key, value)
@@ -355,6 +359,10 @@ def as_key(key: Any) -> tuple[Any, ...]:
         return as_node(x) if is_array else x
 
     return tuple(map(item, key if isinstance(key, tuple) else (key,)))
+
+
+def _gives_a_view(items: tuple[Any, ...]) -> bool:
+    return not any(type(item) is Node and item.ndim for item in items)
 
 
 def _stored(value: Any, dtype: dtypes.DType) -> Node:

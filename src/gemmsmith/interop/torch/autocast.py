@@ -25,8 +25,9 @@ def _of(names: str, *others: Any) -> set[Function]:
 
 
 _PRODUCTS = _of("matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d prelu", F.linear)
-_PRODUCTS |= _of("", F.scaled_dot_product_attention)
-_NARROWED = {"cpu": _PRODUCTS | _of("tensordot inner"), "cuda": _PRODUCTS | _of("mv addmv")}
+_PRODUCTS |= _of("addbmm", F.scaled_dot_product_attention, torch.linalg.multi_dot)
+_PRODUCTS |= _of("", torch.linalg.vecdot)
+_NARROWED = {"cpu": _PRODUCTS | _of("tensordot inner"), "cuda": _PRODUCTS | _of("mv addmv addr")}
 _MAY_MULTIPLY = _of("einsum tensordot inner")
 _WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 _LOSSES: list[Any] = [F.binary_cross_entropy_with_logits, F.cross_entropy, F.nll_loss]

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from gemmsmith.graph import coordinates, dtypes, views
 from gemmsmith.graph.errors import case_refusal
-from gemmsmith.graph.traced import Traced
-from gemmsmith.interop.torch.functions.table import stands_for
+from gemmsmith.graph.gradients import detached
+from gemmsmith.graph.traced import Traced, as_node
+from gemmsmith.interop.torch.functions.table import IN_PLACE, stands_for
 from gemmsmith.interop.torch.functions.views import listed
-from gemmsmith.interop.torch.promotion import fitted, is_number, result_type
+from gemmsmith.interop.torch.promotion import cast, fitted, is_number, result_type
 
 FACTORIES: dict[Any, Callable[..., Any]] = {}
 """Those that take no tensor, so that only a mode sees them."""
@@ -88,8 +89,23 @@ stands_for(Tensor.new_zeros, Tensor.new_empty)(partial(_new, 0))
 stands_for(Tensor.new_ones)(partial(_new, 1))
 
 
+@stands_for(Tensor.new_tensor)
+def _new_tensor(input: Any, data: Any, **options: Any) -> Any:
+    dtype = _dtype(input.dtype, **options)
+    if isinstance(data, Traced):
+        return data.viewed(detached).astype(dtype)
+    return Traced(as_node(data)).astype(dtype)
+
+
 @stands_for("fill")
 def _fill(input: Any, value: Any) -> Any:
     if not is_number(value) and value.ndim:
         raise ValueError(f"the value must have no axes, but has shape {value.shape}")
     return np.where(False, input, _full_like(input, value))  # which keeps a gradient of zero
+
+
+def _copy(input: Any, src: Any, non_blocking: bool = False) -> Any:
+    return np.where(False, input, np.broadcast_to(cast(src, input.dtype), input.shape))
+
+
+IN_PLACE[Tensor.copy_], IN_PLACE[Tensor.zero_] = _copy, partial(_fill, value=0)

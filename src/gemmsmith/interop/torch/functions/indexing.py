@@ -22,6 +22,8 @@ from gemmsmith.interop.torch.functions.table import stands_for
 from gemmsmith.interop.torch.functions.views import axis_of
 from gemmsmith.interop.torch.promotion import cast, converted, fitted, is_number
 
+_LONGEST_KEY = 32
+
 
 def _checked(index: Any, length: int, wraps: bool = False) -> Node:
     if index.dtype not in (INT32, INT64):
@@ -30,8 +32,9 @@ def _checked(index: Any, length: int, wraps: bool = False) -> Node:
 
 
 def _key(key: Any) -> tuple[Any, ...]:
-    """Bytes are a mask."""
-    items = as_key(key)
+    """Bytes are a mask. A short list is a tuple, unless it holds only numbers."""
+    is_short = isinstance(key, list) and len(key) < _LONGEST_KEY
+    items = as_key(tuple(key) if is_short and not all(map(is_number, key)) else key)
     return tuple(convert(x, BOOL) if getattr(x, "dtype", 0) == np.uint8 else x for x in items)
 
 

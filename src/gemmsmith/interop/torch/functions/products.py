@@ -15,7 +15,7 @@ from gemmsmith.graph.elementwise import broadcast
 from gemmsmith.graph.errors import case_refusal
 from gemmsmith.interop.torch.functions.elementwise import scaled
 from gemmsmith.interop.torch.functions.table import stands_for
-from gemmsmith.interop.torch.promotion import applied, converted, promoted
+from gemmsmith.interop.torch.promotion import applied, converted, floats, promoted
 
 
 @stands_for("matmul", torch.linalg.matmul)
@@ -90,6 +90,35 @@ def _addmv(input: Any, mat: Any, vec: Any, *, beta: Any = 1, alpha: Any = 1) -> 
 @stands_for("baddbmm")
 def _baddbmm(input: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
     return _added(input, bmm(batch1, batch2), beta, alpha)
+
+
+@stands_for("addbmm")
+def _addbmm(input: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    _check_axes("addbmm", batch1, batch2, 3, 3)
+    return _added(input, np.tensordot(batch1, batch2, ((0, 2), (0, 1))), beta, alpha)
+
+
+@stands_for("addr")
+def _addr(input: Any, vec1: Any, vec2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    input, vec1, vec2 = promoted(input[None], vec1, vec2)
+    return _added(input[0], _outer(vec1, vec2), beta, alpha)
+
+
+@stands_for(torch.linalg.multi_dot)
+def _multi_dot(tensors: Any) -> Any:
+    return np.linalg.multi_dot(tensors)
+
+
+@stands_for(torch.linalg.vecdot)
+def _vecdot(x: Any, y: Any, *, dim: int = -1) -> Any:
+    return floats(applied(np.multiply, x.conj(), y), "vecdot").sum(dim)
+
+
+@stands_for(F.bilinear)
+def _bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Any:
+    if input1.shape[:-1] != input2.shape[:-1]:
+        raise ValueError(f"bilinear does not broadcast shapes {input1.shape} and {input2.shape}")
+    return with_bias(np.einsum("...i,oij,...j->...o", *promoted(input1, weight, input2)), bias)
 
 
 @stands_for(torch.einsum)

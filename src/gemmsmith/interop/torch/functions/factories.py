@@ -108,4 +108,5 @@ def _copy(input: Any, src: Any, non_blocking: bool = False) -> Any:
     return np.where(False, input, np.broadcast_to(cast(src, input.dtype), input.shape))
 
 
-IN_PLACE[Tensor.copy_], IN_PLACE[Tensor.zero_] = _copy, partial(_fill, value=0)
+IN_PLACE[Tensor.copy_] = _copy
+IN_PLACE[Tensor.zero_] = IN_PLACE[torch.zero_] = partial(_fill, value=0)

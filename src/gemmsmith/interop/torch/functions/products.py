@@ -118,7 +118,11 @@ def _vecdot(x: Any, y: Any, *, dim: int = -1) -> Any:
 def _bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Any:
     if input1.shape[:-1] != input2.shape[:-1]:
         raise ValueError(f"bilinear does not broadcast shapes {input1.shape} and {input2.shape}")
-    return with_bias(np.einsum("...i,oij,...j->...o", *promoted(input1, weight, input2)), bias)
+    if weight.shape[1:] != (input1.shape[-1], input2.shape[-1]):
+        raise ValueError(f"shape {weight.shape} does not fit {input1.shape} and {input2.shape}")
+    x, w, y = promoted(input1, weight, input2)
+    terms = np.einsum("...i,oij->...oj", x, w) * y[..., None, :]
+    return with_bias(converted(terms.sum(-1), x.dtype), bias)
 
 
 @stands_for(torch.einsum)

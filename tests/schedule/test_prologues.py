@@ -49,6 +49,16 @@ def test_a_result_may_overwrite_what_the_prologue_reads():
     assert_identical(fused(x, w, out=x), expected)
 
 
+def test_a_prologue_may_compute_indices():
+    def function(x, w):
+        return (2 * x) @ w + w[np.arange(8, like=x) * 5 // 2]
+
+    x, w = whole_numbers(8, 512), whole_numbers(512, 512)
+    fused = gs.fuse(function)
+    assert str(fused.plan(x, w)).count("prologue") == 2
+    assert_identical(fused(x, w), function(x, w))
+
+
 @pytest.mark.parametrize(
     "function",
     [lambda x, w: (2 * x @ w, 2 * x @ w[:, 1:]), lambda x, w: 2 * np.tile(x, (20, 1)) @ w],

@@ -77,6 +77,15 @@ class View:
         scales, zeros = change(self.scales), self.zeros and change(self.zeros)
         return replace(change(self), scales=scales, zeros=zeros)
 
+    def moved(self, place_of: Callable[[int], tuple[int, int]]) -> View:
+        """This part, once each buffer lies in another, from an offset on. `place_of` gives both."""
+        (buffer, distance), lookup = place_of(self.buffer), self.lookup
+        if self.indices and lookup:
+            _, start = place_of(self.indices.buffer)
+            lookup = lookup._replace(first=lookup.first + start, last=lookup.last + start)
+        offset = self.offset if self.is_ruler else self.offset + distance
+        return replace(self, buffer=buffer, offset=offset, lookup=lookup)
+
     @property
     def T(self) -> View:
         def transposed(part: View) -> View:

@@ -7,12 +7,10 @@ low-rank adapter. They compute and round exactly what they did by themselves.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
 from gemmsmith.ir import CACHE_LINE
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.prologues import PRIVATE, PreparedProduct
-from gemmsmith.kernel.views import View
 from gemmsmith.schedule.steps import Temporary, Work, buffers_of
 
 _MOST_PROLOGUES = 4
@@ -58,10 +56,7 @@ def _prepared(
     for buffer, size in sizes:
         offsets[buffer], used = used, used + size + -size % CACHE_LINE
 
-    def moved(view: View) -> View:
-        if view.buffer not in offsets:
-            return view
-        offset = view.offset + (0 if view.is_ruler else offsets[view.buffer])
-        return replace(view, buffer=PRIVATE, offset=offset)
+    def place_of(buffer: int) -> tuple[int, int]:
+        return (PRIVATE, offsets[buffer]) if buffer in offsets else (buffer, 0)
 
-    return PreparedProduct(tuple(prologues), product, used).with_views(moved)
+    return PreparedProduct(tuple(prologues), product, used).with_views(lambda x: x.moved(place_of))

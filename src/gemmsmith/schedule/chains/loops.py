@@ -65,12 +65,8 @@ def _part(layout: Layout, cut: int, corner: Shape, size: Shape) -> Layout:
 
 
 def _moved(kernel: Work, moves: Sequence[tuple[int, int]]) -> Work:
-    def moved(view: View) -> View:
-        buffer, offset = moves[view.buffer]
-        return replace(view, buffer=buffer, offset=view.offset + offset * (not view.is_ruler))
-
     assert not isinstance(kernel, IndexCheck)
-    return kernel.with_views(moved)
+    return kernel.with_views(lambda view: view.moved(moves.__getitem__))
 
 
 def _in_place(work: list[Work], first_temporary: int) -> list[Work]:

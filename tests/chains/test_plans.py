@@ -1,6 +1,7 @@
 """What the scheduler makes of chains, at sizes that are only planned."""
 
-import time
+import cProfile
+import pstats
 
 import numpy as np
 import pytest
@@ -91,15 +92,15 @@ def test_heads_that_share_keys_become_the_rows_of_one_query():
 
 
 def test_a_deep_stack_is_scheduled_in_linear_time():
-    def seconds(layers):
+    def calls(layers):
         def function(x):
             for _ in range(layers):
                 x = x + softmax(x @ x.T) @ x
             return x
 
-        start = time.process_time()
-        with shallow_stack():
+        with shallow_stack(), cProfile.Profile() as profile:
             assert len(chains_of(gs.fuse(function).plan(blank(100, 16)))) == layers
-        return time.process_time() - start
+        return pstats.Stats(profile).total_calls
 
-    assert seconds(120) < 12 * seconds(20)
+    calls(1)
+    assert calls(120) < 9 * calls(20)

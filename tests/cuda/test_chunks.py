@@ -65,6 +65,7 @@ def test_a_large_vocabulary():
     x, w = (normal(n, 2048, dtype=torch.bfloat16, device="cuda") for n in (8192, 128256))
     floats, target = [x, w / 45], labels(8192, 128256, "cuda")
     check(loss, floats, target, tolerance=0.008, exact=torch.float32)
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with_gradients(gs.fuse(loss), floats, target)

@@ -59,7 +59,7 @@ def _frame_for(middle: Middle) -> Frame | None:
     # Layers of a network are far narrower than this, and are best left whole.
     *_, rows, keys = frame.shape
     is_reduced = any(frame.reduced_axis(x) == frame.keys for x in middle.reductions)
-    is_long = keys >= 4 * middle.depth if is_reduced else min(rows, keys) >= 16 * middle.depth
+    is_long = keys >= 4 * middle.depth if is_reduced else min(rows, keys) >= 8 * middle.depth
     return frame if is_long else None
 
 

@@ -104,3 +104,16 @@ def test_a_deep_stack_is_scheduled_in_linear_time():
 
     calls(1)
     assert calls(120) < 9 * calls(20)
+
+
+def test_a_gpu_rounds_a_scaled_fill_before_it_takes_off_the_peak():
+    def opcodes(function):
+        arrays = [blank(*shape, dtype="f2") for shape in ((512, 16), (512, 512), (512, 1))]
+        with gs.Handle(device="cuda-sim"):
+            (launch,) = gs.fuse(function).plan(*arrays).launches
+        steps = launch.kernel.config.problem.middle.instructions
+        return [(x.op, x.detail) for x in steps if x.op == "multiply"]
+
+    filled = opcodes(lambda x, bias, peak: np.exp((x @ x.T + bias) * 0.3 - peak) @ x)
+    plain = opcodes(lambda x, bias, peak: np.exp(x @ x.T * 0.3 + bias - peak) @ x)
+    assert (filled, plain) == ([("multiply", None)], [("multiply", "approximate")])

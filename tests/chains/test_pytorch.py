@@ -73,6 +73,37 @@ def test_a_query_that_sees_no_key(fill):
     torch.testing.assert_close(found, with_gradients(attend, floats, [mask]))
 
 
+@pytest.mark.parametrize("device", ["cpu", *slow("cuda-sim")])
+def test_a_row_that_is_filled_and_then_divided_keeps_its_weights(device):
+    def function(q, k, v, mask):
+        return ((q @ k.mT).masked_fill(mask, -1e9) / 112**0.5).softmax(-1) @ v
+
+    mask = normal(70, 100) > 0
+    mask[3] = True
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    floats = [normal(n, 16, dtype=dtype, seed=i) for i, n in enumerate((70, 100, 100))]
+    with gs.Handle(device=device):
+        check(function, floats, [mask])
+
+
+def mask_between_views(q, k, v, mask):
+    scores = torch.bmm(q, k.mT).view(2, 2, 160, 160) + mask
+    return torch.bmm(scores.view(4, 160, 160).softmax(-1), v)
+
+
+def softmax_between_views(q, k, v, mask):
+    slopes = torch.arange(4).view(4, 1, 1) * (torch.arange(160) - torch.arange(160)[:, None]).abs()
+    scores = (q @ k.mT - slopes / 64).view(2, 2, 160, 160) + mask[:, :, :1]
+    return scores.softmax(-1).view(4, 160, 160) @ v
+
+
+@pytest.mark.parametrize("function", [mask_between_views, *slow(softmax_between_views)])
+def test_a_chain_goes_through_reshapes_of_its_batch(function):
+    with gs.Handle() as handle:
+        check(function, [normal(4, 160, 8, seed=i) for i in range(3)], [normal(2, 1, 160, 160)])
+    assert handle.last_operation.schedule.peak_bytes < 4 * 160 * 160
+
+
 @pytest.mark.slow
 def test_the_gradient_of_a_bias_and_of_a_gradient():
     floats = [
@@ -112,6 +143,10 @@ X, T = normal(4, 5, 6), torch.zeros(4, dtype=torch.int64)
     ("call", "error", "words"),
     [
         (lambda x, t: attend(x, x, x, dropout_p=0.1), gs.FusionError, "dropout"),
+        (lambda x, t: attend(x, x, x, X[..., :5] > 0), gs.FusionError, "not passed as an"),
+        (lambda x, t: F.cross_entropy(x[:, 0], T), gs.FusionError, "not passed as an"),
+        (lambda x, t: F.cross_entropy(x[:, 0], t, X[0, 0]), gs.FusionError, "not passed as an"),
+        (lambda x, t: x.masked_fill(X > 0, 0), gs.FusionError, "not passed as an"),
         (lambda x, t: attend(x, x.double(), x), TypeError, "one dtype"),
         (lambda x, t: attend(x, x, x[:, :3]), ValueError, "takes shapes"),
         (lambda x, t: attend(x, x[:3], x[:3], enable_gqa=True), ValueError, "must divide"),
@@ -188,6 +223,18 @@ def test_every_option_of_the_loss_at_once(dtype, small_chunks):
             FEW_CLASSES,
         )
     assert handle.last_operation.schedule.peak_bytes < 2 * 596 * 1001
+
+
+@pytest.mark.slow
+def test_a_loss_written_out_for_a_batch_of_sequences(small_chunks):
+    def function(x, w, target):
+        z = x @ w.T
+        return (z.logsumexp(-1) - z.gather(-1, target[..., None])[..., 0]).mean()
+
+    floats, target = [normal(4, 125, 80), normal(1001, 80) / 8], labels(4, 125, classes=1001).abs()
+    with gs.Handle() as handle:
+        check(function, floats, [target], FEW_CLASSES)
+    assert handle.last_operation.schedule.peak_bytes < 2 * 500 * 1001
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ class Softmax(NamedTuple):
 
 
 class WeightedMean(NamedTuple):
-    """One operand of a `product` is a softmax, behind the casts and transposes of a `path`."""
+    """One operand of a `product` is a softmax, behind the casts and views of a `path`."""
 
     product: Node
     side: int
@@ -55,7 +55,11 @@ class WeightedMean(NamedTuple):
         """The softmax's, with the operand's axes."""
         _, x = self.softmax.statistics()
         for step in reversed(self.path):
-            x = views.rearrange(x, step.detail) if step.op == "axes" else x
+            if step.op == "axes":
+                x = views.rearrange(x, step.detail)
+            elif step.op == "reshape":
+                whole = views.broadcast_to(x, (*step.args[0].shape[:-2], *x.shape[-2:]))
+                x = views.reshape(whole, (*step.shape[:-2], *x.shape[-2:]))
         return x
 
 
@@ -67,9 +71,10 @@ def as_weighted_mean(y: Node) -> WeightedMean | None:
     for side in (0, 1) if y is product else (0,):
         x, path = product.args[side], []
         axis = x.ndim - 1 - side
-        while axis is not None and (_is_cast(x) or (x.op == "axes" and y is product)):
+        while axis is not None and (_is_cast(x) or (y is product and _is_plain_view(x, axis))):
             path.append(x)
-            x, axis = x.args[0], x.detail[axis] if x.op == "axes" else axis
+            axis = x.detail[axis] if x.op == "axes" else axis - x.ndim + x.args[0].ndim
+            x = x.args[0]
         if axis is None or x.shape[axis] < 2 or x.shape[axis] != product.args[0].shape[-1]:
             continue
         if y is not product:
@@ -81,6 +86,14 @@ def as_weighted_mean(y: Node) -> WeightedMean | None:
         if scores is not None:
             return WeightedMean(product, side, path, Softmax(scores, axis))
     return None
+
+
+def _is_plain_view(x: Node, axis: int) -> bool:
+    """A transpose, or a reshape of the batch that `axis` is no part of."""
+    if x.op != "reshape":
+        return x.op == "axes"
+    is_of_batch = x.ndim > 1 and x.shape[-2:] == x.args[0].shape[-2:]
+    return is_of_batch and axis >= x.ndim - 2
 
 
 def _is_cast(x: Node) -> bool:

@@ -24,7 +24,7 @@ from gemmsmith.graph.errors import (
 )
 from gemmsmith.graph.gradients import detached, sources
 from gemmsmith.graph.operations import UFUNCS
-from gemmsmith.graph.traced import Traced
+from gemmsmith.graph.traced import Traced, unpassed_array
 from gemmsmith.graph.tracing import device_of, device_of_call, is_recording
 from gemmsmith.interop.torch import constants
 from gemmsmith.interop.torch.autocast import cast_for
@@ -326,8 +326,11 @@ def _compute(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
         with torch._C.DisableTorchFunction():  # the tensors that it makes are real
             return wrapped(function(*args, **options))
-    except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:
+    except (TypeError, AttributeError) as error:
+        real = [x for x in tree_leaves((args, options)) if isinstance(x, Tensor)]
+        if real and not isinstance(error, FusionError):  # its dtype was taken for one of NumPy's
+            raise unpassed_array(real[0].shape) from None
+        if type(error) is not TypeError or (error.__traceback__ and error.__traceback__.tb_next):
             raise
         reason = str(error).rpartition("() ")[2]
         raise case_refusal("a PyTorch function", f"with these arguments ({reason})") from None

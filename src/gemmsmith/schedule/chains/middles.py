@@ -87,7 +87,7 @@ def find_middles(
     operands = (beneath_views(arg) for x in order if x.op == "matmul" for arg in x.args)
     if not any(x.is_elementwise or x.op in FIRSTS for x in operands):
         return [], {}
-    owners = _owners(order, lambda x: _is_plain_product(x, packed))
+    owners = _owners(order, lambda x: is_plain_product(x, packed))
     owners |= _owners([x for x in order if x not in owners], _is_outer)
     spoilt = {owners[x] for x in roots if x in owners}
     reduces: dict[Node, list[Middle]] = {}
@@ -151,7 +151,7 @@ def _owners(order: Sequence[Node], is_start: Callable[[Node], bool]) -> dict[Nod
     return {x: middles[leader(x)] for x in parents}
 
 
-def _is_plain_product(x: Node, packed: Container[Node]) -> bool:
+def is_plain_product(x: Node, packed: Container[Node]) -> bool:
     is_plain = x.op == "distance" or (x.op == "matmul" and x.detail == Product())
     if not (is_plain and dtypes.is_float(x.dtype) and x.size):
         return False

@@ -7,10 +7,8 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from gemmsmith.graph.dtypes import carried
-from gemmsmith.graph.elementwise import apply, convert
+from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.nodes import Node
 from gemmsmith.kernel.chains import ChainSizes, ChainTiling
 from gemmsmith.schedule.chains import masks, merging, statistics
@@ -20,6 +18,7 @@ from gemmsmith.schedule.chains.frames import Frame, Misaligned, SecondProduct
 from gemmsmith.schedule.chains.lowering import Chain
 from gemmsmith.schedule.chains.middles import Middle, find_middles
 from gemmsmith.schedule.chains.rebuilding import rearranged, replaced
+from gemmsmith.schedule.chains.reshapes import drop_reshapes
 from gemmsmith.schedule.chains.statistics import Weights
 from gemmsmith.schedule.fusion.policy import FusionPolicy
 
@@ -37,6 +36,7 @@ class _Candidate(NamedTuple):
 
 def fuse_chains(roots: Sequence[Node], packed: Container[Node], policy: FusionPolicy) -> list[Node]:
     """A product can be in only one chain, so those with reductions and the largest choose first."""
+    roots = drop_reshapes(roots, packed)
     middles, levels = find_middles(roots, packed, lambda x: not x.is_delicate)
     replacements: dict[Node, Node] = {}
     taken: set[Node] = set()
@@ -152,17 +152,17 @@ def _tiling(candidate: _Candidate, policy: FusionPolicy) -> ChainTiling | None:
 
 def _fused(candidate: _Candidate, tiling: ChainTiling, policy: FusionPolicy) -> dict[Node, Node]:
     (frame, products, weights), sizes = candidate, _sizes(candidate)
-    tiles, scale = [x.tile for x in weights], 1.0
+    tiles, scale = [x.tile for x in weights], statistics.Scale()
     if sizes.is_online:
         tiles[0], scale = statistics.without_scale(frame, tiles[0])
     whole, ranges = masks.analyse(frame, tiles, sizes.is_online, tiling)
     tiles, whole = narrowed(frame, tiles), narrowed(frame, whole)
-    chain = Chain.of(frame, sizes, tiling, policy, tiles, whole, products, scale, ranges)
+    chain = Chain.of(frame, sizes, tiling, policy, tiles, whole, products, scale.factor, ranges)
     states = chain.on([frame.sources.get(x, x) for x in chain.leaves])
     if tiling.split_keys:
-        states = merging.merged(states, scale, sizes.is_online)
+        states = merging.merged(states, scale.factor, sizes.is_online)
     *sums, peak, total = states
-    peak = apply(np.multiply, peak, scale)
+    peak = scale.applied(peak)
     found: dict[Node, Node] = {}
     for product, own, summed in zip(products, weights, sums, strict=True):
         value, reductions = own.finish(summed, peak, total)

@@ -18,7 +18,7 @@ import numpy as np
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.elementwise import apply, convert, where
-from gemmsmith.graph.nodes import Node, constant, substituted, with_args
+from gemmsmith.graph.nodes import Node, constant, node, substituted, with_args
 from gemmsmith.schedule.chains.frames import Frame, SecondProduct, number_of
 
 
@@ -30,6 +30,26 @@ class _Form:
     shifts: tuple[Node, ...] = ()
     is_exponential: bool = False
     factors: tuple[tuple[np.ufunc, Node], ...] = ()
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A factor that a `step` applied, by the number at this `place` among its arguments."""
+
+    factor: float = 1.0
+    step: Node | None = None
+    place: int = 0
+
+    def applied(self, peak: Node) -> Node:
+        """With the step's own rounding, since other kernels subtract it from their own scores.
+
+        At -1e9, a difference in the last bit would be a factor of e^64.
+        """
+        if (step := self.step) is None:
+            return peak
+        args = [convert(peak, step.dtype)]
+        args.insert(self.place, step.args[self.place])
+        return convert(node(step.op, args, peak.shape, step.dtype, step.detail), peak.dtype)
 
 
 @dataclass(frozen=True)
@@ -110,9 +130,9 @@ def _without_number(frame: Frame, weights: Node) -> _Form:
     is_rounded = weights.op == "round" and weights.dtype.name == "bfloat16"
     inner = weights.args[0] if is_rounded and not frame.is_read(weights) else weights
     core, scale = _scaled(frame, inner)
-    if scale == 1 or core.shape != weights.shape:
+    if scale.factor == 1 or core.shape != weights.shape:
         return _Form(weights)
-    return _Form(core, factors=((np.multiply, constant(scale, carried(inner.dtype))),))
+    return _Form(core, factors=((np.multiply, constant(scale.factor, carried(inner.dtype))),))
 
 
 def _reduced(frame: Frame, reduction: Node, is_online: bool) -> _Form | None:
@@ -172,7 +192,7 @@ def _is_statistic(frame: Frame, x: Node) -> bool:
     return _is_along_rows(x) and x in frame.sources and x not in frame.leaves
 
 
-def without_scale(frame: Frame, scores: Node) -> tuple[Node, float]:
+def without_scale(frame: Frame, scores: Node) -> tuple[Node, Scale]:
     """Scores less a last positive factor, which the exponential can apply at no cost."""
     fills = [number_of(x) for x in scores.args[1:]]
     if frame.is_read(scores) or scores.op != "where" or -math.inf not in fills:
@@ -182,9 +202,9 @@ def without_scale(frame: Frame, scores: Node) -> tuple[Node, float]:
     return with_args(scores, (inner if i == kept else x for i, x in enumerate(scores.args))), scale
 
 
-def _scaled(frame: Frame, x: Node) -> tuple[Node, float]:
+def _scaled(frame: Frame, x: Node) -> tuple[Node, Scale]:
     """As something times a positive number of moderate size."""
     for op, place in () if frame.is_read(x) else (("multiply", 1), ("multiply", 0), ("divide", 1)):
         if x.op == op and 2**-20 < (number := number_of(x.args[place]) or 0) < 2**20:
-            return x.args[1 - place], 1 / number if op == "divide" else number
-    return x, 1.0
+            return x.args[1 - place], Scale(1 / number if op == "divide" else number, x, place)
+    return x, Scale()

@@ -82,9 +82,14 @@ def test_what_the_function_does_not_use_may_be_anything():
 
 def test_an_objects_array_may_be_read_as_a_number():
     layer = Layer(W.copy())
-    fused = gs.fuse(lambda x, layer: x * float(layer.w[0].sum()) if layer.w[0, 0] else x)
-    for layer.w[0, 0] in (1, 2, 0):
-        assert_identical(fused(X, layer), fused.__wrapped__(X, layer))
+    for function in (
+        lambda x, layer: x * float(layer.w[0].sum()) if layer.w[0, 0] else x,
+        lambda x, layer: x * (layer.w[0, 0].item() + layer.w.tolist()[0][0]),
+        lambda x, layer: x * float(np.median(np.asarray(layer.w)[0, :1])),
+    ):
+        fused = gs.fuse(function)
+        for layer.w[0, 0] in (1, 2, 0):
+            assert_identical(fused(X, layer), function(X, layer))
 
 
 def test_a_change_to_a_class_is_seen(monkeypatch):

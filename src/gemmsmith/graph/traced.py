@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -211,6 +211,8 @@ class Traced(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
             return partial(spelled, f".{name}()", _METHODS[name], self)
+        if name in ("item", "tolist") and (values := self.known_values()) is not None:
+            return getattr(values, name)
         if name == "unpack" and hasattr(self._kind, name):
             return self.copy
         if name.startswith("_") or not any(hasattr(x, name) for x in (np.ndarray, self.__class__)):
@@ -262,7 +264,9 @@ class Traced(NDArrayOperatorsMixin):
             "or for tensors torch.where or `.clamp()`.",
         )
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if not constants.is_known(self.node) and (values := self.known_values()) is not None:
+            return np.array(values, dtype)  # of an object, as in `np.asarray(self.table)`
         if is_subscripting():
             way_out = "Make that array with `like=`, as in `np.eye(n, like=x)`, or pass it in."
             raise refusal("a traced value as the index or the new part of a real array", way_out)

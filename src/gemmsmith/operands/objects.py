@@ -23,6 +23,7 @@ _LONGEST, _MOST_VALUES = 4096, 20_000
 """A longer container is not entered, and nor is anything once so many values are described."""
 
 _PLAIN = frozenset({type(None), bool, int, str, bytes})
+_SIZED = CONTAINERS | {set, tuple}
 
 
 class Objects(Described):
@@ -47,7 +48,7 @@ class Objects(Described):
                 kind = type(value)
                 if kind in _PLAIN:
                     key += kind, value
-                elif kind in CONTAINERS and not value:
+                elif kind in _SIZED and not value:
                     key.append(kind)
                 elif (place := self._places.get(id(value))) is not None:
                     key.append(place)
@@ -114,8 +115,9 @@ class Objects(Described):
         operand, attributes = found
         self.has_traced |= operand is not value and is_traced(operand)
         self._hold(value, operand)
-        self._key.append(tuple(attributes))
-        self._pending.append(attributes.values())
+        if attributes:
+            self._key.append(tuple(attributes))
+            self._pending.append(attributes.values())
 
     def _hold(self, value: Any, operand: Any) -> None:
         self._places[id(value)] = len(self._places)
@@ -125,7 +127,7 @@ class Objects(Described):
     def _object(self, value: Any) -> None:
         if id(value) in NAMED:
             self._key.append(("named", id(value)))
-        self._enter(value, holders.tables_of(value) or ())
+        self._enter(value, (value,) if type(value) is dict else holders.tables_of(value) or ())
 
     def _frozen(self, value: Any) -> None:
         if type(value) is MethodType:
@@ -140,7 +142,7 @@ class Objects(Described):
         for table in tables:
             if len(table) > _LONGEST or len(key) > 2 * _MOST_VALUES:
                 self.is_known = False
-            elif isinstance(table, list | tuple):
+            elif type(table) is not dict and isinstance(table, list | tuple):
                 key.append(len(table))
                 self._pending.append(table)
             elif table is not holder or _PLAIN.issuperset(map(type, table)):

@@ -77,7 +77,7 @@ def _seconds(work: Workload, target: Target, may_swap: bool = False) -> float:
 def _lies_in_fragments(part: Node) -> bool:
     """Whether each of a thread's pairs of columns is all in it, or else gives it just one."""
     start, step, _, _ = part.detail.columns
-    return step <= 2 and start % 8 < step and part.shape[-1] * step % 8 == 0
+    return bool(step <= 2 and start % 8 < step and part.shape[-1] * step % 8 == 0)
 
 
 def may_join(problem: Problem) -> bool:

@@ -87,7 +87,7 @@ def mapped(patches: Lines, box: tuple[int, int], maps: list[AnyMap]) -> tuple[Ma
             FastDivmod.of(x.taps),
             *map(Runtime, (x.stride, x.dilation, x.before)),
         )
-        for _, _, x in axes
+        for x in (axis.slide for axis in axes)
     )
     image_steps = tuple(Runtime(bool(step)) for step in patches.view.strides[:-2])
     channels = FastDivmod.of(windows.channels + windows.padding)

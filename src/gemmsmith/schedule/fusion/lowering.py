@@ -111,7 +111,7 @@ class _Lowering:
             is_distance=any(product.detail.is_distance for product in products),
             turns=tuple(turn.T if group.is_transposed else turn for turn in turns),
             sums_terms=bool(sums),
-            first_scale=scale and Runtime(bits_of(scale)),
+            first_scale=None if scale is None else Runtime(bits_of(scale)),
             is_depthwise=any(product.detail.is_depthwise for product in products),
         )
         is_narrow = products and heads.has_heads(products[0])

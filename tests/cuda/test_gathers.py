@@ -28,6 +28,15 @@ def test_experts_take_their_tokens_in_place(handle, hopper, uses):
     uses("bf16")
 
 
+@pytest.mark.parametrize("height", [1, *slow(16, 48)])
+def test_quantised_rows_stay_quantised(handle, hopper, height):
+    x, w = in_blocks(48, 256, (height, 128)), in_blocks(128, 256, (128, 128))
+    rows = indices(48, 2, 12)
+    wanted = x.dequantize()[rows] @ w.dequantize().T
+    assert_identical(gs.fuse(lambda x, w, i: x[i] @ w.T)(x, w, rows), wanted)
+    assert "e4m3.e4m3" in str(handle.last_operation)
+
+
 @pytest.mark.sweep(5)
 @pytest.mark.parametrize(
     ("tiling", "is_transposed"),

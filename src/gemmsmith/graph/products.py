@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from numpy.lib.array_utils import normalize_axis_index
 
 from gemmsmith.graph import coding, dtypes, tracing, views
+from gemmsmith.graph.coded_rows import kept_quantized
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.graph.elementwise import broadcast, combine, convert
 from gemmsmith.graph.errors import at_least
@@ -138,6 +139,8 @@ def _product(args: list[Node], shape: Shape, dtype: DType | None, how: Product) 
     check_algorithm(how.algorithm, dtype)
     if how.split_k:
         how = how._replace(split_k=min(how.split_k, max(args[0].shape[-1], 1)))
+    if coding.is_quantized(args[1]):
+        args = [kept_quantized(args[0]), *args[1:]]
     operands, scales = zip(*(coding.unscaled(rounded(x)) for x in args), strict=True)
     if dtypes.real_part(dtype) == dtypes.FLOAT64:
         wide = dtypes.FLOAT64

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import gemmsmith as gs
 from benchmarks.networks import BERT_BASE, LLAMA_1B, Bert, Llama
@@ -70,6 +71,19 @@ def test_attention_of_one_tensor_with_masks(mask, names):
         "fused_attention",
         "fused_attention_backward",
     ]
+
+
+@pytest.mark.slow
+def test_attention_in_a_checkpointed_block(lowered, names):
+    def block(x, w):
+        y = x @ w
+        return F.scaled_dot_product_attention(y, y, x, is_causal=True).tanh()
+
+    def function(x, w):
+        return checkpoint(block, x, w, use_reentrant=False)
+
+    agree(function, trained(1, 2, 40, 8), trained(8, 8), options=WITH_INDUCTOR)
+    assert sum(name.startswith("fused_attention") for name in names) == 3
 
 
 @pytest.mark.slow
@@ -187,11 +201,10 @@ def test_inductor_gets_what_is_not_worth_fusing(lowered, names):
     assert not {"gelu", "native_layer_norm", "mm"} & {*lowered[0]}
 
 
-def test_it_runs_with_no_compiler(names, monkeypatch):
+def test_it_runs_with_no_compiler(names):
     from torch._inductor import config
 
-    monkeypatch.setattr(config.cpp, "cxx", ("no-such-compiler",))
-    with gs.Handle(provider="reference"):
+    with config.patch({"cpp.cxx": ("no-such-compiler",)}), gs.Handle(provider="reference"):
         agree(lambda x: (x.sin() @ x).relu(), torch.randn(4, 4), options=WITH_INDUCTOR)
     assert names == ["fused_mm_relu"]
 

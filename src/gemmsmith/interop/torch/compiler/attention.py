@@ -112,7 +112,8 @@ def _trace_backward(gradient: Any, q: Any, k: Any, v: Any, mask: Any, *others: A
     gradient, q, k, v, mask = (in_groups(x, k.shape[-3]) for x in (gradient, q, k, v, mask))
     operands = [views.broadcast_to(x.node, (*q.shape[:-2], *x.shape[-2:])) for x in (q, k, v)]
     own = [Node("input", (), x.shape, x.dtype) for x in operands]
-    y = attention(*map(Traced, own), mask, 0.0, is_causal, scale=scale)  # type: ignore[call-arg]
+    q, k, v = map(Traced, own)
+    y = attention(q, k, v, mask, 0.0, is_causal, scale=scale)
     known = dict(zip(own, operands, strict=True))
     for x, kept in zip(_worth_saving(y), saved, strict=True):
         known[x] = views.reshape(kept.node, x.shape)
@@ -176,4 +177,4 @@ OF_PYTORCH = {
 }
 """They come from inside `nn.MultiheadAttention`, and from Inductor's patterns."""
 
-STAND_INS = {FORWARD: _trace_forward, BACKWARD: _trace_backward, **OF_PYTORCH}
+STAND_INS: dict[Any, Any] = {FORWARD: _trace_forward, BACKWARD: _trace_backward, **OF_PYTORCH}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import sysconfig
 from collections.abc import Callable, Mapping, Sequence
@@ -32,8 +33,8 @@ def settings_for(
         return None
     from torch._inductor import list_mode_options, list_options
 
-    if unknown := given.keys() - set(list_options()):
-        raise ValueError(f"{min(unknown)!r} is an option of neither gemmsmith nor Inductor")
+    if unknown := [name for name in given if name not in list_options()]:
+        raise ValueError(f"{unknown[0]!r} is an option of neither gemmsmith nor Inductor")
     of_mode = list_mode_options(mode or "default")
     # Our kernels take any sizes, so padding a product's operands would only copy them.
     settings = {"shape_padding": False, **of_mode, **given}
@@ -41,19 +42,22 @@ def settings_for(
 
 
 def _can_compile(module: fx.GraphModule) -> bool:
-    """Triton, too, builds its launchers with the host's compiler and Python's headers."""
+    """Work on the host needs a C++ compiler. Triton builds its launchers with a C compiler."""
     from torch._inductor import cpp_builder
     from torch.utils._triton import has_triton
 
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    devices = {x.device.type for x in values if isinstance(x, torch.Tensor)}
+    has_c = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    if "cuda" in devices and not (has_c and has_triton()):
+        return False
     try:
-        cpp_builder.get_cpp_compiler()
+        if "cpu" in devices:
+            cpp_builder.get_cpp_compiler()
     except RuntimeError:
         return False
-    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-    uses_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in values)
-    return Path(sysconfig.get_path("include"), "Python.h").exists() and (
-        not uses_gpu or has_triton()
-    )
+    folders = sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""
+    return any(Path(folder, "Python.h").exists() for folder in folders)
 
 
 def compiled(

@@ -118,7 +118,7 @@ def _picks_rows(index: Any, ndim: int) -> bool:
 
 
 def _suits(loss: fx.Node, product: Any, *tensors: Any) -> bool:
-    z, target, weight, y = *map(example_of, tensors), example_of(loss)  # type: ignore[misc]
+    z, target, weight, y = *map(example_of, tensors), example_of(loss)
     x, w, *biases = (example_of(each) for each in product.args if each is not None)
     if not is_plain(y, target, x, w, *biases, *[weight] * (weight is not None)):
         return False

@@ -107,7 +107,7 @@ ELEMENTWISE: Table = {
 
 WHOLE_VIEWS: Table = {
     **_like_functions("t.default transpose.int permute.default unsqueeze.default squeeze.dim"),
-    **dict.fromkeys(RESHAPES, views.reshape),
+    **dict.fromkeys(RESHAPES, FUNCTIONS[torch.reshape]),
     aten.expand.default: views.expand,
     aten.alias.default: lambda x: x,
     aten.detach.default: lambda x: x,
@@ -155,22 +155,26 @@ def is_fusible(node: fx.Node) -> bool:
     if node.target is QUANTIZED_LINEAR:
         return is_plain(example_of(node), example_of(node.args[0]))
     wanted, given = example_of(node), fx.map_arg((node.args, node.kwargs), example_of)
-    is_several = isinstance(wanted, tuple | list)
-    used = [x.args[1] for x in node.users if x.target is operator.getitem] if is_several else [0]
-    results = [(wanted if is_several else [wanted])[i] for i in used]
-    tensors = [x for x in tree_leaves(given) if isinstance(x, torch.Tensor)]
+    results, tensors = _read(node, wanted), [x for x in tree_leaves(given) if torch.is_tensor(x)]
     if not results or not is_plain(*results, *tensors):
         return False
-    if node.target in attention.OF_PYTORCH and not attention.suits(*tensors[:3], tensors[0].dtype):  # type: ignore[call-arg]
-        return False
+    if node.target in attention.OF_PYTORCH:
+        q, k, v, *_ = tensors
+        if not attention.suits(q, k, v, q.dtype):
+            return False
     try:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: stand_in(example_of(x)))
-        found = OPERATORS[node.target](*args, **kwargs)
-        return _forms([(found if is_several else [found])[i] for i in used]) == _forms(
-            stand_in(results)
-        )
+        found = _read(node, OPERATORS[node.target](*args, **kwargs))
+        return _forms(found) == _forms(stand_in(results))
     except (TypeError, ValueError, OverflowError, IndexError):
         return False
+
+
+def _read(node: Any, results: Any) -> list[Any]:
+    """Those of its results that the graph reads."""
+    if not isinstance(example_of(node), tuple | list):
+        return [results]
+    return [results[x.args[1]] for x in node.users if x.target is operator.getitem]
 
 
 def _forms(results: Any) -> list[Any]:

@@ -144,6 +144,7 @@ def gradient(name: str, layer: Layer, of: str) -> Row:
 
 COMMON, DEPTHWISE = Layer(128, 128, 28, 3), Layer(128, 128, 56, 3, groups=128)
 FIRST = replace(COMMON, is_channels_last=False)
+THIN, STRIDED = Layer(256, 256, 28, 3, groups=32), replace(DEPTHWISE, stride=2)
 ROWS = [
     forward("conv-3x3", COMMON, with_epilogue=True),
     forward("conv-1x1", Layer(256, 64, 56, 1)),
@@ -151,6 +152,10 @@ ROWS = [
     forward("conv-3x3-first", FIRST, with_epilogue=True),
     forward("depthwise", DEPTHWISE),
     forward("depthwise-first", replace(DEPTHWISE, is_channels_last=False)),
+    forward("thin-groups", THIN),
+    forward("depthwise-strided", STRIDED),
+    gradient("grad-input-strided", STRIDED, "input"),
+    gradient("grad-weight-thin", THIN, "weight"),
     gradient("grad-input", COMMON, "input"),
     gradient("grad-weight", COMMON, "weight"),
     gradient("grad-input-first", FIRST, "input"),

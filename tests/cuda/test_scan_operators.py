@@ -90,6 +90,19 @@ def test_infinities_and_nan(handle, name):
     check(name, x, rtol=1e-6, reverse=True, segment_size=1500)
 
 
+@pytest.mark.parametrize(
+    ("handle", "length"),
+    [
+        pytest.param("cuda", 2_200_000, marks=pytest.mark.gpu),
+        pytest.param("cuda-sim", 20_000, marks=pytest.mark.slow),
+    ],
+    indirect=["handle"],
+)
+@pytest.mark.parametrize("name", ["linear_scan", "cumprod"])
+def test_whole_tiles_need_no_repair(handle, unrepaired, length, name):
+    check(name, *operands(name, length), rtol=1e-6)
+
+
 @simulated
 @pytest.mark.slow
 @pytest.mark.usefixtures("small", "unrepaired")

@@ -221,7 +221,8 @@ def words(
         and isinstance(source, Folded)
         and isinstance(source.format, Nibbles)
     ):
-        zeros = source.zeros and source.zeros.read(ir.I32.vector(lanes), row, column).splat(lanes)
+        type = ir.I32.vector(lanes)
+        zeros = source.zeros.read(type, row, column).splat(lanes) if source.zeros else None
         return source.format.two_bfloat16s(*source.words(row, column, lanes), zeros)
 
     def step_of(i: int) -> Value:

@@ -28,7 +28,9 @@ def staged(
     sweep: Sweep, matrices: Sequence[Matrix], rows: Span, column: Int, lanes: int
 ) -> Iterator[tuple[Matrix, ...]]:
     """Matrices that stand in for these, for up to `TALLEST` rows and one vector of columns."""
-    loaded, stored = set(sweep.views("load")), set(sweep.views("store"))
+    # A store of two values also writes the imaginary parts beside its view.
+    stored = {x.detail for x in sweep.instructions if x.op == "store" and len(x.inputs) == 1}
+    loaded = set(sweep.views("load"))
     tiles = {
         number: Matrix(
             ir.stack(TALLEST * lanes * x.itemsize), x.format, lanes * x.itemsize, x.itemsize
@@ -60,7 +62,10 @@ def _load(source: Matrix, tile: Matrix, rows: Int, lanes: int) -> None:
         ):
             tile.address(row + i, 0).store(vector)
 
-    _each_part(rows, lanes, squares, source, tile)
+    def by_lanes(row: Value) -> None:
+        tile.address(row, 0).store(source.recoded(source.format, row, 0, lanes))
+
+    _each_part(rows, side, squares, by_lanes)
 
 
 def _store(tile: Matrix, target: Matrix, rows: Int, lanes: int) -> None:
@@ -72,16 +77,19 @@ def _store(tile: Matrix, target: Matrix, rows: Int, lanes: int) -> None:
         for lane in range(lanes):
             target.address(row, lane).store(ir.part(turned[lane % side], lane & -side, side))
 
-    _each_part(rows, lanes, squares, tile, target)
+    def by_lanes(row: Value) -> None:
+        vector = tile.address(row, 0).load(type.vector(lanes))
+        target.address(row, 0).scatter(vector, target.column_stride)
+
+    _each_part(rows, side, squares, by_lanes)
 
 
 def _each_part(
-    rows: Int, lanes: int, squares: Callable[[Value], None], source: Matrix, target: Matrix
+    rows: Int, side: int, squares: Callable[[Value], None], by_lanes: Callable[[Value], None]
 ) -> None:
-    """The last squares overlap those before. Rows too few for any go value by value."""
-    side = min(_SIDE, lanes)
+    """The last squares overlap those before. Rows too few for any go one by one."""
     with branch(rows >= side) as (enough, too_few):
         with enough, loop(rows, step=side) as row:
             squares(ir.lesser(row, rows - side))
-        with too_few, loop(lanes) as lane, loop(rows) as row:
-            target.address(row, lane).store(source.address(row, lane).load(source.format.stored))
+        with too_few, loop(rows) as row:
+            by_lanes(row)

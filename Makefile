@@ -57,6 +57,7 @@ sweep: .venv/dev.stamp
 bench-models: .venv/bench.stamp
 	@$(BIN)/python -m benchmarks.models encoders $(OPTIONS)
 	@$(BIN)/python -m benchmarks.models decoder $(OPTIONS)
+	@$(BIN)/python -m benchmarks.models generation $(OPTIONS)
 
 bench-models-gpu: .venv/gpu.stamp
 	@$(BIN)/python -m benchmarks.gpu.models $(ROWS) $(OPTIONS)

@@ -1,12 +1,14 @@
 """A step of generation in an optimised decoder layer is two fused calls, and changes nothing."""
 
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from transformers.models.llama import modeling_llama as llama
 
 import gemmsmith as gs
 from tests.interop.models import TOKENS, Adapted, decoder
@@ -77,14 +79,28 @@ def test_our_kernels_see_a_write_between_steps():
         lambda x: setattr(x.mlp, "act_fn", nn.GELU().eval()),
         lambda x: setattr(x.self_attn, "v_proj", Adapted(x.self_attn.v_proj).eval()),
         lambda x: nn.utils.parametrize.register_parametrization(x.mlp.up_proj, "weight", nn.Tanh()),
+        lambda x: nn.utils.parametrize.register_parametrization(x.mlp.up_proj, "bias", nn.Tanh()),
         lambda x: setattr(x.self_attn.train(), "attention_dropout", 1.0),
     ],
 )
 def test_a_changed_layer_runs_its_own_code(change, reference):
-    stock, fast = twins()
+    stock, fast = twins(mlp_bias=True)
     for model in (stock, fast):
         torch.manual_seed(0)
         change(model.model.layers[0])
+        model.model.layers[0].mlp.eval()
+    assert_close(generated(fast)[0], generated(stock)[0])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(llama, "rotate_half"), (llama.LlamaDecoderLayer, "forward"), (llama.LlamaMLP, "forward")],
+)
+def test_a_patch_to_transformers_takes_effect(owner, name, monkeypatch, reference):
+    stock, fast = twins()
+    original = getattr(owner, name)
+    patch = functools.wraps(original)(lambda *args, **kwargs: original(*args, **kwargs).tanh())
+    monkeypatch.setattr(owner, name, patch)
     assert_close(generated(fast)[0], generated(stock)[0])
 
 

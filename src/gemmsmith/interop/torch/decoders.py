@@ -31,6 +31,8 @@ _SILUS = (
     "torch.nn.modules.activation.SiLU.forward",
     "transformers.activations.SiLUActivation.forward",
 )
+_WRAPPERS = "transformers.", "kernels."
+"""The packages whose decorators transformers uses. The second turns a function into a module."""
 
 
 def _normalized(x: Any, weight: Any, epsilon: float, _: None) -> Any:
@@ -76,7 +78,7 @@ _heads, _rest = named("heads", _trace_heads), named("feed_forward", _trace_rest)
 
 def class_for(layer: nn.Module) -> Any:
     """None for other layers, and in versions of transformers that pass the cache otherwise."""
-    kind: type = type(layer)
+    kind: Any = type(layer)
     if isinstance(layer, Mixin) or f"{kind.__module__}.{kind.__name__}" not in _LAYERS:
         return None
     return joined(Decoder, kind) if "cache" in inspect.signature(kind.forward).parameters else None
@@ -142,6 +144,8 @@ def _operands(layer: Any, dtype: torch.dtype) -> tuple[list[Any], list[Any]] | N
         if call is None:
             continue
         weight, bias = state["_parameters"].get("weight"), state["_parameters"].get("bias")
+        if "variance_epsilon" not in state and "bias" not in state["_parameters"]:
+            return None
         is_quantized = type(weight) is QuantizedWeight and weight.is_transposed
         if not (is_quantized or type(weight) is nn.Parameter) or weight.dtype is not dtype:
             return None
@@ -149,7 +153,23 @@ def _operands(layer: Any, dtype: torch.dtype) -> tuple[list[Any], list[Any]] | N
             found[call].extend((weight.operand, bias, weight.order))
         else:
             found[call].extend((weight, state.get("variance_epsilon", bias), None))
-    return found
+    return None if _is_patched(layer.__class__) else found
+
+
+def _is_patched(kind: type) -> bool:
+    """Whether the class of the layer, or its module's rotary embedding, has other code now."""
+    stock: Any = kind.__bases__[-1]
+    model = sys.modules[stock.__module__]
+    return not _are_stock(stock, stock.forward, model.rotate_half, model.apply_rotary_pos_emb)
+
+
+@cache
+def _are_stock(kind: type, forward: Any, half: Any, rotate: Any) -> bool:
+    names = f"{kind.__name__}.forward", "rotate_half", "apply_rotary_pos_emb"
+    return all(
+        _name_of(x) == f"{kind.__module__}.{name}" or type(x).__module__.startswith(_WRAPPERS)
+        for x, name in zip((forward, half, rotate), names, strict=True)
+    )
 
 
 @cache
@@ -175,4 +195,9 @@ def _parts(kind: type) -> list[tuple[str, str, tuple[str, ...], int | None]]:
 
 @cache
 def _name_of(function: Any) -> str:
+    """Empty for another library's wrapper, which `functools.wraps` names after what it wraps."""
+    if not inspect.isfunction(function):
+        return ""
+    if inner := getattr(function, "__wrapped__", None):
+        return _name_of(inner) if function.__globals__["__name__"].startswith(_WRAPPERS) else ""
     return f"{function.__module__}.{function.__qualname__}"

@@ -45,6 +45,9 @@ def last(x):
         (lambda: nn.Conv2d(1, 6, 3, bias=False), torch.randn(2, 1, 5, 5)),
         (lambda: nn.Conv2d(4, 4, 3, 1, 1, groups=4), last(torch.randn(2, 4, 5, 5))),
         (lambda: last(nn.Conv2d(4, 6, 3, 1, 1, padding_mode="reflect")), torch.randn(2, 4, 5, 5)),
+        (lambda: nn.Conv2d(3, 6, 3), torch.randn(2, 1, 5, 5).expand(-1, 3, -1, -1)),
+        (lambda: nn.Conv2d(3, 6, 3), torch.randn(2, 5, 5, 3).transpose(1, 3)),
+        (lambda: nn.Conv2d(3, 6, 3), torch.randn(5, 5, 3).permute(2, 0, 1)),
         (lambda: nn.Conv3d(2, 3, (1, 2, 3)), torch.randn(1, 2, 3, 4, 5)),
     ],
 )
@@ -115,6 +118,12 @@ def test_int4_beats_plain_rounding_and_clips_little():
     errors = [abs(x.dequantize() - weight.numpy()) / steps for x in (ours, plain)]
     assert np.square(errors[0]).mean() < 0.96 * np.square(errors[1]).mean()
     assert errors[0].max() < 0.6 and ours.nbytes < 0.9 * plain.nbytes
+
+
+def test_int4_finds_its_own_codes_again_in_a_state_dict():
+    saved, loaded = (gs.torch.optimize(nn.Linear(200, 48), "int4") for _ in range(2))
+    loaded.load_state_dict(saved.state_dict())
+    assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
 def test_int4_keeps_zeros_constants_and_a_bad_value_to_their_groups():

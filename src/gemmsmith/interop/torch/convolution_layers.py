@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
 
 import gemmsmith as gs
 from gemmsmith.api.fused import named
@@ -69,7 +70,7 @@ def _convolved(layer: _Convolution, x: Tensor, weight: Tensor, bias: Tensor | No
 
 
 def _has_channels_last(x: Tensor) -> bool:
-    return x.stride(1) < x.stride(-1)
+    return x.stride(1) < x.stride(-1) and suggest_memory_format(x) is not torch.contiguous_format
 
 
 class Conv1d(_Convolution, nn.Conv1d):

@@ -25,11 +25,15 @@ SCHEMES = "int8", "int4"
 _GROUP = 32
 """It divides nearly every width. 64 would lose a third more, to save 8% of the bytes."""
 
-_STRETCHES = 1 + np.array([0, -1, 1, -2, 2, -3, 3, -4, 4, -5, 5, -6], np.float32)[:, None] / 80
-"""The steps to try, relative to the one that just spans a group."""
+_TRIALS = np.array(
+    [*((1 + x / 80, 0.55) for x in (0, -1, 1, -2, 2, -3, 3, -4, 4, -5, 5, -6)), (15 / 14, 0.1)],
+    np.float32,
+)
+"""Each step to try and the most error that it may leave, relative to the step that spans a group.
 
-_MOST_ERROR = 0.55
-"""In those steps. Clipping further lessens the squared error, but harms a model."""
+Clipping further lessens the squared error, but harms a model. The last is for values that were
+quantised before, as in a `state_dict`: it finds again a grid of which they leave one end unused.
+"""
 
 _AT_ONCE = 4096
 """So many groups stay in L2 while each step is tried."""
@@ -75,7 +79,7 @@ def _searched(rows: Array) -> Weight:
     for start in range(0, len(groups), _AT_ONCE):
         part = slice(start, start + _AT_ONCE)
         values = _side_by_side(groups[part])
-        scale, zero = _best_grid(values, _STRETCHES)
+        scale, zero = _best_grid(values, _TRIALS[:, :1], _TRIALS[:, 1:])
         scales[part], zeros[part] = scale, zero
         _nearest(values, scale, zero, out=codes[part].T)
     codes = codes.reshape(padded.shape)[..., :length]
@@ -89,7 +93,7 @@ def _side_by_side(groups: Array) -> Array:
     return np.ascontiguousarray(groups.T, np.float32)
 
 
-def _trace_best_grid(values: Any, stretches: Any) -> tuple[Any, Any]:
+def _trace_best_grid(values: Any, stretches: Any, most_errors: Any) -> tuple[Any, Any]:
     """A scale and a zero point. Large values weigh more, since they meet large activations."""
     low, high = np.minimum(values.min(0), 0), np.maximum(values.max(0), 0)
     step = high / 15 - low / 15
@@ -99,7 +103,7 @@ def _trace_best_grid(values: Any, stretches: Any) -> tuple[Any, Any]:
     stretch, zero = stretches[:, None], zeros[:, None]
     errors = abs(np.clip(np.rint(x * (1 / stretch)), -zero, 15 - zero) * stretch - x)
     losses = (errors * errors * (x * x + (x * x).mean(0))).sum(1)
-    best = np.where(errors.max(1) <= _MOST_ERROR, losses, np.inf).argmin(0, keepdims=True)
+    best = np.where(errors.max(1) <= most_errors, losses, np.inf).argmin(0, keepdims=True)
     scale, zero = (np.take_along_axis(each, best, 0)[0] for each in (stretches * step, zeros))
     is_finite = np.isfinite(step)
     scale, zero = np.where(is_finite, scale, np.nan), np.where(is_finite, zero, 0)

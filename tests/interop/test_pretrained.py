@@ -122,7 +122,7 @@ def rewrite(folder, change):
 def test_an_old_checkpoint(llama, tmp_path):
     (tmp_path / "float" / "config.json").replace(tmp_path / "config.json")
     (tmp_path / "quantize_config.json").write_text(
-        '{"bits": 4, "group_size": 16, "desc_act": true}'
+        '{"bits": 4, "group_size": 16, "desc_act": true}', "utf-8-sig"
     )
     (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 2}')
     rewrite(tmp_path, lambda x: x | {"model.layers.0.mlp.up_proj.bias": torch.zeros(64)})
@@ -140,6 +140,27 @@ def test_a_float_checkpoint_is_optimised(llama, tmp_path):
     model = gs.torch.from_pretrained(tmp_path / "float")
     assert type(model.lm_head) is gs.torch.Linear and not schemes(model)
     assert torch.equal(model.lm_head.weight, llama.lm_head.weight)
+
+
+def test_a_folder_that_was_saved_over_and_a_renamed_class(llama, tmp_path):
+    """`save_pretrained` leaves the index of the shards that it replaces."""
+    config = tmp_path / "float" / "config.json"
+    (tmp_path / "model.safetensors.index.json").replace(
+        config.with_name("model.safetensors.index.json")
+    )
+    config.write_text(config.read_text().replace("LlamaFor", "LLaMAFor"))
+    model = gs.torch.from_pretrained(config.parent)
+    assert type(model) is type(llama) and torch.equal(model.lm_head.weight, llama.lm_head.weight)
+    config.write_text(config.read_text().replace("CausalLM", "Ranking"))
+    with pytest.raises(ValueError, match="names 'LLaMAForRanking'"):
+        gs.torch.from_pretrained(config.parent)
+
+
+def test_codes_without_a_config_are_not_taken_for_values(tmp_path):
+    write(decoder("Llama"), FP8, tmp_path)
+    (tmp_path / "float" / "config.json").replace(tmp_path / "config.json")
+    with pytest.raises(ValueError, match=r"e4m3fn codes, but .* no `quantization_config`"):
+        gs.torch.from_pretrained(tmp_path)
 
 
 def test_gradients_and_new_values_follow_act_order(llama, tmp_path):

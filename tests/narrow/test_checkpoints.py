@@ -157,3 +157,18 @@ def test_an_error_names_its_cause(name, change, settings, message):
     tensors, config, _ = layer(name)
     with pytest.raises(TypeError if "dtype" in message else ValueError, match=message):
         gs.Quantized.from_checkpoint(change(tensors), config | settings)
+
+
+def test_a_layer_that_no_pattern_matches_has_the_settings_of_its_class():
+    weights = {"type": "int", "num_bits": 8, "strategy": "channel"}
+    groups = {
+        "group_0": {"targets": ["re:.*down_proj"], "weights": weights},
+        "group_1": {"targets": ["Linear"], "weights": weights | {"symmetric": False}},
+    }
+    layer = {
+        "weight": np.array([[5, 7]], np.int8),
+        "weight_scale": np.array([[0.5]], np.float32),
+        "weight_zero_point": np.array([[3]], np.int8),
+    }
+    found = gs.Quantized.from_checkpoint(layer, {"config_groups": groups})
+    assert found.dequantize().tolist() == [[1], [2]]

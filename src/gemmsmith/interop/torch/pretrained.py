@@ -50,6 +50,11 @@ def load(name_or_folder: str | os.PathLike[str], device: Any, dtype: Any) -> Any
     dtype, kind = _dtype(dtype, config), _class_of(config)
     if (settings := _taken_settings(config, folder)) is None:
         tensors = _tensors(name_or_folder, folder)
+        if key := next((key for key, x in tensors.items() if _is_codes(key, x)), None):
+            raise ValueError(
+                f"cannot read {key!r}: it holds {tensors[key].dtype} codes, "
+                "but config.json has no `quantization_config`"
+            )
     else:
         method, settings = method_for(settings)  # before any weight is downloaded
         with torch.device("meta"):
@@ -87,8 +92,14 @@ def _dtype(given: Any, config: Any) -> torch.dtype:
 
 
 def _class_of(config: Any) -> Any:
+    """A renamed one, such as `LLaMAForCausalLM` or `FSDPLlamaForCausalLM`, keeps its head."""
     name = (config.architectures or [""])[0]
-    return getattr(transformers, name, None) or transformers.MODEL_MAPPING[type(config)]
+    if kind := getattr(transformers, name, None):
+        return kind
+    auto = getattr(transformers, "AutoModel" + "".join(re.findall(r"For[A-Z]\w+$", name)), None)
+    if auto is None or type(config) not in auto._model_mapping:
+        raise ValueError(f"`architectures` names {name!r}, which transformers does not have")
+    return auto._model_mapping[type(config)]
 
 
 def _taken_settings(config: Any, folder: Path) -> Config | None:
@@ -101,7 +112,7 @@ def _taken_settings(config: Any, folder: Path) -> Config | None:
 
 def _json(path: Path) -> Any:
     with _naming(str(path)):
-        return json.loads(path.read_text("utf-8"))
+        return json.loads(path.read_bytes())
 
 
 @contextmanager
@@ -112,17 +123,21 @@ def _naming(what: str) -> Iterator[None]:
         raise ValueError(f"cannot read {what}: {error}") from error
 
 
-def _tensors(name: str | os.PathLike[str], folder: Path) -> dict[str, Tensor]:
-    """Mapped from their files, so each takes memory only once it is read."""
-    indices = sorted(folder.glob("*.safetensors.index.json"), key=lambda x: len(x.name))
-    if indices:
+def _files(name: str | os.PathLike[str], folder: Path) -> list[str]:
+    """One whole file goes before an index, which an earlier save may have left behind."""
+    if (_folder(name, "model.safetensors") / "model.safetensors").exists():
+        return ["model.safetensors"]
+    if indices := sorted(folder.glob("*.safetensors.index.json"), key=lambda x: len(x.name)):
         files = sorted(set(_json(indices[0])["weight_map"].values()))
         _folder(name, *files)
-    else:  # AutoGPTQ names its file after its settings
-        is_usual = (_folder(name, "model.safetensors") / "model.safetensors").exists()
-        pattern = "model.safetensors" if is_usual else "*.safetensors"
-        files = sorted(x.name for x in _folder(name, pattern).glob(pattern))
-    if not files:
+        return files
+    pattern = "*.safetensors"  # AutoGPTQ names its file after its settings
+    return sorted(x.name for x in _folder(name, pattern).glob(pattern))
+
+
+def _tensors(name: str | os.PathLike[str], folder: Path) -> dict[str, Tensor]:
+    """Mapped from their files, so each takes memory only once it is read."""
+    if not (files := _files(name, folder)):
         raise FileNotFoundError(f"{name} has no safetensors files")
     tensors: dict[str, Tensor] = {}
     for path in (folder / file for file in files):
@@ -153,10 +168,13 @@ def _with_placeholders(
     endings = {_ending(key) for key in skeleton.state_dict()}
     wanted = {key: x for key, x in tensors.items() if _ending(key) in endings or _matters(key, x)}
     for key, tensor in wanted.items():
-        is_code = key.endswith("weight") and tensor.dtype not in FLOATS
-        if is_code or (key.endswith(".scales") and _ending(key) not in endings):
+        if _is_codes(key, tensor) or (key.endswith(".scales") and _ending(key) not in endings):
             raise ValueError(f"cannot read {key!r}: it is not part of a whole {method.name} layer")
     return wanted | placeholders
+
+
+def _is_codes(key: str, tensor: Tensor) -> bool:
+    return key.endswith("weight") and tensor.dtype not in FLOATS
 
 
 def _ending(key: str) -> tuple[str, ...]:

@@ -65,12 +65,14 @@ def _shape(layer: Layer) -> Shape:
 
 
 def _read(layer: Layer) -> Weight:
-    """By the first group whose settings fit the tensors. Any that names the layer goes first."""
+    """By the first group whose settings fit the tensors: of its name, of a pattern, of a class."""
 
-    def distance(group: Config) -> tuple[bool, bool]:
+    def distance(group: Config) -> tuple[bool, ...]:
         targets = group.get("targets") or ()
         patterns = (x.removeprefix("re:") for x in targets if x.startswith("re:"))
-        return layer.name not in targets, not any(re.match(x, layer.name) for x in patterns)
+        is_matched = any(re.match(x, layer.name) for x in patterns)
+        has_class = any(x.isidentifier() and x[0].isupper() for x in targets)
+        return layer.name not in targets, not is_matched, not has_class
 
     errors = []
     for group in sorted(_groups(layer.config), key=distance):

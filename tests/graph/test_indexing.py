@@ -57,6 +57,8 @@ def test_pytorchs_keys(name):
 TENSORS = {
     "embedding": lambda x, i: F.embedding(i, x[0], padding_idx=2),
     "index_add": lambda x, i: x.index_add(1, i[1], x[:, :3] * 2, alpha=3),
+    "nothing added": lambda x, i: x.index_add(0, i[0, :0], x[:0]),
+    "nothing assigned": lambda x, i: x.index_copy(1, i[0, :0], x[:, :0]),
     "in place": lambda x, i: torch.zeros_like(x).index_add_(0, i[1], x[:3]),
     "index_put": lambda x, i: x.index_put((i, i[0]), x[0, 0], accumulate=True),
     "scatter_add": lambda x, i: x[0].scatter_add(1, i, x[1, :2, :3]),

@@ -127,7 +127,7 @@ def _rule(y: Node, position: int, g: Any) -> Any:
         case "slice":
             return Traced(node("assemble", [g.node], args[0].shape, g.dtype, (y.detail,)))
         case "tied":
-            return Traced(views.filled(0, args[position].shape, g.dtype, g.node))
+            return Traced(views.filled(0, args[position].shape, g.dtype, g.node)) if position else g
         case "assemble":
             return Traced(
                 node("slice", [g.node], args[position].shape, g.dtype, y.detail[position])

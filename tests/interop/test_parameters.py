@@ -242,6 +242,15 @@ def test_optimised_layers(weights):
     assert len(fused.plan(x).launches) == 2
 
 
+@pytest.mark.slow
+def test_a_quantised_weight_that_is_stored_the_other_way_round():
+    from transformers.pytorch_utils import Conv1D
+
+    layer, x = gs.torch.optimize(Conv1D(16, 32), "int8"), X.repeat(1, 4)
+    with torch.no_grad():
+        assert torch.equal(gs.fuse(layer)(x), layer(x))
+
+
 @pytest.mark.parametrize("how", ["method", *slow("module", "argument", "dataclass")])
 def test_a_compiled_graph_stays_whole_and_follows_changes(how):
     module = Method()

@@ -20,7 +20,7 @@ from gemmsmith.graph.purity import proved
 from gemmsmith.operands import dynamo
 from gemmsmith.operands.arguments import HasObjects, InsideTrace
 from gemmsmith.operands.arrays import inner_out_refusal
-from gemmsmith.operands.foreign import Foreign, adapter_among, adapter_of, map_tree
+from gemmsmith.operands.foreign import Adapter, Foreign, adapter_among, adapter_of, map_tree
 from gemmsmith.operands.objects import is_object
 
 
@@ -56,6 +56,7 @@ class Fused(Function):
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         handle = active.handle or current()
+        adapter: Adapter | None
         try:
             outs = None if out is None else Outputs.of(out)
             call, arrays = self._prepare(args, kwargs, outs, handle._settings)
@@ -89,7 +90,7 @@ class Fused(Function):
             found = named(self._name, functools.partial(on_arrays, function))
             found._subject = on_arrays if self._is_object else self._subject
             self._calls.keep(on_arrays, found)
-        return found  # type: ignore[no-any-return]
+        return found
 
     def grouped(self, /, *lists: Sequence[Any]) -> list[Any]:
         """`[f(*args) for args in zip(*lists)]`, in one launch. Shapes may differ between groups."""
@@ -133,7 +134,7 @@ class Fused(Function):
     def tune(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Time the plans that give the same bits, and remember the best, on disk too."""
         if self._has_objects((args, kwargs)):
-            return self._on_arrays.tune(*self._objects(args, kwargs).arguments)
+            return self._on_arrays.tune(*self._objects(args, kwargs).arguments)  # type: ignore[no-any-return]
         handle = current()
         try:
             call, arrays = self._prepare(args, kwargs, None, handle._settings, will_run=False)
@@ -156,7 +157,7 @@ class Fused(Function):
         """What the call would run, here or on `target`. No kernel of it is compiled or run."""
         if self._has_objects((args, kwargs)):
             given = self._objects(args, kwargs).arguments
-            return self._on_arrays.plan(*given, target=target, out=out)
+            return self._on_arrays.plan(*given, target=target, out=out)  # type: ignore[no-any-return]
         settings = current()._settings
         if target is not None:
             settings = settings.planning_for(target)

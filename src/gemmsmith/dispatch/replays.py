@@ -49,11 +49,11 @@ class Replay:
     def _inputs(self) -> str:
         return ", ".join(self._tape.inputs)
 
-    def _function(self, lines: list[str], result: str) -> Any:
+    def _function(self, lines: list[str], result: str) -> Callable[..., Any]:
         body = "".join(f"    {line}\n" for line in (*lines, f"return {result}"))
         names = dict(self._tape.names)
         exec(compile(f"def make({self._inputs}):\n{body}", _SOURCE, "exec"), names)
-        return names.pop("make")
+        return names.pop("make")  # type: ignore[no-any-return]
 
     def _needed_lines(self) -> list[str]:
         needed, lines = set(self._reads), []
@@ -110,7 +110,8 @@ class Replay:
         return self._spellings[id(value)]
 
     def _construction(self, value: Any) -> str:
-        kind, spelling = type(value), self._tape.spelling
+        kind: Any = type(value)
+        spelling = self._tape.spelling
         if made := self._tape.made.get(id(value)):
             return f"{spelling(made[1])}({self._listed(made[2])})"
         if kind in (tuple, list, slice):

@@ -130,7 +130,7 @@ def _with_integers(value: Any, numbers: Iterator[int]) -> Any:
 
 
 def _with_sizes(array: Any, numbers: Iterator[int]) -> Any:
-    shape, strides = (tuple(next(numbers) for _ in array.shape) for _ in range(2))
+    shape, strides = (tuple[Any, ...](next(numbers) for _ in array.shape) for _ in range(2))
     if not any(type(x) is Varying for x in (*shape, *strides)):
         return array
     if type(array) is np.ndarray:
@@ -219,7 +219,7 @@ def _recorded(sizes: Sizes, varying: set[int], source: Call, plan: Callable[...,
 
 def _keep_apart(tape: Tape, call: Call) -> None:
     """Nodes are found by hash, so a size that came to equal a fixed one could merge two of them."""
-    lengths = [
+    lengths: list[Any] = [
         size for x in in_order([*call.graph.inputs, *call.graph.results]) for size in x.shape
     ]
     fixed = frozenset({0, 1, *(size for size in lengths if type(size) is not Varying)})

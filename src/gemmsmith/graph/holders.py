@@ -94,7 +94,7 @@ def entries(table: Table) -> dict[Any, Any]:
 
 
 def values(table: Table) -> Iterable[Any]:
-    return table if isinstance(table, list | tuple) else table.values()  # type: ignore[no-any-return]
+    return table if isinstance(table, list | tuple) else table.values()
 
 
 def refill(table: Table, contents: dict[Any, Any], change: Callable[[Any], Any]) -> None:

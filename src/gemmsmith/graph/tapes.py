@@ -115,7 +115,7 @@ class Varying:
         return hash(self.fixed())
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
@@ -142,7 +142,7 @@ def _finds_only_equals(frame: FrameType) -> bool:
     code, names = frame.f_code, frame.f_globals
     if not str(names.get("__name__")).startswith("gemmsmith."):
         return names.get("__name__") == "weakref"  # which interns the nodes
-    tables = (*code.co_consts, *map(names.get, code.co_names))
+    tables: tuple[Any, ...] = (*code.co_consts, *map(names.get, code.co_names))
     keys = (next(iter(x), None) for x in tables if type(x) in (dict, set, frozenset))
     return not any(type(key) in (int, tuple) for key in keys)
 
@@ -162,10 +162,11 @@ def _arithmetic(symbol: str, function: Any, neutral: int | None, is_reflected: b
 
 def _comparison(symbol: str, function: Any) -> Any:
     def method(self: Varying, other: Any) -> Any:
+        is_same = type(other) is Varying and (other.name, other.tape) == (self.name, self.tape)
         if not isinstance(other, int | float | bytes | np.number):
             return NotImplemented
         result = bool(function(self.value, value_of(other)))
-        if type(other) is not Varying or (other.name, other.tape) != (self.name, self.tape):
+        if not is_same:
             self.tape.require(f"{'' if result else 'not '}{{}} {symbol} {{}}", self, other)
         return result
 
@@ -208,7 +209,7 @@ def fixed(x: Value) -> Value:
 
 def index(x: Any) -> int:
     """`operator.index`, which would fix a `Varying`."""
-    return x if type(x) is Varying and type(x.value) is int else operator.index(x)  # type: ignore[no-any-return, return-value]
+    return x if type(x) is Varying and type(x.value) is int else operator.index(x)  # type: ignore[return-value]
 
 
 def derived(function: Callable[..., Value], *args: Any) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -64,10 +64,11 @@ def trace(
     return Graph(inputs, results, is_planar, has_quantized, collect, findings, (identity, layouts))
 
 
-class _Nested(NamedTuple):
+@dataclass(frozen=True)
+class _Nested:
     form: trees.Form
 
-    def __call__(self, results: list[Any]) -> Any:
+    def __call__(self, results: list[Any], /) -> Any:
         return trees.built(self.form, results)
 
 

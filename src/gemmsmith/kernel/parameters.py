@@ -21,9 +21,9 @@ class Runtime(int):
 
     __slots__ = ()
 
-    def __new__(cls, number: Any) -> Any:
+    def __new__(cls, number: Any) -> Runtime:
         if type(number) is Varying:
-            return Varying(number.tape, number.name, int(number.value), is_runtime=True)
+            return Varying(number.tape, number.name, int(number.value), is_runtime=True)  # type: ignore[return-value]
         return int.__new__(cls, number)
 
 
@@ -47,7 +47,7 @@ class Slot:
 
 def lift(record: Record) -> tuple[Record, list[int]]:
     """The record's template, and the numbers for its slots."""
-    words: list[int] = []
+    words: list[Any] = []
 
     def take_out(leaf: Any) -> Any:
         if not (type(leaf) is Runtime or (type(leaf) is Varying and leaf.is_runtime)):

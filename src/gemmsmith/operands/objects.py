@@ -45,7 +45,7 @@ class Objects(Described):
         self._key = key = list[Any]()
         for values in self._pending:
             for value in values:
-                kind = type(value)
+                kind: Any = type(value)
                 if kind in _PLAIN:
                     key += kind, value
                 elif kind in _SIZED and not value:

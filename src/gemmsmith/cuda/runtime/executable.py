@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class CudaExecutable(Executable):
             for view in kernel.config.problem.all_views
         }
         self._offsets = list(offsets)
-        self._constants = [
+        self._constants: list[tuple[int, Any]] = [
             (at, tapes.again(np.frombuffer, x.contents, np.uint8))
             for number, (at, x) in located
             if x.contents and number in read

@@ -28,6 +28,7 @@ from gemmsmith.operands.foreign import map_tree
 _READ_VALUES = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__"}
 """These give no tensor, so the real one answers them, and the next call is traced again."""
 
+_TRANSPOSE = vars(torch._C.TensorBase)["T"].__get__
 _DESCRIBED = {"shape", "dtype", "ndim", "device", "is_cuda", "is_cpu", "itemsize", "requires_grad"}
 
 REPLACED: ContextVar[dict[int, Tensor] | None] = ContextVar("replaced", default=None)
@@ -95,7 +96,7 @@ class _Substituting(TorchFunctionMode):
     """For what a function does to a parameter alone, as in `self.weight.T`."""
 
     def __init__(self, weights: dict[int, _Weight]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._weights = weights
 
     def __torch_function__(
@@ -108,7 +109,7 @@ class _Substituting(TorchFunctionMode):
         weight = self._weights.get(id(args[at])) if len(args) > at else None
         if weight and function is F.linear and weight.is_transposed:
             return weight.linear(given[0], *given[2:], **options)
-        if weight and function == Tensor.T.__get__ and weight.order is None:
+        if weight and function == _TRANSPOSE and weight.order is None:
             flipped = weight._replace(tensor=given[0].T, is_transposed=not weight.is_transposed)
             return self._weights.setdefault(id(flipped.tensor), flipped).tensor
         if not args or given[0] is args[0] or not isinstance(args[0], Tensor):

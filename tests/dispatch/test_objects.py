@@ -166,7 +166,9 @@ def test_arrays_are_stored_in_new_containers_too():
         assert_identical(layer.history[-1]["y"], X @ W * 2 ** (step + 1))
     with pytest.raises(gs.FusionError, match="stores an array in an object"):
         fused(X, layer, out=X.copy())
+    fused.plan(X, layer)
     assert_identical(layer.w, W * 4)
+    assert len(layer.history) == 2
 
 
 def test_an_outside_list_is_watched(traces):

@@ -52,7 +52,11 @@ class Fused(Function):
             _refuse_inner_out(out)
             return self._function(*args, **kwargs)
         objects.has_out = out is not None
-        return objects.finish(self._on_arrays(*objects.arguments, out=out))
+        try:
+            return objects.finish(self._on_arrays(*objects.arguments, out=out))
+        except BaseException:
+            objects.abandon()
+            raise
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         handle = active.handle or current()
@@ -76,6 +80,13 @@ class Fused(Function):
 
     def _objects(self, args: Sequence[Any], kwargs: dict[str, Any]) -> ObjectCall:
         return ObjectCall(self._name, self._function if self._is_object else None, args, kwargs)
+
+    def _planned(self, method: Callable[..., Plan], args: Any, kwargs: Any, **options: Any) -> Plan:
+        objects = self._objects(args, kwargs)
+        try:
+            return method(*objects.arguments, **options)
+        finally:
+            objects.abandon()
 
     def _has_objects(self, given: Any) -> bool:
         found: list[bool] = []
@@ -134,7 +145,7 @@ class Fused(Function):
     def tune(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Time the plans that give the same bits, and remember the best, on disk too."""
         if self._has_objects((args, kwargs)):
-            return self._on_arrays.tune(*self._objects(args, kwargs).arguments)  # type: ignore[no-any-return]
+            return self._planned(self._on_arrays.tune, args, kwargs)
         handle = current()
         try:
             call, arrays = self._prepare(args, kwargs, None, handle._settings, will_run=False)
@@ -156,8 +167,7 @@ class Fused(Function):
     ) -> Plan:
         """What the call would run, here or on `target`. No kernel of it is compiled or run."""
         if self._has_objects((args, kwargs)):
-            given = self._objects(args, kwargs).arguments
-            return self._on_arrays.plan(*given, target=target, out=out)  # type: ignore[no-any-return]
+            return self._planned(self._on_arrays.plan, args, kwargs, target=target, out=out)
         settings = current()._settings
         if target is not None:
             settings = settings.planning_for(target)

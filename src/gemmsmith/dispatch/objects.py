@@ -36,6 +36,7 @@ class ObjectCall(Objects):
     """`arguments` are those for `on_arrays`: the call's own, this, and the arrays that it holds."""
 
     has_out = False
+    _earlier: Sequence[tuple[Table, dict[Any, Any]]] = ()  # once a trace has stored an array
 
     def __init__(self, name: str, function: Any, args: Any, kwargs: Any) -> None:
         direct: list[Any] = []
@@ -67,6 +68,12 @@ class ObjectCall(Objects):
             tables[number][name] = value
         return result.result
 
+    def abandon(self) -> None:
+        """No arrays will be stored, so undo the changes that went with them."""
+        for table, contents in self._earlier:
+            if not holders.is_unchanged(table, contents):
+                holders.refill(table, contents, lambda value: value)
+
     def trace(self, function: Any, direct: Sequence[Any], traced: Sequence[Any]) -> Any:
         """`function` is called, unless that is one of the objects."""
         pairs = list(zip(self.held, traced, strict=True))
@@ -85,7 +92,8 @@ class ObjectCall(Objects):
                 result = run_checked(function, self.name, args, kwargs)
         finally:
             copies.copy_back()
-            stored = self._take_stored(before)
+            if stored := self._take_stored(before):
+                self._earlier = self._earlier or before
         after = Objects(self.roots)
         if after.key != self.key or not all(holders.is_unchanged(*x) for x in before):
             tracing.never_repeat()

@@ -179,6 +179,8 @@ def _for_tcgen05(work: Workload) -> Iterator[Tiling]:
             continue
         if work.run_columns and (tiling.cluster[1] > 1 or not _suits_runs(work, found)):
             continue
+        if work.run_columns and work.reduces_columns and columns == WIDEST:  # it would spill
+            continue
         if not work.holds_whole_rows:
             yield found
         elif tiling.cluster_size == 1 and not (work.is_one_block and columns < work.columns):

@@ -353,8 +353,8 @@ class HopperConfig:
         """How many a producer's thread has, and a consumer's. Groups and patches take more."""
         if self.tiling.consumers > 2:
             return 32, 160 if self.tiling.consumers == 3 else 112
-        if self.passes[0].atom.scales:
-            return 88, 208
+        if self.architecture.has_tcgen05:
+            return (88, 208) if self.passes[0].atom.scales else (40, 232)
         if self.shared.preparers or self.shared.gatherers:
             return 56, 224
         unfolds = any(view.windows for view in self.problem.operands)

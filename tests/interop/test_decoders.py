@@ -92,6 +92,7 @@ def test_a_changed_layer_runs_its_own_code(change, reference):
     assert_close(generated(fast)[0], generated(stock)[0])
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("owner", "name"),
     [(llama, "rotate_half"), (llama.LlamaDecoderLayer, "forward"), (llama.LlamaMLP, "forward")],

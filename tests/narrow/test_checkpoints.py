@@ -172,3 +172,14 @@ def test_a_layer_that_no_pattern_matches_has_the_settings_of_its_class():
     }
     found = gs.Quantized.from_checkpoint(layer, {"config_groups": groups})
     assert found.dequantize().tolist() == [[1], [2]]
+
+
+def test_gptq_groups_that_are_all_zero_mean_no_act_order():
+    layer = {
+        "qweight": np.full((2, 8), 0x33333333, np.int32),
+        "qzeros": np.zeros((2, 1), np.int32),
+        "scales": np.float16([[1] * 8, [4] * 8]),
+        "g_idx": np.zeros(16, np.int32),
+    }
+    found = gs.Quantized.from_checkpoint(layer, {"bits": 4, "group_size": 8, "desc_act": False})
+    assert found.dequantize()[:, 0].tolist() == [2] * 8 + [8] * 8

@@ -57,6 +57,8 @@ def _read(layer: Layer) -> Weight:
     is_shuffled = layer.config.get("desc_act") and layer.shape("scales")[0] > 1
     has_groups = is_shuffled or "g_idx" in layer.tensors
     groups = layer.array("g_idx", _WORDS, (rows,)) if has_groups else None
+    if groups is not None and not groups.any():  # AutoGPTQ and ExLlama take this for "in order"
+        groups = None
     if not layer.config.get("dynamic"):
         size = group_size(setting(layer.config, "group_size", "q_group_size", default=-1))
     elif groups is None:

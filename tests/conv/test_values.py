@@ -130,6 +130,11 @@ def test_patches_that_are_read_in_place(case):
     Geometry(*geometry).check("last", dtype, gradients=dtype == "f8")
 
 
+@pytest.mark.slow
+def test_a_weight_gradient_that_copies_its_images():
+    Geometry((2, 20, 40, 43), (7, 20, 3, 2), {"padding": 1}).check("first")
+
+
 @each_layout
 @pytest.mark.parametrize("groups", [1, 2])
 def test_pointwise(layout, groups):

@@ -27,6 +27,7 @@ _LARGEST_PROLOGUE = 1 << 17
 _SMALLEST_PREPARED_WEIGHT = 1 << 14
 """A smaller product is not worth compiling anew for each thing that comes before it."""
 
+_LEAST_COPIED = 1 << 16
 _MAX_SPLITS = 64
 _MAX_PARTIAL_BYTES = 16 << 20
 
@@ -52,10 +53,13 @@ def _rules(seeds: Sequence[Node], columns: int) -> FusionRules:
 
 
 def _channel_unit(conv: Node) -> int:
-    """With channels first, a weight gradient would transpose each pixel once for every tap."""
+    """With channels first, a weight gradient would transpose each pixel once for every tap.
+
+    A small image is left as it is, since its copies would be most of the call's workspace.
+    """
     _, inputs, *taps = conv.shape
-    is_small = all(image.size <= MAX_COPIED for image in conv.args[:2])
-    return int(conv.detail.kind == "weight" and inputs >= 16 and math.prod(taps) >= 4 and is_small)
+    fits = _LEAST_COPIED <= max(image.size for image in conv.args[:2]) <= MAX_COPIED
+    return int(conv.detail.kind == "weight" and inputs >= 16 and math.prod(taps) >= 4 and fits)
 
 
 def _takes_heads(parts: Sequence[Node], is_packed: bool) -> bool:

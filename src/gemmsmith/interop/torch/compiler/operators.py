@@ -108,9 +108,8 @@ ELEMENTWISE: Table = {
 WHOLE_VIEWS: Table = {
     **_like_functions("t.default transpose.int permute.default unsqueeze.default squeeze.dim"),
     **dict.fromkeys(RESHAPES, FUNCTIONS[torch.reshape]),
-    aten.expand.default: views.expand,
-    aten.alias.default: lambda x: x,
-    aten.detach.default: lambda x: x,
+    **dict.fromkeys([aten.alias.default, aten.detach.default], FUNCTIONS[torch.Tensor.contiguous]),
+    aten.expand.default: FUNCTIONS[torch.Tensor.expand],
 }
 """They cost nothing inside a region, and may cost a call outside."""
 

@@ -42,7 +42,7 @@ def test_a_norm_of_long_rows_is_one_kernel_that_does_not_spill(norm, depth, tmp_
         assert_assembles(PRINTER.source(kernel, "ptx"), "sm_90", tmp_path)
 
 
-@cases([("bias",)], name=ADAPTED)
+@cases([("bias",), ("reduced later",)], name=ADAPTED)
 def test_an_adapter_shares_the_accumulator(hopper, name):
     assert "in one accumulator" in str(check(ADAPTED[name], adapter(70, 136, BF16), kernels=2))
 

@@ -72,6 +72,7 @@ ADAPTED = {
     "plain": lambda x, w, a, b: x @ w + (x @ a) @ b,
     "bias": lambda x, w, a, b: gs.relu(x @ w + w[0] + 1.5 * ((x @ a) @ b)),
     "reduced": lambda x, w, a, b: ((x @ a) @ b + x @ w).max(1),
+    "reduced later": lambda x, w, a, b: abs((x @ a) @ b + x @ w).max(1),
     "rotated": lambda x, w, a, b: rotated_as_llama(
         in_heads(x @ w + (x @ a) @ b * 2, 64), x[:, None, :64], x[:, None, 1:65]
     ),

@@ -124,4 +124,4 @@ def _planes(config: HopperConfig, accumulators: Sequence[Accumulator], slab: int
         for product, accumulator in zip(config.passes, accumulators, strict=True)
         for term, plane in enumerate(product.planes)
     }
-    return [sources[plane] for plane in sorted(sources)]
+    return [sources[plane] for plane in ([0] if config.problem.sums_terms else sorted(sources))]

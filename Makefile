@@ -20,13 +20,14 @@ test-slow: .venv/dev.stamp
 	$(BIN)/python -m tests.fuzz.cases 0 3000
 	$(BIN)/python -m tests.fuzz.programs 0 200
 	$(BIN)/python -m tests.fuzz.states 0 1000
+	$(BIN)/python -m tests.chains.programs 0 1000
 
 GPU_TESTS = $(BIN)/python -m pytest -m gpu --numprocesses 8 --dist worksteal
-FAMILIES = $(wildcard $(patsubst %,tests/cuda/test_%.py,values hopper* doubles scans selections))
+FAMILIES = $(wildcard $(patsubst %,tests/cuda/test_%.py,values hopper* doubles scan* selections chains heads gathers))
 
 test-gpu: .venv/dev.stamp
 	nvidia-smi --list-gpus
-	$(GPU_TESTS) tests/cuda $(OPTIONS)
+	$(GPU_TESTS) tests/cuda tests/indices $(OPTIONS)
 
 # Every family of kernels under NVIDIA's compute-sanitizer, which comes with the CUDA toolkit.
 sanitize: .venv/dev.stamp

@@ -20,6 +20,8 @@ X = torch.tensor([[NAN, -INF, -600.0, -1.5], [0.0, 2.5, 470.0, INF]])
 def test_a_few_of_pytorchs_own_samples(op):
     rng, spellings = random.Random(op.full_name), list(samples.spellings(op).values())
     dtypes = [dtype for dtype in samples.DTYPES if dtype in op.supported_dtypes("cpu")]
+    if op.name == "complex":
+        dtypes.remove(torch.float16)  # which gives complex32, a dtype that is refused
     for dtype, wanted in ((dtypes[0], 3), (rng.choice(dtypes), 2)):
         cases, compared = samples.samples(op, dtype, special=False), 0
         for args, kwargs in rng.sample(cases, len(cases)):

@@ -171,7 +171,8 @@ def test_reductions_of_plain_inputs_come_first():
         return (x / np.linalg.norm(x, axis=1, keepdims=True)) @ y / np.sqrt((y * y).sum(0))
 
     np.testing.assert_allclose(cosines(X, W), cosines.__wrapped__(X, W), **CLOSE)
-    assert "kernel 3: product" in str(cosines.plan(X, W))
+    assert str(cosines.plan(X, W)).count("prologue reduction") == 2
+    assert "kernel 3: product" in str(cosines.plan(np.tile(X, (4, 1)), W))
 
 
 def test_a_shared_subexpression_is_computed_once():

@@ -38,7 +38,7 @@ def _input_and_weight(m: int, n: int, k: int) -> list[torch.Tensor]:
     return [normal(m, k), normal(n, k, scale=k**-0.5)]
 
 
-def _with_tables(m: int, n: int, k: int, repeats: int) -> list[torch.Tensor]:
+def with_tables(m: int, n: int, k: int, repeats: int) -> list[torch.Tensor]:
     angles = normal(m, HEAD // 2, scale=3).repeat(1, repeats)
     return [*_input_and_weight(m, n, k), angles.cos(), angles.sin()]
 
@@ -54,7 +54,7 @@ def _row(name: str, function: Function, operands: Function, *shape: int) -> Row:
 
 ROWS = [
     _row("merged-gate", merged_gate, _input_and_weight, 8192, 2 * 8192, 2048),
-    _row("rope", rope, _with_tables, 8192, 4096, 2048, 1),
-    _row("rope-llama", rope_as_llama, _with_tables, 8192, 4096, 2048, 2),
+    _row("rope", rope, with_tables, 8192, 4096, 2048, 1),
+    _row("rope-llama", rope_as_llama, with_tables, 8192, 4096, 2048, 2),
     _row("norm-linear", norm_linear, _with_gain, 16, 6144, 4096),
 ]

@@ -12,6 +12,11 @@ def softmax(scores):
     return powers / powers.sum(-1, keepdims=True)
 
 
+def times(weights, v):
+    """Before ml_dtypes 0.7, a Python float widens bfloat16 to float32."""
+    return weights.astype(v.dtype) @ v
+
+
 def distances(q, k):
     """How far each key lies behind each query, if the last of both are level."""
     rows, keys = q.shape[-2], k.shape[-2]
@@ -23,34 +28,34 @@ def scores(q, k):
 
 
 def attention(q, k, v):
-    return softmax(scores(q, k)) @ v
+    return times(softmax(scores(q, k)), v)
 
 
 def causal(q, k, v):
-    return softmax(np.where(distances(q, k) >= 0, scores(q, k), -np.inf)) @ v
+    return times(softmax(np.where(distances(q, k) >= 0, scores(q, k), -np.inf)), v)
 
 
 def window(q, k, v):
     behind = distances(q, k)
-    return softmax(np.where((behind >= 0) & (behind < 70), scores(q, k), -np.inf)) @ v
+    return times(softmax(np.where((behind >= 0) & (behind < 70), scores(q, k), -np.inf)), v)
 
 
 def capped(q, k, v):
-    return softmax(np.where(distances(q, k) >= 0, 2 * np.tanh(scores(q, k) / 2), -np.inf)) @ v
+    return times(softmax(np.where(distances(q, k) >= 0, 2 * np.tanh(scores(q, k) / 2), -np.inf)), v)
 
 
 def alibi(q, k, v, slopes):
     rows, keys = (np.arange(x.shape[-2], like=x) for x in (q, k))
     apart = np.abs(rows[:, None] + 200 - keys).astype(slopes.dtype)
-    return softmax(scores(q, k) - slopes * apart) @ v
+    return times(softmax(scores(q, k) - slopes * apart), v)
 
 
 def biased(q, k, v, bias):
-    return softmax(scores(q, k) + bias) @ v
+    return times(softmax(scores(q, k) + bias), v)
 
 
 def masked(q, k, v, mask):
-    return softmax(np.where(mask, scores(q, k), -np.inf)) @ v
+    return times(softmax(np.where(mask, scores(q, k), -np.inf)), v)
 
 
 def documents(q, k, v, ends):
@@ -60,7 +65,7 @@ def documents(q, k, v, ends):
 
 def with_logsumexp(q, k, v):
     s = scores(q, k)
-    return softmax(s) @ v, gs.logsumexp(s, -1)
+    return times(softmax(s), v), gs.logsumexp(s, -1)
 
 
 def squares(x, y):
@@ -68,7 +73,7 @@ def squares(x, y):
 
 
 def rbf(x, y, v):
-    return np.exp(squares(x, y) * (-1 / x.shape[1])) @ v
+    return times(np.exp(squares(x, y) * (-1 / x.shape[1])), v)
 
 
 def matern(x, y, v):
@@ -82,18 +87,18 @@ def rational(x, y, v):
 
 
 def mlp(x, u, v, bias):
-    return gs.gelu(x @ u * 0.125 + bias, "tanh") @ v + x
+    return times(gs.gelu(x @ u * 0.125 + bias, "tanh"), v) + x
 
 
 def gated_mlp(x, u, w, v):
-    return (gs.silu(x @ u.T * 0.125) * (x @ w.T)) @ v.T
+    return times(gs.silu(x @ u.T * 0.125) * (x @ w.T), v.T)
 
 
 def gradients(q, k, v, grad, totals, dots):
     """Attention's, from each row's logsumexp and its result's product with `grad`."""
     weights = np.where(distances(q, k) >= 0, np.exp(scores(q, k) - totals), 0)
-    slopes = weights * (grad @ v.mT - dots)
-    return slopes @ k, slopes.mT @ q, weights.mT @ grad
+    slopes = (weights * (grad @ v.mT - dots)).astype(v.dtype)
+    return slopes @ k, slopes.mT @ q, weights.astype(v.dtype).mT @ grad
 
 
 def arrays(*shapes, dtype=BF16):

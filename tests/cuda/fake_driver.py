@@ -156,7 +156,7 @@ class FakeDriver:
         assert image.endswith(b"\0")
         major, minor = CAPABILITIES[self.contexts[-1]]
         assert int(re.search(rb"\.target sm_(\d+)", image)[1]) <= 10 * major + minor
-        return self.contexts[-1], self.tamper(image[:-1].decode())
+        return self.contexts[-1], self.tamper(image[:-1].decode()), {"shared bytes": 48 << 10}
 
     @documented()
     def cuModuleGetFunction(self, module, name):
@@ -166,6 +166,7 @@ class FakeDriver:
     @documented()
     def cuFuncSetAttribute(self, function, attribute, value):
         assert attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+        function[2]["shared bytes"] = value
 
     @documented()
     def cuOccupancyMaxActiveClusters(self, function, config):
@@ -232,8 +233,8 @@ class FakeDriver:
         )
 
     def _launch(self, function, launch, stream, parameters):
-        ordinal, ptx = function
-        assert ordinal == self.contexts[-1]
+        ordinal, ptx, limits = function
+        assert ordinal == self.contexts[-1] and launch.shared_bytes <= limits["shared bytes"]
         sizes = re.findall(r"\.param .*_param_\d+(?:\[(\d+)\])?,?$", ptx, re.MULTILINE)
         pointers = (ctypes.c_void_p * len(sizes)).from_address(parameters)
         values = [

@@ -258,6 +258,14 @@ def test_a_family_that_fails_its_check_writes_nothing(fake):
     assert_identical(out.get(), A)
 
 
+def test_one_kernel_takes_several_sizes_of_shared_memory(fake):
+    keys = np.arange(40)[::-1]
+    with gs.Handle(device="cuda:2"):
+        for dtype in (np.uint8, np.uint16):
+            order = gs.fuse(lambda x: np.argsort(x, kind="stable"))(keys.astype(dtype))
+            assert_identical(order, keys)
+
+
 def test_mistakes(fake):
     a = fake.array(A)
     with pytest.raises(ValueError, match="one device, not cuda:0 and cuda:1"):

@@ -88,3 +88,13 @@ def test_with_tcgen05(blackwell, name):  # noqa: F811
 
     function = blocks(64)[name]
     check(lambda x, w, *tables: function(x, Weight(w), *tables), operands(64, 19, BF16))
+
+
+@pytest.mark.gpu
+def test_tables_are_read_before_their_subtiles_are_refilled():
+    """That race needs a whole GPU that is busy with `wgmma`."""
+    from benchmarks.gpu.blocks import rope, with_tables
+
+    arrays = with_tables(8192, 4096, 2048, 1)
+    fused, wanted = gs.fuse(rope), rope(*(x.float() for x in arrays))
+    assert all((fused(*arrays) - wanted).abs().max() <= 0.1 for _ in range(10))

@@ -191,7 +191,8 @@ def test_gradients_are_as_accurate_as_pytorchs(depth):
     ):
         assert error(own, wanted) < 1.1 * error(other, wanted)
     assert handle.last_operation.name.startswith("backward")
-    assert str(handle.last_operation).count("wgmma") == (3 if depth == 64 else 2)
+    shown = str(handle.last_operation)  # a shallow product is computed again, by two chains
+    assert (shown.count(": chain,"), shown.count("wgmma")) == ((2, 4) if depth == 64 else (0, 2))
 
 
 def test_gradients_reach_the_current_stream_from_a_handles():

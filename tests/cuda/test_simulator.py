@@ -107,3 +107,10 @@ def test_bank_conflicts_are_counted_without_the_swizzle(handle, ampere, monkeypa
     # Each square of an ldmatrix falls in two sets of banks, and so takes three further turns.
     squares = 4 * 5 * 2 * 4 * 4  # warps, stages, steps, loads, squares
     assert f"with {3 * squares} bank conflicts" in str(handle.last_operation)
+
+
+def test_a_refill_can_overtake_the_reads_of_a_subtile(handle, hopper, spoil, force):
+    force(Tiling(128, 256, 2))
+    spoil(r"fence.proxy.async.shared::cta ;", "")
+    with pytest.raises(SimulationError, match="overwrite its reads, with no proxy fence"):
+        gs.fuse(lambda a, b, c: a @ b + c)(*halves((40, 64), (64, 256), (40, 256)))

@@ -70,7 +70,7 @@ def test_other_operands_keep_their_kernel(function):
 
 ADAPTED = {
     "plain": lambda x, w, a, b: x @ w + (x @ a) @ b,
-    "bias": lambda x, w, a, b: gs.relu(x @ w + w[0] + 1.5 * ((x @ a) @ b)),
+    "bias": lambda x, w, a, b: gs.relu(x @ w + w[0] + x.dtype.type(1.5) * ((x @ a) @ b)),
     "reduced": lambda x, w, a, b: ((x @ a) @ b + x @ w).max(1),
     "reduced later": lambda x, w, a, b: abs((x @ a) @ b + x @ w).max(1),
     "rotated": lambda x, w, a, b: rotated_as_llama(

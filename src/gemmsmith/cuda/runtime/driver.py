@@ -50,7 +50,7 @@ class Gpu(Device):
             )
         )
         self._context = call("cuDevicePrimaryCtxRetain", device)
-        self._functions: dict[str, Any] = {}
+        self._functions: dict[tuple[str, int], Any] = {}
         self._architecture = architecture = targets.best_for(10 * major + minor)
         has_own_kernel = (major, minor) in ((9, 0), (10, 0))
         sizes = range(2, targets.LARGEST_CLUSTER + 1) if has_own_kernel else ()
@@ -141,14 +141,15 @@ class Gpu(Device):
         return self._function(writer.ptx(self._architecture), Launch(1, writer.THREADS))
 
     def _function(self, ptx: str, launch: Launch) -> Any:
-        if ptx not in self._functions:
+        """The limit on shared memory is set for a function, so each size has its own."""
+        if (key := (ptx, launch.shared_bytes)) not in self._functions:
             module = call("cuModuleLoadData", ptx.encode() + b"\0")
             function = call("cuModuleGetFunction", module, KERNEL.encode())
             names = bindings.driver().CUfunction_attribute
             most_shared = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuFuncSetAttribute", function, most_shared, launch.shared_bytes)
-            self._functions[ptx] = function
-        return self._functions[ptx]
+            self._functions[key] = function
+        return self._functions[key]
 
     def _room_for(self, ptx: str, launch: Launch) -> int:
         config = configured(launch._replace(preferred_cluster_size=0), overlaps=False)

@@ -90,6 +90,7 @@ class SharedMemory:
         self._is_awaited = np.zeros(size, np.bool_)
         self._holds = np.zeros(size, np.int16)  # how many asynchronous reads have yet to end
         self._unfenced = np.full(size, _NOBODY, np.int16)  # who wrote it, until that thread's fence
+        self._read_unfenced = np.full(size, _NOBODY, np.int16)
         self._groups = np.zeros(threads, np.intp)
         self._copies: list[_Copies] = []
 
@@ -116,7 +117,8 @@ class SharedMemory:
         return complete
 
     def fence(self, threads: Array) -> None:
-        self._unfenced[np.isin(self._unfenced, threads, kind="table")] = _NOBODY
+        for accessors in (self._unfenced, self._read_unfenced):
+            accessors[np.isin(accessors, threads, kind="table")] = _NOBODY
 
     def read(self, threads: Array, addresses: Array, size: int, is_for_warp: bool = False) -> Array:
         places, who = self._locate(threads, addresses, size), threads[:, None]
@@ -125,6 +127,7 @@ class SharedMemory:
         if is_for_warp:  # any of its lanes may get these values
             self._writers.check(places, who ^ 1, "reads what another has written")
         self._readers.add(places, who, is_for_warp)
+        self._read_unfenced[places] = who
         return self._data[places]
 
     def write(self, threads: Array, addresses: Array, rows: Array) -> None:
@@ -168,6 +171,8 @@ class SharedMemory:
             self._readers.check(
                 places, np.array(thread), "has a copy overwrite what another has read"
             )
+            if (self._read_unfenced[places] >> 5 == thread >> 5).any():
+                raise SimulationError("a warp has a copy overwrite its reads, with no proxy fence")
         self._is_awaited[places] = True
 
     def land(self, places: Array, values: Array) -> None:

@@ -9,6 +9,7 @@ from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.accessors import Accessor
 from gemmsmith.cuda.codegen.chains.config import StagedMatrix
+from gemmsmith.cuda.codegen.hopper import tma
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
 from gemmsmith.cuda.codegen.hopper.config import WARP_ROWS
 from gemmsmith.cuda.codegen.hopper.tma import Plane
@@ -24,6 +25,7 @@ class WarpMatrix(Accessor):
 
     def request(self, plane: Plane, top: Value, key: Value, is_wanted: Value | bool = True) -> None:
         staged = self._staged
+        tma.fence()  # or the copy can overtake the last step's reads
         warps.sync_warp()
         guard = warps.is_elected() & is_wanted
         self._full.expect(staged.nbytes, guard)

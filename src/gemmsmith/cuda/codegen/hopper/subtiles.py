@@ -114,6 +114,7 @@ class Loads(Accessor):
         words = gpu.instruction(opcode, f"{gpu.registers(4)}, [$]", [U32] * 4, address)
         if subtiles.ends_with(column):
             self._taken += 1
+            tma.fence()  # or the refill can overtake this read, when `wgmma` keeps shared memory busy
             warps.sync_warp()
             if number + subtiles.slots < len(self._boxes):
                 self._request(number + subtiles.slots, warps.is_elected())

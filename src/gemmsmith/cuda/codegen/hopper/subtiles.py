@@ -114,7 +114,7 @@ class Loads(Accessor):
         words = gpu.instruction(opcode, f"{gpu.registers(4)}, [$]", [U32] * 4, address)
         if subtiles.ends_with(column):
             self._taken += 1
-            tma.fence()  # or the refill can overtake this read, when `wgmma` keeps shared memory busy
+            tma.fence()  # or the refill can overtake this read, on a busy multiprocessor
             warps.sync_warp()
             if number + subtiles.slots < len(self._boxes):
                 self._request(number + subtiles.slots, warps.is_elected())

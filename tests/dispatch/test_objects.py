@@ -3,9 +3,10 @@
 import gc
 import sys
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from enum import Enum
+from functools import lru_cache, partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -243,3 +244,22 @@ def test_nested_results_keep_their_form():
 def test_other_results_are_refused(returned):
     with pytest.raises(gs.FusionError, match="it returned"):
         gs.fuse(returned)(X)
+
+
+@pytest.mark.parametrize("place", ["member", "enum", "tuple", "held tuple", "dunder", "wrapped"])
+def test_state_in_an_unusual_place_is_seen(place):
+    mode, record = Enum("Mode", "A"), type("Record", (namedtuple("Record", "a"),), {})(1)
+    table = {"scale": 1}
+    kind, wrapper = type("Kind", (), {"__table__": table}), wraps(lambda: table["scale"])(lambda: 0)
+    function, given = {
+        "member": (lambda x, y: x * y.scale, mode.A),
+        "enum": (lambda x, y: x * y.scale, mode),
+        "tuple": (lambda x, y: x * (y or record).scale, None),
+        "held tuple": (lambda x, y: x * y.record.scale, SimpleNamespace(record=record)),
+        "dunder": (lambda x, y: x * y.__table__["scale"], kind()),
+        "wrapped": (lambda x, y: x * wrapper.__wrapped__(), None),
+    }[place]
+    fused, owner = gs.fuse(function), {"member": mode.A, "enum": mode}.get(place, record)
+    for scale in (2, 3):
+        owner.scale = table["scale"] = scale
+        assert_identical(fused(X, given), X * scale)

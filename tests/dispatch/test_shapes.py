@@ -5,6 +5,7 @@ import math
 import random
 import weakref
 from functools import lru_cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -103,6 +104,39 @@ def test_whatever_a_function_does_with_a_size(factor):
     fused = gs.fuse(lambda x: x * factor(x.shape[0]))
     for n in range(142, 153):
         assert_identical(fused(normal(n)), normal(n) * factor(n))
+
+
+@pytest.mark.parametrize("power", [lambda n: 2 ** (150 - n), lambda n: (150 - n) ** 0.5])
+def test_a_power_of_a_size_may_change_its_type(power):
+    fused = gs.fuse(lambda x: x * power(x.shape[0]))
+    for n in range(142, 153):
+        x = np.ones(n, np.int32)
+        assert_identical(fused(x), x * power(n))
+
+
+@pytest.mark.parametrize("state", [SimpleNamespace(), type("State", (), {})])
+def test_a_size_that_is_stored_stays_a_number(state):
+    def function(x):
+        state.rows = x.shape[0]
+        return x * 2
+
+    fused = gs.fuse(function)
+    for n in range(140, 150):
+        state.rows = min(n, 147)
+        fused(normal(n))
+        assert type(state.rows) is int and state.rows == n
+
+
+def test_a_size_that_an_argument_keeps_stays_a_number():
+    def function(x, state):
+        state.longest = max(x.shape[0], state.longest)
+        return x * 2
+
+    for longest in range(143, 148):
+        fused, state = gs.fuse(function), SimpleNamespace(longest=longest)
+        for n in range(140, 150):
+            fused(normal(n), state)
+            assert type(state.longest) is int and state.longest == max(n, longest)
 
 
 def warmed(function, make, **options):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,11 +23,13 @@ from gemmsmith.dispatch.calls import Call
 from gemmsmith.dispatch.outputs import Outputs
 from gemmsmith.dispatch.programs import Program
 from gemmsmith.dispatch.replays import Replay
+from gemmsmith.graph import holders
 from gemmsmith.graph.nodes import Node, Shape, in_order
 from gemmsmith.graph.tapes import Tape, Varying
 from gemmsmith.graph.tracing import Findings
 from gemmsmith.operands.arguments import OPERANDS, describe
 from gemmsmith.operands.arrays import is_array_like, is_on_gpu
+from gemmsmith.operands.objects import Objects
 from gemmsmith.schedule.steps import Schedule
 
 MOST_RECORDINGS = 64
@@ -101,6 +104,11 @@ class Sizes:
         else:
             self._key.append(describe(value, parts := list[Any]()))
             self._count += len(parts)
+
+    def tables(self) -> list[tuple[holders.Table, None]]:
+        """Those of the call's objects, none of which is a class's."""
+        objects = (x for x in self._given[0] if isinstance(x, Objects))
+        return [(table, None) for x in objects for table in x.tables()]
 
     def with_numbers(self, numbers: Sequence[int]) -> tuple[Any, list[Any], Outputs | None]:
         remaining = iter(numbers)
@@ -205,7 +213,10 @@ def _recorded(sizes: Sizes, varying: set[int], source: Call, plan: Callable[...,
         ]
         for given, taken in zip(inputs, numbers, strict=True):
             assert given == taken
-        call = plan(*sizes.with_numbers(numbers))
+        try:
+            call = plan(*sizes.with_numbers(numbers))
+        finally:
+            _refuse_stored([*sizes.tables(), *getattr(source.proof, "tables", ())])
         call.is_replayed = True
         call.proof, call.program.executable = (
             source.proof,
@@ -215,6 +226,23 @@ def _recorded(sizes: Sizes, varying: set[int], source: Call, plan: Callable[...,
     replay = Replay(tape, call, _OPENED, _LATE)
     _check(replay.make(*sizes.numbers).program, source.program)
     return replay
+
+
+def _refuse_stored(tables: list[tuple[holders.Table, Any]]) -> None:
+    """Storing a size changed nothing if it was there already. Another size must be stored too."""
+    stored = [
+        (table, owner, name, x.value)
+        for table, owner in tables
+        for name, x in holders.entries(table).items()
+        if type(x) is Varying
+    ]
+    for table, owner, name, value in stored:
+        if type(table) is MappingProxyType:
+            setattr(owner, name, value)
+        else:
+            table[name] = value
+    if stored:
+        raise NotImplementedError("the function stores a size")
 
 
 def _keep_apart(tape: Tape, call: Call) -> None:

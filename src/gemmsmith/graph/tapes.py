@@ -155,7 +155,10 @@ def _arithmetic(symbol: str, function: Any, neutral: int | None, is_reflected: b
             return self
         left, right = (other, self) if is_reflected else (self, other)
         value = function(value_of(left), value_of(right))
-        return self.tape.computed(f"{{}} {symbol} {{}}", value, left, right)
+        result = self.tape.computed(f"{{}} {symbol} {{}}", value, left, right)
+        if symbol == "**":  # signs decide whether it is an integer, a float or complex
+            self.tape.require("type({}) is {}", result, type(value))
+        return result
 
     return method
 

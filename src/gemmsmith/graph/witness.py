@@ -78,10 +78,10 @@ _WRAPPERS = {
     partial: ("func", "args", "keywords"),
 }
 _WAYS_OUT = {"__globals__", "__closure__", "__code__", "__defaults__", "__kwdefaults__"}
-_WAYS_OUT |= {"__builtins__", "__subclasses__", "__traceback__", "gi_frame"}
+_WAYS_OUT |= {"__builtins__", "__subclasses__", "__traceback__", "__wrapped__", "gi_frame"}
 """Through these attributes, code can reach state that was not noted."""
 
-
+_OF_FIELDS = {"__annotations__", "__dataclass_fields__"}
 _OF_SIZES = {"int", "float", "Size"}
 
 NAMED: set[int] = set()
@@ -206,10 +206,9 @@ class Witness(Proof):
         elif kind is _Memoised:
             yield from self._remembered_by(value)
         elif issubclass(kind, Enum):
-            yield from (kind, value.value)
-        elif issubclass(kind, EnumType):  # it is fixed but for its methods
-            own = (vars(x) for x in value.__mro__ if x.__module__ not in ("enum", "builtins"))
-            yield from (x for table in own for x in table.values() if _is_method(x))
+            yield from (kind, *self._attributes(value, vars(value)))
+        elif issubclass(kind, EnumType):
+            yield from self._in_enum(value)
         elif kind is FunctionType:
             yield from self._attributes(value, vars(value))
             yield from self._may_run(value)
@@ -223,6 +222,7 @@ class Witness(Proof):
         elif issubclass(kind, tuple | frozenset | set) and len(value) <= _LONGEST:
             self._note([value] * issubclass(kind, set))
             yield from (kind, *value)
+            yield from self._table(value, vars(value)) if kind.__dictoffset__ else ()
         elif is_ours(kind.__module__) or kind is slice:
             yield from super()._reached_from(value)
             self._table(value, getattr(value, "__dict__", {}))
@@ -260,11 +260,22 @@ class Witness(Proof):
                 else:
                     yield value
 
+    def _in_enum(self, kind: Any) -> Iterator[Any]:
+        """Its own bookkeeping has names such as `_member_map_`."""
+        for base in (x for x in kind.__mro__ if x.__module__ not in ("enum", "builtins")):
+            self._table(base, vars(base))
+            for name, value in vars(base).items():
+                is_own = name[0] == name[-1] == "_" or name in kind.__members__
+                yield value if _is_method(value) or not is_own else None
+        yield from kind.__members__.values()
+
     def _attributes(self, owner: Any, table: Any) -> Iterator[Any]:
-        """Those of a class or a callable. Of Python's own, only the methods are used."""
+        """Those of a class or a callable. Of Python's own, few but the methods are used."""
         self._table(owner, table)
         for name, value in table.items():
-            if not name.startswith("__") or (_is_method(value) and name != "__wrapped__"):
+            is_data = type(value) in holders.CONTAINERS and name not in _OF_FIELDS
+            is_code = _is_method(value) and name != "__wrapped__"
+            if is_data or is_code or not name.startswith("__"):
                 yield value
 
     def _table(self, owner: Any, table: Any) -> list[Any]:

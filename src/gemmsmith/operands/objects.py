@@ -133,6 +133,9 @@ class Objects(Described):
         if type(value) is MethodType:
             self._key.append(value.__func__)
             self._code.append(value.__func__)
+        elif isinstance(value, tuple | set | frozenset) and getattr(value, "__dict__", None):
+            self._key.append(None)
+            self.is_known = False
         self._enter(value, [parts_of(value)])
 
     def _enter(self, holder: Any, tables: Sequence[Table]) -> None:

@@ -60,6 +60,20 @@ def test_zeros_ties_and_extremes_have_pytorchs_gradients(function, values, provi
     torch.testing.assert_close(found, wanted)
 
 
+@pytest.mark.parametrize("provider", ["reference", *slow("native")])
+def test_an_infinite_gradient_reaches_only_the_extreme_that_was_taken(provider):
+    def function(x):
+        return torch.cummax(x, 0).values
+
+    inf, x = math.inf, torch.tensor([0.0, 1, 0, 2, 0, 3, 0, 4, 0, 5, 0], requires_grad=True)
+    weights = torch.tensor([1, 2, inf, -inf, 3, inf, -inf, 4, math.nan, 5, 6])
+    with gs.Handle(provider=provider):
+        found, wanted = (
+            torch.autograd.grad(f(x), x, weights) for f in (gs.fuse(function), function)
+        )
+    torch.testing.assert_close(found, wanted, equal_nan=True)
+
+
 @pytest.mark.slow
 def test_a_recurrence_is_compiled_and_mapped():
     def function(a, b, h):

@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.graph import scans
-from gemmsmith.graph.dtypes import FLOAT64
+from gemmsmith.graph.dtypes import FLOAT64, INT64
 from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.nodes import Node
 from gemmsmith.graph.traced import Traced
+
+_FALL = 1 << 32
+"""Two counts share an integer, and so a scan."""
 
 
 def of_scan(y: Node, position: int, g: Any) -> Any:
@@ -28,7 +31,7 @@ def of_scan(y: Node, position: int, g: Any) -> Any:
         return Traced(scans.scan(g.node, how.axis, ends, g.dtype, backwards))
     if how.operator in scans.EXTREMES:
         is_new = is_taken(x, Traced(y))
-        return np.where(is_new, _whole(y, ~is_new, g), 0)
+        return np.where(is_new, _of_runs(y, ~is_new, g), 0)
     if how.operator == "logcumsumexp":
         # In float64, since a long run of slopes near 1 would add up their roundings.
         before, after = _results(y, True, FLOAT64), _results(y, False, FLOAT64)
@@ -45,6 +48,16 @@ def of_scan(y: Node, position: int, g: Any) -> Any:
 def is_taken(x: Any, extremes: Any) -> Any:
     """Where a running extreme comes from the value itself. Ties go to the latest, as in PyTorch."""
     return (x == extremes) | (x != x)
+
+
+def _of_runs(y: Node, repeats: Any, g: Any) -> Any:
+    """A slope of 0 would not stop an infinity, so each sign's are counted. NaN counts as both."""
+    is_finite = np.isfinite(g)
+    rises, falls = ((~(is_finite | other)).astype(INT64) for other in (g < 0, g > 0))
+    counts = _whole(y, repeats, rises + falls * _FALL)
+    total = _whole(y, repeats, np.where(is_finite, g, 0))
+    total = np.where(counts & (_FALL - 1) != 0, np.inf, total)
+    return np.where(counts >= _FALL, total - np.inf, total)
 
 
 def _whole(y: Node, slopes: Any, g: Any) -> Any:

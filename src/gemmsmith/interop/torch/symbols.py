@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -208,9 +209,27 @@ class Factories(TorchFunctionMode):
         return spelled(_described(function), _apply, FACTORIES[function], *args, **options)
 
 
+@contextmanager
+def making_symbols() -> Iterator[None]:
+    """No mode sees `torch.from_numpy`, so only its error tells that it was given a symbol."""
+    try:
+        with Factories():
+            yield
+    except TypeError as error:
+        if str(error) != "expected np.ndarray (got Symbol)":
+            raise
+        message = "cannot fuse torch.from_numpy of a traced array\nUse torch.as_tensor."
+        raise FusionError(message) from error
+
+
 def _by_value(function: Any, args: Any, options: dict[str, Any]) -> Any:
-    if function is torch.as_tensor and args and type(given := with_stand_ins(args[0])) is Symbol:
+    given = with_stand_ins(args[0]) if args else None
+    if function is torch.as_tensor and type(given) is Symbol:
         return given.to(options.get("dtype") or next(iter(args[1:]), given.dtype))
+    if function is torch.tensor and type(given) is Symbol and not options.get("requires_grad"):
+        return given.detach().to(options.get("dtype") or given.dtype, copy=True)
+    if isinstance(given, list | tuple) and _symbols_in(given):
+        raise refusal(f"{_described(function)} of a list of tensors", "Use torch.stack.")
     has_arrays = any(hasattr(x, "shape") and x.shape for x in tree_leaves((args, options)))
     if has_arrays or options.get("requires_grad") or _symbols_in((args, options)):
         return function(*args, **options)

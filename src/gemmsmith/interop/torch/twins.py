@@ -15,7 +15,7 @@ from gemmsmith.api.fused import Fused, named
 from gemmsmith.graph import purity, trees
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.autocast import modes
-from gemmsmith.interop.torch.symbols import Factories, argument, unwrapped
+from gemmsmith.interop.torch.symbols import argument, making_symbols, unwrapped
 
 
 class Conjugated(NamedTuple):
@@ -73,5 +73,5 @@ def _on_symbols(fused: Fused, /, *args: Any, **kwargs: Any) -> Any:
         return argument(value) if fused._subject is not None and type(value) is Traced else value
 
     args, kwargs = resolved((args, kwargs))
-    with nullcontext() if fused._subject is None else Factories():
+    with nullcontext() if fused._subject is None else making_symbols():
         return trees.mapped(fused._run(*args, **kwargs), unwrapped)

@@ -1,5 +1,6 @@
 """Arrays that a function makes, joins and assigns to."""
 
+import ctypes
 import functools
 import operator
 import threading
@@ -136,7 +137,20 @@ def test_assignments():
     assert_like_numpy(function, Z, runs=False)
 
 
-def test_a_real_array_that_the_function_made_can_be_updated():
+@pytest.fixture
+def no_frame_hook():
+    """PyTorch leaves its hook in after a failed compile. A caller then holds its arguments too."""
+    python = ctypes.PyDLL(None)
+    get, put = (getattr(python, f"_PyInterpreterState_{x}EvalFrameFunc") for x in ("Get", "Set"))
+    python.PyInterpreterState_Get.restype = get.restype = ctypes.c_void_p
+    get.argtypes, put.argtypes = [ctypes.c_void_p], [ctypes.c_void_p] * 2
+    earlier = get(interpreter := python.PyInterpreterState_Get())
+    put(interpreter, ctypes.cast(python._PyEval_EvalFrameDefault, ctypes.c_void_p))
+    yield
+    put(interpreter, earlier)
+
+
+def test_a_real_array_that_the_function_made_can_be_updated(no_frame_hook):
     def add(total, z):
         total += z
 

@@ -86,6 +86,17 @@ def test_attention_in_a_checkpointed_block(lowered, names):
     assert sum(name.startswith("fused_attention") for name in names) == 3
 
 
+def test_the_result_of_attention_may_be_written_to(names):
+    def function(x):
+        y = F.scaled_dot_product_attention(x, x, x)
+        y[0] += x[1]
+        return y
+
+    with gs.Handle(provider="reference"):
+        agree(function, trained(2, 5, 8))
+    assert any(name.startswith("fused_attention_backward") for name in names)
+
+
 @pytest.mark.slow
 def test_attention_that_stays_with_pytorch(names):
     def function(x, bias):
@@ -189,6 +200,26 @@ def test_a_loss_with_no_gradient_has_any_reduction(names):
     assert names == ["fused_linear_loss"]
 
 
+def test_a_view_as_another_dtype_is_no_reshape_of_the_logits():
+    def function(x, labels):
+        return F.cross_entropy((x @ x).view(torch.float16).float(), labels)
+
+    with gs.Handle(provider="reference"):
+        agree(function, torch.arange(4.0).view(2, 2).bfloat16(), torch.tensor([0, 1]))
+
+
+def test_vmap_may_hold_attention_and_a_loss_that_it_does_not_map_over():
+    def function(scales, x, labels):
+        def scaled(scale):
+            y = F.scaled_dot_product_attention(x, x, x)[0]
+            return scale * F.cross_entropy(y @ x[0].T, labels)
+
+        return torch.func.vmap(scaled)(scales)
+
+    with gs.Handle(provider="reference"):
+        agree(function, torch.randn(3), torch.randn(1, 5, 8), torch.arange(5))
+
+
 def test_inductor_gets_what_is_not_worth_fusing(lowered, names):
     def function(x, w):
         y = F.gelu(F.gelu(x) @ w)
@@ -264,6 +295,26 @@ def test_a_layer_is_seven_kernels_on_hopper(
     with torch.no_grad(), pytest.raises(Planned):
         torch.compile(model.to_empty(device="cpu"), backend=backend)(torch.zeros(shape).long())
     assert [name.removeprefix("fused_") for name in reversed(names)] == wanted.split()
+
+
+@pytest.mark.parametrize("target", [None, "sm_90"])
+@pytest.mark.slow
+def test_the_loss_of_a_large_vocabulary_needs_under_500_mib(target, monkeypatch):
+    def stop(region, arguments):
+        raise Planned(region.planned(*region.outlines(arguments)))
+
+    def function(x, w, labels):
+        return F.cross_entropy(F.linear(x, w).float().flatten(0, 1), labels.flatten())
+
+    monkeypatch.setattr(costs, "gpu_target", lambda _: target)
+    monkeypatch.setattr(subgraphs.Subgraph, "run", stop)
+    shapes = (4, 2048, 2048), (128256, 2048)
+    layer = [torch.empty(x, dtype=torch.bfloat16, requires_grad=True) for x in shapes]
+    with pytest.raises(Planned) as raised:
+        compiled(function)(*layer, torch.zeros(4, 2048, dtype=torch.int64))
+    (plan,) = raised.value.args
+    assert plan.name.startswith("fused_linear_loss") and plan.arrays == 6
+    assert plan.workspace_bytes < 500 << 20
 
 
 @pytest.mark.parametrize("kind", [Bert, Llama])

@@ -10,9 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
+from torch._C._functorch import is_batchedtensor
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
+from torch.utils._pytree import tree_leaves
 
 from gemmsmith.interop.torch.compiler import attention, inductor, losses, regions, stages, writes
 
@@ -28,8 +30,9 @@ def compile_graph(
     if writes.loses_a_gradient(module):
         return module.forward
     writes.remove_idle_dropout(module)
-    for part in module.modules():  # a checkpointed block is a module of its own
-        if isinstance(part, fx.GraphModule):
+    parts = [x for x in module.modules() if isinstance(x, fx.GraphModule)]  # checkpointed blocks
+    if not any(map(_maps_a_batch, parts)):
+        for part in parts:
             attention.take_over(part.graph)
             losses.take_over(part.graph)
             part.recompile()
@@ -38,6 +41,12 @@ def compile_graph(
 
 
 compile_graph.reset = inductor.reset  # type: ignore[attr-defined]
+
+
+def _maps_a_batch(module: fx.GraphModule) -> bool:
+    """`vmap` refuses our autograd functions, even on tensors that it does not map over."""
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return any(isinstance(x, Tensor) and is_batchedtensor(x) for x in values)
 
 
 def _alone(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:

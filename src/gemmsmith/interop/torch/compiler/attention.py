@@ -46,7 +46,8 @@ def take_over(graph: fx.Graph) -> None:
             continue
         if is_plain(y, q, k, v) and suits(q, k, v, y.dtype):
             node.target, node.kwargs = _attend, {}
-            node.args = (*operands, *settings, y.dtype, order_of(y))
+            is_written = y.requires_grad and y._version > 0
+            node.args = (*operands, *settings, y.dtype, order_of(y), is_written)
 
 
 def suits(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
@@ -64,11 +65,13 @@ def suits(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, *settings: Any) -> Tensor:
-    is_causal, scale, dtype, order = settings
+    """The backward pass reads the result, so a program that writes to it gets a copy."""
+    is_causal, scale, dtype, order, is_written = settings
     if mask is not None and mask.is_floating_point() and torch.is_autocast_enabled(q.device.type):
         mask = mask.to(dtype)
     operands = (x.to(dtype) for x in (q, k, v))
-    return _Attention.apply(*operands, mask, is_causal, scale, order)  # type: ignore[no-any-return, no-untyped-call]
+    y: Tensor = _Attention.apply(*operands, mask, is_causal, scale, order)  # type: ignore[no-untyped-call]
+    return y.clone() if is_written else y
 
 
 class _Attention(torch.autograd.Function):

@@ -92,13 +92,14 @@ def _logits(node: Any) -> _Logits | None:
         if not is_plain(x := example_of(source), y) or not y.is_floating_point():
             break
         is_by_number = len(others) == 1 and type(others[0]) in (int, float) and not node.kwargs
+        is_reshape = name in _RESHAPES and x.dtype == y.dtype  # `view` also takes a dtype
         if name in _CASTS:
             steps.append(("to", _dtype_of(node)))
         elif name == "tanh" or (name in _SCALINGS and is_by_number):
             steps.append((_SCALINGS.get(name, name), others[0] if others else None))
         elif name == "getitem" and _picks_rows(others[0], x.ndim):
             rows.append(others[0])
-        elif name not in _RESHAPES or (rows and not are_equal(x.shape, y.shape)):
+        elif not is_reshape or (rows and not are_equal(x.shape, y.shape)):
             break
         if not (x.is_floating_point() and x.ndim and are_equal(x.shape[-1:], y.shape[-1:])):
             break

@@ -74,7 +74,7 @@ def test_split_precision_makes_a_product_for_each_pair_of_pieces(algorithm, prod
 def test_a_convolution_becomes_a_product_with_a_flat_epilogue():
     x, w = whole_numbers(2, 3, 6, 6), whole_numbers(5, 3, 3, 3)
     graph, inputs, _ = traced(lambda x, w: -gs.conv(x, w), x, w)
-    roots = lower_convolutions(graph.results, inputs, POLICY.channel_unit)
+    roots = lower_convolutions(graph.results, inputs, POLICY)
     (product,), (negated,) = find("matmul", roots), find("negative", roots)
     assert product.args[1].op == "patches"
     assert negated.shape == product.shape == (2, 1, 5, 16)

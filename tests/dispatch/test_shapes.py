@@ -114,6 +114,38 @@ def test_a_power_of_a_size_may_change_its_type(power):
         assert_identical(fused(x), x * power(n))
 
 
+@pytest.mark.parametrize(
+    "unused",
+    [
+        lambda n: 1 / (150 - n),
+        lambda n: 1 // (150 - n),
+        lambda n: 1.5 % (150 - n),
+        lambda n: 1 << (149 - n),
+        lambda n: (1 << (n + 874)) * 1.0,
+        lambda n: round(n * 1.2e306),
+    ],
+)
+def test_arithmetic_that_fails_does_so_even_if_it_is_unused(unused):
+    fused = gs.fuse(lambda x: (unused(x.shape[0]), x * 2)[1])
+    for n in range(142, 150):
+        fused(normal(n))
+    with pytest.raises((ArithmeticError, ValueError)):
+        fused(normal(150))
+
+
+@pytest.mark.parametrize("start", [143, 144, 145])
+def test_an_error_that_is_caught_is_not_taken_for_the_rule(start):
+    def function(x):
+        try:
+            return x * (1 / (x.shape[0] - 149))
+        except ZeroDivisionError:
+            return x
+
+    fused = gs.fuse(function)
+    for n in range(start, 153):
+        assert_identical(fused(normal(n)), function(normal(n)))
+
+
 @pytest.mark.parametrize("state", [SimpleNamespace(), type("State", (), {})])
 def test_a_size_that_is_stored_stays_a_number(state):
     def function(x):

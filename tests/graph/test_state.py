@@ -1,5 +1,6 @@
 """A call gives what the undecorated function would give at that moment."""
 
+import abc
 import functools
 import gc
 import math
@@ -262,6 +263,67 @@ def test_a_functions_own_parts():
     assert_follows(function, lambda value: function.__kwdefaults__.update(more=value / 2))
     code = "lambda x, scale, *, more: x * {}"
     assert_follows(function, lambda x: setattr(function, "__code__", eval(code.format(x)).__code__))
+
+
+@pytest.mark.parametrize("through_a_subclass", [False, True])
+def test_a_class_that_is_registered(through_a_subclass, traces):
+    base = abc.ABCMeta("Base", (), {})
+    registrar = type("Child", (base,), {}) if through_a_subclass else base
+    fused = gs.fuse(lambda x, n: x * (3 if isinstance(n, base) else 2))
+    assert_identical(fused(X, 1), 2 * X)
+    registrar.register(str)
+    assert_identical(fused(X, 1), 2 * X)
+    assert len(traces) == 1
+    registrar.register(int)
+    assert_identical(fused(X, 1), 3 * X)
+
+
+CLASSES = {
+    "renamed attribute": ("getattr(k, 'new', 2)", "K.new = K.old; del K.old"),
+    "renamed class": ("len(type(k).__name__) + 1", "K.__name__ = 'KK'"),
+    "renamed method": ("len(k.method.__name__) - 4", "K.method.__name__ += '_'"),
+    "method's attribute": ("getattr(k.method, 'new', 2)", "K.method.new = 3"),
+    "special attribute": ("k.__options__.scale", "K.__options__.scale = 3"),
+    "special method": ("k()", "K.__call__.scale = 3"),
+    "annotation": ("2 + len(K.__annotations__) - 1", "K.__annotations__['new'] = int"),
+    "new dictionary": ("getattr(k, 'new', 2)", "k.__dict__ = {'new': 3}"),
+    "record's new attribute": ("getattr(r, 'new', 2)", "R.new = 3"),
+    "record's new method": ("r[0]", "R.__getitem__ = lambda *_: 3"),
+    "record's field": ("r.scale", "R.scale = 3"),
+    "record's default": ("R().scale", "R.__new__.__defaults__ = (3,)"),
+    "record's property": ("S(0).scale", "number = 3"),
+    "caught error": ("careful()", "careful.new = 3"),
+}
+DEFINITIONS = """
+class Step:
+    scale = 2
+    def __call__(self): return self.scale
+class K:
+    size: int
+    __options__, __call__ = SimpleNamespace(scale=2), Step()
+    def method(self): pass
+K.old = 3
+class R(NamedTuple):
+    scale: int = 2
+class S(NamedTuple):
+    scale: int
+S.scale, number = property(lambda _: number), 2
+def careful():
+    try: return careful.new
+    except: return 2
+"""
+
+
+@pytest.mark.parametrize("case", CLASSES)
+def test_a_change_to_a_class_or_a_function(case, traces):
+    (read, change), names = CLASSES[case], dict(globals())
+    exec(DEFINITIONS, names)
+    fused = gs.fuse(eval(f"lambda x, k, r: x * ({read})", names))
+    names |= {"k": names["K"](), "r": names["R"]()}
+    for scale in (2, 2, 3):
+        exec(change * (scale == 3), names)
+        assert_identical(fused(X, names["k"], names["r"]), scale * X)
+    assert len(traces) == 2 or case == "record's property"
 
 
 def test_a_thread_local():

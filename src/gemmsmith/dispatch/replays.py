@@ -57,8 +57,8 @@ class Replay:
 
     def _needed_lines(self) -> list[str]:
         needed, lines = set(self._reads), []
-        for target, text, reads in reversed(self._tape.lines.values()):
-            if target is None or target in needed:
+        for target, text, reads, may_raise in reversed(self._tape.lines.values()):
+            if target is None or target in needed or may_raise:
                 needed.update(reads)
                 lines.append(f"{target} = {text}" if target else f"if not ({text}): return None")
         return lines[::-1]

@@ -171,7 +171,7 @@ class Family:
         for recording in (likely, *self._recordings) if likely else self._recordings:
             try:
                 call: Call | None = recording.replay.make(*numbers)
-            except ArithmeticError:
+            except (ArithmeticError, TypeError, ValueError):  # a trace will say where
                 continue
             if call is not None and call.is_fresh(arrays):
                 call.program.is_verified = recording.source.program.is_verified

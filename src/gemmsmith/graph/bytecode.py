@@ -16,6 +16,7 @@ class Kind(Enum):
     MODULE = auto()  # one that the function has imported itself, with a plain `import`
     ATTRIBUTE = auto()
     NEW_ATTRIBUTE = auto()  # one is assigned or deleted
+    HANDLER = auto()  # a bare `except`, which can tell that an attribute is missing
     UNKNOWN = auto()  # such as any other import, or an assignment to a variable from outside
 
 
@@ -76,6 +77,9 @@ def uses_in(code: CodeType, outer: frozenset[str]) -> list[Use]:
             reads.append(reads.pop().then(earlier.argval)._replace(is_sought=True))
         elif is_call and is_open and _is_of(reads[-2:-1], "isinstance"):
             reads.append(reads.pop()._replace(is_tested=True))
+            is_open = False
+        elif (earlier.opname, op) == ("PUSH_EXC_INFO", "POP_TOP"):
+            others.append(Use(Kind.HANDLER, "except", line))
             is_open = False
         elif op != "EXTENDED_ARG":
             is_under_key, is_open = is_open and op == "LOAD_CONST" and type(name) is str, False

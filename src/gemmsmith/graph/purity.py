@@ -70,7 +70,7 @@ def is_constant(value: Any) -> bool:
     if kind is type(np.where):
         return value in FUNCTIONS
     if isinstance(value, type):
-        return is_ours(value.__module__) or _is_number_type(value) or _is_plain_record(value)
+        return is_ours(value.__module__) or _is_number_type(value)
     return _is_number_type(kind)
 
 
@@ -87,10 +87,18 @@ class _Record(NamedTuple):
     field: int
 
 
-def _is_plain_record(kind: Any) -> bool:
+def is_plain_record(kind: Any) -> bool:
     """A named tuple with no methods or attributes of its own."""
-    is_named = kind.__base__ is tuple and hasattr(kind, "_fields")
-    return is_named and vars(kind).keys() - kind._fields <= vars(_Record).keys() - _Record._fields
+    if not (type(kind) is type and kind.__base__ is tuple and hasattr(kind, "_fields")):
+        return False
+    model = vars(_Record) | dict.fromkeys(kind._fields, vars(_Record)["field"])
+    return all(_origin(x) == _origin(model.get(name, MISSING)) for name, x in vars(kind).items())
+
+
+def _origin(attribute: Any) -> object:
+    """The same for the attributes of one name that `namedtuple` gives any two classes."""
+    code = getattr(getattr(attribute, "__func__", attribute), "__code__", None)
+    return type(attribute), code and (code.co_filename, code.co_name)
 
 
 def _is_stored(owner: Any, name: str) -> bool:
@@ -106,14 +114,6 @@ def _is_bare(function: Any) -> bool:
     return all(name.startswith("_") for name in vars(function))
 
 
-class _Size(NamedTuple):
-    mapping: Mapping[str, Any]
-
-    @property
-    def value(self) -> int:
-        return len(self.mapping)
-
-
 class Proof:
     """The dictionary entries and attributes that a function reads, with the values they had."""
 
@@ -123,8 +123,12 @@ class Proof:
     def __init__(self) -> None:
         self.entries: list[tuple[Mapping[str, Any], str, Any]] = []
         self.attributes: list[tuple[Any, str, Any]] = []
+        self._sizes: list[tuple[Mapping[str, Any], int]] = []
 
     def hold(self) -> bool:
+        for mapping, size in self._sizes:
+            if len(mapping) != size:
+                return False
         for mapping, name, value in self.entries:
             if mapping.get(name, MISSING) is not value:
                 return False
@@ -140,6 +144,10 @@ class Proof:
         self.entries.append((mapping, name, value := mapping.get(name, MISSING)))
         return value
 
+    def _whole(self, mapping: Mapping[str, Any]) -> list[Any]:
+        self._sizes.append((mapping, len(mapping)))
+        return [self._entry(mapping, name) for name in mapping]
+
     def _attribute(self, owner: Any, name: str) -> Any:
         self.attributes.append((owner, name, value := getattr(owner, name)))
         return value
@@ -152,10 +160,13 @@ class Proof:
         elif kind is slice:
             yield from (value.start, value.stop, value.step)
         elif kind is partial and not vars(value):
-            yield from (value.func, value.args, self._attribute(_Size(value.keywords), "value"))
-            yield from (self._entry(value.keywords, name) for name in value.keywords)
+            yield from (value.func, value.args, *self._whole(value.keywords))
         elif kind is FunctionType and _is_bare(value):
             yield from self._read_by(value)
+        elif is_plain_record(value):
+            self._whole(vars(value))
+            yield self._attribute(value.__new__, "__defaults__")
+            yield from self._whole(value._field_defaults)
         elif is_ours(kind.__module__) and hasattr(kind, "_subject") and _is_bare(value):
             yield value._subject  # a fused function stands for the user's
         else:
@@ -169,7 +180,7 @@ class Proof:
             return
         yield self._attribute(function, "__defaults__")
         if code.co_kwonlyargcount and (defaults := self._attribute(function, "__kwdefaults__")):
-            yield from (self._entry(defaults, name) for name in defaults)
+            yield from self._whole(defaults)
         yield from (self._value_of(use, function) for use in uses if use.is_read)
 
     def _value_of(self, use: Use, function: Any) -> Any:

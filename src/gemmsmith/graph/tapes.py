@@ -31,6 +31,7 @@ class Line(NamedTuple):
     target: str | None
     text: str
     reads: tuple[str, ...]
+    may_raise: bool = False
 
 
 class Tape:
@@ -64,10 +65,17 @@ class Tape:
         self.names[name := f"c{id(value)}"] = value
         return name
 
-    def computed(self, form: str, value: Any, *args: Any) -> Any:
+    def computed(self, form: str, function: Any, *args: Any, may_raise: bool = True) -> Any:
+        """What raises now is taken to raise only for these numbers."""
+        try:
+            value = function(*map(value_of, args))
+        except Exception:
+            for arg in args:
+                fixed(arg)
+            raise
         if not self.is_open:
             return self.afterwards(value)
-        line = self._line(f"v{len(self.lines)}", form, args)
+        line = self._line(f"v{len(self.lines)}", form, args)._replace(may_raise=may_raise)
         return Varying(self, self.lines.setdefault(line.text, line).target or "", value)
 
     def require(self, form: str, *args: Any) -> None:
@@ -154,10 +162,12 @@ def _arithmetic(symbol: str, function: Any, neutral: int | None, is_reflected: b
         if type(other) is int and other == neutral and not self.is_runtime:
             return self
         left, right = (other, self) if is_reflected else (self, other)
-        value = function(value_of(left), value_of(right))
-        result = self.tape.computed(f"{{}} {symbol} {{}}", value, left, right)
+        is_whole = type(self.value) is type(value_of(other)) is int
+        is_safe = is_whole and (symbol in "+-*&|^" or (symbol != "/" and type(right) is int))
+        form = f"{{}} {symbol} {{}}"
+        result = self.tape.computed(form, function, left, right, may_raise=not is_safe)
         if symbol == "**":  # signs decide whether it is an integer, a float or complex
-            self.tape.require("type({}) is {}", result, type(value))
+            self.tape.require("type({}) is {}", result, type(value_of(result)))
         return result
 
     return method
@@ -220,8 +230,8 @@ def derived(function: Callable[..., Value], *args: Any) -> Value:
     tape = next((x.tape for x in args if type(x) is Varying), None)
     if tape is None:
         return function(*args)
-    form = f"{{}}({', '.join(['{}'] * len(args))})"
-    return tape.computed(form, function(*map(value_of, args)), function, *args)  # type: ignore[no-any-return]
+    form = f"{tape.spelling(function)}({', '.join(['{}'] * len(args))})"
+    return tape.computed(form, function, *args)  # type: ignore[no-any-return]
 
 
 def decided(function: Callable[..., Value], *args: Any) -> Value:

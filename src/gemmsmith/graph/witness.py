@@ -12,7 +12,7 @@ import itertools
 import operator
 import sys
 import weakref
-from abc import ABC, ABCMeta
+from abc import ABC, ABCMeta, get_cache_token
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -27,14 +27,17 @@ from types import (
     GetSetDescriptorType,
     MappingProxyType,
     MemberDescriptorType,
+    MethodDescriptorType,
     MethodType,
     SimpleNamespace,
+    WrapperDescriptorType,
 )
 from typing import Any, TypeVar
 
 from gemmsmith.graph import holders, purity
 from gemmsmith.graph.bytecode import Kind, uses_in
-from gemmsmith.graph.purity import MISSING, Proof, is_constant, is_ours
+from gemmsmith.graph.purity import MISSING, Proof, is_constant, is_ours, is_plain_record
+from gemmsmith.graph.registries import Strangers
 
 _LONGEST, _MOST_VALUES = 512, 8192
 
@@ -44,21 +47,10 @@ _LEAST_ADDRESS = 1 << 32
 _UNDERSTOOD = {
     id(thing): thing
     for thing in (
-        *(
-            callable,
-            filter,
-            frozenset,
-            getattr,
-            hasattr,
-            id,
-            iter,
-            object,
-            set,
-            setattr,
-            super,
-            type,
-        ),
+        *(callable, filter, frozenset, getattr, hasattr, id),
+        *(iter, object, set, setattr, super, type),
         *(ABCMeta, AssertionError, AttributeError, IndexError, KeyError, LookupError, RuntimeError),
+        *(ArithmeticError, Exception, OverflowError, StopIteration, ZeroDivisionError),
         *(GenericAlias, NotImplemented, SimpleNamespace, property),
         *(x for module in (itertools, operator) for x in vars(module).values() if callable(x)),
     )
@@ -82,6 +74,11 @@ _WAYS_OUT |= {"__builtins__", "__subclasses__", "__traceback__", "__wrapped__", 
 """Through these attributes, code can reach state that was not noted."""
 
 _OF_FIELDS = {"__annotations__", "__dataclass_fields__"}
+_LABELS = {"__name__", "__qualname__", "__doc__", "__module__"}
+_PYTHONS_OWN = _OF_FIELDS | {"__wrapped__", "__signature__", "__orig_bases__", "__parameters__"}
+_PYTHONS_OWN |= {"__dataclass_params__", "__type_params__"}
+"""Attributes that describe code, and are not entered."""
+
 _OF_SIZES = {"int", "float", "Size"}
 
 NAMED: set[int] = set()
@@ -119,6 +116,8 @@ class Witness(Proof):
         self._lines: dict[CodeType, set[int | None]] = defaultdict(set)
         self._earlier: list[dict[Any, Any]] | None = [] if is_rehearsal else None
         self._roots, self._has_address = list(roots), False
+        self._mentioned: set[str] = set()
+        self._methods: dict[str, list[Any]] = defaultdict(list)  # by names not yet mentioned
 
     def hold(self) -> bool:
         try:
@@ -135,6 +134,7 @@ class Witness(Proof):
     def watching(self) -> Iterator[None]:
         if sys.gettrace() is not None:
             self.obstacle = "a debugger is watching"
+        registered = get_cache_token()
         self._reach(self._roots)
         self._stop_rehearsal()
         if is_watching := not self.obstacle:
@@ -148,12 +148,16 @@ class Witness(Proof):
                 sys.settrace(None)
             if self._has_address and id(id) in self._seen:
                 self.obstacle = self.obstacle or "it may keep the `id` of an object"
+            if abstract := [x for x in self._seen.values() if issubclass(type(x), ABCMeta)]:
+                self._probes.append((Strangers(abstract).remain, True))
+                if registered != get_cache_token():
+                    self.obstacle = self.obstacle or "it registers a class"
             if not (self.obstacle or self.hold()):
                 self.obstacle = "it changes what it reads"
             for (table, _), before in zip(self.tables, self._earlier or (), strict=False):
                 if type(table) is not MappingProxyType and not holders.is_unchanged(table, before):
                     holders.refill(table, before, lambda value: value)
-            self._seen, self._users, self._roots = {}, {}, []
+            self._seen, self._users, self._methods, self._roots = {}, {}, {}, []
 
     def _stop_rehearsal(self) -> None:
         if self.obstacle and self._earlier is not None:
@@ -194,6 +198,7 @@ class Witness(Proof):
         self._seen[id(value)] = value
         if id(value) in _UNDERSTOOD or kind in _INERT:
             return
+        self._note_labels([value], _LABELS & self._mentioned)
         if id(value) in self._modes:
             self._probes += [self._modes[id(value)]] if self._earlier is None else []
         elif value is MISSING:
@@ -206,17 +211,19 @@ class Witness(Proof):
         elif kind is _Memoised:
             yield from self._remembered_by(value)
         elif issubclass(kind, Enum):
-            yield from (kind, *self._attributes(value, vars(value)))
+            yield from (kind, *self._attributes(value, vars(value)).values())
         elif issubclass(kind, EnumType):
             yield from self._in_enum(value)
         elif kind is FunctionType:
-            yield from self._attributes(value, vars(value))
+            yield from self._attributes(value, self._attribute(value, "__dict__")).values()
             yield from self._may_run(value)
+        elif is_plain_record(value):
+            yield from super()._reached_from(value)
         elif wrapper := next((x for x in kind.__mro__ if x in _WRAPPERS), None):
             yield from (getattr(value, name) for name in _WRAPPERS[wrapper])
             yield from () if kind is wrapper else (kind,)
             if wrapper is not MethodType:
-                yield from self._attributes(value, getattr(value, "__dict__", {}))
+                yield from self._attributes(value, getattr(value, "__dict__", {})).values()
         elif issubclass(kind, type) and holders.is_written_in_python(value):
             yield from self._in_class(value)
         elif issubclass(kind, tuple | frozenset | set) and len(value) <= _LONGEST:
@@ -234,11 +241,26 @@ class Witness(Proof):
         elif (tables := holders.tables_of(value)) is not None:
             if kind not in holders.CONTAINERS:
                 yield self._attribute(value, "__class__")
+                if kind.__dictoffset__:
+                    self._probes.append((partial(_dictionary_of, value), _dictionary_of(value)))
             for table in tables:
                 yield from self._table(value, table)
         else:
             name = getattr(value, "__name__", None) if callable(value) else None
             self.obstacle = f"it reaches {name or 'a ' + kind.__name__}"
+
+    def _mention(self, name: str) -> list[Any]:
+        """Code uses this name, so it may read that label, or the attributes of such a method."""
+        if name in _LABELS and name not in self._mentioned:
+            self._note_labels(self._seen.values(), [name])
+        self._mentioned.add(name)
+        return self._methods.pop(name, [])
+
+    def _note_labels(self, values: Iterable[Any], names: Iterable[str]) -> None:
+        for name, value in itertools.product(names, values):
+            is_class = issubclass(type(value), type) and holders.is_written_in_python(value)
+            if is_class or type(value) is FunctionType:
+                self._attribute(value, name)
 
     def _remembered_by(self, function: Any) -> Iterator[Any]:
         """While an `lru_cache` holds the same objects, its function has not run again."""
@@ -252,13 +274,15 @@ class Witness(Proof):
                 yield value
 
     def _in_class(self, kind: type) -> Iterator[Any]:
-        yield from (type(kind), *(x for x in self._attribute(kind, "__bases__") if x is not tuple))
+        yield self._attribute(kind, "__class__")
+        yield from (x for x in self._attribute(kind, "__bases__") if x is not tuple)
         if not is_ours(kind.__module__):
-            for value in self._attributes(kind, vars(kind)):
-                if type(value) is FunctionType and not is_constant(value):  # most never run
-                    yield from self._may_run(value)
-                else:
+            for name, value in self._attributes(kind, vars(kind)).items():
+                if type(value) is not FunctionType or is_constant(value) or name in self._mentioned:
                     yield value
+                else:  # most never run
+                    self._methods[name].append(value)
+                    yield from self._may_run(value)
 
     def _in_enum(self, kind: Any) -> Iterator[Any]:
         """Its own bookkeeping has names such as `_member_map_`."""
@@ -269,14 +293,12 @@ class Witness(Proof):
                 yield value if _is_method(value) or not is_own else None
         yield from kind.__members__.values()
 
-    def _attributes(self, owner: Any, table: Any) -> Iterator[Any]:
-        """Those of a class or a callable. Of Python's own, few but the methods are used."""
+    def _attributes(self, owner: Any, table: Any) -> dict[str, Any]:
+        """Note those of a class or a callable, and give those that it could use."""
         self._table(owner, table)
-        for name, value in table.items():
-            is_data = type(value) in holders.CONTAINERS and name not in _OF_FIELDS
-            is_code = _is_method(value) and name != "__wrapped__"
-            if is_data or is_code or not name.startswith("__"):
-                yield value
+        self._note([table[x].keys() for x in _OF_FIELDS if type(table.get(x)) is dict])
+        own = (x for x in table.items() if x[0] not in _PYTHONS_OWN)
+        return {name: x for name, x in own if not (name[:2] == "__" and _is_inherited(x))}
 
     def _table(self, owner: Any, table: Any) -> list[Any]:
         """Note it, and give what it holds."""
@@ -286,8 +308,6 @@ class Witness(Proof):
         self.tables.append((table, owner))
         if self._earlier is not None:
             self._earlier.append(holders.entries(table))
-        if type(table) is MappingProxyType:  # a class's, whose many names can be left out
-            return self._note([table.values()])
         return self._note([table] if isinstance(table, list) else [table.keys(), table.values()])
 
     def _note(self, views: list[Any]) -> list[Any]:
@@ -318,9 +338,12 @@ class Witness(Proof):
                 yield from self._use(inner, function, outer & frozenset(inner.co_freevars))
             elif type(inner) is str and inner in _WAYS_OUT:
                 self.obstacle = f"{code.co_qualname} may use {inner}"
+            elif type(inner) is str:
+                yield from self._mention(inner)
         for use in uses_in(code, outer):
             if use.line != line:
                 continue
+            yield from self._mention(use.name)
             if use.kind is Kind.UNKNOWN or use.name in _WAYS_OUT:
                 self.obstacle = f"{code.co_qualname} imports, assigns to or uses {use.name}"
             elif use.kind is Kind.MODULE:
@@ -332,6 +355,15 @@ class Witness(Proof):
 
 def _still_holds(function: Any, held: list[Any]) -> bool:
     return {*map(id, gc.get_referents(function))} == {*map(id, held)}
+
+
+def _dictionary_of(value: Any) -> Any:
+    return object.__getattribute__(value, "__dict__")
+
+
+def _is_inherited(method: Any) -> bool:
+    """As with `__hash__ = object.__hash__`."""
+    return type(method) in (WrapperDescriptorType, MethodDescriptorType)
 
 
 def _is_method(value: Any) -> bool:

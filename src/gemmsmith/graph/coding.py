@@ -64,6 +64,8 @@ def unpaired(codes: Array, axis: int | None, shape: Shape) -> Array:
 
 
 GLOBAL = "global scale"
+TWO_LEVELS = "two levels"
+"""The detail of a "multiply" of stored scales by one number, which only "dequantize" reads."""
 
 
 def rescaled(x: Node, scale: Node) -> Node:
@@ -73,7 +75,23 @@ def rescaled(x: Node, scale: Node) -> Node:
 
 def unscaled(x: Node) -> tuple[Node, list[Node]]:
     """An operand without its global scale, and that scale if it had one."""
-    return (x.args[0], [x.args[1]]) if x.detail is GLOBAL else (x, [])
+    is_rescaled = x.detail is GLOBAL and x.args[0].op == "dequantize"
+    return (x.args[0], [x.args[1]]) if is_rescaled else (x, [])
+
+
+def times_global_scale(product: Node, side: int, scale: Node) -> Node:
+    """A product times the global scale of its A, or with `side` 1 of its B, on that same side."""
+    args = [product, scale] if side else [scale, product]
+    return node("multiply", args, product.shape, product.dtype, GLOBAL)
+
+
+def scaled_product(x: Node) -> tuple[Node, int, Node] | None:
+    """The arguments of `times_global_scale`, if it made this node from a bare product."""
+    for side in (0, 1) if x.detail is GLOBAL else ():
+        product, scale = x.args[1 - side], x.args[side]
+        if product.op == "matmul" and not scale.shape and is_quantized(product.args[side]):
+            return product, side, scale
+    return None
 
 
 def is_quantized(x: Node) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -11,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from gemmsmith.graph import coding, dtypes, tracing, views
 from gemmsmith.graph.coded_rows import kept_quantized
 from gemmsmith.graph.dtypes import DType
-from gemmsmith.graph.elementwise import broadcast, combine, convert
+from gemmsmith.graph.elementwise import broadcast, convert
 from gemmsmith.graph.errors import at_least
 from gemmsmith.graph.nodes import Node, Shape, node
 from gemmsmith.graph.rounding import rounded
@@ -148,8 +147,9 @@ def _product(args: list[Node], shape: Shape, dtype: DType | None, how: Product) 
             coding.with_dtype(x, wide) if coding.is_quantized(x) else x for x in operands
         )
     product = convert(node("matmul", operands, shape, summed_in(dtype), how), dtype)
-    for scale in chain.from_iterable(scales):
-        product = combine("multiply", [product, convert(scale, dtype)], dtype)
+    for side, own in enumerate(scales):
+        for scale in own:
+            product = coding.times_global_scale(product, side, convert(scale, dtype))
     return product
 
 

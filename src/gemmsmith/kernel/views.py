@@ -67,14 +67,15 @@ class View:
     @property
     def parts(self) -> list[View]:
         """This view, with those of its scales and its zeros, or of its indices."""
-        return [part for part in (self, self.scales, self.zeros, self.indices) if part]
+        scales = self.scales.parts if self.scales else []
+        return [part for part in (self, *scales, self.zeros, self.indices) if part]
 
     def with_parts(self, change: Callable[[View], View]) -> View:
         if self.indices is not None:
             return replace(change(self), indices=change(self.indices))
         if self.scales is None:
             return change(self)
-        scales, zeros = change(self.scales), self.zeros and change(self.zeros)
+        scales, zeros = self.scales.with_parts(change), self.zeros and change(self.zeros)
         return replace(change(self), scales=scales, zeros=zeros)
 
     def moved(self, place_of: Callable[[int], tuple[int, int]]) -> View:

@@ -12,6 +12,7 @@ from gemmsmith.kernel.problem import Problem, ReductionSplits
 from gemmsmith.schedule.convolutions import MAX_COPIED
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
 from gemmsmith.schedule.fusion.policy import FusionPolicy
+from gemmsmith.schedule.global_scales import fold_global_scales
 from gemmsmith.schedule.split_k import even_slices
 
 _LONGEST_WHOLE_ROW = 1 << 18
@@ -35,7 +36,7 @@ _MAX_PARTIAL_BYTES = 16 << 20
 def fusion_policy(is_uniform: bool) -> FusionPolicy:
     """If `is_uniform`, K is split only where the caller asked for that."""
     return FusionPolicy(
-        rewrite=list,
+        rewrite=fold_global_scales,
         k_slices=partial(even_slices, may_choose=not is_uniform),
         max_products=9,  # enough for "bf16x9"; more would crowd each other out of L2
         max_accumulator_bytes=72,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from gemmsmith.graph import coding
 from gemmsmith.graph.nodes import Node
 from gemmsmith.kernel.layout import Axes
 from gemmsmith.kernel.views import View
@@ -18,7 +19,9 @@ Locate = Callable[[Node, Axes], View]
 
 def sources(node: Node) -> tuple[Node, ...]:
     """The arrays that the node's view reads."""
-    return node.args if node.op == "dequantize" else (_spreads(node)[0],)
+    if node.op != "dequantize":
+        return (_spreads(node)[0],)
+    return tuple(x for array in node.args for x in _levels(array))
 
 
 def can_view(axes: Axes, ndim: int) -> bool:
@@ -30,8 +33,9 @@ def view_of(node: Node, axes: Axes, locate: Locate) -> View:
     """`locate` gives the plain view of an array that lies along some axes of the domain."""
 
     def in_blocks(array: Node, along: Axes, block: tuple[int, int]) -> View:
-        view, sizes = locate(array, along), dict(zip(along[-2:], block, strict=True))
-        last = len(view.strides) - 1
+        own, *overall = (locate(x, along) for x in _levels(array))
+        view = replace(own, scales=overall[0]) if overall else own
+        sizes, last = dict(zip(along[-2:], block, strict=True)), len(view.strides) - 1
         return replace(view, block=(sizes.get(last - 1, 1), sizes.get(last, 1)))
 
     if node.op == "spread":
@@ -49,6 +53,11 @@ def view_of(node: Node, axes: Axes, locate: Locate) -> View:
     scales = replace(parts[0], format=scale_format or parts[0].format) if parts else None
     zeros = parts[1] if len(parts) == 2 else None
     return replace(view, format=format or view.format, scales=scales, zeros=zeros)
+
+
+def _levels(array: Node) -> tuple[Node, ...]:
+    """The array, or else the two levels of scales that it is made of."""
+    return array.args if array.detail is coding.TWO_LEVELS else (array,)
 
 
 def _spreads(node: Node) -> tuple[Node, tuple[int, int]]:

@@ -39,10 +39,12 @@ def _whole(x: Node, made: dict[Node, Node], size: int) -> Node:
     return made.get(x) or views.broadcast_to(x, (size, *x.shape))
 
 
-def _broadcasts(y: Node) -> bool:
+def _broadcasts(y: Node, made: dict[Node, Node]) -> bool:
     if y.op == "matmul":
         return not y.detail.cut
-    return y.op == "distance" or (y.is_elementwise and y.detail is not coding.GLOBAL)
+    if y.detail is coding.GLOBAL:  # it must stay one number, and an operand must stay as it is
+        return not coding.unscaled(y)[1] and not any(x in made for x in y.args if not x.shape)
+    return y.op == "distance" or y.is_elementwise
 
 
 def _batched(y: Node, made: dict[Node, Node], size: int) -> Node:
@@ -74,7 +76,7 @@ def _batched(y: Node, made: dict[Node, Node], size: int) -> Node:
             images = views.reshape(args[0], (size * y.shape[0], *args[0].shape[2:]))
             folded = (images.shape[0], *y.shape[1:])
             return views.reshape(node(y.op, [images, *y.args[1:]], folded, y.dtype, detail), shape)
-        case _ if _broadcasts(y):
+        case _ if _broadcasts(y, made):
             args = [
                 views.expand_dims(made[x], range(1, 1 + y.ndim - x.ndim)) if x in made else x
                 for x in y.args

@@ -60,6 +60,14 @@ def test_attention_in_float32(handle, place):
     assert handle.last_operation.schedule.peak_bytes < 2 * 100 * 100 * 4
 
 
+@pytest.mark.parametrize("rows", [1024, 1408, 1664])
+def test_a_chunk_adds_to_a_large_sum_by_tma(rows):
+    shapes = (rows, 128256), (rows, 2048), (128256, 2048)
+    arrays = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+    (launch,) = gs.fuse(lambda g, x, total: g.T @ x + total).plan(*arrays, target="sm_90").launches
+    assert launch.kernel.config.accesses == ("TMA", "TMA")
+
+
 @pytest.mark.gpu
 def test_a_large_vocabulary():
     x, w = (normal(n, 2048, dtype=torch.bfloat16, device="cuda") for n in (8192, 128256))

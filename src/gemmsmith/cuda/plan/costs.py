@@ -67,6 +67,8 @@ _CROWDED_LINE, _CROWDED_BYTE = 0.227, 0.0027
 # The epilogue: its start; for each element an instruction and a scattered access; and each slab's
 # exchanges within a cluster.
 _EPILOGUE, _INSTRUCTION, _SCATTERED, _EXCHANGE = 144, 0.0044, 0.128, 914
+_SCATTERED_LOAD = 4
+"""In scattered stores. A warp has registers for few such loads, and waits for memory each time."""
 _LONE_WARPGROUP = 1.51
 """One warpgroup cannot hide the latency of its own instructions."""
 
@@ -124,15 +126,17 @@ class Workload(NamedTuple):
     def of(cls, problem: Problem, passes: tuple[tuple[int, int], ...]) -> Workload:
         ops = [step.op for step in problem.epilogue.instructions]
         work = sum(_INSTRUCTIONS.get(op, 1) for op in ops)
-        wide = (sweep for sweep in problem.epilogue.sweeps if sweep.width is None)
+        wide = [sweep for sweep in problem.epilogue.sweeps if sweep.width is None]
+        loaded = {number for sweep in wide for number in sweep.views("load")}
         used = {number for sweep in wide for number in sweep.views("load", "store", "total")}
-        views = (view for number, view in enumerate(problem.views) if number in used)
-        matrices = [x for x in views if x.row_stride and x.column_stride]
+        views = ((number, view) for number, view in enumerate(problem.views) if number in used)
+        matrices = {number: x for number, x in views if x.row_stride and x.column_stride}
+        scattered = (number for number, x in matrices.items() if x.column_stride != x.itemsize)
         return cls(
             *(problem.matrices, problem.rows, problem.columns, passes),
             instructions=work + 3 * len(problem.epilogue.reductions),
-            epilogue_bytes=sum(view.itemsize for view in matrices),
-            scattered=sum(view.column_stride != view.itemsize for view in matrices),
+            epilogue_bytes=sum(view.itemsize for view in matrices.values()),
+            scattered=sum(_SCATTERED_LOAD if number in loaded else 1 for number in scattered),
             holds_whole_rows=problem.splits.columns is None,
             sums_passes=problem.sums_terms,
             reduces_columns=bool(problem.column_states),

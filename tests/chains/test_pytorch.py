@@ -35,15 +35,15 @@ def with_gradients(function, floats, others=(), dtype=None):
     return [result.detach(), *torch.autograd.grad(result, leaves, seed)]
 
 
-def check(function, floats, others=(), times=2):
-    """Each error against float64 is at most so many times PyTorch's own."""
+def check(function, floats, others=()):
+    """Each error against float64 is at most twice PyTorch's own."""
     wanted = with_gradients(function, floats, others, torch.float64)
     theirs = with_gradients(function, floats, others)
     found = with_gradients(gs.fuse(function), floats, others)
     for x, peer, exact in zip(found, theirs, wanted, strict=True):
         assert x.dtype == peer.dtype
         rounding = torch.finfo(x.dtype).eps * exact.norm() * (x.numel() == 1)
-        assert (x - exact).norm() <= times * (peer - exact).norm() + rounding
+        assert (x - exact).norm() <= 2 * (peer - exact).norm() + rounding
     return found
 
 
@@ -165,10 +165,6 @@ def test_bad_arguments(call, error, words):
         gs.fuse(call).reference(X, T)
 
 
-FEW_CLASSES = 2.5
-"""A float32 product adds up a thousand terms in one run, which costs 2.1 times MKL's error."""
-
-
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "LEAST_ROOM", 1 << 18)
@@ -193,7 +189,7 @@ def operands(dtype=torch.float32):
 
 def test_a_loss_and_its_gradients_take_three_products_in_chunks(small_chunks):
     with gs.Handle() as handle:
-        check(loss, *operands(), FEW_CLASSES)
+        check(loss, *operands())
     problems = [step.work for step in handle.last_operation.schedule.steps]
     work = sum(math.prod(x.shape) * x.depth for x in problems if getattr(x, "terms", None))
     assert work == 3 * 500 * 1001 * 80
@@ -204,11 +200,7 @@ def test_a_loss_and_its_gradients_take_three_products_in_chunks(small_chunks):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_each_reduction(dtype, reduction, small_chunks):
-    check(
-        partial(loss, reduction=reduction),
-        *operands(dtype),
-        FEW_CLASSES if dtype.itemsize == 4 else 2,
-    )
+    check(partial(loss, reduction=reduction), *operands(dtype))
 
 
 @pytest.mark.slow
@@ -216,12 +208,7 @@ def test_each_reduction(dtype, reduction, small_chunks):
 def test_every_option_of_the_loss_at_once(dtype, small_chunks):
     floats = [normal(*shape, dtype=dtype) / 3 for shape in ((4, 150, 80), (1001, 80), (1001,))]
     with gs.Handle() as handle:
-        check(
-            capped,
-            floats,
-            [labels(4, 150, classes=1001), normal(1001, dtype=dtype).abs()],
-            FEW_CLASSES,
-        )
+        check(capped, floats, [labels(4, 150, classes=1001), normal(1001, dtype=dtype).abs()])
     assert handle.last_operation.schedule.peak_bytes < 2 * 596 * 1001
 
 
@@ -233,8 +220,15 @@ def test_a_loss_written_out_for_a_batch_of_sequences(small_chunks):
 
     floats, target = [normal(4, 125, 80), normal(1001, 80) / 8], labels(4, 125, classes=1001).abs()
     with gs.Handle() as handle:
-        check(function, floats, [target], FEW_CLASSES)
+        check(function, floats, [target])
     assert handle.last_operation.schedule.peak_bytes < 2 * 500 * 1001
+
+
+@pytest.mark.parametrize("sizes", [(200, 1001, 80), *slow((1000, 2000, 80), (100, 3000, 1000))])
+def test_a_loss_that_is_too_small_for_chunks(sizes):
+    tokens, words, width = sizes
+    floats = [normal(tokens, width), normal(words, width, seed=1) * (4 * width**-0.5)]
+    check(partial(loss, reduction="none"), floats, [labels(tokens, classes=words)])
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.schedule.adapters import mark_shared_sums
 from gemmsmith.schedule.chains.chunks import run_in_chunks
+from gemmsmith.schedule.chains.precision import shorten_runs
 from gemmsmith.schedule.chains.recognition import fuse_chains
 from gemmsmith.schedule.columns import cut_columns
 from gemmsmith.schedule.complex_pairs import pair_planes
@@ -82,6 +83,6 @@ def _lower(
     roots = push_down_slices(roots, packed)
     roots, stored = pair_planes(roots, stored, policy.takes_pairs)
     roots = split_k(lower_distances(roots), packed, policy.k_slices)
-    roots = mark_shared_sums(roots)
+    roots = mark_shared_sums(shorten_runs(roots, packed))
     roots = cut_columns(roots, packed, policy)
     return fuse_into_kernels(roots, stored, targets, first_temporary, policy)

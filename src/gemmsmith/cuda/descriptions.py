@@ -86,7 +86,7 @@ def _of_ampere(config: AmpereConfig) -> _Details:
     tile = config.tile
     each = f"{tile.warp.rows * tile.repeats} x {tile.warp.columns}"
     yield "tile", f"{tile.rows} x {tile.columns}, and {each} for each warp"
-    for atom, *loadings in dict.fromkeys(config.terms):
+    for atom, *loadings, _ in dict.fromkeys(config.terms):
         yield "atom", f"{atom.name}, over {config.stages} stages"
         for side, (_, format, vector, strategy, mechanism) in zip("AB", loadings, strict=True):
             yield f"loads {side}", f"{mechanism}, {strategy}, {vector * format.itemsize} bytes"

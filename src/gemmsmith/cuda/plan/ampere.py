@@ -16,12 +16,12 @@ from gemmsmith.cuda.codegen.warps import WARP
 from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan, stored_views
 from gemmsmith.cuda.plan.splits import Extents, Runs, with_lists_in_registers
 from gemmsmith.cuda.targets import TARGETS, Architecture
-from gemmsmith.graph.dtypes import carried
+from gemmsmith.graph.dtypes import FLOAT32, DType, carried
 from gemmsmith.graph.nodes import Node
 from gemmsmith.ir import map_leaves
 from gemmsmith.kernel.formats import Format, format_of
 from gemmsmith.kernel.parameters import Runtime
-from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.problem import Problem, Term
 from gemmsmith.kernel.views import View
 from gemmsmith.kernel.work import Grid
 
@@ -92,7 +92,7 @@ def plan(
     problem: Problem, architecture: Architecture, buffers: Buffers, is_uniform: bool
 ) -> KernelPlan:
     problem, cut = problem.with_unit_strides(), problem.cut
-    products = () if problem.is_depthwise else problem.terms
+    products = () if problem.is_depthwise else [_bare(x, problem.dtype) for x in problem.terms]
     atoms = [atom_for(term, problem.dtype, architecture) for term in products]
     if problem.is_distance:
         atoms = [DistanceAtom(*[format_of(problem.dtype)] * 2)] * len(atoms)
@@ -132,8 +132,9 @@ def plan(
             atom,
             loading(a, problem.rows, depth, tile.rows, atom.a, atom),
             loading(b.T, problem.columns, depth, tile.columns, atom.b, atom),
+            scales_last=(a, b, depth) != whole,
         )
-        for (a, b, depth), atom in zip(products, atoms, strict=True)
+        for (a, b, depth), atom, whole in zip(products, atoms, problem.terms, strict=False)
     )
     accesses = tuple(buffers.direct_access(x, problem, tile.warp.lanes) for x in problem.views)
     width = Runtime(problem.splits.columns or 0) if tile.runs else tile.columns
@@ -157,6 +158,22 @@ def plan(
     if is_convolution:
         family = "convolution"
     return KernelPlan(config, family, grid.cells, tile.threads, config.shared_bytes)
+
+
+def _bare(term: Term, dtype: DType) -> Term:
+    """Without its scales, if they can wait and tensor cores can then take it."""
+    for floats, codes in ((term.a, term.b.T), (term.b, term.a)):
+        is_half = floats.format.name in ("float16", "bfloat16") and not floats.windows
+        can_wait = codes.scales and not (codes.scales.column_stride or codes.zeros or codes.windows)
+        if (
+            dtype == FLOAT32
+            and is_half
+            and not floats.scales
+            and can_wait
+            and codes.format.bits <= 8
+        ):
+            return term._replace(a=replace(term.a, scales=None), b=replace(term.b, scales=None))
+    return term
 
 
 def _for_products(problem: Problem, atoms: Sequence[Atom], is_uniform: bool) -> BlockTile:

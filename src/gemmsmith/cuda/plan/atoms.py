@@ -10,6 +10,7 @@ from gemmsmith.cuda.codegen.hopper import atoms as hopper
 from gemmsmith.cuda.codegen.hopper.atoms import TF32, Atom, Operand
 from gemmsmith.cuda.plan.gathers import picks_matrices
 from gemmsmith.cuda.plan.images import can_unfold
+from gemmsmith.cuda.plan.scales import levels_of
 from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS
 from gemmsmith.cuda.targets import Target
 from gemmsmith.graph import dtypes
@@ -79,6 +80,7 @@ def _from_node(x: Node, k: int) -> Operand | None:
     if x.op != "dequantize":
         is_stored = is_rounded(_original(x)) or not dtypes.is_narrow(x.dtype)
         return Operand(format_of(x.dtype)) if is_stored else None
+    x, overall = levels_of(x)
     (codes, *others), coding = x.args, x.detail
     format: Any = coding.format or format_of(codes.dtype)
     if (format.bits == 4) != (coding.paired == k) or not (coding.format or _from_node(codes, k)):
@@ -87,7 +89,7 @@ def _from_node(x: Node, k: int) -> Operand | None:
         return Operand(format)
     block = coding.block[k] if any(part.shape[k] > 1 for part in others) else 0
     scales = coding.scale_format or format_of(others[0].dtype)
-    return Operand(format, scales, block, len(others) > 1)
+    return Operand(format, scales, block, len(others) > 1, overall is not None)
 
 
 def _original(x: Node) -> Node:
@@ -102,4 +104,6 @@ def _from_view(view: View) -> Operand:
     if view.scales is None:
         return Operand(view.format)
     block = view.scales.block[1] if any(x.column_stride for x in view.parts[1:]) else 0
-    return Operand(view.format, view.scales.format, block, view.zeros is not None)
+    return Operand(
+        view.format, view.scales.format, block, bool(view.zeros), bool(view.scales.scales)
+    )

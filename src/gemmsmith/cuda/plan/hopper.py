@@ -242,7 +242,7 @@ class Planner:
         if not is_along_k and any(b.windows for _, b, _ in terms):
             unit = LINE_BYTES // ITEMSIZE  # a box of patches has whole lines
         strides = (max(x.strides[-2:]) for term in terms for x in term[:2])
-        blocks = [b.scales.block[1] for _, b, _ in terms if b.scales and b.scales.column_stride]
+        blocks = [b.scales.block[1] for _, b, _ in terms if b.scales and all(b.scales.strides[-2:])]
         work = Workload.of(problem, passes)._replace(
             unit=unit,
             is_split=bool(self._slice_depth or ragged),

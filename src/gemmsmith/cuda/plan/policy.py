@@ -78,7 +78,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
             reduces_columns=match is None or seeds[0].detail.cut != "rows",
             keeps_several=False,
             adopts_groups=match is None,
-            sums_products=match is not None and target.architecture.has_wgmma,
+            sums_products=bool(match and target.architecture.has_wgmma) and not _has_scales(seeds),
         )
 
     def split_reductions(group: FusionGroup, _: bool) -> tuple[FusionGroup, ReductionSplits]:

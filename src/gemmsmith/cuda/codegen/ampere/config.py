@@ -44,9 +44,12 @@ class BlockTile(NamedTuple):
 
 
 class TermConfig(NamedTuple):
+    """If it `scales_last`, the stages hold bare codes, whose scales do not change along K."""
+
     atom: Atom
     a: LoadConfig
     b: LoadConfig
+    scales_last: bool = False
 
     @property
     def stage_bytes(self) -> int:

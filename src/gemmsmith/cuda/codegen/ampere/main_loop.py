@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, islice
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.cuda.codegen import warps
+from gemmsmith.cuda.codegen import overflows, warps
 from gemmsmith.cuda.codegen.ampere import depthwise, loaders
 from gemmsmith.cuda.codegen.ampere.atoms import Accumulator, Atom, DoubleAtom, StagedTile
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig, BlockTile, TermConfig
@@ -57,14 +58,17 @@ def main_loop(config: AmpereConfig, words: Sequence[Value], cell: Value) -> None
             if shared is None:
                 planes.append(depthwise.source(a, b, depth, Type.of(problem.dtype), fragments))
                 continue
-            a, b = a.at(item.rows.start, 0), b.at(0, item.columns.start).T
-            common = depth, tile.threads, not config.interleaves
-            left_loader = TileLoader(config.terms[i].a, a, item.rows.size, *common)
-            right_loader = TileLoader(config.terms[i].b, b, item.columns.size, *common)
-            products.append(_Product(config.terms[i], left_loader, right_loader))
+            term, common = config.terms[i], (depth, tile.threads, not config.interleaves)
+            x, y = (replace(x, scales=None) if term.scales_last else x for x in (a, b))
+            left_loader = TileLoader(term.a, x.at(item.rows.start, 0), item.rows.size, *common)
+            y = y.at(0, item.columns.start).T
+            right_loader = TileLoader(term.b, y, item.columns.size, *common)
+            products.append(_Product(term, left_loader, right_loader))
             if not config.share_stages or len(products) == len(config.terms):
-                planes += map(_from_registers, _multiply(config, products, shared))
-                products = []
+                sums, products = _multiply(config, products, shared), []
+                if term.scales_last:
+                    _scale(sums[0], fragments.opaque_copy(), a, b, depth)
+                planes += map(_from_registers, sums)
         spare_registers = 8 if config.terms else 64
         sink = Sink(output, tile.warp, fragments, columns, spare_registers, group.number, run=run)
         if config.shares_rows:
@@ -185,6 +189,14 @@ def _multiply(
         # Pinned here, or both would stay in registers through the next term.
         (recent.value,) = gpu.instruction("add.rn.f32", "$, $, $", [F32], recent.value, total.value)
     return accumulators
+
+
+def _scale(sums: Accumulator, fragments: Fragments, a: Matrix, b: Matrix, depth: Int) -> None:
+    """With none of K, as past the last group, the sums are zeros whatever the scales are."""
+    with when(depth > 0):
+        for scales in filter(None, (a.scales, b.scales)):
+            overflows.scale(sums, fragments, scales)
+        overflows.mend(sums, fragments, a, b, Span(0, depth))
 
 
 def _interleave(

@@ -32,6 +32,8 @@ def atom_for(a: Operand, b: Operand, accumulator: DType) -> Atom | None:
     scales, block = next((x for x in _BLOCK_SCALED.values() if x[0] is a.scales), (None, 0))
     if any(x.scales is not scales or x.has_zeros or x.block % (block or 1) for x in (a, b)):
         return None
+    if a.has_global_scale or b.has_global_scale:
+        return None
     atom = Atom(a.format, b.format, 8 * LINE_BYTES // b.format.bits, scales=scales, block=block)
     is_mixed = a.format.bits == 16 and a.format is not b.format
     fits = _kind(atom) and not is_mixed and accumulator == (INT32 if atom.is_integer else FLOAT32)

@@ -116,6 +116,7 @@ class PromotedAccumulator(Accumulator):
             pipeline.release_previous()
             self._promote(*periods[-1])
         issued()
+        self._scales.finish(self._slabs)
 
     @property
     def _starts(self) -> range:

@@ -34,6 +34,7 @@ class Operand(NamedTuple):
     scales: Format | None = None
     block: int = 0
     has_zeros: bool = False
+    has_global_scale: bool = False
 
 
 class Atom(NamedTuple):
@@ -69,6 +70,11 @@ class Atom(NamedTuple):
     def scale_words(self) -> int:
         """How many words of four scales each line has in a stage."""
         return self.block and self.depth // (4 * self.block)
+
+    @property
+    def code_unit(self) -> float:
+        """What a code of 1 is decoded as. See `decoding.py`."""
+        return 2.0**-6 if self.codes and self.codes.whole and self.a is BFLOAT16 else 1
 
     @property
     def is_integer(self) -> bool:

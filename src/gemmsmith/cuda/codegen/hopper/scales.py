@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 
 from gemmsmith import ir
-from gemmsmith.cuda.codegen import warps
-from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, HopperConfig, Pass
+from gemmsmith.cuda.codegen import overflows, warps
+from gemmsmith.cuda.codegen.fragments import Fragments, WarpTile
+from gemmsmith.cuda.codegen.hopper.atoms import BFLOAT16
+from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS, HopperConfig, Pass
 from gemmsmith.cuda.codegen.hopper.scheduler import Tile, buffer
-from gemmsmith.ir import F32, I32, I64, U32, AlignedPointer, Int, Pointer, Value, Variable
-from gemmsmith.kernel.matrices import is_fixed
+from gemmsmith.ir import F32, I32, I64, U32, AlignedPointer, Int, Pointer, Span, Value, Variable
+from gemmsmith.kernel.matrices import Matrix, is_fixed
 from gemmsmith.kernel.views import View
 
 
@@ -66,22 +69,24 @@ class _Blocks:
 
 
 class TileScales:
-    """For one pass over a tile, in a warp whose rows start at `top`."""
+    """For one pass over a tile, in a warp whose rows start at `top`.
+
+    Global scales, and those of B's whole columns, wait until the tile's sums are complete.
+    """
 
     def __init__(
         self, config: HopperConfig, product: Pass, words: Sequence[Value], tile: Tile, top: Value
     ) -> None:
         a, b, depth = config.problem.terms[product.planes[0]]
-        self._atom, self._is_padding, (quad, lane) = (
-            product.atom,
-            tile.is_padding,
-            warps.quad_place(),
-        )
+        self._config, self._pass, self._tile, self._top = config, product, tile, top
+        self._words, self._atom, (quad, lane) = words, product.atom, warps.quad_place()
+        across = b.T.scales if b.T.scales and _changes_along_k(b.T.scales) else None
+        self._late = [a.scales and a.scales.scales, b.scales.scales if across else b.scales]
         height, width = (ir.as_value(size).to(I32) for size in tile.bounds(config))
         count = 2 * config.tiling.slabs  # a thread's rows, which are also its quad's
         row = top + quad + (lane & count - 1 & 2) * (SLAB_ROWS // 2) + (lane & 1) * 8
         keepers = [4 * quad + i for i in range(count)]
-        self._is_one_column = bool(b.scales) and has_one_scale(b.scales, product.columns, config)
+        self._is_one_column = bool(across) and has_one_scale(b.scales, product.columns, config)
         columns = [
             tile.column + 2 * lane + (j + i) for j in range(0, product.columns, 8) for i in (0, 1)
         ]
@@ -91,16 +96,15 @@ class TileScales:
         ) -> _Blocks | None:
             if view is None:
                 return None
-            batch = [x.to(I64) for x in tile.batch]
-            origin = view.matrix(partial(buffer, words), batch).origin
+            origin = self._matrix(view).origin
             nearest = [ir.lesser(line, extent - 1) for line in lines]
             return _Blocks(view, origin, nearest, lanes, tile.k, depth, product.atom.depth)
 
         self._rows, self._zeros = (blocks(x, [row], height, keepers) for x in (a.scales, a.zeros))
         if self._is_one_column:
-            self._columns = blocks(b.T.scales, [tile.column], width, [lane])
+            self._columns = blocks(across, [tile.column], width, [lane])
         else:
-            self._columns = blocks(b.T.scales, columns, width)
+            self._columns = blocks(across, columns, width)
         self._product, self.exist = cache(self._scale), bool(self._rows or self._columns)
 
     def advance(self, step: Value) -> None:
@@ -115,16 +119,41 @@ class TileScales:
 
     def of_accumulator(self, slab: int, register: int, k: int) -> Value | None:
         if self._atom.scales_codes or not self.exist:
-            return None
+            unit = self._atom.code_unit
+            return None if unit == 1 else ir.constant(1 / unit, F32)
         is_shared = self._is_one_column or not self._columns
         column = 0 if is_shared else register // 4 * 2 + register % 2
         return self._product(2 * slab + register // 2 % 2 if self._rows else 0, column, k)
+
+    def finish(self, slabs: Sequence[Sequence[Variable]]) -> None:
+        """Apply the remaining scales to each slab's sums, and redo those that have overflowed."""
+        atom, tile, late = self._atom, self._tile, [x for x in self._late if x]
+        if not (late or (atom.b is BFLOAT16 and self.exist and not atom.scales_codes)):
+            return
+        a, b, depth = self._config.problem.terms[self._pass.planes[0]]
+        rows, columns = tile.bounds(self._config)
+        length = ir.lesser(tile.steps(self._pass) * atom.depth, ir.as_value(depth).to(I32) - tile.k)
+        for number, slab in enumerate(slabs):
+            corner = (self._top + number * SLAB_ROWS).to(I64), tile.column.to(I64)
+            own = Fragments.of(
+                WarpTile(WARP_ROWS, self._pass.columns), corner, Span(0, rows), columns
+            )
+            sums = [[slab[j : j + 2] for j in range(2 * i, len(slab), 4)] for i in (0, 1)]
+            with nullcontext() if tile.is_padding is None else ir.when(~tile.is_padding):
+                for view in late:
+                    overflows.scale(sums, own, self._matrix(view))
+            overflows.mend(sums, own, self._matrix(a), self._matrix(b), Span(tile.k, length))
+
+    def _matrix(self, view: View) -> Matrix:
+        return view.matrix(partial(buffer, self._words), [x.to(I64) for x in self._tile.batch])
 
     def _scale(self, row: int, column: int, k: int) -> Value:
         pairs = (self._rows, row), (self._columns, column)
         first, *other = (blocks.at(line, k) for blocks, line in pairs if blocks)
         scale = first * other[0] if other else first
-        return scale if self._is_padding is None else ir.select(self._is_padding, 0, scale)
+        scale = scale if self._atom.code_unit == 1 else scale * (1 / self._atom.code_unit)
+        is_padding = self._tile.is_padding
+        return scale if is_padding is None else ir.select(is_padding, 0, scale)
 
 
 def has_one_scale(scales: View | None, columns: int, config: HopperConfig) -> bool:

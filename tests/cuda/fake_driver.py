@@ -204,7 +204,7 @@ class FakeDriver:
         b,
     ):
         shape, strides, steps = (tuple(map(int, x)) for x in (shape, strides, steps))
-        assert rank == len(shape) == len(steps) and swizzle.name.endswith("_128B")
+        assert rank == len(shape) == len(steps) and swizzle.name.endswith(f"_{2 * channels}B")
         made, box = real.CUtensorMap(), (channels, pixels)
         record = im2col.encoded(at, shape, strides, box, lower, upper, steps[1:-1])
         ctypes.memmove(made.getPtr(), record, 128)

@@ -63,6 +63,44 @@ def test_channels_that_do_not_fill_their_last_line(handle, kind, channels):
     assert "wgmma" in str(handle.last_operation)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        (96, Tiling(128, 64, 2, cluster=(1, 2)), False),
+        (16, Tiling(64, 16, 1), False),
+        *slow((32, Tiling(128, 32, 2, is_pingpong=True), False), (96, Tiling(64, 96, 1), True)),
+    ],
+    ids=str,
+)
+def test_narrow_lines_multiply_no_padding(handle, force, uses, case):
+    """K ends inside a stage, whose other lines must not repeat the first tap's infinity."""
+    channels, *choice = case
+    force(*choice)
+    x, w = image(2, channels, 7, 8), abs(image(8, channels, 3, 1, seed=1)) + F16(1)
+    x[0, 3, 0, 0] = np.inf
+    check(gs.conv, x, channels_last(w))
+    uses("k16")
+    assert handle.last_operation.workspace_bytes == 0
+
+
+@pytest.mark.parametrize("channels", [16, *slow(32, 64)])
+@pytest.mark.parametrize("kind", ["forward", "weight", *slow("input", "first", "reversed", "max")])
+def test_groups(handle, kind, channels):
+    x, w = image(3, 2 * channels, 4, 5), image(48 + 16 * (kind == "input"), channels, 3, 2, seed=1)
+    dy, how = image(3, len(w), 4, 6, seed=2), {"padding": 1, "groups": 2}
+    x[1, -1, 2, 2] = dy[1, 0, 2, 2] = np.nan
+    function, *operands = {
+        "forward": (lambda x, w: gs.relu(gs.conv(x, w, **how)), x, w),
+        "weight": (lambda x, dy: gs.conv_grad_weight(x, dy, w.shape, split_k=2, **how), x, dy),
+        "input": (lambda dy, w: gs.conv_grad_input(dy, w, x.shape, **how), dy, w),
+        "first": (lambda x, w: gs.conv(x, w, **how), np.ascontiguousarray(x), w),
+        "reversed": (lambda x, w: gs.conv(x[::-1, :, ::-1], w, **how), x, w),
+        "max": (lambda x, w: gs.conv(x, w, **how).max((2, 3)), x, w),
+    }[kind]
+    check(function, *operands)
+    assert "wgmma" in str(handle.last_operation)
+
+
 @pytest.mark.parametrize("stride", [1, 9], ids=["by TMA", "too far for TMA"])
 def test_padded_channels_never_meet_the_next_pixel(handle, stride):
     x, w = image(1, 24, 3, 12), abs(image(8, 24, 2, 2)) + F16(1)

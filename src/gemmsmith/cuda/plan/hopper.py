@@ -214,12 +214,13 @@ class Planner:
         return atoms.of_term(problem.terms[plane], problem.dtype, self._target).atom
 
     def _sharing_a(self, problem: Problem) -> list[list[int]]:
-        """The terms of each pass. One that promotes, or has block scales, has a pass to itself."""
+        """The terms of each pass. One that promotes, scales or unfolds B has a pass to itself."""
         groups: dict[object, list[int]] = {}
         for plane, (a, b, depth) in enumerate(problem.terms):
             atom = self._atom(problem, plane)
             is_along_k = self._is_along_k(problem, b.T, problem.columns, depth)
-            key = plane if atom.period or atom.scales else (a, depth, atom, is_along_k)
+            is_alone = atom.period or atom.scales or b.windows
+            key = plane if is_alone else (a, depth, atom, is_along_k)
             groups.setdefault(key, []).append(plane)
         return list(groups.values())
 
@@ -239,8 +240,10 @@ class Planner:
         passes = tuple((len(x), -(-k // self._depth)) for x, k in zip(groups, depths, strict=True))
         is_along_k = all(self._is_along_k(problem, b.T, problem.columns, k) for _, b, k in terms)
         unit = costs.SPLIT_COLUMNS if problem.reduces else 8 if is_along_k else 32
-        if not is_along_k and any(b.windows for _, b, _ in terms):
-            unit = LINE_BYTES // ITEMSIZE  # a box of patches has whole lines
+        if not is_along_k:  # a box of patches has whole lines
+            unit = max(
+                [unit, *(images.line_bytes(b) // ITEMSIZE for _, b, _ in terms if b.windows)]
+            )
         strides = (max(x.strides[-2:]) for term in terms for x in term[:2])
         blocks = [b.scales.block[1] for _, b, _ in terms if b.scales and all(b.scales.strides[-2:])]
         work = Workload.of(problem, passes)._replace(
@@ -279,6 +282,7 @@ class Planner:
                 gathered = Gathered(view.with_parts(View.generalised), Runtime(depth))
                 return operand._replace(sharers=1, gathered=gathered)
             if view.windows:
+                operand = operand._replace(longest_line=images.line_bytes(view))
                 array, unfolded = images.mapped(lines, operand.box, maps)
                 return operand._replace(array=array, unfolded=unfolded)
             (length, height), stored = operand.box, lines if is_along_k else lines.T

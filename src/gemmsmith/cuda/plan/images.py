@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
 from gemmsmith.cuda.codegen.hopper.config import FastDivmod, Mapped, Unfolded, UnfoldedAxis
@@ -19,9 +18,8 @@ from gemmsmith.kernel.views import View
 _FIELD_BITS = {1: 16, 2: 8, 3: 5}
 """Of a corner or a tap's offset, by the number of spatial axes."""
 
-_LINE = LINE_BYTES // 2
-_FEWEST_CHANNELS = 24
-"""TMA reads zeros beyond the last, and with fewer the tensor cores would mostly multiply those."""
+_LINES = 64, 32, 16
+"""The channels that a line may have: one for each swizzle."""
 _LONGEST_STEP = 8
 _HALVES = "float16", "bfloat16"
 
@@ -29,7 +27,7 @@ _HALVES = "float16", "bfloat16"
 def can_unfold(patches: Node) -> bool:
     """A line must not straddle two taps, so the channels and their padding fill whole lines."""
     how, (images, channels, *sizes) = patches.detail, patches.args[0].shape
-    if not how.is_channels_last or how.groups > 1 or patches.dtype.itemsize != 2:
+    if not how.is_channels_last or "group" not in how.batch or patches.dtype.itemsize != 2:
         return False
     limit = 1 << _FIELD_BITS[len(sizes)]
     fits = (
@@ -39,16 +37,32 @@ def can_unfold(patches: Node) -> bool:
         and 0 < size <= LONGEST_AXIS
         for size, slide in zip(sizes, how.slides, strict=True)
     )
-    return all(fits) and (channels + how.padding) % _LINE == 0 and images <= LONGEST_AXIS
+    fills_lines = (channels // how.groups + how.padding) % _LINES[-1] == 0
+    return all(fits) and fills_lines and max(images, channels) <= LONGEST_AXIS
 
 
 def channel_unit(conv: Node) -> int:
-    """The channels of a line, if it could be unfolded and is not already a plain product."""
+    """The channels of a line, if it could be unfolded and is not already a plain product.
+
+    TMA pads only beyond the last channel, so groups must fill their lines as they are.
+    """
     how, image = conv.detail, conv.args[0]
     is_plain = all(x == Slide(1, x.outputs) for x in how.slides)
     are_narrow = all(x.dtype == image.dtype and x.dtype.name in _HALVES for x in conv.args[:2])
-    is_wide = how.groups == 1 and image.shape[1] >= _FEWEST_CHANNELS
-    return _LINE if are_narrow and is_wide and not is_plain else 0
+    channels, (_, middle, narrow) = image.shape[1] // how.groups, _LINES
+    if is_plain or not are_narrow or channels < narrow:
+        return 0
+    if how.groups > 1:
+        outputs, inputs, *_ = conv.shape if how.kind == "weight" else conv.args[1].shape
+        return narrow * (channels % narrow == 0 and min(inputs, outputs // how.groups) >= narrow)
+    return narrow if channels == narrow else middle
+
+
+def line_bytes(patches: View) -> int:
+    """The longest lines that a tap's channels fill."""
+    assert patches.windows is not None
+    channels = patches.windows.channels + patches.windows.padding
+    return next(x for x in _LINES if channels % x == 0) * patches.itemsize
 
 
 def _corners(size: int, slide: Slide) -> tuple[int, int]:
@@ -68,7 +82,10 @@ def loadable(patches: Lines, buffers: Buffers) -> tuple[View, Problem | None]:
     image_step, *steps_of_axes, channel_step = copy.view.strides
     axes = tuple(x._replace(step=step) for x, step in zip(windows.axes, steps_of_axes, strict=True))
     windows = windows._replace(image_step=image_step, channel_step=channel_step, axes=axes)
-    return replace(view, buffer=copy.view.buffer, offset=0, windows=windows), problem
+    group, moved = _group_axis(patches), (image_step, windows.channels * channel_step)
+    batch = (moved[axis == group] * bool(step) for axis, step in enumerate(view.strides[:-2]))
+    strides = *batch, *view.strides[-2:]
+    return View(copy.view.buffer, view.format, strides, windows=windows), problem
 
 
 def mapped(patches: Lines, box: tuple[int, int], maps: list[AnyMap]) -> tuple[Mapped, Unfolded]:
@@ -89,9 +106,19 @@ def mapped(patches: Lines, box: tuple[int, int], maps: list[AnyMap]) -> tuple[Ma
         )
         for x in (axis.slide for axis in axes)
     )
-    image_steps = tuple(Runtime(bool(step)) for step in patches.view.strides[:-2])
+    group, batch = _group_axis(patches), enumerate(patches.view.strides[:-2])
+    image_steps = tuple(Runtime(bool(step) and axis != group) for axis, step in batch)
     channels = FastDivmod.of(windows.channels + windows.padding)
-    return Mapped(len(maps) - 1, image_steps), Unfolded(channels, tuple(slides))
+    return Mapped(len(maps) - 1, image_steps), Unfolded(channels, tuple(slides), group)
+
+
+def _group_axis(patches: Lines) -> int | None:
+    """The axis of the batch along which each matrix has the channels that follow the last one's."""
+    view, windows = patches.view, patches.view.windows
+    assert windows is not None
+    step = 0 if windows.padding else windows.channels * windows.channel_step
+    axes = enumerate(zip(patches.shape[:-2], view.strides, strict=False))
+    return next((axis for axis, (size, own) in axes if size > 1 and own == step != 0), None)
 
 
 def _image(patches: Lines) -> Lines:
@@ -101,7 +128,9 @@ def _image(patches: Lines) -> Lines:
     assert windows is not None
     pixels = rows if windows.has_pixels_for_rows else columns
     images = pixels // math.prod(axis.slide.outputs for axis in windows.axes)
-    images *= math.prod(size for size, step in zip(batch, view.strides, strict=False) if step)
+    groups = 1 if (axis := _group_axis(patches)) is None else batch[axis]
+    matrices = math.prod(size for size, step in zip(batch, view.strides, strict=False) if step)
+    images *= matrices // groups
     strides = windows.image_step, *(axis.step for axis in windows.axes), windows.channel_step
-    shape = images, *(axis.size for axis in windows.axes), windows.channels
+    shape = images, *(axis.size for axis in windows.axes), groups * windows.channels
     return Lines(View(view.buffer, view.format, strides, view.offset), shape)

@@ -35,7 +35,8 @@ def encoded(
         "corners that fit their fields": all(-limit <= x < limit for x in (*lower, *upper)),
         "a bounding box that is not empty": all(extent > 0 for extent in extents),
         "steps from 1 to 8": all(0 < step <= 8 for step in steps),
-        "at most 1024 pixels of 128 bytes": box[0] == 64 and 0 < box[1] <= 1024,
+        "at most 1024 pixels that each fill a swizzle": box[0] in (16, 32, 64)
+        and 0 < box[1] <= 1024,
     }
     for rule, holds in rules.items():
         if not holds:

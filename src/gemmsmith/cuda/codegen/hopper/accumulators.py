@@ -38,7 +38,7 @@ class Accumulator:
 
         `issued` is called when the last stage's instructions have been.
         """
-        a, b = self._top * self._product.a.row_bytes, self._product.a.nbytes
+        a, b = self._top * self._product.a.row_step, self._product.a.nbytes
         with pipeline.filled_stage() as stage:
             self._multiply(stage + a, stage + b, adds=self._continues)
         if self.under_way:
@@ -130,7 +130,7 @@ class PromotedAccumulator(Accumulator):
             if decoder:
                 a = decoder.fragment(slab, k, self._scales)
             else:
-                start = wgmma.descriptor(product.a, stage + self._top * product.a.row_bytes)
+                start = wgmma.descriptor(product.a, stage + self._top * product.a.row_step)
                 a = wgmma.advanced(start, product.a, k, slab)
             if decoder or k == first:
                 wgmma.fence()

@@ -131,10 +131,14 @@ class UnfoldedAxis(NamedTuple):
 
 
 class Unfolded(NamedTuple):
-    """How a convolution's patches lie in an image. Its `axes` go from the innermost out."""
+    """How a convolution's patches lie in an image. Its `axes` go from the innermost out.
+
+    One axis of the batch may count groups of so many `channels`.
+    """
 
     channels: FastDivmod
     axes: tuple[UnfoldedAxis, ...]
+    group_axis: int | None
 
 
 class Gathered(NamedTuple):
@@ -194,6 +198,11 @@ class StagedOperand(NamedTuple):
     @property
     def lines(self) -> int:
         return self.size if self.is_along_k else self.depth
+
+    @property
+    def row_step(self) -> int:
+        """The bytes from a slab to the next, for each of its rows."""
+        return self.line_bytes if self.is_along_k else self.row_bytes
 
     @property
     def boxes(self) -> int:

@@ -11,9 +11,11 @@ from typing import NamedTuple
 from gemmsmith import ir
 from gemmsmith.cuda.codegen.hopper.barriers import Barrier
 from gemmsmith.cuda.codegen.hopper.config import Unfolded
-from gemmsmith.cuda.codegen.hopper.scheduler import divided
+from gemmsmith.cuda.codegen.hopper.scheduler import Tile, divided
 from gemmsmith.cuda.codegen.hopper.tma import Plane, start_load
 from gemmsmith.ir import I32, U16, U32, Int, Value
+
+_PAST_THE_IMAGES = 2**31 - 4096
 
 
 class Patches(NamedTuple):
@@ -21,6 +23,7 @@ class Patches(NamedTuple):
 
     image: Plane
     how: Unfolded
+    tile: Tile
 
     def load(
         self,
@@ -38,7 +41,11 @@ class Patches(NamedTuple):
             tap, own = divided(tap, taps)
             corner.append(output.view(I32) * _narrow(stride) - _narrow(before))
             offsets.append((own.view(I32) * _narrow(dilation)).to(U16))
-        box = self.image.map, channel, *corner, pixel.view(I32) + self.image.number
+        if (axis := self.how.group_axis) is not None:
+            channel += self.tile.batch[axis].view(U32) * _narrow(self.how.channels.value).view(U32)
+        # A last stage may reach past the last tap, and must have zeros there.
+        image = ir.select(tap == 0, pixel.view(I32) + self.image.number, _PAST_THE_IMAGES)
+        box = self.image.map, channel, *corner, image
         mode = f"{len(corner) + 2}d.shared::cluster.global.im2col"
         start_load(mode, target, box, barrier, blocks, guard, offsets)
 

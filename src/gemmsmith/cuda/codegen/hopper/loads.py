@@ -37,7 +37,7 @@ class TileLoad:
         share: Value | None = None,
         sharers: Value | None = None,
     ) -> None:
-        self._operand, self._maps, self._first = operand, maps, first
+        self._operand, self._maps, self._tile, self._first = operand, maps, tile, first
         self._k = tile.k >> 1 if operand.has_pairs else tile.k
         self._blocks = sharers if operand.sharers > 1 else None
         plane = Plane.of(operand.array, maps, tile)
@@ -65,7 +65,7 @@ class TileLoad:
         else:
             map = ir.select(line + lines <= inside, plane.map, self._maps[operand.array.map + 1])
             plane, has_box = plane._replace(map=map), [line < inside] * operand.boxes
-        source = Patches(plane, operand.unfolded) if operand.unfolded else plane
+        source = Patches(plane, operand.unfolded, self._tile) if operand.unfolded else plane
         return _Share(source, line, has_box)
 
     def start(self, address: Value, step: Value, full: Barrier) -> None:

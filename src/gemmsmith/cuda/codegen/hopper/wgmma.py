@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gemmsmith import ir
-from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, Pass, StagedOperand
 from gemmsmith.ir import F32, I32, U32, U64, Value, Variable, gpu
 
@@ -81,4 +80,4 @@ def advanced(descriptor: Value, operand: StagedOperand, k: int, slab: int = 0) -
         offset = box * operand.size * operand.line_bytes + within
     else:
         offset = k * operand.line_bytes
-    return descriptor + ((slab * SLAB_ROWS * LINE_BYTES + offset) >> 4)
+    return descriptor + ((slab * SLAB_ROWS * operand.row_step + offset) >> 4)

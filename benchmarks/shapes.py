@@ -4,6 +4,7 @@ python -m benchmarks.shapes [--device cuda]
 """
 
 import argparse
+import gc
 import statistics
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -56,6 +57,7 @@ def report(sizes: range, make: Make) -> None:
     print(f"{'':<30}{'repeated':>10}{'new, median':>13}{'new, mean':>11}")
     for case in CASES:
         list(costs(case, sizes, make))  # another function compiles the kernels
+        gc.collect()  # and leaves garbage
         times = list(costs(case, sizes, make))
         extra = [1e6 * (new - again) for new, again in times]
         repeated = 1e6 * statistics.median(again for _, again in times)

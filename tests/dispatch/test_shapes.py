@@ -13,6 +13,7 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.dispatch import cache, shapes
 from gemmsmith.graph import tapes
+from gemmsmith.kernel.parameters import lift
 from tests.support import assert_identical, normal, slow
 
 
@@ -76,6 +77,39 @@ def test_on_a_gpu(case, traces):
     with gs.Handle(device="cuda-sim"):
         assert_as_if_fresh(function, lambda n: make(n, np.float16), sizes)
     assert case == "scan" or len({id(x) for x in traces}) < 2 * len(sizes) + 6
+
+
+def test_tensors_of_new_sizes_and_integers_go_straight_to_a_recording(monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    def function(x, n, w, more):
+        return x[:n] @ w * more[0]
+
+    fused, w = gs.fuse(function), torch.eye(8)
+    for more in (lambda n: (2.0,), lambda n: (n % 7 + 2,)):
+        for n in range(140, 160):
+            x = torch.arange(16.0 * n).reshape(2 * n, 8)[:: 1 + (n > 154)]
+            assert torch.equal(fused(x, n - 3, w, more(n)), function(x, n - 3, w, more(n)))
+    monkeypatch.setattr(shapes.Sizes, "__init__", None)
+    x = torch.arange(16.0 * 170).reshape(-1, 8)[::2]
+    assert torch.equal(fused(x, 160, w, (2.0,)), 2 * x[:160])
+
+
+def test_decoding_on_a_gpu_changes_its_kernels_only_as_the_keys_double():
+    def kernels(n):
+        q, k = np.empty((2, 1, 64), np.float16), np.empty((2, n, 64), np.float16)
+        plan = gs.fuse(attention).plan(q, k, k, target="sm_90")
+        return tuple(lift(kernel.config)[0] for kernel, _ in plan.launches)
+
+    assert kernels(1025) == kernels(1152) == kernels(1400) == kernels(2048)
+
+
+def test_empty_splits_add_nothing():
+    q, k, v = (normal(2, n, 64, dtype=np.float16, seed=i) for i, n in enumerate((1, 1100, 1100)))
+    with gs.Handle(device="cuda-sim") as handle:
+        found = gs.fuse(attention)(q, k, v)
+    assert "in 16 splits of 128" in str(handle.last_operation)
+    np.testing.assert_allclose(found, attention(*(x.astype(float) for x in (q, k, v))), atol=1e-3)
 
 
 TABLE = {150: 5.0}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 MOST_ENTRIES = 4096
-MOST_REPLAYED = 256
+MOST_REPLAYED = 64
 MOST_FAMILIES = 64
 MOST_BYTES = 256 << 20
 _FEW_BYTES = MOST_BYTES // MOST_ENTRIES

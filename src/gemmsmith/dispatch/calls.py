@@ -26,7 +26,7 @@ class Call:
     While it `is_fresh`, that is known without a trace.
     """
 
-    is_replayed = False
+    family: Any = None  # the one that made it from a recording
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Call:
         self.proof: Proof | None = None
         self.doubts = 0  # how many traces in a row have had no proof
         self.traced = graph
-        graph, self._read = without_unused(graph, arguments.count_passed(given, arrays))
+        graph, self.read = without_unused(graph, arguments.count_passed(given, arrays))
         arrays = self.among(arrays)
         self.graph = one_result_for_each_array(graph, outs)
         self.name, self.settings = name, settings
@@ -67,7 +67,7 @@ class Call:
 
     def among(self, arrays: list[Any]) -> list[Any]:
         """Those that its program takes. An object may hold arrays that the function never uses."""
-        return arrays if self._read is None else [arrays[i] for i in self._read]
+        return arrays if self.read is None else [arrays[i] for i in self.read]
 
     @cached_property
     def nbytes(self) -> int:

@@ -74,7 +74,7 @@ class Function:
 
         sizes = Sizes(given, arrays, outs)
         family = self._calls.families.get(name := (self._dialect, settings, sizes.family))
-        if call := family and family.replayed(sizes, arrays):
+        if call := family and family.replayed(sizes.numbers, arrays):
             return self._calls.keep_briefly(key, call)  # type: ignore[no-any-return]
         call = self._refresh(key, given, arrays, outs, settings)
         is_plain = call.proof and not call.proof.asks_types and call.gives_plain_arrays

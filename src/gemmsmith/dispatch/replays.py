@@ -77,8 +77,10 @@ class Replay:
         return vars(value).values() if is_open and hasattr(value, "__dict__") else ()
 
     def varies(self, value: Any) -> bool:
-        if type(value) is Varying or id(value) in self._tape.made:
+        if type(value) is Varying:
             return True
+        if made := self._tape.made.get(id(value)):
+            return any(map(self.varies, made[2]))
         if id(value) not in self._varies:
             for each in in_order([value], self._is_settled) if type(value) is Node else [value]:
                 if not self._is_settled(each):

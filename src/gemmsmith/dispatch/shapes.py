@@ -35,7 +35,7 @@ from gemmsmith.schedule.steps import Schedule
 MOST_RECORDINGS = 64
 
 _LEAST_RUN = 4
-"""So many near misses in a row suggest that more will come."""
+"""So many near misses in a row suggest that more will come. One with an equal step counts twice."""
 
 _MOST_CREDIT, _HIT, _MISS = 16.0, 0.5, 1 / 32
 """A recording costs several plans, and takes 1 from the family's credit. Calls add to that."""
@@ -159,13 +159,16 @@ class Family:
     def __init__(self) -> None:
         self._recordings: list[_Recording] = []
         self._suited: dict[object, _Recording] = {}
-        self._latest: list[int] = []
+        self.latest: list[int] = []
+        self._step: list[int] = []
         self._varying: set[int] = set()
         self._run, self._credit = 0, _MOST_CREDIT
 
-    def replayed(self, sizes: Sizes, arrays: list[Any]) -> Call | None:
-        """A recording tends to suit the sizes that are alike in their lowest bits."""
-        numbers = sizes.numbers
+    def replayed(self, numbers: list[int], arrays: list[Any] | None) -> Call | None:
+        """A recording tends to suit the sizes that are alike in their lowest bits.
+
+        Without the `arrays`, only a call that never reads them on the host is given.
+        """
         likeness = tuple([numbers[i] & 15 for i in self._varying])
         likely = self._suited.get(likeness)
         for recording in (likely, *self._recordings) if likely else self._recordings:
@@ -173,24 +176,27 @@ class Family:
                 call: Call | None = recording.replay.make(*numbers)
             except (ArithmeticError, TypeError, ValueError):  # a trace will say where
                 continue
-            if call is not None and call.is_fresh(arrays):
+            if call and (arrays is not None or not call.reads_ends) and call.is_fresh(arrays or []):
+                call.family = self
                 call.program.is_verified = recording.source.program.is_verified
                 if len(self._suited) >= 16 * MOST_RECORDINGS:
                     self._suited = {}
                 self._suited[likeness] = recording
-                self._latest, self._credit = numbers, min(self._credit + _HIT, _MOST_CREDIT)
+                self.latest, self._credit = numbers, min(self._credit + _HIT, _MOST_CREDIT)
                 return call
         return None
 
     def learn(self, sizes: Sizes, source: Call, plan: Callable[..., Call]) -> None:
         """After a miss. `plan` makes a call from arguments, their arrays and `out`."""
-        numbers, latest = sizes.numbers, self._latest or sizes.numbers
+        numbers, latest = sizes.numbers, self.latest or sizes.numbers
         pairs = list(enumerate(zip(numbers, latest, strict=True)))
         changed = {i for i, (new, old) in pairs if new != old}
         is_near = all(abs(old) <= 2 * abs(new) <= 4 * abs(old) for _, (new, old) in pairs)
-        self._run = self._run + 1 if changed <= self._varying and is_near else 0
+        step, earlier = [new - old for _, (new, old) in pairs], self._step
+        self._run = self._run + 1 + (step == earlier) if changed <= self._varying and is_near else 0
+        self._step = step
         self._varying = (self._varying if self._recordings else set()) | changed
-        self._latest, self._credit = numbers, min(self._credit + _MISS, _MOST_CREDIT)
+        self.latest, self._credit = numbers, min(self._credit + _MISS, _MOST_CREDIT)
         if self._credit < 1 or not changed or (self._run < _LEAST_RUN and not self._recordings):
             return
         self._credit -= 1
@@ -217,7 +223,6 @@ def _recorded(sizes: Sizes, varying: set[int], source: Call, plan: Callable[...,
             call = plan(*sizes.with_numbers(numbers))
         finally:
             _refuse_stored([*sizes.tables(), *getattr(source.proof, "tables", ())])
-        call.is_replayed = True
         call.proof, call.program.executable = (
             source.proof,
             call.program.backend.compile(call.program.plan),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -143,20 +143,25 @@ def _signed(data: bytes) -> int:
     return int.from_bytes(data, "little", signed=True)
 
 
-def in_order(
-    roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False
-) -> list[Node]:
+def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """The roots and all that they need, each after its arguments. Skips what lies behind `stop`."""
     ordered: dict[Node, None] = {}
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        current, expanded = pending.pop()
-        if expanded or stop(current):
+    path: list[tuple[Node, Iterator[Node]]] = []
+    remaining = iter(roots)
+    while True:
+        for current in remaining:
+            if current in ordered:
+                continue
+            if not (stop and stop(current)) and current.args:
+                path.append((current, remaining))
+                remaining = iter(current.args)
+                break
             ordered[current] = None
-        elif current not in ordered:
-            pending.append((current, True))
-            pending.extend((arg, False) for arg in reversed(current.args))
-    return list(ordered)
+        else:
+            if not path:
+                return list(ordered)
+            current, remaining = path.pop()
+            ordered[current] = None
 
 
 def rewritten(roots: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:

@@ -13,17 +13,14 @@ Record = TypeVar("Record")
 def map_leaves(record: Record, change: Callable[[Any], Any]) -> Record:
     """A copy of `record` with `change` applied to everything that is not itself a record."""
     kind: Any = type(record)
-    rebuilt: Record
-    if isinstance(record, tuple):
-        fields = [map_leaves(field, change) for field in record]
-        rebuilt = tuple(fields) if kind is tuple else kind(*fields)  # type: ignore[assignment]
-    elif hasattr(kind, "__dataclass_fields__"):
-        rebuilt = kind(**{name: map_leaves(getattr(record, name), change) for name in _names(kind)})
-    else:
-        rebuilt = change(record)
-    return rebuilt
+    if issubclass(kind, tuple):
+        fields = [map_leaves(field, change) for field in record]  # type: ignore[attr-defined]
+        return tuple(fields) if kind is tuple else kind(*fields)  # type: ignore[return-value]
+    if (names := _names(kind)) is None:
+        return change(record)  # type: ignore[no-any-return]
+    return kind(**{x: map_leaves(getattr(record, x), change) for x in names})  # type: ignore[no-any-return]
 
 
 @cache
-def _names(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
+def _names(kind: Any) -> list[str] | None:
+    return [x.name for x in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None

@@ -101,6 +101,7 @@ class ChainTiling(NamedTuple):
     keys: int  # and its numbers are multiples of this, or the number of keys
     split_keys: int = 0  # a multiple of `keys`, or 0 not to split them
     can_read: Callable[[View], bool] = lambda _: True
+    splits: int = 0  # how many there are, if some may be empty
 
 
 @dataclass(frozen=True)

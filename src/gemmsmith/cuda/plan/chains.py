@@ -30,6 +30,7 @@ from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, KernelPlan, Scratch
 from gemmsmith.cuda.plan.streams import Links, padded
 from gemmsmith.cuda.plan.tensor_maps import Lines
 from gemmsmith.cuda.targets import Target
+from gemmsmith.graph import tapes
 from gemmsmith.graph.dtypes import FLOAT32
 from gemmsmith.kernel.chains import ChainProblem, ChainSizes, ChainTiling, Stage
 from gemmsmith.kernel.parameters import Runtime
@@ -45,6 +46,9 @@ _WIDEST = 256
 
 _TILE_REGISTERS = 200
 """Of a consumer's 240, those for its accumulators, its weights and the middle's loads."""
+
+_FEW_SPLITS = 16
+"""Up to so many, each number of splits is merged by a kernel of its own."""
 
 _MOST_STAGES = 4
 _SECTION_BYTES = 16 << 20
@@ -72,8 +76,16 @@ def chain_tiling(sizes: ChainSizes, target: Target, ignores_batch: bool) -> Chai
         return None
     if ignores_batch:
         return ChainTiling(2 * SLAB_ROWS, _SHORT)
-    split_keys = _split_keys(cells, min(rows, height), keys, target.room_for(1))
-    return ChainTiling(height, _SHORT, split_keys)
+    blocks = target.room_for(1)
+    if not (split_keys := tapes.derived(_split_keys, cells, min(rows, height), keys, blocks)):
+        return ChainTiling(height, _SHORT)
+    splits = tapes.derived(_rounded_up, -(-keys // split_keys), blocks // cells)
+    return ChainTiling(height, _SHORT, split_keys, splits=splits)
+
+
+def _rounded_up(splits: int, room: int) -> int:
+    """Idle blocks take empty splits, so that a growing cache seldom needs a new merging kernel."""
+    return max(splits, min(1 << (splits - 1).bit_length(), room, _FEW_SPLITS))
 
 
 def _split_keys(cells: int, rows: int, keys: int, blocks: int) -> int:
@@ -138,7 +150,8 @@ class Planner:
             matrix=matrix,
             middle_reaches=self._middle_reaches,
             epilogue_reaches=reaches,
-            has_whole_tiles=problem.keys % tiling.keys == 0,
+            # A step of decoding gains nothing from it, and would change kernels as its keys grow.
+            has_whole_tiles=problem.rows >= SLAB_ROWS and problem.keys % tiling.keys == 0,
             overlaps_next=Runtime(4 * blocks > 3 * room),
         )
         family = f"chain of {links.firsts[0].product.atom.opcode(tiling.keys)}"

@@ -85,7 +85,7 @@ class KernelPlan(NamedTuple):
 
 
 def common_alignment(*steps: int) -> int:
-    return tapes.decided(math.gcd, ALIGNED, *steps)
+    return tapes.derived(math.gcd, ALIGNED, *steps)
 
 
 def stored_views(problem: Problem) -> set[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property
 from typing import Any
 
@@ -51,12 +51,12 @@ class Gpu(Device):
         )
         self._context = call("cuDevicePrimaryCtxRetain", device)
         self._functions: dict[tuple[str, int], Any] = {}
+        self._rooms: dict[tuple[str, int, int, int], int] = {}
         self._architecture = architecture = targets.best_for(10 * major + minor)
         has_own_kernel = (major, minor) in ((9, 0), (10, 0))
         sizes = range(2, targets.LARGEST_CLUSTER + 1) if has_own_kernel else ()
-        with self._current():
-            probes = (Launch(size, writer.THREADS, SHARED_BYTES, size) for size in sizes)
-            clusters = [self._room_for(writer.ptx(architecture), probe) for probe in probes]
+        probes = (Launch(size, writer.THREADS, SHARED_BYTES, size) for size in sizes)
+        clusters = [self._room_for(writer.ptx(architecture), probe) for probe in probes]
         self.target = targets.Target(architecture, (processors, *clusters))
 
     def allocate(self, size: int, stream: int) -> int:
@@ -99,10 +99,10 @@ class Gpu(Device):
             call("cuMemsetD8Async", address, 0, size, stream)
 
     def load(self, ptx: str, launch: Launch) -> Launcher | None:
-        with self._current():
-            if launch.cluster_size > 1 and not self._room_for(ptx, launch):
-                return None
-            function, overlaps = self._function(ptx, launch), self._architecture.overlaps_launches
+        if launch.cluster_size > 1 and not self._room_for(ptx, launch):
+            return None
+        function, overlaps = self._function(ptx, launch), self._architecture.overlaps_launches
+        with self._current() if launch.maps else nullcontext():
             return GpuLauncher(self._context, function, launch, overlaps)
 
     def encoder(self, maps: Sequence[AnyMap]) -> Encoder:
@@ -143,17 +143,23 @@ class Gpu(Device):
     def _function(self, ptx: str, launch: Launch) -> Any:
         """The limit on shared memory is set for a function, so each size has its own."""
         if (key := (ptx, launch.shared_bytes)) not in self._functions:
-            module = call("cuModuleLoadData", ptx.encode() + b"\0")
-            function = call("cuModuleGetFunction", module, KERNEL.encode())
             names = bindings.driver().CUfunction_attribute
             most_shared = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuFuncSetAttribute", function, most_shared, launch.shared_bytes)
+            with self._current():
+                module = call("cuModuleLoadData", ptx.encode() + b"\0")
+                function = call("cuModuleGetFunction", module, KERNEL.encode())
+                call("cuFuncSetAttribute", function, most_shared, launch.shared_bytes)
             self._functions[key] = function
         return self._functions[key]
 
     def _room_for(self, ptx: str, launch: Launch) -> int:
-        config = configured(launch._replace(preferred_cluster_size=0), overlaps=False)
-        return int(call("cuOccupancyMaxActiveClusters", self._function(ptx, launch), config))
+        key = ptx, launch.threads, launch.shared_bytes, launch.cluster_size
+        if key not in self._rooms:
+            config = configured(launch._replace(preferred_cluster_size=0), overlaps=False)
+            with self._current():
+                room = call("cuOccupancyMaxActiveClusters", self._function(ptx, launch), config)
+            self._rooms[key] = int(room)
+        return self._rooms[key]
 
     @contextmanager
     def _current(self) -> Iterator[None]:

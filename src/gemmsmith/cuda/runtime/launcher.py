@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from array import array
 from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import Any
 
-from gemmsmith.cuda.launches import AnyMap, Im2colMap, Launch, TensorMap
+from gemmsmith.cuda.launches import AnyMap, Im2colMap, Launch
 from gemmsmith.cuda.runtime import bindings
 from gemmsmith.cuda.runtime.bindings import call, checked
 from gemmsmith.ir import WORD
@@ -19,27 +21,34 @@ _STAND_IN = 1 << 32
 
 def configured(launch: Launch, overlaps: bool) -> Any:
     """With `overlaps`, the kernel may start while the one before it ends, and must wait itself."""
-    driver, attributes = bindings.driver(), []
-    config, kinds = driver.CUlaunchConfig(), driver.CUlaunchAttributeID
+    driver = bindings.driver()
+    config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
     config.sharedMemBytes = launch.shared_bytes
-    if launch.cluster_size > 1 or launch.preferred_cluster_size:
+    attributes = _attributes(driver, launch.cluster_size, launch.preferred_cluster_size, overlaps)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+@cache
+def _attributes(driver: Any, cluster: int, preferred: int, overlaps: bool) -> list[Any]:
+    attributes, kinds = [], driver.CUlaunchAttributeID
+    if cluster > 1 or preferred:
         attributes.append(attribute := driver.CUlaunchAttribute())
         attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         shape = attribute.value.clusterDim
-        shape.x, shape.y, shape.z = launch.cluster_size, 1, 1
-    if launch.preferred_cluster_size:
+        shape.x, shape.y, shape.z = cluster, 1, 1
+    if preferred:
         attributes.append(attribute := driver.CUlaunchAttribute())
         attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION
         shape = attribute.value.preferredClusterDim
-        shape.x, shape.y, shape.z = launch.preferred_cluster_size, 1, 1
+        shape.x, shape.y, shape.z = preferred, 1, 1
     if overlaps:
         attributes.append(attribute := driver.CUlaunchAttribute())
         attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
-    config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
+    return attributes
 
 
 class GpuLauncher:
@@ -51,13 +60,13 @@ class GpuLauncher:
         self._addresses: Sequence[int] = ()
         self._stream = 0
 
-        self._maps = EncodedMaps(launch.maps)
-        places = list(self._maps.places)
+        self._maps = EncodedMaps(launch.maps) if launch.maps else None
         count, self._buffers = launch.buffers + len(launch.numbers), slice(launch.buffers)
-        self._words = (ctypes.c_uint64 * count)(*[0] * launch.buffers, *launch.numbers)
-        places += [ctypes.addressof(self._words) + i * WORD for i in range(count)]
-        self._pointers = (ctypes.c_void_p * len(places))(*places)
-        self._parameters = ctypes.addressof(self._pointers)
+        self._words = (ctypes.c_uint64 * count)()
+        self._words[launch.buffers :] = launch.numbers  # type: ignore[call-overload]
+        first, maps = ctypes.addressof(self._words), self._maps.places if self._maps else ()
+        self._pointers = array("Q", [*maps, *range(first, first + count * WORD, WORD)])
+        self._parameters, _ = self._pointers.buffer_info()
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
         driver = self._driver
@@ -77,7 +86,8 @@ class GpuLauncher:
 
     def _point_at(self, addresses: Sequence[int]) -> None:
         self._addresses = ()
-        self._maps.point_at(addresses)
+        if self._maps:
+            self._maps.point_at(addresses)
         self._words[self._buffers] = self._addresses = addresses  # type: ignore[call-overload]
 
 
@@ -85,14 +95,15 @@ class EncodedMaps:
     """Tensor maps as the driver encodes them, side by side. Their context must be current."""
 
     def __init__(self, maps: Sequence[AnyMap]) -> None:
-        self._records = ctypes.create_string_buffer((len(maps) + 1) * RECORD_BYTES)
+        driver = bindings.driver()
+        self._records = (ctypes.c_char * ((len(maps) + 1) * RECORD_BYTES))()
         first = -(-ctypes.addressof(self._records) // RECORD_BYTES) * RECORD_BYTES
         self.places = range(first, first + len(maps) * RECORD_BYTES, RECORD_BYTES)
         self._maps = [
-            (_encoded(map, place), map.buffer, map.offset, _flags(map, place))
+            (_placed(driver, map, place), map.buffer, map.offset, _flags(driver, map, place))
             for map, place in zip(maps, self.places, strict=True)
         ]
-        self._replace_address = bindings.driver().cuTensorMapReplaceAddress
+        self._replace_address = driver.cuTensorMapReplaceAddress
         self._addresses: Sequence[int] = ()
 
     def __bytes__(self) -> bytes:
@@ -109,38 +120,53 @@ class EncodedMaps:
         self._addresses = addresses
 
 
-def _encoded(map: AnyMap, place: int) -> Any:
+def _placed(driver: Any, map: AnyMap, place: int) -> Any:
     """At an aligned place of our own."""
-    driver = bindings.driver()
-    box: list[Any]
-    if isinstance(map, Im2colMap):
-        name, itemsize, promotion, steps = "Im2col", 2, 128, (1, *map.steps, 1)
-        box = [list(map.lower), list(map.upper), *map.box]
-    else:
-        name, itemsize, promotion, steps = "Tiled", map.itemsize, map.promotion, (1, 1, 1)
-        box = [[driver.cuuint32_t(size) for size in (*map.box, 1)]]
-    type = "TFLOAT32" if isinstance(map, TensorMap) and map.rounds else f"UINT{8 * itemsize}"
-    encoded = call(
-        f"cuTensorMapEncode{name}",
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{type}"),
-        len(map.shape),
-        _STAND_IN,
-        [driver.cuuint64_t(size) for size in map.shape],
-        [driver.cuuint64_t(stride) for stride in map.strides],
-        *box,
-        [driver.cuuint32_t(step) for step in steps],
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{itemsize * map.box[0]}B"),
-        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B"),
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    ctypes.memmove(place, encoded.getPtr(), RECORD_BYTES)
+    ctypes.memmove(place, _encoded(driver, map).getPtr(), RECORD_BYTES)
     return driver.CUtensorMap(_ptr=place)
 
 
-def _flags(map: AnyMap, place: int) -> ctypes.c_uint64 | None:
-    """Drivers up to 13.1 may set a bit that is wrong for a small array. CUTLASS clears it too."""
-    is_affected = (
-        map.nbytes + min(map.offset, 0) < 128 << 10 and call("cuDriverGetVersion") <= 13010
+@lru_cache(maxsize=256)
+def _encoded(driver: Any, map: AnyMap) -> Any:
+    if isinstance(map, Im2colMap):
+        corners = list(map.lower), list(map.upper)
+        type, *options = _options(driver, 2, False, map.box[0], 128, (1, *map.steps, 1))
+        name, rest = "cuTensorMapEncodeIm2col", (*corners, *map.box, *options)
+    else:
+        form = map.itemsize, map.rounds, map.box[0], map.promotion, (1, 1, 1)
+        type, *options = _options(driver, *form)
+        name, rest = "cuTensorMapEncodeTiled", (_narrow(driver, (*map.box, 1)), *options)
+    sizes = ([driver.cuuint64_t(x) for x in own] for own in (map.shape, map.strides))
+    return call(name, type, len(map.shape), _STAND_IN, *sizes, *rest)
+
+
+@cache
+def _options(
+    driver: Any, itemsize: int, rounds: bool, length: int, promotion: int, steps: tuple[int, ...]
+) -> tuple[Any, ...]:
+    """A map's type of value, and the arguments that follow its box."""
+    type = "TFLOAT32" if rounds else f"UINT{8 * itemsize}"
+    return (
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{type}"),
+        _narrow(driver, steps),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{itemsize * length}B"),
+        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B"),
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
+
+
+@cache
+def _narrow(driver: Any, numbers: tuple[int, ...]) -> list[Any]:
+    return [driver.cuuint32_t(x) for x in numbers]
+
+
+def _flags(driver: Any, map: AnyMap, place: int) -> ctypes.c_uint64 | None:
+    """Drivers up to 13.1 may set a bit that is wrong for a small array. CUTLASS clears it too."""
+    is_affected = _version(driver) <= 13010 and map.nbytes + min(map.offset, 0) < 128 << 10
     return ctypes.c_uint64.from_address(place + WORD) if is_affected else None
+
+
+@cache
+def _version(driver: Any) -> int:
+    return int(checked("cuDriverGetVersion", driver.cuDriverGetVersion()))

@@ -86,11 +86,13 @@ def simple_call(fused: Fused, args: Any) -> Any:
     shortcut = fused._calls.get(key := (handle._settings, layouts, modes()))
     if shortcut is not None and shortcut.call.is_fresh(inputs):
         return shortcut.run(handle, inputs)
+    if fused._calls.families and (shortcut := shortcuts.for_new_sizes(fused._calls, key)):
+        return shortcut.run(handle, inputs)
     plain = Arguments(*args, fused=fused).plain
     prepared, arrays = twin(fused)._prepare(plain, {}, None, handle._settings)
     results = _run(prepared, handle, arrays)
     if prepared.proof and (shortcut := shortcuts.shortcut_for(prepared, arrays, inputs)):
-        (fused._calls.keep_briefly if prepared.is_replayed else fused._calls.keep)(key, shortcut)
+        shortcuts.keep(fused._calls, key, shortcut)
     return results
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from gemmsmith.dispatch.cache import CallCache
 from gemmsmith.dispatch.calls import Call
 from gemmsmith.dispatch.handle import Handle
 from gemmsmith.interop.torch.tensors import CPU, maker
@@ -24,6 +25,9 @@ from gemmsmith.operands.quantized import Quantized
 
 _WEIGHTS = (Packed, Quantized)
 
+Key = tuple[Any, Any, Any]
+"""A handle's settings, what `describe` says of the arguments, and PyTorch's modes."""
+
 
 class Shortcut:
     """A call's executable, with PyTorch's memory and current stream on this device."""
@@ -31,7 +35,7 @@ class Shortcut:
     def __init__(self, call: Call, device: torch.device) -> None:
         program = call.program
         assert program.executable is not None
-        self.call, self._ordinal = call, device.index
+        self.call, self.device, self._ordinal = call, device, device.index
         self._launch, self._buffers = program.executable.launch, program.buffers
         self._makers = [maker(layout, device) for layout in program.layouts]
         self._workspace_bytes = size = program.executable.workspace_bytes
@@ -73,6 +77,47 @@ def shortcut_for(call: Call, arrays: list[Any], inputs: list[Any]) -> Shortcut |
     if resident is None:
         return None if program.plan.by_value else Shortcut(call, CPU)
     return Shortcut(call, torch.device("cuda", resident.device.ordinal))
+
+
+def keep(cache: CallCache, key: Key, shortcut: Shortcut) -> None:
+    """One that came from a recording also shows other sizes the way to its family."""
+    if (family := shortcut.call.family) is None:
+        cache.keep(key, shortcut)
+        return
+    cache.keep_briefly(key, shortcut)
+    outline, numbers = _sizes_in(key)
+    if numbers == family.latest:  # so no other argument has numbers of its own
+        cache.keep_family(outline, shortcut)
+
+
+def for_new_sizes(cache: CallCache, key: Key) -> Shortcut | None:
+    outline, numbers = _sizes_in(key)
+    if (model := cache.families.get(outline)) is None:
+        return None
+    if (call := model.call.family.replayed(numbers, None)) is None:
+        return None
+    ours, theirs = ((x.read, x.program.plan.by_value) for x in (call, model.call))
+    if ours != theirs or not call.program.is_verified:
+        return None
+    return cache.keep_briefly(key, Shortcut(call, model.device))  # type: ignore[no-any-return]
+
+
+def _sizes_in(key: Key) -> tuple[Key, list[int]]:
+    """The key without its numbers, and those in the order that a `Family` has them."""
+    settings, layouts, modes = key
+    rest, integers, sizes, entries = [], [], [], iter(layouts)
+    for entry in entries:
+        if type(entry) is torch.Size:
+            strides, dtype = next(entries), next(entries)
+            sizes += entry
+            sizes += map(dtype.itemsize.__mul__, strides)
+            rest += len(entry), dtype
+        elif type(entry) is tuple and entry[0] is int:
+            integers.append(entry[1])
+            rest.append(int)
+        else:
+            rest.append(entry)
+    return (settings, tuple(rest), modes), integers + sizes
 
 
 def describe(args: Sequence[Any], buffers: list[Any]) -> tuple[Any, ...] | None:

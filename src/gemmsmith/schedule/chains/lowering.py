@@ -75,7 +75,7 @@ class Chain(Routine):
         ranges: Node | None,
     ) -> Chain:
         *outer, keys = sizes.shape
-        splits = [-(-keys // tiling.split_keys)] if tiling.split_keys else []
+        splits = [tiling.splits or -(-keys // tiling.split_keys)] if tiling.split_keys else []
         widths = (*sizes.widths, 1, 1)
         states = [Node("input", (), (*splits, *outer, width), sizes.dtype) for width in widths]
         work = frame.work_for(tiles)

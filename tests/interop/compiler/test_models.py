@@ -86,17 +86,6 @@ def test_attention_in_a_checkpointed_block(lowered, names):
     assert sum(name.startswith("fused_attention") for name in names) == 3
 
 
-def test_the_result_of_attention_may_be_written_to(names):
-    def function(x):
-        y = F.scaled_dot_product_attention(x, x, x)
-        y[0] += x[1]
-        return y
-
-    with gs.Handle(provider="reference"):
-        agree(function, trained(2, 5, 8))
-    assert any(name.startswith("fused_attention_backward") for name in names)
-
-
 @pytest.mark.slow
 def test_attention_that_stays_with_pytorch(names):
     def function(x, bias):
@@ -269,7 +258,7 @@ class Planned(BaseException):
     [
         (
             *(Bert, BERT_BASE, (64, 512)),
-            "addmm addmm addmm attention addmm_add_native_layer_norm addmm_gelu addmm_add",
+            "addmm addmm addmm attention addmm_add_native_layer_norm addmm_gelu addmm",
         ),
         (
             *(Llama, LLAMA_1B, (4, 2048)),

@@ -31,7 +31,7 @@ def compile_graph(
         return module.forward
     writes.remove_idle_dropout(module)
     parts = [x for x in module.modules() if isinstance(x, fx.GraphModule)]  # checkpointed blocks
-    if not any(map(_maps_a_batch, parts)):
+    if not any(_maps_a_batch(x) or writes.changes_a_view(x) for x in parts):
         for part in parts:
             attention.take_over(part.graph)
             losses.take_over(part.graph)
@@ -52,8 +52,12 @@ def _maps_a_batch(module: fx.GraphModule) -> bool:
 def _alone(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """What is not fused runs as it does in eager PyTorch."""
 
-    def compile_functional(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    def fused(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         regions.fuse(module.graph)
         return boxed_nop(module, examples)
 
-    return aot_autograd(fw_compiler=compile_functional)(module, examples)
+    def forward(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        attention.keep_saved_results_apart(module.graph)
+        return fused(module, examples)
+
+    return aot_autograd(fw_compiler=forward, bw_compiler=fused)(module, examples)

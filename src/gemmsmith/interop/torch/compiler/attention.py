@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch._guards import TracingContext
 
 from gemmsmith.graph import views
 from gemmsmith.graph.gradients import pulled_back
@@ -24,6 +25,7 @@ from gemmsmith.interop.torch.compiler.examples import (
     is_plain,
     order_of,
 )
+from gemmsmith.interop.torch.compiler.writes import hides_writes
 from gemmsmith.interop.torch.dtypes import numpy_dtype
 from gemmsmith.interop.torch.functions.attention import attention, in_groups
 from gemmsmith.interop.torch.recording.programs import Outline
@@ -35,6 +37,7 @@ _TYPICAL_LENGTH = 512
 
 def take_over(graph: fx.Graph) -> None:
     """In Dynamo's graph. Dropout, and a mask that is trained, stay with PyTorch."""
+    hides = hides_writes(graph)
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
         operands = [given.get(name) for name in _PARAMETERS[:4]]
@@ -46,8 +49,34 @@ def take_over(graph: fx.Graph) -> None:
             continue
         if is_plain(y, q, k, v) and suits(q, k, v, y.dtype):
             node.target, node.kwargs = _attend, {}
-            is_written = y.requires_grad and y._version > 0
-            node.args = (*operands, *settings, y.dtype, order_of(y), is_written)
+            kept = (x if y.requires_grad else None for x in (q, k, v, mask, y))
+            written = [
+                x is not None and (hides or x.is_inference() or x._version > 0) for x in kept
+            ]
+            node.args = (*operands, *settings, y.dtype, order_of(y), written)
+
+
+def keep_saved_results_apart(graph: fx.Graph) -> None:
+    """In a forward graph. The caller may write to a result, so the backward pass gets a copy.
+
+    Inductor would remove a copy that was made before the two passes were parted.
+    """
+    if not (calls := graph.find_nodes(op="call_function", target=FORWARD)):
+        return
+    output, metadata = graph.output_node(), TracingContext.get().fw_metadata
+    results, count = list(output.args[0]), metadata.num_forward  # type: ignore[arg-type, union-attr]
+    exposed = {_storage(example_of(x)[0]) for x in calls}
+    exposed &= {_storage(example_of(x)) for x in results[:count]}
+    for place, saved in enumerate(results[count:], count):
+        if _storage(example := example_of(saved)) in exposed:
+            with graph.inserting_before(output), example.fake_mode:
+                results[place] = graph.call_function(aten.clone.default, (saved,))
+                results[place].meta["val"] = example.clone()
+    output.args = (tuple(results),)
+
+
+def _storage(example: Any) -> int | None:
+    return example.untyped_storage()._cdata if is_plain(example) else None
 
 
 def suits(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
@@ -65,13 +94,16 @@ def suits(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, *settings: Any) -> Tensor:
-    """The backward pass reads the result, so a program that writes to it gets a copy."""
-    is_causal, scale, dtype, order, is_written = settings
+    """The backward pass reads the operands and the result. Those that are `written` are copied."""
+    is_causal, scale, dtype, order, written = settings
     if mask is not None and mask.is_floating_point() and torch.is_autocast_enabled(q.device.type):
         mask = mask.to(dtype)
-    operands = (x.to(dtype) for x in (q, k, v))
-    y: Tensor = _Attention.apply(*operands, mask, is_causal, scale, order)  # type: ignore[no-untyped-call]
-    return y.clone() if is_written else y
+    given = *(x.to(dtype) for x in (q, k, v)), mask
+    operands = (
+        x.clone() if is_written else x for x, is_written in zip(given, written, strict=False)
+    )
+    y: Tensor = _Attention.apply(*operands, is_causal, scale, order)  # type: ignore[no-untyped-call]
+    return y.clone() if written[-1] else y
 
 
 class _Attention(torch.autograd.Function):

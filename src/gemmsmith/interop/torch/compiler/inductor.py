@@ -17,7 +17,7 @@ from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from gemmsmith.interop.torch.compiler import regions
+from gemmsmith.interop.torch.compiler import attention, decompositions, regions
 from gemmsmith.interop.torch.compiler.operators import BETTER_WHOLE
 
 Settings = dict[str, Any]
@@ -69,10 +69,12 @@ def compiled(
     from torch._inductor.decomposition import select_decomp_table
 
     with config.patch(settings):
-        table = dict(select_decomp_table())
+        table = decompositions.amended(dict(select_decomp_table()))
 
     def compile_functional(module: fx.GraphModule, examples: Any, **options: Any) -> Any:
-        regions.fuse(module.graph)
+        if not options.get("is_backward"):
+            attention.keep_saved_results_apart(module.graph)
+        regions.fuse(module.graph, rest_is_fused=True)
         for node in list(module.graph.nodes):
             if node.target in BETTER_WHOLE and node.target in table:
                 _decompose(node, table)

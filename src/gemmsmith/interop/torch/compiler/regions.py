@@ -20,6 +20,7 @@ from gemmsmith.interop.torch.compiler.operators import (
     FOLLOWERS,
     PRODUCTS,
     WHOLE_VIEWS,
+    aten,
     is_fusible,
     is_view,
 )
@@ -35,10 +36,10 @@ _LONGEST_COPIED = 12
 """Of the steps from a saved value to the factor that a gradient takes, as for GELU."""
 
 
-def fuse(graph: fx.Graph) -> None:
+def fuse(graph: fx.Graph, rest_is_fused: bool = False) -> None:
     """The last product chooses first, so a sum of two joins the later one."""
     batches.restore(graph)
-    finder = _Finder(graph)
+    finder = _Finder(graph, rest_is_fused)
     for node in reversed(list(graph.nodes)):
         if node.target in PRODUCTS and node.users and finder.can_take(node):
             finder.replace(finder.best_core(node))
@@ -46,7 +47,8 @@ def fuse(graph: fx.Graph) -> None:
 
 
 class _Finder:
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, rest_is_fused: bool) -> None:
+        self._rest_is_fused = rest_is_fused
         self._graph, self._is_fusible = graph, cache(is_fusible)
         self._source = cache(self._find_source)
         writes = accumulate(map(_writes, graph.nodes))
@@ -73,6 +75,8 @@ class _Finder:
         starts = (alone | more for more in (self._prologue(seed), self._sibling(seed)) if more)
         for start in filter(is_free, chain(starts, [alone])):
             for core in sorted(self._grown(start, seed), key=self._rank):
+                if self._rest_is_fused and any(map(_is_sum_for_a_norm, _outputs(core))):
+                    continue
                 if self._has_a_place(core) and is_free(core):
                     return core
         return alone
@@ -275,6 +279,14 @@ def _outputs(core: Core) -> dict[fx.Node, set[fx.Node]]:
         if readers := node.users.keys() - core:
             found.setdefault(_beneath_views(node), set()).update(readers)
     return found
+
+
+def _is_sum_for_a_norm(node: fx.Node) -> bool:
+    """Whether a norm's own kernel could add it, from as many bytes, and so never round it."""
+    readers = [x.target for x in node.users]
+    if node.target is not aten.add.Tensor or readers != [aten.native_layer_norm.default]:
+        return False
+    return example_of(node).dtype in (torch.bfloat16, torch.float16)
 
 
 def _is_pass(node: fx.Node) -> bool:

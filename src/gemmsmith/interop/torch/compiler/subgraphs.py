@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._inductor import config
 
 from gemmsmith.api.fused import named
 from gemmsmith.backend.plans import Plan
@@ -38,6 +39,7 @@ from gemmsmith.interop.torch.compiler.operators import (
     aten,
     is_view,
 )
+from gemmsmith.interop.torch.dtypes import numpy_dtype
 from gemmsmith.interop.torch.keyed import packed_for
 from gemmsmith.interop.torch.linear import allows_tf32, trace_linear
 from gemmsmith.interop.torch.recording.programs import Outline
@@ -64,10 +66,12 @@ class Subgraph:
         quantized: list[Any] = [x for x in nodes if x.target is QUANTIZED_LINEAR]
         self._weights = {inputs.index(x.args[1]): _weight_of(x) for x in quantized}
         self._in_tf32 = _allowed_tf32(nodes)
+        self._rounded = [copies[x] for x in _needing_rounding(nodes, outputs)]
         labels = (_label(x) for x in nodes if not (is_view(x) or x.target is operator.getitem))
         self.name = "_".join(["fused", *labels])
         lines = [(getattr(x.target, "__name__", ""), x.args, x.kwargs) for x in self.graph.nodes]
-        digest = hashlib.sha256(f"{lines}{self.orders}{self._in_tf32}".encode()).hexdigest()
+        facts = lines, self.orders, self._in_tf32, self._rounded
+        digest = hashlib.sha256(str(facts).encode()).hexdigest()
         self.key = f"{self.name[:100]} {digest[:32]}"
 
     def register(self) -> str:
@@ -78,7 +82,7 @@ class Subgraph:
 
     def trace(self, *arguments: Any) -> list[Any]:
         """The results, each with its axes in their order in memory."""
-        results = zip(self._evaluated(arguments, _traced), self.orders, strict=True)
+        results = zip(self._evaluated(arguments, self._traced), self.orders, strict=True)
         roots = [x.transpose(order).node for x, order in results]
         return list(map(Traced, rewritten(roots, partial(_with_tf32, self._in_tf32))))
 
@@ -103,6 +107,10 @@ class Subgraph:
             torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
             for x, order in zip(results, self.orders, strict=True)
         ]
+
+    def _traced(self, x: fx.Node, args: Any, kwargs: Any) -> Any:
+        result = OPERATORS[x.target](*args, **kwargs)
+        return result.astype(result.dtype) if x in self._rounded else result
 
     def _evaluated(self, arguments: Sequence[Any], step: Any) -> Any:
         values = dict(zip(self.graph.find_nodes(op="placeholder"), arguments, strict=True))
@@ -132,12 +140,22 @@ def _label(x: Any) -> str:
     return str(x.target.overloadpacket.__name__).lstrip("_")
 
 
-def _traced(x: fx.Node, args: Any, kwargs: Any) -> Any:
-    """Each operator's result is rounded to its dtype, as it is in eager PyTorch."""
-    result = OPERATORS[x.target](*args, **kwargs)
-    is_read = not is_view(x) and any(user.op != "output" for user in x.users)
-    is_narrow = isinstance(result, Traced) and dtypes.is_narrow(result.dtype)
-    return result.astype(result.dtype) if is_read and is_narrow else result
+def _needing_rounding(nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> list[fx.Node]:
+    """The narrow results that a region rounds for its own use. Others stay in float32.
+
+    One that is stored must look the same to all its readers. Those that lead to a comparison or an
+    integer are as in eager PyTorch, since the last bit may decide it.
+    """
+    inside, exact = set(nodes), set[fx.Node]()
+    for x in reversed(nodes):
+        if config.emulate_precision_casts or x in exact or not first_tensor(x).is_floating_point():
+            exact.update(x.all_input_nodes)
+    read = (x for x in nodes if not (is_view(x) or inside.isdisjoint(x.users)))
+    return [x for x in read if (x in exact or x in outputs) and _is_narrow(example_of(x))]
+
+
+def _is_narrow(example: Any) -> bool:
+    return isinstance(example, Tensor) and dtypes.is_narrow(numpy_dtype(example.dtype))
 
 
 def _allowed_tf32(nodes: Sequence[fx.Node]) -> list[str]:

@@ -15,6 +15,16 @@ _TO_LISTS = {
     for name, function in vars(torch).items()
     if name.startswith("_foreach_") and name.endswith("_")
 }
+_TO_VIEWS = {
+    *("as_strided_", "detach_", "resize_", "resize_as_", "set_", "squeeze_"),
+    *("swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"),
+}
+
+
+def changes_a_view(module: fx.GraphModule) -> bool:
+    """Dynamo's example of such a tensor shows only the shape that it ends with."""
+    calls = (node.target for node in module.graph.nodes if node.op.startswith("call"))
+    return any(getattr(x, "__name__", x).partition(".")[0] in _TO_VIEWS for x in calls)
 
 
 def remove_idle_dropout(module: fx.GraphModule) -> None:
@@ -38,11 +48,15 @@ def loses_a_gradient(module: fx.GraphModule) -> bool:
     )
 
 
+def hides_writes(graph: fx.Graph) -> bool:
+    """Whether Dynamo's graph may have a write that leaves no new version."""
+    targets = (node.target for node in graph.nodes)
+    return any(x in _TO_LISTS or x is torch._C._autograd._get_data_attr for x in targets)  # type: ignore[attr-defined]
+
+
 def are_unwritten(graph: fx.Graph, examples: Sequence[torch.Tensor]) -> bool:
-    """Whether nothing in Dynamo's graph writes to them. Some writes leave no new version."""
-    targets = [node.target for node in graph.nodes]
-    may_hide = any(x in _TO_LISTS or x is torch._C._autograd._get_data_attr for x in targets)  # type: ignore[attr-defined]
-    return not (may_hide or any(x.is_inference() or x._version for x in examples))
+    """Whether nothing in Dynamo's graph writes to them."""
+    return not (hides_writes(graph) or any(x.is_inference() or x._version for x in examples))
 
 
 def guarded(

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
+from gemmsmith.dispatch.programs import Program
 from gemmsmith.graph import saving
 from gemmsmith.interop.torch import autograd
+from gemmsmith.interop.torch.tensors import CPU, maker
 from gemmsmith.schedule.chains import chunks
 from tests.interop import samples
 from tests.support import slow
@@ -27,19 +29,19 @@ def labels(*shape, classes):
     return found
 
 
-def with_gradients(function, floats, others=(), dtype=None):
+def with_gradients(function, floats, others=(), dtype=None, seed=None):
     leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in floats]
     others = [x.to(dtype or x.dtype) if x.is_floating_point() else x for x in others]
     result = function(*leaves, *others)
-    seed = normal(*result.shape, dtype=floats[0].dtype, seed=9).to(result.dtype)
-    return [result.detach(), *torch.autograd.grad(result, leaves, seed)]
+    seed = normal(*result.shape, dtype=floats[0].dtype, seed=9) if seed is None else seed
+    return [result.detach(), *torch.autograd.grad(result, leaves, seed.to(result.dtype))]
 
 
-def check(function, floats, others=()):
+def check(function, floats, others=(), seed=None):
     """Each error against float64 is at most twice PyTorch's own."""
-    wanted = with_gradients(function, floats, others, torch.float64)
-    theirs = with_gradients(function, floats, others)
-    found = with_gradients(gs.fuse(function), floats, others)
+    wanted = with_gradients(function, floats, others, torch.float64, seed)
+    theirs = with_gradients(function, floats, others, seed=seed)
+    found = with_gradients(gs.fuse(function), floats, others, seed=seed)
     for x, peer, exact in zip(found, theirs, wanted, strict=True):
         assert x.dtype == peer.dtype
         rounding = torch.finfo(x.dtype).eps * exact.norm() * (x.numel() == 1)
@@ -171,6 +173,14 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(saving, "_LARGE_MIDDLE", 1 << 16)
 
 
+class Planned(Exception):
+    pass
+
+
+def stop(program, *_):
+    raise Planned(program.plan)
+
+
 def loss(x, w, target, **options):
     return F.cross_entropy(x @ w.T, target, **options)
 
@@ -189,7 +199,7 @@ def operands(dtype=torch.float32):
 
 def test_a_loss_and_its_gradients_take_three_products_in_chunks(small_chunks):
     with gs.Handle() as handle:
-        check(loss, *operands())
+        check(loss, *operands(), seed=torch.tensor(1.0))
     problems = [step.work for step in handle.last_operation.schedule.steps]
     work = sum(math.prod(x.shape) * x.depth for x in problems if getattr(x, "terms", None))
     assert work == 3 * 500 * 1001 * 80
@@ -224,6 +234,38 @@ def test_a_loss_written_out_for_a_batch_of_sequences(small_chunks):
     assert handle.last_operation.schedule.peak_bytes < 2 * 500 * 1001
 
 
+@pytest.mark.parametrize("tokens", [1024, *slow(256, 512, 2048, 8192)])
+def test_a_narrow_gradient_stays_accurate_over_any_number_of_chunks(tokens, monkeypatch):
+    """Over a power of two, PyTorch's own gradient of the logits is often exact."""
+    monkeypatch.setattr(chunks, "LEAST_ROOM", 1 << 16)
+    monkeypatch.setattr(saving, "_LARGE_MIDDLE", 1 << 16)
+    floats = [normal(tokens, 128), normal(2048, 128, seed=1) / 11]
+    target = torch.randint(2048, (tokens,), generator=torch.Generator().manual_seed(0))
+    check(loss, [x.bfloat16() for x in floats], [target], seed=torch.tensor(3.0))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+@pytest.mark.parametrize(
+    ("dtype", "reduction"),
+    [(torch.float16, "mean"), pytest.param(torch.bfloat16, "none", marks=pytest.mark.slow)],
+)
+def test_a_later_backward_pass_makes_the_logits_gradient_at_once(
+    dtype, reduction, device, monkeypatch
+):
+    def blanks(program, *_):
+        return [maker(layout, CPU)() for layout in program.layouts]
+
+    monkeypatch.setattr(autograd, "new_tensors", blanks)
+    monkeypatch.setattr(Program, "run", stop)
+    x, w = (torch.empty(n, 2048, dtype=dtype, requires_grad=True) for n in (8192, 128256))
+    with gs.Handle(device=device):
+        value = gs.fuse(loss)(x, w, torch.zeros(8192, dtype=torch.int64), reduction=reduction)
+    with pytest.raises(Planned) as raised:
+        torch.autograd.grad(value, (x, w), torch.ones_like(value))
+    (plan,) = raised.value.args
+    assert "logsumexp" not in str(plan) and plan.workspace_bytes < 500 << 20
+
+
 @pytest.mark.parametrize("sizes", [(200, 1001, 80), *slow((1000, 2000, 80), (100, 3000, 1000))])
 def test_a_loss_that_is_too_small_for_chunks(sizes):
     tokens, words, width = sizes
@@ -250,12 +292,6 @@ def test_a_loss_can_be_differentiated_twice_over(small_chunks):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
 def test_a_large_vocabulary_needs_under_500_mib(device, monkeypatch):
-    class Planned(Exception):
-        pass
-
-    def stop(program, *_):
-        raise Planned(program.plan)
-
     monkeypatch.setattr(autograd, "new_tensors", stop)
     x, w = (torch.empty(n, 2048, dtype=torch.bfloat16, requires_grad=True) for n in (8192, 128256))
     with gs.Handle(device=device), pytest.raises(Planned) as raised:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,7 +50,16 @@ def place(handle, request, monkeypatch):
 def test_a_loss_and_its_gradients(handle, place):
     x, w = (normal(n, 72, dtype=torch.bfloat16, device=place) / 3 for n in (200, 520))
     check(loss, [x, w], labels(200, 520, place), tolerance=0.006)
+    leaves = [x.requires_grad_(), w.requires_grad_()]
+    gs.fuse(loss)(*leaves, labels(200, 520, place))
     assert str(handle.last_operation).count("logsumexp") > 1
+
+
+@pytest.mark.slow
+def test_a_loss_in_float16(handle, place):
+    x, w = (normal(n, 72, dtype=torch.float16, device=place) / 3 for n in (200, 520))
+    check(loss, [x, w], labels(200, 520, place), tolerance=0.001)
+    assert "logsumexp" not in str(handle.last_operation)
 
 
 @pytest.mark.slow
@@ -58,6 +68,20 @@ def test_attention_in_float32(handle, place):
     floats[1] = floats[1].flip(1)
     check(partial(F.scaled_dot_product_attention, is_causal=True), floats, tolerance=3e-6)
     assert handle.last_operation.schedule.peak_bytes < 2 * 100 * 100 * 4
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_scaling_in_place_by_one_writes_nothing(handle, resident, factor):
+    """A multiplication would make a signalling NaN quiet."""
+    bits = np.array([0x7F800001, *np.arange(1, 5000, dtype="f4").view("u4")], "u4")
+    x, other, number = map(
+        resident, (bits.view("f4"), np.zeros(5000, "f4"), np.array(factor, "f4"))
+    )
+    scaled = gs.fuse(lambda x, number: x * number)
+    for out in (other, x):
+        found = np.asarray(scaled(x, number, out=out))
+        assert np.array_equal(found[1:], np.arange(1, 5000) * factor)
+        assert (found.view("u4")[0] == bits[0]) == (factor == 1 and out is x)
 
 
 @pytest.mark.parametrize("rows", [1024, 1408, 1664])

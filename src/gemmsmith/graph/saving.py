@@ -43,13 +43,24 @@ def is_better_early(results: Sequence[Node], gradients: Sequence[Node]) -> bool:
     """
     if [x.size for x in results if dtypes.rank(x.dtype)] != [1]:
         return False
-    forward, needed = in_order(results), set(in_order(gradients))
-    if any(x.dtype == dtypes.FLOAT16 or x.dtype.kind == "c" for x in forward):
+    if any(x.dtype == dtypes.FLOAT16 or x.dtype.kind == "c" for x in in_order(results)):
         return False
+    return bool(_reductions_of_large_products(results, gradients))
+
+
+def logsumexp_states(results: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:
+    """With those of large logits, the logits' gradient is the epilogue of their product."""
+    found = _reductions_of_large_products(results, gradients)
+    return [x for x in found if x.detail.kind == "logsumexp"]
+
+
+def _reductions_of_large_products(results: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:
+    """Those that the gradients need."""
+    forward, needed = in_order(results), set(in_order(gradients))
     is_large = {x: x.op == "matmul" and x.size >= _LARGE_MIDDLE for x in forward}
     for x in forward:
         is_large[x] |= x.op != "matmul" and any(is_large[y] and y.size == x.size for y in x.args)
-    return any(x.op == "reduce" and x in needed and is_large[x.args[0]] for x in forward)
+    return [x for x in forward if x.op == "reduce" and x in needed and is_large[x.args[0]]]
 
 
 def worth_saving(results: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:

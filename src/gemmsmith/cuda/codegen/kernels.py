@@ -64,6 +64,7 @@ def ptx(template: Template) -> str:
 def generate(template: Template) -> ir.Module:
     # A process that finds its kernels on disk never waits for these imports.
     from gemmsmith.cuda.codegen.ampere import main_loop as ampere
+    from gemmsmith.cuda.codegen.ampere.idling import exit_if_idle
     from gemmsmith.cuda.codegen.blackwell.cores import Tcgen05Cores
     from gemmsmith.cuda.codegen.chains.main_loop import chain_loop
     from gemmsmith.cuda.codegen.hopper import main_loop as hopper
@@ -84,6 +85,7 @@ def generate(template: Template) -> ir.Module:
             cores = Tcgen05Cores if config.architecture.has_tcgen05 else WgmmaCores
             hopper.main_loop(cores, config, maps, words, cell if template.is_listed else None)
         elif isinstance(config, AmpereConfig):
+            exit_if_idle(config, words)
             ampere.main_loop(config, words, cell)
         elif isinstance(config, ChainConfig):
             chain_loop(config, maps, words)

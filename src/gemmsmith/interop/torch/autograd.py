@@ -16,12 +16,18 @@ from gemmsmith.api.fused import named
 from gemmsmith.dispatch.calls import Call
 from gemmsmith.dispatch.handle import Handle, current
 from gemmsmith.dispatch.programs import Program
-from gemmsmith.graph import purity, tracing, views
-from gemmsmith.graph.elementwise import convert
+from gemmsmith.graph import dtypes, purity, tracing, views
+from gemmsmith.graph.elementwise import apply, convert
 from gemmsmith.graph.errors import FusionError
 from gemmsmith.graph.gradients import pulled_back, sources
 from gemmsmith.graph.nodes import Node, constant, in_order, substituted
-from gemmsmith.graph.saving import as_kept, is_better_early, row_statistics, worth_saving
+from gemmsmith.graph.saving import (
+    as_kept,
+    is_better_early,
+    logsumexp_states,
+    row_statistics,
+    worth_saving,
+)
 from gemmsmith.graph.trace import Graph
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.tensors import new_tensors
@@ -87,8 +93,10 @@ class _Recorded(torch.autograd.Function):
         saved, kept = ((), ()) if torch.is_grad_enabled() else (context.saved, tensors[count:])
         early, context.early = context.early, None  # it is scaled in place, so it serves once
         if early and not torch.is_grad_enabled() and _is_plain(seed := _only(gradients)):
-            rejoin(context.handle, early)
-            found = [x.mul_(seed.reshape(())) for x in early]
+            with context.handle:
+                is_one = seed.is_cpu and seed.item() == 1  # a GPU's kernel finds that out
+                found = early if is_one else [_scaled(x, seed, out=x) for x in early]
+            rejoin(context.handle, found)
         else:
             with context.handle:  # autograd has threads of its own
                 found = _backward(context.graph, wanted, saved, inputs, kept, gradients)
@@ -144,6 +152,7 @@ def _to_keep(
         reached = frozenset().union(*sources(tuple(graph.results)))
         pairs = zip(compress(graph.inputs, wanted), gradients, strict=True)
         return (), substituted([y for x, y in pairs if x in reached], ones, lambda _: False)
+    kept |= {x: x for x in logsumexp_states(graph.results, gradients)}
     for value in worth_saving(graph.results, gradients) if saves_products else ():
         kept.setdefault(value, as_kept(value, graph.results, gradients))
     return tuple(kept), list(kept.values())
@@ -188,5 +197,13 @@ def _trace_backward(
     return list(map(Traced, substituted(found, values, lambda _: False)))
 
 
+def _trace_scaled(x: Traced, seed: Traced) -> Traced:
+    """With one rounding. PyTorch would round the seed too."""
+    dtype = dtypes.carried(x.dtype)
+    factor = convert(views.reshape(seed.node, ()), dtype)
+    return Traced(convert(apply(np.multiply, convert(x.node, dtype), factor), x.dtype))
+
+
 purity.trust(immutable=[Graph, Node])
 _backward = named("backward", _trace_backward)
+_scaled = named("backward", _trace_scaled)

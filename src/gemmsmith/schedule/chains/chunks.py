@@ -22,8 +22,9 @@ from gemmsmith.schedule.chains.rebuilding import final_values, rearranged, repla
 LEAST_ROOM = 64 << 20
 """Bytes for a chunk. They grow with the operands, so that the chunks do not become many."""
 
-_MOST_ROUNDINGS = 6
-"""A narrow sum that is rounded after this many chunks has under twice the error of one rounding."""
+_MOST_ROUNDINGS = 5
+"""A narrow sum that is rounded after each of n chunks has sqrt((n + 1) / 2) times the error of one
+rounding. With one more, as when a gradient is scaled, this many keep that within twice."""
 
 _ROWS = 128  # tiles of any back end fill a chunk that has a multiple of this
 
@@ -54,13 +55,17 @@ def _frame_for(middle: Middle) -> Frame | None:
         frame = min((Frame(middle, [*batch, *x]) for x in ((rows, keys), (keys, rows))), key=cost)
     except Misaligned:
         return None
-    if middle.is_delicate and _across(frame):
-        return None
-    # Layers of a network are far narrower than this, and are best left whole.
-    *_, rows, keys = frame.shape
-    is_reduced = any(frame.reduced_axis(x) == frame.keys for x in middle.reductions)
-    is_long = keys >= 4 * middle.depth if is_reduced else min(rows, keys) >= 8 * middle.depth
-    return frame if is_long else None
+    return frame if _is_long(frame) and not (middle.is_delicate and _across(frame)) else None
+
+
+def _is_long(frame: Frame) -> bool:
+    """Layers of a network are best left whole. They are narrower, and have no softmax."""
+    (*_, rows, keys), middle = frame.shape, frame.middle
+    if any(frame.reduced_axis(x) == frame.keys for x in middle.reductions):
+        return keys >= 4 * middle.depth
+    if any(x.op == "exp" for x in middle.members):
+        return max(rows, keys) >= 4 * middle.depth
+    return min(rows, keys) >= 8 * middle.depth
 
 
 def _across(frame: Frame) -> list[Node]:
@@ -122,7 +127,9 @@ class _Chunking:
         wide_sums = sum(x.size * carried(x.dtype).itemsize for x in sums)
         # Wide sums that are larger than a chunk are better spent on larger chunks.
         if may_round := wide_sums > room and whole < _MOST_ROUNDINGS * (wide_sums + room):
-            room = max(room, -(-whole // _MOST_ROUNDINGS) + frame.shape[-1] * each)
+            rows = -(-math.prod(frame.shape[:-1]) // _MOST_ROUNDINGS)
+            rows += -rows % _ROWS if rows > 4 * _ROWS else 0
+            room = max(room, rows * frame.shape[-1] * each)
         chunk = _chunk_shape(frame.shape, room // each)
         may_round |= chunk[-2] == frame.shape[-2]
         outputs = [

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from gemmsmith.backend import tuning
@@ -14,7 +13,6 @@ from gemmsmith.backend.plans import Plan, StepPlan
 from gemmsmith.backend.requests import Limits, Request
 from gemmsmith.backend.support import Support
 from gemmsmith.cpu import hardware, kernels, self_check
-from gemmsmith.cpu.chains.planner import chain_tiling
 from gemmsmith.cpu.descriptions import PRINTER
 from gemmsmith.cpu.executable import CpuExecutable
 from gemmsmith.cpu.launches import LaunchPlan, threads_for
@@ -24,6 +22,7 @@ from gemmsmith.cpu.plan.tuning import UNTUNED, Tweak
 from gemmsmith.cpu.targets import Target
 from gemmsmith.graph.dtypes import INT32, DType
 from gemmsmith.ir import CACHE_LINE
+from gemmsmith.kernel.chains import ChainSizes, ChainTiling
 from gemmsmith.schedule.passes import schedule
 from gemmsmith.schedule.steps import IndexCheck, Schedule
 
@@ -34,6 +33,11 @@ _BURST_SECONDS = 0.002
 class CpuBackend(Backend):
     target: Target
     support = Support("CPU", lacks={"tcgen05": "Leave `algorithm` out."}, remarks={})
+
+    def _chain_tiling(self, sizes: ChainSizes) -> ChainTiling | None:
+        from gemmsmith.cpu.chains.planner import chain_tiling  # most programs never need it
+
+        return chain_tiling(self.target, sizes)
 
     def panel_width(self, dtype: DType) -> int:
         """That of the tiles which multiply it. Types below 32 bits accumulate in 32."""
@@ -82,7 +86,7 @@ class CpuBackend(Backend):
 
     def _schedule(self, request: Request) -> Schedule:
         policy = fusion_policy(request.limits.is_uniform)
-        policy = replace(policy, chain_tiling=partial(chain_tiling, self.target))
+        policy = replace(policy, chain_tiling=self._chain_tiling)
         return schedule(request.graph, request.inputs, request.results, policy)
 
     def _plan(self, request: Request, steps: Schedule, tweaks: Mapping[int, Tweak]) -> Plan:

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gemmsmith.backend import chains
 from gemmsmith.backend.descriptions import epilogue_of, headline
 from gemmsmith.backend.plans import Launch, Printer
-from gemmsmith.cpu import kernels, scatters
-from gemmsmith.cpu.chains.planner import ChainConfig
+from gemmsmith.cpu import kernels
 from gemmsmith.cpu.codegen.atoms import WordAtom
 from gemmsmith.cpu.launches import LaunchPlan
 from gemmsmith.cpu.plan.candidates import Rejection
 from gemmsmith.cpu.plan.planner import KernelPlan
-from gemmsmith.cpu.scans.planner import ScanConfig
 from gemmsmith.jit import cache, compiler
 from gemmsmith.kernel import parameters
 
@@ -27,27 +24,9 @@ def _source(launch: Launch, form: str) -> str:
 def _describe(kernel: LaunchPlan) -> tuple[str, Iterator[tuple[str, str]]]:
     if isinstance(kernel, KernelPlan):
         return headline(kernel.choice.problem), _details(kernel)
-    if isinstance(kernel.config, ChainConfig):
-        return chains.headline(kernel.config.problem), _chain_details(kernel)
-    if isinstance(kernel.config, scatters.IndexConfig):
-        return scatters.describe(kernel)
-    return headline(kernel.config.problem), _scan_details(kernel)
+    from gemmsmith.cpu import loops
 
-
-def _chain_details(step: LaunchPlan) -> Iterator[tuple[str, str]]:
-    problem, lanes = step.config.problem, "rows" if step.config.has_rows_in_lanes else "keys"
-    yield "tile", f"{problem.tile_rows} x {problem.tile_keys}, with the {lanes} along the vectors"
-    yield from chains.details(problem)
-    yield "threads", f"{step.threads}, over {step.cells} cells"
-    yield "scratch", f"{step.scratch_bytes:,} bytes for each thread"
-
-
-def _scan_details(step: LaunchPlan) -> Iterator[tuple[str, str]]:
-    config: ScanConfig = step.config
-    relay = ", whose totals are passed forward" * (config.carry_buffer is not None)
-    yield "method", config.method
-    yield "chunks", f"of {config.chunk}{relay}"
-    yield "threads", f"{step.threads}, over {step.cells} cells"
+    return loops.describe(kernel)
 
 
 def _details(step: KernelPlan) -> Iterator[tuple[str, str]]:

@@ -7,13 +7,11 @@ from functools import partial
 from typing import Any
 
 from gemmsmith import ir
-from gemmsmith.cpu import scatters
-from gemmsmith.cpu.chains import planner as chain_planner
+from gemmsmith.cpu.codegen.config import KernelConfig
 from gemmsmith.cpu.hardware import Caches
 from gemmsmith.cpu.launches import LaunchPlan
 from gemmsmith.cpu.plan import planner
 from gemmsmith.cpu.plan.tuning import Tweak
-from gemmsmith.cpu.scans import planner as scan_planner
 from gemmsmith.cpu.targets import Target
 from gemmsmith.cpu.threads import pool
 from gemmsmith.cpu.threads.protocol import Worker
@@ -36,15 +34,13 @@ def plan(
     tweak: Tweak,
     is_uniform: bool,
 ) -> LaunchPlan:
-    if isinstance(problem, ScanProblem):
-        return scan_planner.plan(problem, target, max(threads >> -tweak.threads, 1))
-    if isinstance(problem, ChainProblem):
-        return chain_planner.plan(problem, target, max(threads >> -tweak.threads, 1), room)
-    if isinstance(problem, IndexProblem):
-        return scatters.plan(problem, target, max(threads >> -tweak.threads, 1))
     if isinstance(problem, PreparedProduct):
         return planner.plan_prepared(problem, target, caches, threads, room, tweak)
-    return planner.plan(problem, target, caches, threads, room, tweak, is_uniform)
+    if isinstance(problem, Problem):
+        return planner.plan(problem, target, caches, threads, room, tweak, is_uniform)
+    from gemmsmith.cpu import loops
+
+    return loops.plan(problem, target, max(threads >> -tweak.threads, 1), room)
 
 
 def generate(template: Any) -> ir.Module:
@@ -65,19 +61,13 @@ def _word(slot: parameters.Slot) -> ir.Value:
 
 def _loop_for(template: object) -> Callable[..., None]:
     """With a warm cache, no generator is ever imported."""
-    if isinstance(template, scan_planner.ScanConfig):
-        from gemmsmith.cpu.scans.loop import scan_loop
+    if isinstance(template, KernelConfig):
+        from gemmsmith.cpu.codegen.main_loop import main_loop
 
-        return scan_loop
-    if isinstance(template, chain_planner.ChainConfig):
-        from gemmsmith.cpu.chains.loop import chain_loop
+        return main_loop
+    from gemmsmith.cpu import loops
 
-        return chain_loop
-    if isinstance(template, scatters.IndexConfig):
-        return scatters.index_loop
-    from gemmsmith.cpu.codegen.main_loop import main_loop
-
-    return main_loop
+    return loops.loop_for(template)
 
 
 def launch_record(plan: LaunchPlan) -> pool.Array:

@@ -23,6 +23,18 @@ def test_it_is_as_accurate_as_float32(handle, force, uses, orders):
     assert np.linalg.norm(found - wanted) < 1.5e-7 * np.linalg.norm(wanted)
 
 
+@pytest.mark.parametrize("case", [("bf16x3", 3), *slow(("tf32x3", 6), ("bf16x9", 9))], ids=str)
+def test_an_algorithm_chooses_the_products_of_pieces(handle, uses, case):
+    (algorithm, products), a, b = case, normal(9, 64), normal(64, 128)
+    a[8, 5] = np.inf
+    found, wanted = gs.matmul(a, b, algorithm=algorithm), a.astype("f8") @ b
+    uses("bf16")
+    assert handle.last_operation.source("ptx").count("wgmma.mma_async") == 2 * products
+    assert_identical(found[8], wanted[8].astype("f4"))
+    error = np.linalg.norm(found[:8] - wanted[:8]) / np.linalg.norm(wanted[:8])
+    assert 1e-6 < error < 1e-5 if products == 3 else error < 1.5e-7
+
+
 @pytest.mark.parametrize("is_left", [True, False])
 def test_the_identity_keeps_every_bit_of_any_magnitude(handle, uses, is_left):
     bits = np.random.default_rng(0).integers(0, 0x7F800000, (96, 96), np.uint32)

@@ -75,7 +75,7 @@ def _lower(
     first_temporary: int,
 ) -> tuple[list[Work], list[Temporary]]:
     """The passes that the body of a loop over chunks goes through too."""
-    roots = split_precision(roots)
+    roots = split_precision(roots, policy.splitter)
     roots = lower_convolutions(roots, stored, policy)
     roots = policy.lower_selections(lower_scatters(unroll_short_sums(roots)), stored)
     packed = PackedInputs(stored)

@@ -5,56 +5,71 @@ Each operand is the sum of a few TF32 or bfloat16 pieces, from the most signific
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 import numpy as np
 
+from gemmsmith.graph import joins
 from gemmsmith.graph.coding import Coding
 from gemmsmith.graph.dtypes import FLOAT32
 from gemmsmith.graph.elementwise import apply, convert, where
-from gemmsmith.graph.nodes import VIEWS, Node, node, rewritten
-from gemmsmith.kernel.formats import BFLOAT16_PIECES, TF32_PIECES, Format, format_of
-
-_CORRECTIONS: dict[str, list[tuple[int, int]]] = {
-    "tf32": [],
-    "tf32x3": [(1, 0), (0, 1)],
-    "bf16x3": [(1, 0), (0, 1)],
-    "bf16x9": [(2, 2), (2, 1), (1, 2), (2, 0), (0, 2), (1, 1), (1, 0), (0, 1)],
-}
-"""Which pieces of A and B multiply, besides the leading two. The smallest products come first."""
+from gemmsmith.graph.nodes import VIEWS, Node, constant, node, rewritten
+from gemmsmith.kernel.formats import SPLITS, Format, Split, format_of
+from gemmsmith.schedule.fusion.policy import Splitter
 
 
-def split_precision(roots: Sequence[Node]) -> list[Node]:
+def split_precision(
+    roots: Sequence[Node], splitter: Callable[[Node], Splitter] = lambda _: "loads"
+) -> list[Node]:
     def change(old: Node) -> Node:
-        is_asked = old.op in ("matmul", "conv") and old.detail.algorithm in _CORRECTIONS
-        return _in_pieces(old) if is_asked else old
+        if old.op not in ("matmul", "conv") or old.detail.algorithm not in SPLITS:
+            return old
+        split = SPLITS[old.detail.algorithm]
+        if len(split.pairs) == 1:  # it keeps its name, since a back end may round for itself
+            return _times(old, *(_pieces(x, split)[0] for x in old.args[:2]), old.detail.algorithm)
+        return _FORMS[splitter(old)](old, split)
 
     return rewritten(roots, change)
 
 
-def _in_pieces(product: Node) -> Node:
-    formats = TF32_PIECES if "tf32" in product.detail.algorithm else BFLOAT16_PIECES
-    (a, b), ends = (_pieces(x, formats) for x in product.args[:2]), product.args[2:]
-    pairs = _CORRECTIONS[product.detail.algorithm]
-    # A product with no corrections keeps its name, since a back end may round its operands itself.
-    how = product.detail._replace(algorithm=None) if pairs else product.detail
-
-    def times(i: int, j: int) -> Node:
-        return node(product.op, [a[i], b[j], *ends], product.shape, FLOAT32, how)
-
-    leading = times(0, 0)
-    rest = [times(i, j) for i, j in pairs if i < len(a) and j < len(b)]
-    if not rest:
-        return leading
+def _as_terms(product: Node, split: Split) -> Node:
+    a, b = (_pieces(x, split) for x in product.args[:2])
+    terms = [_times(product, a[i], b[j]) for i, j in split.pairs if i < len(a) and j < len(b)]
+    leading, total = terms[-1], reduce(partial(apply, np.add), terms)
     # The lesser pieces of an infinity are zeros or NaN, so only the leading product counts there.
-    return where(
-        apply(np.isfinite, leading), reduce(partial(apply, np.add), [*rest, leading]), leading
-    )
+    return where(apply(np.isfinite, leading), total, leading) if terms[1:] else leading
 
 
-def _pieces(x: Node, formats: Sequence[Format]) -> list[Node]:
-    if x.op in ("input", *VIEWS) and format_of(x.dtype).fits_bfloat16:
-        return [x]
-    whole = convert(x, FLOAT32)
-    return [node("dequantize", [whole], x.shape, FLOAT32, Coding(p)) for p in formats]
+def _as_it_is(product: Node, split: Split) -> Node:
+    return _times(product, *(_read_as(split, x) for x in product.args[:2]))
+
+
+def _along_k(product: Node, split: Split) -> Node:
+    """One product of stored TF32 pieces. Again only the leading ones have infinities."""
+
+    def joined(side: int) -> Node:
+        whole = convert(product.args[side], FLOAT32)
+        pieces = [node("decode", [whole], whole.shape, FLOAT32, x) for x in split.pieces]
+        finite = [where(apply(np.isfinite, whole), x, constant(0, FLOAT32)) for x in pieces]
+        parts = [*(finite[pair[side]] for pair in split.pairs[:-1]), pieces[0]]
+        return _read_as(split.pieces[0], joins.concatenate(parts, -1 - side))
+
+    return _times(product, joined(0), joined(1), "tf32")
+
+
+_FORMS = {"loads": _as_terms, "main loop": _as_it_is, "copies": _along_k}
+
+
+def _times(product: Node, a: Node, b: Node, algorithm: str | None = None) -> Node:
+    how = product.detail._replace(algorithm=algorithm)
+    return node(product.op, [a, b, *product.args[2:]], product.shape, FLOAT32, how)
+
+
+def _pieces(x: Node, split: Split) -> list[Node]:
+    is_one = x.op in ("input", *VIEWS) and format_of(x.dtype).fits_bfloat16
+    return [x] if is_one else [_read_as(piece, x) for piece in split.pieces]
+
+
+def _read_as(format: Format, x: Node) -> Node:
+    return node("dequantize", [convert(x, FLOAT32)], x.shape, FLOAT32, Coding(format))

@@ -288,7 +288,7 @@ class Planner:
             (length, height), stored = operand.box, lines if is_along_k else lines.T
             array = stored.mapped(operand.box, maps, "start" if ragged == "depth" else None)
             if is_along_k and not operand.is_ragged:
-                lines.mapped((length, count % height or height), maps)
+                lines.mapped((length, (count - 1) % height + 1), maps)
             return operand._replace(array=array)
 
         for planes in self._sharing_a(problem):

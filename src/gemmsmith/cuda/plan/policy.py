@@ -23,7 +23,7 @@ from gemmsmith.kernel.operators import APPROXIMATE, UNBOUNDED
 from gemmsmith.kernel.problem import ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
 from gemmsmith.schedule.fusion.heads import whole_of
-from gemmsmith.schedule.fusion.policy import FusionPolicy
+from gemmsmith.schedule.fusion.policy import FusionPolicy, Splitter
 from gemmsmith.schedule.selections import lower_selections
 from gemmsmith.schedule.split_k import even_slices
 
@@ -88,6 +88,11 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
         match = match_of([product])
         return match is not None and match.atom.splits
 
+    def splitter(product: Node) -> Splitter:
+        if target.architecture.has_tcgen05 and product.detail.algorithm == "tf32x3":
+            return "copies" if product.op == "matmul" and product.detail.cut != "depth" else "loads"
+        return "main loop" if takes_pairs(product) else "loads"
+
     def takes_heads(parts: Sequence[Node], _: bool) -> bool:
         return not is_uniform and heads.are_worthwhile(parts, match_of(parts), target, has_packed)
 
@@ -99,6 +104,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
         rules=rules,
         takes_heads=takes_heads,
         takes_pairs=takes_pairs,
+        splitter=splitter,
         joins_sections=heads.may_join,
         split_reductions=split_reductions,
         channel_unit=lambda x: target.architecture.has_tma_kernel and channel_unit(x),

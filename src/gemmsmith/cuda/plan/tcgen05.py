@@ -5,13 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from gemmsmith.cuda.codegen.hopper.atoms import TF32
 from gemmsmith.cuda.targets import Architecture, Target
-from gemmsmith.graph import coding, dtypes, elementwise, joins, views
+from gemmsmith.graph import coding, dtypes, views
 from gemmsmith.graph.dtypes import FLOAT32
-from gemmsmith.graph.elementwise import apply, convert
 from gemmsmith.graph.errors import FusionError
 from gemmsmith.graph.nodes import Node, constant, node, rewritten
 from gemmsmith.graph.products import asks_for_tcgen05
@@ -49,7 +45,7 @@ def _lowered(product: Node) -> Node:
     is_single = dtypes.real_part(product.dtype) == FLOAT32 and (_is_wide(a) or _is_wide(b))
     is_plain = product.op == "matmul" and product.detail.cut != "depth"
     if is_single and is_plain and not any(map(coding.is_quantized, (a, b))):
-        return times(_in_pieces(a, -1), _in_pieces(b, -2), "tf32")
+        return times(a, b, "tf32x3")
     return times(a, b, None)
 
 
@@ -57,24 +53,6 @@ def _is_wide(x: Node) -> bool:
     if x.op == "complex" or (x.op == "cast" and x.args[0].dtype.itemsize < x.dtype.itemsize):
         return any(map(_is_wide, x.args))
     return x.dtype.itemsize >= FLOAT32.itemsize
-
-
-def _in_pieces(x: Node, k: int) -> Node:
-    """Three times as long along K, which is axis `k`, for one product with "tf32x3"'s terms.
-
-    Only the last third has infinities, since the other operand's rest may be zero.
-    """
-    if x.dtype.kind == "c":
-        planes = elementwise.real(x), elementwise.imag(x)
-        return elementwise.complex_from(*(_in_pieces(plane, k) for plane in planes))
-    whole = convert(x, FLOAT32)
-    leading, is_finite = node("decode", [whole], x.shape, FLOAT32, TF32), apply(np.isfinite, whole)
-    rest, finite = (
-        elementwise.where(is_finite, part, constant(0, FLOAT32))
-        for part in (apply(np.subtract, whole, leading), leading)
-    )
-    pieces = [rest, finite, leading] if k == -1 else [finite, rest, leading]
-    return joins.concatenate(pieces, k)
 
 
 def _paired_along(x: Node, k: int) -> Node:

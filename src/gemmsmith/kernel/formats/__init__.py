@@ -6,15 +6,17 @@ To add one, write its class in one of these modules and `declare` it there. That
 
 from gemmsmith.kernel.formats import integers, nibbles  # noqa: F401  (they declare their formats)
 from gemmsmith.kernel.formats.base import FORMATS, SCHEMES, WORD_BITS, Format, Scheme, format_of
-from gemmsmith.kernel.formats.floats import BFLOAT16_PIECES, TF32_PIECES
+from gemmsmith.kernel.formats.floats import BFLOAT16_PIECES, SPLITS, TF32_PIECES, Split
 
 __all__ = [
     "BFLOAT16_PIECES",
     "FORMATS",
     "SCHEMES",
+    "SPLITS",
     "TF32_PIECES",
     "WORD_BITS",
     "Format",
     "Scheme",
+    "Split",
     "format_of",
 ]

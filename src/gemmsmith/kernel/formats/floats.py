@@ -199,6 +199,33 @@ BFLOAT16_PIECES = tuple(Piece("bfloat16", 16, number) for number in range(3))
 TF32_PIECES = tuple(Piece("tf32", 13, number) for number in range(2))
 
 
+class Split(Format):
+    """A float32, in a product that is the sum of these `pairs` of A's and B's `pieces`.
+
+    The least significant pair comes first.
+    """
+
+    def __init__(self, algorithm: str, pieces: tuple[Piece, ...], *pairs: tuple[int, int]) -> None:
+        super().__init__(f"float32 for {algorithm}", F32)
+        self.pieces, self.pairs = pieces, pairs
+
+    def reference(self, codes: Array) -> Array:
+        return codes
+
+
+_THREE = (1, 0), (0, 1), (0, 0)
+SPLITS = {
+    name: Split(name, pieces, *pairs)
+    for name, pieces, pairs in [
+        ("tf32", TF32_PIECES, [(0, 0)]),
+        ("tf32x3", TF32_PIECES, _THREE),
+        ("bf16x3", BFLOAT16_PIECES, _THREE),
+        ("bf16x9", BFLOAT16_PIECES, [(2, 2), (2, 1), (1, 2), (2, 0), (0, 2), (1, 1), *_THREE]),
+    ]
+}
+"""For each `algorithm` of float32 products."""
+
+
 def _round_on_gpu(x: Value) -> Value:
     """To bfloat16, two lanes at a time."""
     if x.type.lanes == 1:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from gemmsmith.graph.nodes import Node
 from gemmsmith.kernel.chains import ChainSizes, ChainTiling
 from gemmsmith.kernel.problem import Problem, ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
+
+Splitter = Literal["loads", "main loop", "copies"]
+"""What makes a float32's pieces. With "loads", each pair of pieces is a product of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,9 @@ class FusionPolicy:
 
     takes_pairs: Callable[[Node], bool] = lambda _: False
     """Given a real product: whether its kernel could apply a `Turn`, and gains by that."""
+
+    splitter: Callable[[Node], Splitter] = lambda _: "loads"
+    """Given a product whose `algorithm` multiplies several pieces: what makes those."""
 
     is_prologue: Callable[[Problem, Problem], bool] = lambda *_: False
     """Given a kernel and the one that it prepares for: whether that should compute both."""

@@ -151,7 +151,7 @@ class PromotedAccumulator(Accumulator):
 
 
 class SplitAccumulator(PromotedAccumulator):
-    """A float32 product as six of bfloat16 pieces. A period adds the lesser ones first."""
+    """A float32 product as several of bfloat16 pieces. A period adds the lesser ones first."""
 
     def _start_period(self, stage: Value, slab: int, first: int, decoder: Decoder | None) -> None:
         product, (b,) = self._product, self._product.bs
@@ -159,7 +159,7 @@ class SplitAccumulator(PromotedAccumulator):
         left = [pieces.fragments(product.a, stage, self._top, slab, k, self.turn) for k in steps]
         right = wgmma.descriptor(b.piece, stage + product.offsets[-1])
         wgmma.fence()
-        for number, (i, j) in enumerate(pieces.PRODUCTS):
+        for number, (i, j) in enumerate(product.atom.pairs):
             for a, k in zip(left, steps, strict=True):
                 own = wgmma.advanced(right + (j * b.piece.nbytes >> 4), b.piece, k)
                 wgmma.multiply(product, self._recent, a[i], own, adds=bool(number or k))

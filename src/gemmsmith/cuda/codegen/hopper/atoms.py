@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gemmsmith.graph.dtypes import FLOAT32, INT32, DType
-from gemmsmith.kernel.formats import FORMATS, TF32_PIECES, Format
+from gemmsmith.kernel.formats import FORMATS, SPLITS, TF32_PIECES, Format
 
 LINE_BYTES = 128
 """A stage holds so many bytes of K for each row, which is one line of the widest swizzle."""
@@ -25,6 +25,15 @@ PTX_TYPES = {
 }
 
 _DECODED_DEPTH = 128
+
+_SIX = (0, 2), (1, 1), (2, 0), (0, 1), (1, 0), (0, 0)
+"""The three products of pieces that are left out are below a float32's last bit."""
+
+_PAIRS = {
+    FORMATS["float32"]: _SIX,
+    SPLITS["tf32x3"]: _SIX,  # they take as long as its own three would, and lose less
+    **{SPLITS[name]: SPLITS[name].pairs for name in ("bf16x3", "bf16x9")},
+}
 
 
 class Operand(NamedTuple):
@@ -47,7 +56,7 @@ class Atom(NamedTuple):
     With `codes`, A is stored in that format, and is decoded in registers. If it `scales_codes`,
     each code times its scale is exact in `a`, so the scales are applied there.
 
-    If it `splits`, both operands are float32, and each is multiplied as three pieces.
+    With `pairs`, both operands are float32, and those of their bfloat16 pieces are multiplied.
 
     With `scales`, the tensor cores themselves apply one to each `block` of K in both operands.
     """
@@ -58,13 +67,21 @@ class Atom(NamedTuple):
     period: int = 0
     codes: Format | None = None
     scales_codes: bool = False
-    splits: bool = False
+    pairs: tuple[tuple[int, int], ...] = ()
     scales: Format | None = None
     block: int = 0
 
     @property
     def step(self) -> int:
         return 8 * STEP_BYTES // self.b.bits
+
+    @property
+    def splits(self) -> bool:
+        return bool(self.pairs)
+
+    @property
+    def pieces(self) -> int:
+        return len({piece for piece, _ in self.pairs})
 
     @property
     def scale_words(self) -> int:
@@ -93,8 +110,8 @@ class Atom(NamedTuple):
 def atom_for(a: Operand, b: Operand, accumulator: DType) -> Atom | None:
     """None unless tensor cores hold the values exactly. Only A can be decoded."""
     depth, is_scaled = LINE_BYTES // b.format.itemsize, bool(a.scales or b.scales)
-    if a.format is b.format is FORMATS["float32"] and accumulator == FLOAT32 and not is_scaled:
-        return Atom(BFLOAT16, BFLOAT16, depth, depth, splits=True)
+    if a.format is b.format and a.format in _PAIRS and accumulator == FLOAT32 and not is_scaled:
+        return Atom(BFLOAT16, BFLOAT16, depth, depth, pairs=_PAIRS[a.format])
     if b.format in (FLOAT16, BFLOAT16, TF32):
         if accumulator != FLOAT32 or b.scales:
             return None

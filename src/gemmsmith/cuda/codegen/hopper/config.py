@@ -237,7 +237,7 @@ class Pass(NamedTuple):
     @property
     def nbytes(self) -> int:
         """B's pieces, or the scales of A and of B, follow the operands."""
-        pieces = 3 * self.bs[0].piece.nbytes * self.atom.splits
+        pieces = self.atom.pieces * self.bs[0].piece.nbytes
         return self.offsets[-1] + pieces + 2 * self.atom.scale_words * SCALE_WORD_BYTES
 
     @property

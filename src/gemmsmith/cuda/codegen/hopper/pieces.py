@@ -8,6 +8,7 @@ Infinite and huge values give sums that are not finite, which `mend` computes ag
 from __future__ import annotations
 
 import math
+from itertools import islice
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
@@ -25,12 +26,6 @@ from gemmsmith.graph.products import Turn
 from gemmsmith.ir import F32, I32, U32, AlignedPointer, Value, gpu
 
 SCALE = 2.0**16
-
-PRODUCTS = (0, 2), (1, 1), (2, 0), (0, 1), (1, 0), (0, 0)
-"""Which pieces of A and B multiply, from the least significant up.
-
-The three that are left out are below a float32's last bit.
-"""
 
 
 def of_pair(low: Value, high: Value) -> list[Value]:
@@ -86,7 +81,7 @@ def split_b(product: Pass, stage: Value) -> None:
             half.value = values
         line, part = number.to(I32) >> 2, number.to(I32) & 3
         target = source + b.nbytes + line * (LINE_BYTES // 2) + ((part ^ (line >> 1 & 3)) << 4)
-        for piece, registers in enumerate(zip(*pairs, strict=True)):
+        for piece, registers in enumerate(islice(zip(*pairs, strict=True), product.atom.pieces)):
             _at(target + piece * b.piece.nbytes).store(ir.join(registers))
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import gemmsmith as gs
 from gemmsmith.cuda.codegen.hopper.config import Tiling
+from gemmsmith.cuda.descriptions import PRINTER
 from gemmsmith.cuda.plan import costs
 from gemmsmith.graph.operations import OPERATIONS
 from tests.cuda.families import BF16, F16, FAMILIES, HALF_PRODUCTS, centred, check, halves, layer
@@ -84,6 +85,17 @@ def test_an_epilogues_matrices_go_through_shared_memory(handle, force, tiling):
     force(tiling)
     check(layer, *halves((264, 72), (72, 392), (392,), (264,), (264, 392)))
     assert shown(handle).count("TMA") == 3
+
+
+@pytest.mark.parametrize("depth", [24, 136, 330])
+@pytest.mark.parametrize("inputs", [1, 2])
+@pytest.mark.sweep(2)
+def test_an_epilogues_inputs_are_read_during_the_product(handle, force, depth, inputs):
+    force(Tiling(128, 256, 2))
+    arrays = halves((264, depth), (depth, 264), *[(264, 264)] * inputs)
+    check(lambda x, w, *others: (x @ w + others[0]) * others[-1], *arrays)
+    ptx = PRINTER.source(handle.last_operation.launches[-1], "ptx")
+    assert ptx.index("ldmatrix") < ptx.rindex("wgmma.mma_async")
 
 
 @pytest.mark.parametrize("tiling", [COOPERATIVE, PINGPONG])

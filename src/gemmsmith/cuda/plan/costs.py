@@ -205,7 +205,10 @@ def _for_wgmma(work: Workload) -> Iterator[Tiling]:
             continue
         if work.holds_whole_rows and work.is_one_block and columns < work.columns:
             continue
-        clusters = [x for x in CLUSTERS if x[1] == 1 or not work.run_columns]
+        # Blocks that share a group's rows each wait for the other's weights to come from memory.
+        clusters = [
+            x for x in CLUSTERS if x[1] == 1 or not (work.run_columns or work.ragged == "rows")
+        ]
         for cluster in [(1, -(-work.columns // columns))] if work.holds_whole_rows else clusters:
             yield tiling._replace(columns=columns, cluster=cluster)
 

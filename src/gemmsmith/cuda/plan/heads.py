@@ -31,7 +31,7 @@ from gemmsmith.schedule.fusion.heads import whole_of
 _SUBTILE_COLUMNS = 32
 """Narrower than usual, since a rotation reads four matrices and writes two."""
 _MOST_STAGED_VIEWS = 6
-_WAITING = 12
+_WAITING = 3
 """An input has few subtiles, so the epilogue waits for L2: as long as so many instructions take."""
 _NARROWEST_FAST_TILE = 128
 _FURTHER_KERNEL = 2e-6

@@ -13,6 +13,7 @@ from gemmsmith.cuda.codegen.blackwell.memory import BUFFERS, LANE, WORD_COLUMNS,
 from gemmsmith.cuda.codegen.blackwell.pipeline import TensorMemoryPipeline
 from gemmsmith.cuda.codegen.blackwell.scales import ScaleGather
 from gemmsmith.cuda.codegen.hopper import wgmma
+from gemmsmith.cuda.codegen.hopper.accumulators import Errands
 from gemmsmith.cuda.codegen.hopper.atoms import STEP_BYTES
 from gemmsmith.cuda.codegen.hopper.config import SCALE_WORD_BYTES, HopperConfig, Pass
 from gemmsmith.cuda.codegen.hopper.cores import Cores, Planes
@@ -68,7 +69,7 @@ class Tcgen05Cores(Cores):
     def own_part(self, tile: Tile) -> Tile:
         return tile._replace(column=tile.column + self._left)
 
-    def product(self, tile: Tile, first_row: Value) -> Planes:
+    def product(self, tile: Tile, first_row: Value, errands: Errands) -> Planes:
         """The buffer is free again before the epilogue starts."""
         own, loaded = self._config.warp_tile, dict[int, list[Variable]]()
         with self.pipeline.ready_buffer(tile.round) as buffer:

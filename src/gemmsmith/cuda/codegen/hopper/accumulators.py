@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, zip_longest
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
@@ -15,12 +15,17 @@ from gemmsmith.cuda.codegen.hopper.scales import TileScales
 from gemmsmith.graph.products import Turn
 from gemmsmith.ir import F32, Value, Variable
 
+Errands = Sequence[Callable[[], None]]
+
 
 class Accumulator:
     """The tensor cores add all of K into these. `top` is the warpgroup's first row in the tile."""
 
     under_way: Callable[[Value], None] | None = None
     """Is given a guard, which holds once: when two stages have been issued, or the only one."""
+
+    errands: Errands = ()
+    """Are run at even intervals of K, unless the accumulator promotes and so has no room."""
 
     turn: Turn | None = None
     """Of A's pairs. Only one that passes through registers as float32 can have it."""
@@ -43,12 +48,17 @@ class Accumulator:
             self._multiply(stage + a, stage + b, adds=self._continues)
         if self.under_way:
             self.under_way(steps() <= 1)
-        with ir.loop(1, steps()) as step, pipeline.filled_stage() as stage:
-            self._multiply(stage + a, stage + b, adds=True)
-            if self.under_way:
-                self.under_way(step == 1)
-            wgmma.wait(self._slabs, pending=1)
-            pipeline.release_previous()
+        parts = len(self.errands) + 1
+        stops = [ir.greater(steps() // parts * i, 1) for i in range(1, parts)]
+        for start, stop, errand in zip_longest([1, *stops], [*stops, steps()], self.errands):
+            with ir.loop(start, stop) as step, pipeline.filled_stage() as stage:
+                self._multiply(stage + a, stage + b, adds=True)
+                if self.under_way:
+                    self.under_way(step == 1)
+                wgmma.wait(self._slabs, pending=1)
+                pipeline.release_previous()
+            if errand:
+                errand()
         issued()
         wgmma.wait(self._slabs)
         pipeline.release_previous()

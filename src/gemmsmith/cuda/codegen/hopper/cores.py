@@ -9,7 +9,7 @@ from functools import partial
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen.hopper import gathers, pieces
-from gemmsmith.cuda.codegen.hopper.accumulators import Accumulator, accumulator_for
+from gemmsmith.cuda.codegen.hopper.accumulators import Accumulator, Errands, accumulator_for
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS, HopperConfig
 from gemmsmith.cuda.codegen.hopper.pipeline import Pipeline
 from gemmsmith.cuda.codegen.hopper.scales import TileScales
@@ -48,7 +48,8 @@ class Cores(ABC):
         return tile
 
     @abstractmethod
-    def product(self, tile: Tile, first_row: Value) -> Planes: ...
+    def product(self, tile: Tile, first_row: Value, errands: Errands) -> Planes:
+        """It may run the `errands` on the way."""
 
     def close(self) -> None:
         """Every thread ends here."""
@@ -89,7 +90,7 @@ class WgmmaCores(Cores):
         with scheduler.tiles(consumer, 2) if takes_turns else scheduler.tiles() as first:
             yield first, first.row + self._top + (warp & 3) * WARP_ROWS
 
-    def product(self, tile: Tile, first_row: Value) -> Planes:
+    def product(self, tile: Tile, first_row: Value, errands: Errands) -> Planes:
         config, pipeline, tiling = self._config, self.pipeline, self._config.tiling
         pass_turn = partial(pipeline.turns.pass_on, self._consumer)
         scales = (
@@ -105,6 +106,7 @@ class WgmmaCores(Cores):
             accumulator.continue_from(accumulators[0])
         if tiling.is_pingpong or config.is_staggered:
             pipeline.turns.wait(self._consumer, tile.round)
+        accumulators[-1].errands = errands
         if config.is_staggered:
             accumulators[0].under_way = pass_turn
         for product, accumulator in zip(config.passes, accumulators, strict=True):

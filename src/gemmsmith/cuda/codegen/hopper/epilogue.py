@@ -109,6 +109,11 @@ class TileEpilogue:
             for section in sections_of(config, tile, top)
         ]
 
+    @property
+    def errands(self) -> list[Callable[[], None]]:
+        """Work that may be done, in order, while the tensor cores multiply."""
+        return [errand for section in self._sections for errand in section.errands]
+
     def take(self, planes: Callable[[int], Sequence[Source]]) -> None:
         """`planes` gives the accumulators of a slab."""
         for section in self._sections:
@@ -163,6 +168,17 @@ class _SectionEpilogue:
         loads = Loads(boxes, config.problem.views[view].format, subtiles, barriers, earlier)
         loads.start(warps.is_elected() if is_its is None else warps.is_elected() & is_its)
         return loads
+
+    @property
+    def errands(self) -> list[Callable[[], None]]:
+        """Only where nothing else hides the epilogue's waits, and no reduction needs registers."""
+        config = self._config
+        if not self._first or config.tiling.is_pingpong or config.problem.epilogue.reductions:
+            return []
+        is_alone = all(access == "TMA" for access in config.accesses)
+        registers = (3 * self._spare // 2 if is_alone else self._spare) // max(len(self._loads), 1)
+        each = (loads.errands(registers) for loads in self._loads.values())
+        return [errand for together in zip(*each, strict=False) for errand in together]
 
     def take(self, planes: Callable[[int], Sequence[Source]]) -> None:
         section, slots = self._section, range(self._config.shared.input_subtiles)

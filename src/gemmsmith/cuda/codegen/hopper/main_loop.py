@@ -61,13 +61,16 @@ def main_loop(
 
 
 def _prefetch_weights(config: HopperConfig, maps: Sequence[Value], scheduler: Scheduler) -> None:
-    """As many stages as the ring holds. L2 is coherent, so this need not wait for any writer."""
+    """L2 is coherent, so this need not wait for any writer.
+
+    It takes half as many stages as the ring holds. More would hold up the kernel before.
+    """
     product = config.passes[-1]
     with scheduler.tiles(every=_ONLY_THE_FIRST) as tile:
         operands = [product.a] if config.is_transposed else product.bs
         first = tile.row if config.is_transposed else tile.column
         loads = [TileLoad(operand, maps, tile, first) for operand in operands]
-        with ir.loop(ir.lesser(tile.steps(product), config.shared.stages)) as step:
+        with ir.loop(ir.lesser(tile.steps(product), config.shared.stages // 2)) as step:
             for load in loads:
                 load.prefetch(step)
 
@@ -132,5 +135,5 @@ def _consume(
         scheduler.run_from(first, round) as tile,
     ):
         epilogue = TileEpilogue(config, maps, words, memory, cores.own_part(tile), top, states)
-        epilogue.take(cores.product(tile, top))
+        epilogue.take(cores.product(tile, top, epilogue.errands))
     tma.wait_for_stores(but=0)

@@ -82,28 +82,34 @@ class Loads(Accessor):
     ) -> None:
         self._boxes, self._format, self._subtiles = boxes, format, subtiles
         self._barriers, self._earlier = barriers, earlier
-        self._taken = 0
+        self._columns = 0  # of all the boxes, that have been taken into registers
         self._words: list[Value] = []
 
     def uses(self, slot: int) -> int:
         return len(self._boxes[slot :: self._subtiles.slots])
 
     def start(self, guard: Value) -> None:
-        """Load the first subtiles. Those that have to wait for room are prefetched into L2."""
-        distinct = {(id(box.plane), box.down, box.across): box for box in self._boxes}
-        for number, box in enumerate(self._boxes[: self._subtiles.slots]):
+        """Load the first subtiles. Prefetching the rest would push the operands out of L2."""
+        for number in range(min(len(self._boxes), self._subtiles.slots)):
             self._request(number, guard)
-            distinct.pop((id(box.plane), box.down, box.across), None)
-        for box in distinct.values():
-            box.plane.prefetch(*box.place, guard)
+
+    def errands(self, registers: int) -> list[Callable[[], None]]:
+        """Each takes a subtile into these `registers` ahead of time, and so makes room for more."""
+        waiting = len(self._boxes) - self._subtiles.slots
+        return [self._take_subtile] * min(waiting, registers * 4 * WARP // self._subtiles.nbytes)
 
     def read(self, type: Type, i: int, j: int) -> Value:
         if not self._words:
-            self._words = self._next_square(8 * j)
+            self._take_square()
         return self._format.decode_as(self._words.pop(0).view(U16), type)
 
-    def _next_square(self, column: int) -> list[Value]:
-        subtiles, number = self._subtiles, self._taken
+    def _take_subtile(self) -> None:
+        for _ in range(self._subtiles.columns // _SQUARE):
+            self._take_square()
+
+    def _take_square(self) -> None:
+        subtiles, column = self._subtiles, self._columns
+        number, self._columns = column // subtiles.columns, column + _SQUARE
         if column % subtiles.columns == 0:
             turn, slot = divmod(number, subtiles.slots)
             self._barriers[slot].wait((self._earlier(slot, self.uses(slot)) + turn) & 1)
@@ -111,14 +117,12 @@ class Loads(Accessor):
             "ldmatrix.sync.aligned.m8n8.x4.shared.b16",
             subtiles.square(number, column),
         )
-        words = gpu.instruction(opcode, f"{gpu.registers(4)}, [$]", [U32] * 4, address)
+        self._words += gpu.instruction(opcode, f"{gpu.registers(4)}, [$]", [U32] * 4, address)
         if subtiles.ends_with(column):
-            self._taken += 1
             tma.fence()  # or the refill can overtake this read, on a busy multiprocessor
             warps.sync_warp()
             if number + subtiles.slots < len(self._boxes):
                 self._request(number + subtiles.slots, warps.is_elected())
-        return words
 
     def _request(self, number: int, guard: Value) -> None:
         box, barrier = self._boxes[number], self._barriers[number % self._subtiles.slots]

@@ -129,12 +129,17 @@ def test_tf32_is_as_pytorch_allows():
 @pytest.mark.parametrize("where", WHERE)
 @pytest.mark.parametrize("family", ["Llama", "Mixtral"])
 def test_a_step_of_generation(family, where, there):
-    pytest.importorskip("transformers", "5.27")
+    transformers = pytest.importorskip("transformers")
     from tests.interop.models import TOKENS, decoder
 
     stock = decoder(family, hidden_size=64, head_dim=16, experts_implementation="eager")
     fast = gs.torch.optimize(copy.deepcopy(stock).bfloat16(), "int4").to(where)
+    names, options = [], {"output_logits": True, "return_dict_in_generate": True}
+    fast.model.norm.register_forward_hook(lambda *_: names.append(there.last_operation.name))
+    config = transformers.GenerationConfig(max_new_tokens=2, min_new_tokens=2, **options)
+    tokens = TOKENS.to(where) + 2
+    found = fast.generate(tokens, config, attention_mask=torch.ones_like(tokens))
     with torch.no_grad():
-        tokens, wanted = TOKENS.to(where), exactly(fast, stock)(TOKENS).logits[:, -1:]
-        cache = fast(tokens[:, :-1], use_cache=True).cache
-        assert_near([fast(tokens[:, -1:], cache=cache).logits], [wanted], 0.05)
+        wanted = exactly(fast, stock)(found.sequences[:, :-1].cpu()).logits[:, -1]
+    assert_near([found.logits[-1]], [wanted], 0.05)
+    assert names[-1].startswith("feed_forward") == (family == "Llama")

@@ -59,7 +59,7 @@ def test_the_program_and_then_its_caller_may_write(function, inductor, lowered, 
         found = outcome(lambda x: fast(x).mul_(3), x)
     wanted = outcome(lambda x: function(x).mul_(3), x)
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
-    is_ours = any(name.startswith("fused_attention_backward") for name in names)
+    is_ours = any("attention_backward" in name for name in names)
     assert is_ours == (function is not to_the_shape)
 
 

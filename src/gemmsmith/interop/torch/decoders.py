@@ -77,11 +77,11 @@ _heads, _rest = named("heads", _trace_heads), named("feed_forward", _trace_rest)
 
 
 def class_for(layer: nn.Module) -> Any:
-    """None for other layers, and in versions of transformers that pass the cache otherwise."""
+    """None for other layers."""
     kind: Any = type(layer)
     if isinstance(layer, Mixin) or f"{kind.__module__}.{kind.__name__}" not in _LAYERS:
         return None
-    return joined(Decoder, kind) if "cache" in inspect.signature(kind.forward).parameters else None
+    return joined(Decoder, kind)
 
 
 class Decoder(Mixin, nn.Module):
@@ -89,10 +89,11 @@ class Decoder(Mixin, nn.Module):
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if linear.is_eager() and not args and _is_a_step(hidden_states, kwargs):
+            name = _cache_parameter(type(self))
             with torch._C.DisableTorchFunctionSubclass():
                 operands = _operands(self, hidden_states.dtype)
-            if operands:
-                return _step(self, hidden_states, *operands, **kwargs)
+            if operands and _takes_options(type(kwargs.get(name))):
+                return _step(self, hidden_states, kwargs.pop(name), *operands, **kwargs)
         return super().forward(hidden_states, *args, **kwargs)
 
 
@@ -100,18 +101,33 @@ def _is_a_step(x: Tensor, options: dict[str, Any]) -> bool:
     if torch.is_grad_enabled() or not linear.is_dense(x) or not x.numel():
         return False
     is_watched = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
-    has_cache = options.get("cache") is not None and options.get("position_embeddings") is not None
-    return has_cache and x.ndim == 3 and x.shape[1] == 1 and not is_watched
+    has_positions = options.get("position_embeddings") is not None
+    return has_positions and x.ndim == 3 and x.shape[1] == 1 and not is_watched
+
+
+@cache
+def _cache_parameter(kind: type) -> str:
+    """The name under which the layer's own `forward` takes the keys and values so far."""
+    stock: Any = kind.__bases__[-1]
+    parameters = inspect.signature(stock.forward).parameters.values()
+    return next((x.name for x in parameters if "Cache" in str(x.annotation)), "")
+
+
+@cache
+def _takes_options(kind: type) -> bool:
+    """Whether it is a cache whose `update` is given the layer's options, and needs no others."""
+    return hasattr(kind, "update") and "kwargs" in inspect.signature(kind.update).parameters
 
 
 def _step(
     layer: nn.Module,
     x: Tensor,
+    cache: Any,
     before: list[Any],
     after: list[Any],
+    /,
     *,
     position_embeddings: tuple[Tensor, Tensor],
-    cache: Any,
     attention_mask: Tensor | None = None,
     **options: Any,
 ) -> Any:

@@ -20,6 +20,8 @@ def details(problem: ChainProblem) -> Iterator[tuple[str, str]]:
     yield "middle", ", ".join([*_names(problem.whole), *online]) or "nothing"
     if problem.ranges:
         yield "mask", f"skips tiles; those on its edge run {', '.join(_names(problem.middle))}"
+    if problem.is_repeated:
+        yield "fills", "are finite, so a second launch redoes any rows that see nothing else"
     if problem.split_keys:
         yield "keys", f"in {problem.shape[0]} splits of {problem.split_keys}"
     stages = (stage for stage in problem.epilogues if stage.instructions)

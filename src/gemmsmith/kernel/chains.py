@@ -28,6 +28,9 @@ from gemmsmith.kernel.problem import Term
 from gemmsmith.kernel.program import Instruction
 from gemmsmith.kernel.views import View
 
+UNCHANGED = -1
+"""As the stop of a tile's `ranges`, if the chain `is_repeated`: its results stay as they are."""
+
 
 class Coordinate(NamedTuple):
     """Loads give each element's index along an axis of the chain's `shape`, counted from its end.
@@ -102,6 +105,7 @@ class ChainTiling(NamedTuple):
     split_keys: int = 0  # a multiple of `keys`, or 0 not to split them
     can_read: Callable[[View], bool] = lambda _: True
     splits: int = 0  # how many there are, if some may be empty
+    worth_repeating: int = 1 << 20  # elements of a middle beside which a second launch is cheap
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,7 @@ class ChainProblem:
     ranges: View | None = None
     split_keys: int = 0
     distances: tuple[int, ...] = ()  # the first products that add up squared differences
+    is_repeated: bool = False  # two launches share its code, and the second mends some tiles
 
     @property
     def rows(self) -> int:

@@ -13,7 +13,7 @@ from gemmsmith.cpu.codegen.sweeps import RowSweep
 from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.graph.dtypes import INT64, DType
 from gemmsmith.ir import Int, Span, Value, blocks, loop
-from gemmsmith.kernel.chains import Coordinate, Stage, Statistic, Tile
+from gemmsmith.kernel.chains import UNCHANGED, Coordinate, Stage, Statistic, Tile
 from gemmsmith.kernel.epilogue import Epilogue
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.matrices import Matrix, coordinates
@@ -26,7 +26,9 @@ def chain_loop(config: ChainConfig, worker: Worker, first: Value, stop: Value) -
     problem = config.problem
     with loop(first, stop) as cell:
         *batch, number = coordinates(cell, (*problem.shape[:-2], config.down))
-        _Cell(config, worker, batch, number).compute()
+        work = _Cell(config, worker, batch, number)
+        with ir.when(not problem.is_repeated or work.range()[-1] != UNCHANGED):
+            work.compute()
 
 
 class _Cell:
@@ -72,14 +74,18 @@ class _Cell:
             self._run_epilogue(second.epilogue, [form.finished(number)], second.width)
         self._run_epilogue(problem.row_epilogue, [], 1)
 
+    def range(self) -> list[Value]:
+        assert self.problem.ranges is not None
+        table = self._matrix(self.problem.ranges)
+        return [table.load(self.number, i).to(ir.I64) for i in range(4)]
+
     def _keys(self) -> tuple[Span, Span | None]:
         """Those to visit, and those that no row masks."""
         problem, whole = self.problem, None
         first: Int = 0
         stop: Int = problem.keys
         if problem.ranges:
-            table = self._matrix(problem.ranges)
-            first, low, high, stop = (table.load(self.number, i).to(ir.I64) for i in range(4))
+            first, low, high, stop = self.range()
             whole = Span(low, high - low)
         if not isinstance(problem.split_keys, int):
             start = self.batch[0] * problem.split_keys

@@ -50,6 +50,9 @@ _TILE_REGISTERS = 200
 _FEW_SPLITS = 16
 """Up to so many, each number of splits is merged by a kernel of its own."""
 
+_WORTH_REPEATING = 1 << 26
+"""A middle of so many elements takes about 50 us, of which a mask may save half."""
+
 _MOST_STAGES = 4
 _SECTION_BYTES = 16 << 20
 """The keys of the matrices that are in flight together stay in L2 if they take so much."""
@@ -75,12 +78,12 @@ def chain_tiling(sizes: ChainSizes, target: Target, ignores_batch: bool) -> Chai
     ):
         return None
     if ignores_batch:
-        return ChainTiling(2 * SLAB_ROWS, _SHORT)
+        return ChainTiling(2 * SLAB_ROWS, _SHORT, worth_repeating=_WORTH_REPEATING)
     blocks = target.room_for(1)
     if not (split_keys := tapes.derived(_split_keys, cells, min(rows, height), keys, blocks)):
-        return ChainTiling(height, _SHORT)
+        return ChainTiling(height, _SHORT, worth_repeating=_WORTH_REPEATING)
     splits = tapes.derived(_rounded_up, -(-keys // split_keys), blocks // cells)
-    return ChainTiling(height, _SHORT, split_keys, splits=splits)
+    return ChainTiling(height, _SHORT, split_keys, splits=splits, worth_repeating=_WORTH_REPEATING)
 
 
 def _rounded_up(splits: int, room: int) -> int:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gemmsmith.graph.dtypes import DType, carried
+from gemmsmith.graph.dtypes import INT32, DType, carried
 from gemmsmith.graph.elementwise import convert
-from gemmsmith.graph.nodes import Node, bits_of, constant, in_order
+from gemmsmith.graph.nodes import Node, Shape, bits_of, constant, in_order
 from gemmsmith.kernel.chains import (
     ChainProblem,
     ChainSizes,
@@ -24,7 +24,9 @@ from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Term
 from gemmsmith.kernel.program import Instruction
 from gemmsmith.kernel.views import View
+from gemmsmith.schedule.chains import fills
 from gemmsmith.schedule.chains.frames import Frame, SecondProduct
+from gemmsmith.schedule.chains.masks import Skipping
 from gemmsmith.schedule.fusion.kernels import fuse_into_kernels
 from gemmsmith.schedule.fusion.policy import FusionPolicy
 from gemmsmith.schedule.routines import Routine
@@ -52,10 +54,9 @@ class Chain(Routine):
     policy: FusionPolicy
     firsts: Sequence[Node]
     tiles: Sequence[Node]
-    whole: Sequence[Node]
+    skipping: Skipping
     seconds: Sequence[SecondProduct]
     scale: float
-    ranges: Node | None
     states: Sequence[Node]
     results: Sequence[Node]
     leaves: Sequence[Node]
@@ -69,10 +70,9 @@ class Chain(Routine):
         tiling: ChainTiling,
         policy: FusionPolicy,
         tiles: Sequence[Node],
-        whole: Sequence[Node],
+        skipping: Skipping,
         seconds: Sequence[SecondProduct],
         scale: float,
-        ranges: Node | None,
     ) -> Chain:
         *outer, keys = sizes.shape
         splits = [tiling.splits or -(-keys // tiling.split_keys)] if tiling.split_keys else []
@@ -81,8 +81,8 @@ class Chain(Routine):
         work = frame.work_for(tiles)
         firsts, loaded = ([x for x in work if x in own] for own in (frame.firsts, frame.sources))
         operands = [*(arg for x in firsts for arg in x.args), *(x.b for x in seconds)]
-        leaves = list(dict.fromkeys([*operands, *loaded, *filter(None, [ranges])]))
-        parts = firsts, tiles, whole, seconds, scale, ranges
+        leaves = list(dict.fromkeys([*operands, *loaded, *filter(None, [skipping.ranges])]))
+        parts = firsts, tiles, skipping, seconds, scale
         return cls(sizes, tiling, policy, *parts, states, states, leaves, frozenset(loaded))
 
     def giving(self, results: Sequence[Node], leaves: Sequence[Node]) -> Chain:
@@ -94,8 +94,8 @@ class Chain(Routine):
         self, sources: Sequence[Layout], targets: Sequence[Layout], first_temporary: int
     ) -> tuple[list[Work], list[Temporary]]:
         lowering = _Lowering(self, dict(zip(self.leaves, sources, strict=True)), first_temporary)
-        problem = lowering.problem(targets)
-        return [*lowering.copies, problem], lowering.temporaries
+        lowering.add_chain(targets)
+        return lowering.work, lowering.temporaries
 
 
 class _Lowering:
@@ -103,14 +103,29 @@ class _Lowering:
         self._chain, self._layouts, self._first_temporary = chain, dict(layouts), first_temporary
         self._is_split = bool(chain.tiling.split_keys)
         self._readable: dict[Layout, Layout] = {}
-        self.copies: list[Work] = []
+        self.work: list[Work] = []
         self.temporaries: list[Temporary] = []
 
-    def problem(self, targets: Sequence[Layout]) -> ChainProblem:
+    def add_chain(self, targets: Sequence[Layout]) -> None:
+        """If it skips finite fills, it runs again on the rows that turn out to have needed them."""
+        chain, results = self._chain, list(zip(self._chain.results, targets, strict=True))
+        if (floor := chain.skipping.floor) is None:
+            problem = self._problem(results)
+            self.work.append(problem)
+            return
+        peak = chain.states[-2]
+        peaks = self._temporary(peak.shape, peak.dtype)
+        problem = replace(self._problem([*results, (peak, peaks)]), is_repeated=True)
+        self.work.append(problem)
+        ranges = fills.ranges_to_repeat(peak, floor, problem.tile_rows, problem.keys)
+        self._add_kernels(ranges, {peak: peaks}, table := self._temporary(ranges.shape, INT32))
+        self.work.append(replace(problem, ranges=self._view(table)))
+
+    def _problem(self, results: Sequence[tuple[Node, Layout]]) -> ChainProblem:
         chain, sizes, tiling = self._chain, self._chain.sizes, self._chain.tiling
-        *sums, _, _ = chain.states
+        (*sums, _, _), (whole, ranges, _) = chain.states, chain.skipping
         stores: dict[Node | None, list[_Store]] = {x: [] for x in (*sums, None)}
-        for value, target in zip(chain.results, targets, strict=True):
+        for value, target in results:
             owner = next((x for x in in_order([value]) if x in sums), None)
             stores[owner].append(_Store(value, target.dtype, self._target(target)))
         firsts = (
@@ -129,14 +144,14 @@ class _Lowering:
             dtype=sizes.dtype,
             firsts=tuple(firsts),
             middle=self._middle(chain.tiles),
-            whole=self._middle(chain.whole),
+            whole=self._middle(whole),
             seconds=tuple(seconds),
             row_epilogue=self._stage(stores[None], []),
             is_online=sizes.is_online,
             scale=bits_of(constant(chain.scale, sizes.dtype)),
             tile_rows=tiling.rows,
             tile_keys=tiling.keys,
-            ranges=self._view(self._layouts[chain.ranges]) if chain.ranges else None,
+            ranges=self._view(self._layouts[ranges]) if ranges else None,
             split_keys=tiling.split_keys,
             distances=tuple(i for i, x in enumerate(chain.firsts) if x.op == "distance"),
         )
@@ -222,14 +237,21 @@ class _Lowering:
         pairs = zip(layout.shape[:-2], layout.strides, strict=False)
         shape = (*(size if stride else 1 for size, stride in pairs), *layout.shape[-2:])
         room = (*shape[:-1], _padded(shape[-1], layout.dtype))
-        buffer = self._first_temporary + len(self.temporaries)
-        target = replace(Layout.contiguous(buffer, layout.dtype, room), shape=shape)
+        target = replace(self._temporary(room, layout.dtype), shape=shape)
         source = Node("input", (), shape, layout.dtype)
-        stored = {source: replace(layout, shape=shape)}
-        work, more = fuse_into_kernels([source], stored, [target], buffer + 1, self._chain.policy)
-        self.copies += work
-        self.temporaries += [Temporary(room, layout.dtype), *more]
+        self._add_kernels(source, {source: replace(layout, shape=shape)}, target)
         return target
+
+    def _temporary(self, shape: Shape, dtype: DType) -> Layout:
+        self.temporaries.append(Temporary(shape, dtype))
+        return Layout.contiguous(self._first_temporary + len(self.temporaries) - 1, dtype, shape)
+
+    def _add_kernels(self, value: Node, stored: Mapping[Node, Layout], target: Layout) -> None:
+        policy, first = self._chain.policy, self._first_temporary + len(self.temporaries)
+        roots = policy.lower_selections([value], stored)
+        work, more = fuse_into_kernels(roots, stored, [target], first, policy)
+        self.work += work
+        self.temporaries += more
 
 
 def _before_rounding(store: _Store) -> Node:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from gemmsmith.graph.elementwise import apply, where
 from gemmsmith.graph.folding import as_constant
 from gemmsmith.graph.nodes import VIEWS, Node, constant, in_order, node, with_args
 from gemmsmith.kernel.chains import ChainTiling
+from gemmsmith.schedule.chains import fills
 from gemmsmith.schedule.chains.frames import Frame, number_of
 from gemmsmith.schedule.chains.intervals import Intervals
 
@@ -22,30 +25,78 @@ _MOST_TILES = 1 << 20
 
 _MOST_CONDITIONS = 8
 _WORTH_A_KERNEL = 1 << 18  # elements of the middle
+_and, _or = (partial(apply, x) for x in (np.bitwise_and, np.bitwise_or))
 
 
-def masks_of(frame: Frame, tiles: Sequence[Node], is_online: bool) -> dict[Node, bool]:
-    """The conditions that can make every weight zero, each with the value that does not."""
-    nothing = -math.inf if is_online else 0
-    return {
-        condition: not value
-        for condition in _conditions(frame, tiles)
-        for value in (False, True)
-        if all(number_of(x) == nothing for x in _assuming(frame, tiles, {condition: value}))
-    }
+class Mask(NamedTuple):
+    """Where `is_seen` fails, every weight is zero; with a `floor`, only if the peak is above it.
+
+    The tiles are simpler where the `facts` hold.
+    """
+
+    is_seen: Node
+    facts: Mapping[Node, bool]
+    floor: float | None = None
+
+
+class Skipping(NamedTuple):
+    """The tiles where nothing is masked, the `ChainProblem.ranges`, and the masks' `floor`."""
+
+    whole: Sequence[Node]
+    ranges: Node | None = None
+    floor: float | None = None
+
+
+def masks_of(
+    frame: Frame, tiles: Sequence[Node], is_online: bool, scale: float, takes_fills: bool
+) -> list[Mask]:
+    """What can make every weight zero. A finite fill counts only if the chain `takes_fills`."""
+    nothing, found = -math.inf if is_online else 0, list[Mask | None]()
+
+    def are_nothing(values: Sequence[Node]) -> bool:
+        return all(number_of(x) == nothing for x in values)
+
+    def filled(mask: Mask, masked: Sequence[Node], ceilings: Mapping[Node, float]) -> Mask | None:
+        if is_online:
+            floor = fills.floor_for(frame, masked[0], ceilings, scale)
+            return None if floor is None else mask._replace(floor=floor)
+        lows = fills.vanishing(frame, masked, ceilings)
+        if not are_nothing(_assuming(frame, masked, dict.fromkeys(lows, 0))):
+            return None
+        return mask._replace(is_seen=reduce(_or, lows.values(), mask.is_seen))
+
+    for condition, keeps in itertools.product(_conditions(frame, tiles), (True, False)):
+        mask = Mask(_holds(condition, keeps), {condition: keeps})
+        masked = _assuming(frame, tiles, {condition: not keeps})
+        found.append(mask if are_nothing(masked) else None)
+        if takes_fills and not found[-1]:
+            found.append(filled(mask, masked, {}))
+    for x in fills.added_masks(frame, tiles)[:_MOST_CONDITIONS] if takes_fills else ():
+        is_low = apply(np.less_equal, x, fills.LOWEST)
+        found.append(filled(Mask(apply(np.invert, is_low), {}), tiles, {x: fills.LOWEST}))
+    return list(filter(None, found))
 
 
 def analyse(
-    frame: Frame, tiles: Sequence[Node], is_online: bool, tiling: ChainTiling
-) -> tuple[Sequence[Node], Node | None]:
-    """The tiles where nothing is masked, and the `ChainProblem.ranges`."""
-    keeps = masks_of(frame, tiles, is_online)
-    is_known = _needs_no_input(list(keeps))
-    is_small = math.prod(frame.shape) < _WORTH_A_KERNEL or frame.shape[-1] <= 2 * tiling.keys
-    if not keeps or (is_small and not is_known):
-        return tiles, None
-    ranges = _ranges(frame, keeps, tiling)
-    return _assuming(frame, tiles, keeps), as_constant(ranges) if is_known else ranges
+    frame: Frame, tiles: Sequence[Node], is_online: bool, scale: float, tiling: ChainTiling
+) -> Skipping:
+    size = math.prod(frame.shape)
+    takes_fills = size >= tiling.worth_repeating and not (is_online and tiling.split_keys)
+    masks = masks_of(frame, tiles, is_online, scale, takes_fills)
+    is_known = _needs_no_input([x.is_seen for x in masks])
+    is_small = size < _WORTH_A_KERNEL or frame.shape[-1] <= 2 * tiling.keys
+    if not masks or (is_small and not is_known):
+        return Skipping(tiles)
+    ranges = _ranges(frame, masks, tiling)
+    return Skipping(
+        _assuming(frame, tiles, {x: y for mask in masks for x, y in mask.facts.items()}),
+        as_constant(ranges) if is_known else ranges,
+        max((x.floor for x in masks if x.floor is not None), default=None),
+    )
+
+
+def _holds(condition: Node, value: bool) -> Node:
+    return condition if value else apply(np.invert, condition)
 
 
 def _needs_no_input(roots: Sequence[Node]) -> bool:
@@ -67,8 +118,8 @@ def _conditions(frame: Frame, tiles: Sequence[Node]) -> list[Node]:
     return [x for x in found if x not in late and x.shape[-1:] > (1,)][:_MOST_CONDITIONS]
 
 
-def _assuming(frame: Frame, tiles: Sequence[Node], facts: Mapping[Node, bool]) -> list[Node]:
-    new = {x: constant(value, BOOL) for x, value in facts.items()}
+def _assuming(frame: Frame, tiles: Sequence[Node], facts: Mapping[Node, float]) -> list[Node]:
+    new = {x: constant(value, x.dtype) for x, value in facts.items()}
     for old in frame.work_for(tiles):
         if old not in new and not frame.is_read(old) and not new.keys().isdisjoint(old.args):
             new[old] = _simplified(with_args(old, (new.get(arg, arg) for arg in old.args)))
@@ -92,15 +143,14 @@ def _simplified(x: Node) -> Node:
     return x
 
 
-def _ranges(frame: Frame, keeps: Mapping[Node, bool], tiling: ChainTiling) -> Node:
+def _ranges(frame: Frame, masks: Sequence[Mask], tiling: ChainTiling) -> Node:
     *_, rows, keys = frame.shape
     down, axis = -(-rows // tiling.rows), frame.keys
     step = tiling.keys * -(-down * keys // (tiling.keys * _MOST_TILES))
     across, intervals = -(-keys // step), Intervals(frame, tiling.rows, step)
-    bounds = [intervals.of(x if keep else apply(np.invert, x)) for x, keep in keeps.items()]
-    is_whole, is_visited = (
-        reduce(partial(apply, np.bitwise_and), x) for x in zip(*bounds, strict=True)
-    )
+    is_visited = reduce(_and, (intervals.of(x.is_seen)[1] for x in masks))
+    facts = (_holds(*fact) for x in masks for fact in x.facts.items())
+    is_whole = reduce(_and, (intervals.of(x)[0] for x in facts), is_visited)
     units = (1,) * axis
     place = node("position", (), (*units, across), INT32, axis)
 
@@ -109,7 +159,7 @@ def _ranges(frame: Frame, keeps: Mapping[Node, bool], tiling: ChainTiling) -> No
 
     stop = find("max", is_visited, apply(np.add, place, 1), 0)
     first, whole = (find("min", x, place, across) for x in (is_visited, is_whole))
-    is_later = apply(np.bitwise_and, apply(np.invert, is_whole), apply(np.greater, place, whole))
+    is_later = _and(apply(np.invert, is_whole), apply(np.greater, place, whole))
     table, column = stop, node("position", (), (*units, 4), INT32, axis)
     for number, value in enumerate((first, whole, find("min", is_later, place, across))):
         table = where(apply(np.equal, column, number), apply(np.minimum, value, stop), table)

@@ -135,7 +135,7 @@ def _sizes(candidate: _Candidate) -> ChainSizes:
         tuple(x.args[0].shape[-1] for x in firsts),
         tuple(x.b.shape[-1] for x in products),
         weights[0].is_online,
-        bool(masks.masks_of(frame, [x.tile for x in weights], weights[0].is_online)),
+        bool(masks.masks_of(frame, [x.tile for x in weights], weights[0].is_online, 1, True)),
         any(x.op == "distance" for x in firsts),
     )
 
@@ -155,9 +155,9 @@ def _fused(candidate: _Candidate, tiling: ChainTiling, policy: FusionPolicy) -> 
     tiles, scale = [x.tile for x in weights], statistics.Scale()
     if sizes.is_online:
         tiles[0], scale = statistics.without_scale(frame, tiles[0])
-    whole, ranges = masks.analyse(frame, tiles, sizes.is_online, tiling)
-    tiles, whole = narrowed(frame, tiles), narrowed(frame, whole)
-    chain = Chain.of(frame, sizes, tiling, policy, tiles, whole, products, scale.factor, ranges)
+    skipping = masks.analyse(frame, tiles, sizes.is_online, scale.factor, tiling)
+    tiles, skips = narrowed(frame, tiles), skipping._replace(whole=narrowed(frame, skipping.whole))
+    chain = Chain.of(frame, sizes, tiling, policy, tiles, skips, products, scale.factor)
     states = chain.on([frame.sources.get(x, x) for x in chain.leaves])
     if tiling.split_keys:
         states = merging.merged(states, scale.factor, sizes.is_online)

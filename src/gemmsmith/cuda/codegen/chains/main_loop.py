@@ -7,7 +7,7 @@ the As of the second products.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
@@ -24,6 +24,7 @@ from gemmsmith.cuda.codegen.hopper import tma
 from gemmsmith.cuda.codegen.hopper.config import WARP_ROWS
 from gemmsmith.cuda.codegen.hopper.rings import WARPS
 from gemmsmith.ir import I32, Value, Variable, gpu
+from gemmsmith.kernel.chains import UNCHANGED
 
 
 def chain_loop(config: ChainConfig, maps: Sequence[Value], words: Sequence[Value]) -> None:
@@ -72,8 +73,9 @@ class _Consumer:
                 self._firsts.await_rows()
                 go_along = self._overlapped if config.tiling.overlaps else self._in_order
                 go_along(cell, middle, totals)
-            statistics = totals.finish(self._seconds.sums[0])
-            Epilogues(config, arrays, top, self._subtiles, statistics).take(self._seconds.sums)
+            with ir.when(cell.stop != UNCHANGED) if config.problem.is_repeated else nullcontext():
+                statistics = totals.finish(self._seconds.sums[0])
+                Epilogues(config, arrays, top, self._subtiles, statistics).take(self._seconds.sums)
         tma.wait_for_stores(but=0)
 
     def _overlapped(self, cell: Cell, middle: Middle, totals: Totals) -> None:

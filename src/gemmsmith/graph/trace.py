@@ -18,7 +18,8 @@ from gemmsmith.graph import tracing, trees
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.nodes import Node, in_order, substituted
 from gemmsmith.graph.purity import is_constant
-from gemmsmith.graph.traced import Traced, as_node, is_composite, kept_array
+from gemmsmith.graph.traced import Traced, as_node, is_composite
+from gemmsmith.graph.variables import kept_array
 
 Assembler = Callable[[Iterator[Any]], Any]
 

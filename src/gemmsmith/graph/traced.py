@@ -1,9 +1,7 @@
-"""The symbolic array that a function is run on."""
+"""The symbolic array that a function is run on, with NumPy's methods and protocols."""
 
 from __future__ import annotations
 
-import operator
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,9 +14,9 @@ from gemmsmith.graph import (
     dtypes,
     elementwise,
     indexing,
-    products,
     tapes,
     tracing,
+    ufuncs,
     views,
 )
 from gemmsmith.graph.elementwise import Term
@@ -26,14 +24,13 @@ from gemmsmith.graph.errors import (
     FusionError,
     attribute_refusal,
     case_refusal,
-    is_subscripting,
     refusal,
     respell,
     spelled,
 )
-from gemmsmith.graph.evaluate import evaluate
 from gemmsmith.graph.nodes import Node, Shape, constant
-from gemmsmith.graph.operations import ALIASES, UFUNCS, Operation
+from gemmsmith.graph.operations import Operation
+from gemmsmith.graph.variables import Variable, unwritable
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """What stands in for each NumPy function. The `numpy_` modules fill it."""
@@ -48,34 +45,8 @@ _METHODS = {
 }
 
 
-class _Memory:
-    """What an array and its views would share. `writes` counts the updates made in place."""
-
-    def __init__(self, node: Node, *, writable: bool) -> None:
-        self.writable = writable
-        self.is_complex = node.dtype.kind == "c"
-        self.writes = 0
-
-
-class Traced(NDArrayOperatorsMixin):
+class Traced(Variable, NDArrayOperatorsMixin):
     """Stands in for an array while a function is traced, and records what is done to it."""
-
-    _kind: type | None = None
-    _overwritten: Node | None = None
-
-    def __init__(self, node: Node, memory: _Memory | None = None) -> None:
-        self._findings = tracing.count_operation()
-        if self._findings.watch:
-            self._findings.watch(node)
-        self._node = node
-        self._memory = memory or _Memory(node, writable=True)
-        self._writes_seen = self._memory.writes
-
-    @classmethod
-    def argument(cls, node: Node, kind: type | None = None) -> Traced:
-        made = cls(node, _Memory(node, writable=False))
-        made._kind = kind
-        return made
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -88,42 +59,11 @@ class Traced(NDArrayOperatorsMixin):
     def device(self) -> Any:
         return tracing.device_of(self.node)
 
-    @property
-    def node(self) -> Node:
-        if self._findings.is_finished and not constants.is_known(self._node):
-            raise kept_array()
-        if self._writes_seen != self._memory.writes:
-            raise refusal(
-                "an array that was changed in place through another view of it",
-                "Write `z = z + y` in place of `z += y`.",
-            )
-        return self._node
-
     def viewed(self, view: Callable[..., Node], *args: Any, **kwargs: Any) -> Traced:
         return Traced(view(self.node, *args, **kwargs), self._memory)
 
     def activated(self, operation: Operation, *parameters: Any) -> Traced:
         return Traced(elementwise.activation(operation, self.node, *map(as_term, parameters)))
-
-    @property
-    def shape(self) -> Shape:
-        return self._node.shape
-
-    @property
-    def dtype(self) -> dtypes.DType:
-        return self._node.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self._node.ndim
-
-    @property
-    def size(self) -> int:
-        return self._node.size
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
 
     @property
     def T(self) -> Traced:
@@ -178,9 +118,6 @@ class Traced(NDArrayOperatorsMixin):
             return np.sqrt(self)
         return super().__pow__(exponent)
 
-    def overwrite(self, value: Node) -> None:
-        overwrite(self, value)
-
     def __getitem__(self, key: Any) -> Traced:
         return self.read(key)
 
@@ -195,7 +132,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def write(self, key: Any, value: Any, integers_are_arrays: bool = True) -> None:
         values, how = _stored(value, self.dtype), indexing.assigned
-        overwrite(self, indexing.updated(self.node, as_key(key), values, how, integers_are_arrays))
+        self.overwrite(indexing.updated(self.node, as_key(key), values, how, integers_are_arrays))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -228,7 +165,7 @@ class Traced(NDArrayOperatorsMixin):
                 return _stand_in((ufunc, method), inputs, options)
             return _call_with_options(ufunc, [as_term(x) for x in inputs], **options)
         except FusionError as error:
-            respell(error, _ufunc_name(ufunc) + ("" if method == "__call__" else f".{method}"))
+            respell(error, ufuncs.name_of(ufunc) + ("" if method == "__call__" else f".{method}"))
             raise
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -249,51 +186,6 @@ class Traced(NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> None:
         self.expect_assignment(key, value)
         self.write(key, value)
-
-    def known_values(self) -> Any:
-        """A real array, if this one follows from constants and objects' arrays. Otherwise None."""
-        node = self.node
-        return evaluate([node], [])[0] if constants.is_known(node) else tracing.held_values(node)
-
-    def __bool__(self) -> bool:
-        if (values := self.known_values()) is not None:
-            return bool(values)
-        raise refusal(
-            "a branch on an array's values (`if`, `while`, `and`, `or`, `max` or `min`)",
-            "The values are not known while tracing. Use np.where, np.maximum, `&` or `|`, "
-            "or for tensors torch.where or `.clamp()`.",
-        )
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        if not constants.is_known(self.node) and (values := self.known_values()) is not None:
-            return np.array(values, dtype)  # of an object, as in `np.asarray(self.table)`
-        if is_subscripting():
-            way_out = "Make that array with `like=`, as in `np.eye(n, like=x)`, or pass it in."
-            raise refusal("a traced value as the index or the new part of a real array", way_out)
-        raise refusal(
-            "np.asarray or np.array of a traced value, here or in a function that this line calls",
-            "Leave that conversion out, or call this code outside the fused function.",
-        )
-
-    def _number(self) -> Any:
-        if (values := self.known_values()) is not None:
-            return values.item()
-        raise refusal(
-            "a conversion of an array to a Python number (`float`, `int` or a function of `math`)",
-            "The values are not known while tracing. Keep it as an array, and use array functions.",
-        )
-
-    def __float__(self) -> float:
-        return float(self._number())
-
-    def __int__(self) -> int:
-        return int(self._number())
-
-    def __index__(self) -> int:
-        return operator.index(self._number())
-
-    def __complex__(self) -> complex:
-        return complex(self._number())
 
 
 def _in_place(name: str) -> Callable[[Traced, Any], Any]:
@@ -342,15 +234,8 @@ def unpassed_array(shape: Shape) -> FusionError:
     )
 
 
-def kept_array() -> Exception:
-    return refusal(
-        "a traced array that was kept from another call", "Pass every array as an argument."
-    )
-
-
 def as_node(x: Any) -> Node:
-    term = as_term(x)
-    return term if isinstance(term, Node) else constant(term, np.result_type(term.__class__))
+    return ufuncs.node_for(as_term(x))
 
 
 def as_key(key: Any) -> tuple[Any, ...]:
@@ -382,44 +267,9 @@ def _spread(args: tuple[Any, ...]) -> Any:
     return args[0] if len(args) == 1 else args
 
 
-def _ufunc_name(ufunc: Any) -> str:
-    name = ufunc.__name__
-    for module, prefix in (("numpy", "np"), ("scipy.special", "scipy.special")):
-        if getattr(sys.modules.get(module), name, None) is ufunc:
-            return f"{prefix}.{name}"
-    return f"the ufunc {name}"
-
-
-def _call_with_options(
-    ufunc: Any, terms: list[Term], out: Any = (None,), dtype: Any = None, **others: Any
-) -> Traced:
-    for option in others:
-        way_out = "Use np.where." if option == "where" else "Leave it out; `.astype` converts."
-        raise case_refusal("a ufunc", f"with `{option}=`", way_out)
-    result = _call(ufunc, terms) if dtype is None else _call_for(dtype, ufunc, terms)
+def _call_with_options(ufunc: Any, terms: list[Term], out: Any = (None,), **options: Any) -> Traced:
+    result = ufuncs.call(ufunc, terms, **options)
     return Traced(result) if out[0] is None else overwrite(out[0], result)
-
-
-def _call(ufunc: Any, terms: list[Term]) -> Node:
-    if ufunc is np.matmul:
-        return products.matmul(as_node(terms[0]), as_node(terms[1]))
-    if not (operation := UFUNCS.get(ufunc) or ALIASES.get(ufunc.__name__)):
-        raise refusal(_ufunc_name(ufunc))
-    if operation.ufunc:
-        return elementwise.apply(operation.ufunc, *terms)
-    return elementwise.activation(operation, as_node(terms[0]), *terms[1:])
-
-
-def _call_for(dtype: Any, ufunc: Any, terms: list[Term]) -> Node:
-    """What a ufunc's `dtype=` does: it picks the loop whose result has that dtype."""
-    wanted = dtypes.supported(dtype, "`dtype=`")
-    kinds = [term.dtype if isinstance(term, Node) else type(term) for term in terms]
-    *inputs, _ = ufunc.resolve_dtypes((*kinds, None), signature=(*[None] * len(terms), wanted))
-    converted = [
-        elementwise.astype(term, kind) if isinstance(term, Node) else term
-        for term, kind in zip(terms, inputs, strict=True)
-    ]
-    return elementwise.convert(_call(ufunc, converted), wanted)
 
 
 def _stand_in(key: Any, args: Any, kwargs: Any) -> Any:
@@ -443,19 +293,7 @@ def overwrite(out: Any, result: Node) -> Traced:
         way_out = "Make it with `like=`, as in `np.zeros(shape, like=x)`, or with np.zeros_like."
         case = "writing into an array that is also kept elsewhere"
         tracing.claims().replace(array, out, case_refusal("an update", case, way_out))
-    if not isinstance(out, Traced) or not out._memory.writable:
-        raise case_refusal(
-            "an update",
-            "writing into an array that the function did not make",
-            "Return the new value, and give the fused function `out=` to choose where it goes.",
-        )
-    if out._memory.is_complex and out.dtype.kind != "c":
-        way_out = "Build a new array, as `real + 1j * imag`."
-        raise case_refusal("an update", "writing into one part of a complex array", way_out)
-    if not dtypes.can_store(result.dtype, out.dtype):
-        raise TypeError(f"cannot store {result.dtype} values in place in a {out.dtype} array")
-    out._overwritten = out._node
-    out._node = views.broadcast_to(elementwise.convert(result, out.dtype), out.shape)
-    out._memory.writes += 1
-    out._writes_seen = out._memory.writes
+    if not isinstance(out, Traced):
+        raise unwritable()
+    out.overwrite(result)
     return out

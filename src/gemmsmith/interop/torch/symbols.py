@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gemmsmith.graph import purity
@@ -25,16 +23,15 @@ from gemmsmith.graph.errors import (
 )
 from gemmsmith.graph.gradients import detached, sources
 from gemmsmith.graph.operations import UFUNCS
-from gemmsmith.graph.traced import Traced, unpassed_array
-from gemmsmith.graph.tracing import device_of, device_of_call, is_recording
-from gemmsmith.interop.torch import constants
+from gemmsmith.graph.traced import Traced
+from gemmsmith.graph.tracing import is_recording
+from gemmsmith.interop.torch import constants, conversions
 from gemmsmith.interop.torch.autocast import cast_for
 from gemmsmith.interop.torch.dtypes import torch_dtype
 from gemmsmith.interop.torch.functions import FUNCTIONS, IN_PLACE, indexing, layers, views
-from gemmsmith.interop.torch.functions.elementwise import DIVISIONS
-from gemmsmith.interop.torch.functions.factories import FACTORIES
 from gemmsmith.interop.torch.promotion import applied, converted
 from gemmsmith.interop.torch.sizes import size_of
+from gemmsmith.interop.torch.stand_ins import computed, described
 from gemmsmith.operands.foreign import map_tree
 from gemmsmith.operands.packed import Packed
 
@@ -48,11 +45,6 @@ STAND_INS: ContextVar[dict[int, Any] | None] = ContextVar("stand-ins", default=N
 """By a real tensor's `id`, the symbol that the function being traced gets for it."""
 
 _NOWHERE = torch.device("meta")
-_SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_TAKE_SIZES = {views.reshape, views.expand, FUNCTIONS[Tensor.new_zeros], FUNCTIONS[Tensor.new_ones]}
-_TAKE_SIZES |= {FACTORIES[x] for x in (torch.zeros, torch.ones, torch.eye)}
-
-_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # PyTorch takes NumPy's spellings too
 
 
 class Symbol(Tensor):
@@ -63,7 +55,7 @@ class Symbol(Tensor):
     """
 
     _is_traced = True
-    device = property(lambda self: _device_of(self._traced))
+    device = property(lambda self: conversions.device_of(self._traced))
     is_cuda = property(lambda self: self.device.type == "cuda")
     is_cpu = property(lambda self: self.device.type == "cpu")
 
@@ -107,13 +99,8 @@ class Symbol(Tensor):
             args = args[0].device, args[0].dtype, *args[1:]
         if len(args) > 2 and type(args[-2]) is type(args[-1]) is bool:
             args, copy = args[:-1], args[-1]
-        device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
-        if memory_format not in (None, torch.preserve_format):
-            raise refusal(f".to() for a conversion to {memory_format}")
-        is_move = device is not None and not _is_same_device(device, torch.device(device_of_call()))
-        if is_move and not _is_same_device(device, self.device):
-            raise case_refusal(".to()", f"for a move from {self.device} to {device}")
-        return _apply(views.to, self, dtype, copy=copy)
+        dtype = conversions.wanted_dtype(self.device, *args, **kwargs)
+        return apply(views.to, self, dtype, copy=copy)
 
     def type_as(self, other: Any) -> Any:
         return spelled(".type_as()", self.to, other.device, other.dtype)
@@ -122,12 +109,11 @@ class Symbol(Tensor):
         if isinstance(dtype, torch.dtype):
             return self.to(dtype)
         if dtype is None:
-            home = "torch" if self.is_cpu else f"torch.{self.device.type}"
-            return torch.empty(0, dtype=self.dtype, device="cpu").type().replace("torch", home)
-        return spelled(".type()", self.to, *_named_type(dtype))
+            return conversions.type_name(self.device, self.dtype)
+        return spelled(".type()", self.to, *conversions.named_type(dtype))
 
     def astype(self, *args: Any, **kwargs: Any) -> Any:
-        return _apply(Traced.astype, self, *args, **kwargs)
+        return apply(Traced.astype, self, *args, **kwargs)
 
     @property
     def unpack(self) -> Any:
@@ -138,13 +124,13 @@ class Symbol(Tensor):
     def _attribute(self, name: str) -> Any:
         method = getattr(Tensor, name)
         if method in FUNCTIONS:
-            return partial(spelled, f".{name}()", _apply, FUNCTIONS[method], self)
+            return partial(spelled, f".{name}()", apply, FUNCTIONS[method], self)
         if method in IN_PLACE:
             return partial(spelled, f".{name}()", _update, IN_PLACE[method], self)
         if name in ("item", "tolist") and is_known(self._traced.node):
             return partial(constants.computed, method, (self._traced,), {})
         if name in ("real", "imag"):
-            return _apply(getattr(views, name), self)
+            return apply(getattr(views, name), self)
         if name in ("T", "mT", "ndim", "H", "mH", "itemsize"):
             if name.endswith("H"):
                 return getattr(self.conj(), name.replace("H", "T"))
@@ -160,17 +146,17 @@ class Symbol(Tensor):
         try:
             return _call(function, args, dict(kwargs or {}))
         except FusionError as error:
-            respell(error, _described(function))
+            respell(error, described(function))
             raise
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise refusal(_described(operator))
+        raise refusal(described(operator))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """The values are NumPy's, and the dtypes PyTorch's."""
         if method == "__call__" and ufunc in UFUNCS and not options:
-            return _apply(applied, ufunc, *inputs)
+            return apply(applied, ufunc, *inputs)
         return wrapped(getattr(ufunc, method)(*unwrapped(inputs), **unwrapped(options)))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -192,58 +178,13 @@ class Symbol(Tensor):
     __format__ = object.__format__
 
 
-class Factories(TorchFunctionMode):
-    """In this thread, makes symbols of new tensors, such as those of `torch.arange`."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        options = dict(kwargs or {})
-        if function in constants.BY_VALUE:
-            return _by_value(function, args, options)
-        is_sample = str(options.get("device")) == "meta" or (
-            function is torch.empty and args == (0,)
-        )
-        if function not in FACTORIES or is_sample:
-            return function(*args, **options)
-        return spelled(_described(function), _apply, FACTORIES[function], *args, **options)
-
-
-@contextmanager
-def making_symbols() -> Iterator[None]:
-    """No mode sees `torch.from_numpy`, so only its error tells that it was given a symbol."""
-    try:
-        with Factories():
-            yield
-    except TypeError as error:
-        if str(error) != "expected np.ndarray (got Symbol)":
-            raise
-        message = "cannot fuse torch.from_numpy of a traced array\nUse torch.as_tensor."
-        raise FusionError(message) from error
-
-
-def _by_value(function: Any, args: Any, options: dict[str, Any]) -> Any:
-    given = with_stand_ins(args[0]) if args else None
-    if function is torch.as_tensor and type(given) is Symbol:
-        return given.to(options.get("dtype") or next(iter(args[1:]), given.dtype))
-    if function is torch.tensor and type(given) is Symbol and not options.get("requires_grad"):
-        return given.detach().to(options.get("dtype") or given.dtype, copy=True)
-    if isinstance(given, list | tuple) and _symbols_in(given):
-        raise refusal(f"{_described(function)} of a list of tensors", "Use torch.stack.")
-    has_arrays = any(hasattr(x, "shape") and x.shape for x in tree_leaves((args, options)))
-    if has_arrays or options.get("requires_grad") or _symbols_in((args, options)):
-        return function(*args, **options)
-    args, options = map_tree((args, options | {"device": "cpu"}), fixed)
-    return wrapped(constants.as_traced(constants.computed(function, args, options)))
-
-
-def _symbols_in(tree: Any) -> list[Symbol]:
+def symbols_in(tree: Any) -> list[Symbol]:
     return [x for x in tree_leaves(tree) if type(x) is Symbol]
 
 
 def _eager_device(tree: Any) -> torch.device | None:
     """A function may keep a mask that it made. That serves eager code too, on its device."""
-    if is_recording() or not all(is_known(x._traced._node) for x in _symbols_in(tree)):
+    if is_recording() or not all(is_known(x._traced._node) for x in symbols_in(tree)):
         return None
     real = (x for x in tree_leaves(tree) if isinstance(x, Tensor) and type(x) is not Symbol)
     return max((x.device for x in real), key=str, default=torch.device("cpu"))
@@ -272,48 +213,6 @@ def with_stand_ins(tree: Any) -> Any:
     return map_tree(tree, lambda x: symbols.get(id(x), x)) if symbols else tree
 
 
-def fixed(value: Any) -> Any:
-    """A symbolic number's value, which PyTorch then guards."""
-    if type(value) is torch.Size:
-        return torch.Size(map(int, value))
-    kind = _SYMBOLIC.get(type(value))
-    return kind(value) if kind else value
-
-
-def _described(function: Any) -> str:
-    """As users write it. Another library's function has its full name, to tell it from torch's."""
-    if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
-        return f"the operator {function}"
-    home = getattr(function, "__module__", None) or "torch"
-    name = torch.overrides.resolve_name(function) or f"{home}.{function.__name__}"
-    if name.startswith("torch.Tensor."):
-        return f".{function.__name__}()"
-    own = function.__name__  # `name` may be an alias, as `spmm` is of `mm`
-    if name.startswith("torch.") and vars(torch).get(own) is function:
-        return f"torch.{own}"
-    return name.replace("torch.nn.functional.", "F.")
-
-
-def _device_of(x: Traced) -> torch.device:
-    """What the function makes from numbers is computed where the kernels run."""
-    return torch.device(device_of_call() if is_known(x.node) else device_of(x.node))
-
-
-def _is_same_device(wanted: torch.device, own: torch.device) -> bool:
-    return wanted.type == own.type and (own.index is None or wanted.index in (None, own.index))
-
-
-def _named_type(kind: Any) -> tuple[str, torch.dtype]:
-    """The device and dtype of `torch.DoubleTensor` or its like, given as a class or by name."""
-    if kind in (Tensor, "torch.Tensor"):
-        return "cpu", torch.get_default_dtype()
-    known: Any
-    for known in torch._tensor_classes:
-        if kind in (known, f"{known.__module__}.{known.__name__}") and not known.is_sparse:
-            return "cuda" if known.is_cuda else "cpu", known.dtype
-    raise TypeError(f"{kind!r} is not a type of dense tensor")
-
-
 def _call(function: Any, args: Any, options: dict[str, Any]) -> Any:
     if not args and "input" in options:
         args = (options.pop("input"),)
@@ -322,42 +221,23 @@ def _call(function: Any, args: Any, options: dict[str, Any]) -> Any:
     if function in IN_PLACE:
         return _update(IN_PLACE[function], *args, **options)
     if function not in FUNCTIONS:
-        raise refusal(_described(function))
+        raise refusal(described(function))
     if options.pop("out", None) is not None:
-        raise refusal(f"{_described(function)} with `out=`", "Use its result.")
-    how = _update if options.pop("inplace", False) else _apply
+        raise refusal(f"{described(function)} with `out=`", "Use its result.")
+    how = _update if options.pop("inplace", False) else apply
     return how(FUNCTIONS[function], *args, **options)
 
 
-def _apply(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    result = _compute(function, *cast_for(function, unwrapped((args, kwargs))))
+def apply(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = wrapped(computed(function, *cast_for(function, unwrapped((args, kwargs)))))
     if function in _MAY_DO_NOTHING and result.dtype == args[0].dtype and not kwargs.get("copy"):
         result._is_detached &= args[0]._is_detached
     return result
 
 
-def _compute(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if function not in _TAKE_SIZES:
-        args, kwargs = map_tree((args, kwargs), fixed)
-    options = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
-    if function in DIVISIONS:
-        options["is_checked"] = device_of_call() == "cpu"
-    try:
-        with torch._C.DisableTorchFunction():  # the tensors that it makes are real
-            return wrapped(function(*args, **options))
-    except (TypeError, AttributeError) as error:
-        real = [x for x in tree_leaves((args, options)) if isinstance(x, Tensor)]
-        if real and not isinstance(error, FusionError):  # its dtype was taken for one of NumPy's
-            raise unpassed_array(real[0].shape) from None
-        if type(error) is not TypeError or (error.__traceback__ and error.__traceback__.tb_next):
-            raise
-        reason = str(error).rpartition("() ")[2]
-        raise case_refusal("a PyTorch function", f"with these arguments ({reason})") from None
-
-
 def _update(function: Callable[..., Any], symbol: Symbol, /, *args: Any, **kwargs: Any) -> Symbol:
     with torch._C._DisableAutocast():
-        result = _apply(function, symbol, *args, **kwargs)
+        result = apply(function, symbol, *args, **kwargs)
     if result._is_detached != symbol._is_detached:
         way_out = "Make a new tensor, as in `z = z + y`."
         raise case_refusal("an update", "in place across `no_grad` or `detach`", way_out)
@@ -376,7 +256,7 @@ def _operator(method: Any, how: str) -> Callable[..., Any]:
         operands = (*other, self) if how == "r" else (self, *other)
         if how != "i" and (device := _eager_device(operands)):
             return constants.computed(method, unwrapped(operands), {}, device)
-        return (_update if how == "i" else _apply)(FUNCTIONS[method], *operands)
+        return (_update if how == "i" else apply)(FUNCTIONS[method], *operands)
 
     return operate
 
@@ -384,7 +264,7 @@ def _operator(method: Any, how: str) -> Callable[..., Any]:
 def _divided_into(self: Symbol, other: Any) -> Any:
     """PyTorch takes the reciprocal, which autocast may widen."""
     divisor = wrapped(cast_for(FUNCTIONS[torch.reciprocal], self._as_operand()))
-    return _apply(FUNCTIONS[Tensor.div], other, divisor)
+    return apply(FUNCTIONS[Tensor.div], other, divisor)
 
 
 for _name in dir(Tensor):
@@ -416,6 +296,5 @@ for _name, _method, _hows in (
 Symbol.__rtruediv__ = _divided_into  # type: ignore[assignment]
 
 purity.trust([*FUNCTIONS, *IN_PLACE, torch.detach, torch.is_tensor, torch.finfo, torch.iinfo])
-purity.trust([*FACTORIES, *constants.BY_VALUE])
 purity.trust([torch.no_grad, torch.autocast], classes=[Tensor, torch.nn.Parameter])
 purity.trust(immutable=[torch.dtype, torch.device, torch.Size])

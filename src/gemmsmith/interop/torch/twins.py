@@ -15,7 +15,8 @@ from gemmsmith.api.fused import Fused, named
 from gemmsmith.graph import purity, trees
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.autocast import modes
-from gemmsmith.interop.torch.symbols import argument, making_symbols, unwrapped
+from gemmsmith.interop.torch.making import making_symbols
+from gemmsmith.interop.torch.symbols import argument, unwrapped
 
 
 class Conjugated(NamedTuple):

@@ -37,7 +37,7 @@ from gemmsmith.interop.torch.recording.programs import (
     hint,
     order_of,
 )
-from gemmsmith.interop.torch.symbols import fixed
+from gemmsmith.interop.torch.stand_ins import fixed
 from gemmsmith.interop.torch.tensors import check_dense, to_array, to_tensor
 from gemmsmith.interop.torch.watchers import Unrecordable, has_values
 from gemmsmith.kernel.layout import Layout

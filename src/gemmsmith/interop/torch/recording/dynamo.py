@@ -26,7 +26,7 @@ from gemmsmith.api.fused import Fused
 from gemmsmith.graph.holders import blank
 from gemmsmith.graph.purity import is_constant, proved
 from gemmsmith.interop.torch.recording import capture, guards
-from gemmsmith.interop.torch.symbols import fixed
+from gemmsmith.interop.torch.stand_ins import fixed
 from gemmsmith.interop.torch.watchers import Unrecordable, is_recorded
 from gemmsmith.operands import arguments, dynamo
 from gemmsmith.operands.objects import Objects, is_object

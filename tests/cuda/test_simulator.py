@@ -81,7 +81,7 @@ def test_a_fault_in_the_hopper_pipeline(handle, hopper, spoil, monkeypatch, old,
 
 
 def test_a_block_that_waits_for_a_later_one(handle, spoil):
-    spoil(".*st.relaxed.*", "")
+    spoil(".*red.relaxed.*", "")
     with pytest.raises(SimulationError, match="deadlock"):
         gs.fuse(gs.cumsum)(np.ones(9000, np.float32))
 
@@ -92,7 +92,7 @@ def test_blocks_start_in_no_order_and_only_a_few_at_a_time(handle, spoil):
         gs.fuse(gs.cumsum)(np.ones(50_000))
 
 
-def test_the_halves_of_a_relaxed_vector_arrive_apart(handle, spoil):
+def test_the_halves_of_a_state_arrive_apart(handle, spoil):
     """The spoilt kernel trusts the whole of a state once it has seen the first half's mark."""
     spoil(r"ld.relaxed.*\{(%rd\d+), (%rd\d+)\}.*", r"\g<0> or.b64 \2, \2, 4294967296;")
     x = np.ones(50_000)
@@ -111,6 +111,6 @@ def test_bank_conflicts_are_counted_without_the_swizzle(handle, ampere, monkeypa
 
 def test_a_refill_can_overtake_the_reads_of_a_subtile(handle, hopper, spoil, force):
     force(Tiling(128, 256, 2))
-    spoil(r"fence.proxy.async.shared::cta ;", "")
+    spoil(r"fence.proxy.async.shared::cta ;", "", None)
     with pytest.raises(SimulationError, match="overwrite its reads, with no proxy fence"):
         gs.fuse(lambda a, b, c: a @ b + c)(*halves((40, 64), (64, 256), (40, 256)))

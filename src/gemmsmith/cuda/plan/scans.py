@@ -21,6 +21,7 @@ from gemmsmith.cuda.codegen.scans.config import (
 )
 from gemmsmith.cuda.codegen.scans.look_back import COUNTER_BYTES, state_count
 from gemmsmith.cuda.codegen.warps import WARP
+from gemmsmith.cuda.launches import SHARED_BYTES
 from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan, Scratch
 from gemmsmith.cuda.targets import Architecture
 from gemmsmith.graph import tapes
@@ -71,7 +72,7 @@ def plan(problem: ScanProblem, architecture: Architecture, buffers: Buffers) -> 
         shared if is_checked else None,
     )
     family = "scan on tensor cores" if atom else "scan by shuffles"
-    scan = KernelPlan(config, family, strips * walk.chunks, tile.threads, config.shared_bytes)
+    scan = KernelPlan(config, family, strips * walk.chunks, tile.threads, _shared_bytes(config))
     if not is_checked:
         return [scan]
     segments = problem.size // problem.length * problem.segments
@@ -81,6 +82,22 @@ def plan(problem: ScanProblem, architecture: Architecture, buffers: Buffers) -> 
         scan,
         KernelPlan(repair, "scan by the sequential loop, if needed", blocks, tile.threads),
     ]
+
+
+def _shared_bytes(config: ScanConfig) -> int:
+    """A scan that is little more than a copy asks for so much that an SM holds only two blocks.
+
+    With more loads in flight than that, an H100's memory is up to 2% slower.
+    """
+    problem, accesses = config.problem, (*config.loads, config.stores)
+    is_copy = problem.how.operator == "cumsum" and all(x.is_vector for x in accesses)
+    is_copy &= config.cuts.reach != "block" and config.row_bytes == RUN_BYTES and not config.atom
+    is_copy &= (
+        config.tile.threads == THREADS and problem.sources[0].itemsize == problem.target.itemsize
+    )
+    return (
+        SHARED_BYTES // 3 + 1 if is_copy and config.architecture.has_wgmma else config.shared_bytes
+    )
 
 
 def _atom(problem: ScanProblem) -> TensorAtom | None:

@@ -96,7 +96,7 @@ def _action(statement: Statement) -> _Action:
             | ["cp" as name, "async", "mbarrier", *_]
         ):
             return lambda block: getattr(block.barriers, name)(statement)
-        case ["ld" | "st" | "cp" | "atom" | "cvta" as name, *_]:
+        case ["ld" | "st" | "cp" | "atom" | "red" | "cvta" as name, *_]:
             return lambda block: getattr(block.transfers, name)(statement)
         case ["shfl" | "vote" | "mma" | "elect" as name, *_]:
             return lambda block: getattr(collectives, name)(statement, block.registers)

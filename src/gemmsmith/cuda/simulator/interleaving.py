@@ -1,8 +1,7 @@
 """Runs blocks that talk through relaxed accesses to global memory, in a hostile order.
 
 A few are resident, as if another kernel held the other SMs. They start in any order, and take
-turns at random at each atomic or relaxed access. A relaxed store arrives at any later time, one
-element at a time, since PTX makes no promise for a vector as a whole.
+turns at random at each atomic or relaxed access. A relaxed write arrives at any later time.
 """
 
 from __future__ import annotations

@@ -49,14 +49,14 @@ class GlobalMemory:
         data, places = self._locate(addresses, rows.shape[1])
         data[places] = rows
 
-    def post(self, addresses: Array, rows: Array, size: int) -> None:
-        """A write, of which each element of this size waits to be delivered."""
+    def post(self, addresses: Array, rows: Array) -> None:
+        """Bits to set, which wait to be delivered."""
         self._locate(addresses, rows.shape[1])
-        for start in range(0, rows.shape[1], size):
-            self.posted.append((addresses + np.uint64(start), rows[:, start : start + size]))
+        self.posted.append((addresses, rows))
 
     def deliver(self, number: int) -> None:
-        self.write(*self.posted.pop(number))
+        addresses, rows = self.posted.pop(number)
+        self.write(addresses, self.read(addresses, rows.shape[1]) | rows)
 
     def _locate(self, addresses: Array, size: int) -> tuple[Array, Array]:
         low = int(addresses.min())

@@ -45,10 +45,15 @@ class Transfers:
         addresses, is_shared = self._locate(statement, place, rows.shape[1])
         if is_shared:
             self._shared.write(registers.active, addresses, rows)
-        elif statement.opcode[1:3] == ["relaxed", "gpu"]:
-            self._memory.post(addresses, rows, rows.shape[1] // len(several(sources)))
         else:
             self._memory.write(addresses, rows)
+
+    def red(self, statement: Statement) -> None:
+        if ".".join(statement.opcode) != "red.relaxed.gpu.global.or.b64":
+            raise unknown(statement)
+        place, source = statement.operands
+        addresses, _ = self._locate(statement, place, 8)
+        self._memory.post(addresses, self._registers.rows(source, "b64"))
 
     def atom(self, statement: Statement) -> None:
         *flags, type = statement.opcode

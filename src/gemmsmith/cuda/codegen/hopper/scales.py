@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache, partial
@@ -12,9 +13,24 @@ from gemmsmith.cuda.codegen.fragments import Fragments, WarpTile
 from gemmsmith.cuda.codegen.hopper.atoms import BFLOAT16
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS, HopperConfig, Pass
 from gemmsmith.cuda.codegen.hopper.scheduler import Tile, buffer
-from gemmsmith.ir import F32, I32, I64, U32, AlignedPointer, Int, Pointer, Span, Value, Variable
+from gemmsmith.ir import (
+    F32,
+    I32,
+    I64,
+    U32,
+    AlignedPointer,
+    Int,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    gpu,
+)
 from gemmsmith.kernel.matrices import Matrix, is_fixed
 from gemmsmith.kernel.views import View
+
+_PREFETCHED_STAGES = 4
+"""A decoded weight's scales come from memory, which takes longer than one stage does."""
 
 
 class _Blocks:
@@ -53,19 +69,26 @@ class _Blocks:
                 for variable, bits in zip(line, loaded, strict=True):
                     variable.value = bits
 
+    def prefetch(self, step: Value) -> None:
+        """Bring a stage's values into L2."""
+        for start in self._starts if _changes_along_k(self._view) else ():
+            for offset in self._offsets(step.to(I32)):
+                gpu.instruction("prefetch.global.L2", "[$]", (), start + offset - ir.null())
+
     def at(self, line: int, k: int) -> Value:
         return self._values[line][k // self._block]
 
     def _loaded(self, step: Value) -> list[list[Value]]:
-        view, last = self._view, ir.as_value(self._depth).to(I32) - 1
-        starts = (self._k + step * self._stage + k for k in range(0, self._stage, self._block))
-        offsets = [
-            _block_of(ir.lesser(k, last), view.block[1]) * view.column_stride for k in starts
-        ]
+        offsets, type = self._offsets(step), self._view.format.stored
         return [
-            [AlignedPointer((start + x).address).load(view.format.stored) for x in offsets]
+            [AlignedPointer((start + x).address).load(type) for x in offsets]
             for start in self._starts
         ]
+
+    def _offsets(self, step: Value) -> list[Value]:
+        view, last = self._view, ir.as_value(self._depth).to(I32) - 1
+        starts = (self._k + step * self._stage + k for k in range(0, self._stage, self._block))
+        return [_block_of(ir.lesser(k, last), view.block[1]) * view.column_stride for k in starts]
 
 
 class TileScales:
@@ -106,11 +129,16 @@ class TileScales:
         else:
             self._columns = blocks(across, columns, width)
         self._product, self.exist = cache(self._scale), bool(self._rows or self._columns)
+        self._of_weight = [x for x in (self._rows, self._zeros) if x and product.atom.codes]
+        for own, step in itertools.product(self._of_weight, range(1, _PREFETCHED_STAGES)):
+            own.prefetch(ir.constant(step, I32))
 
     def advance(self, step: Value) -> None:
         self._product.cache_clear()
         for blocks in filter(None, (self._rows, self._zeros, self._columns)):
             blocks.advance(step)
+        for blocks in self._of_weight:
+            blocks.prefetch(step + _PREFETCHED_STAGES)
 
     def of_codes(self, slab: int, i: int, k: int) -> tuple[Value | None, Value | None]:
         """The zero point and the scale to decode a row of A with."""

@@ -93,8 +93,10 @@ def leaves(threads: Threads, buffer: Value, strip: Int) -> Value:
 
 
 def publish(address: Value, value: Value, guard: Value) -> None:
-    words = [value.view(U32)[i].to(U64) | 1 << 32 for i in (0, 1)]
-    gpu.instruction("st.relaxed.gpu.global.v2.b64", "[$], {$, $}", (), address, *words, guard=guard)
+    """By atomics, into zeros. With plain stores, a whole scan takes a tenth longer."""
+    for i in (0, 1):
+        inputs = address + i * ir.WORD, value.view(U32)[i].to(U64) | 1 << 32
+        gpu.instruction("red.relaxed.gpu.global.or.b64", "[$], $", (), *inputs, guard=guard)
 
 
 def awaited(address: Value, type: Type) -> Value:

@@ -3,6 +3,7 @@
 from tests import processes
 
 UNNEEDED = ("cpu.chains", "cpu.scans", "cpu.scatters", "cuda.backend", "interop")
+UNNEEDED += ("schedule.chains.recognition", "schedule.chains.chunks")
 
 
 def test_a_plain_product_imports_little():

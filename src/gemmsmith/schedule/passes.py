@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gemmsmith.graph.nodes import Node
+from gemmsmith.graph.nodes import Node, in_order
 from gemmsmith.graph.trace import Graph
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.schedule.adapters import mark_shared_sums
-from gemmsmith.schedule.chains.chunks import run_in_chunks
+from gemmsmith.schedule.chains.middles import beneath_views
 from gemmsmith.schedule.chains.precision import shorten_runs
-from gemmsmith.schedule.chains.recognition import fuse_chains
 from gemmsmith.schedule.columns import cut_columns
 from gemmsmith.schedule.complex_pairs import pair_planes
 from gemmsmith.schedule.complex_planes import lower_complex
@@ -60,11 +59,21 @@ def _run_passes(
     roots = policy.rewrite(graph.results)
     roots, stored, targets = lower_complex(roots, stored, results)
     roots = drop_operand_casts(roots)
-    roots = fuse_chains(roots, PackedInputs(stored), policy)
-    roots = run_in_chunks(roots, PackedInputs(stored), partial(_lower, policy))
+    roots = _chained(roots, PackedInputs(stored), policy)
     kernels, temporaries = _lower(policy, roots, stored, targets, first_temporary)
     kernels = join_prologues(kernels, temporaries, first_temporary, policy.is_prologue)
     return assign_lifetimes(kernels, temporaries, first_temporary)
+
+
+def _chained(roots: list[Node], packed: PackedInputs, policy: FusionPolicy) -> list[Node]:
+    """Unless a product has a computed operand, these large passes are not even imported."""
+    operands = (arg for x in in_order(roots) if x.op == "matmul" for arg in x.args)
+    if all(beneath_views(x).op == "input" for x in operands):
+        return roots
+    from gemmsmith.schedule.chains.chunks import run_in_chunks
+    from gemmsmith.schedule.chains.recognition import fuse_chains
+
+    return run_in_chunks(fuse_chains(roots, packed, policy), packed, partial(_lower, policy))
 
 
 def _lower(

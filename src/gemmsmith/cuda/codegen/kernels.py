@@ -69,6 +69,7 @@ def generate(template: Template) -> ir.Module:
     from gemmsmith.cuda.codegen.chains.main_loop import chain_loop
     from gemmsmith.cuda.codegen.hopper import main_loop as hopper
     from gemmsmith.cuda.codegen.hopper.cores import WgmmaCores
+    from gemmsmith.cuda.codegen.hopper.transposition import TransposingCores
     from gemmsmith.cuda.codegen.scans.main_loop import scan_loop
 
     module = ir.Module(template.config.architecture.machine)
@@ -82,7 +83,8 @@ def generate(template: Template) -> ir.Module:
             cell, maps, words = _from_table(words[0], words[1], template, cell)
         config = parameters.bind(template.config, lambda slot: words[template.buffers + slot.index])
         if isinstance(config, HopperConfig):
-            cores = Tcgen05Cores if config.architecture.has_tcgen05 else WgmmaCores
+            wgmma = TransposingCores if config.shared.sum_bytes else WgmmaCores
+            cores = Tcgen05Cores if config.architecture.has_tcgen05 else wgmma
             hopper.main_loop(cores, config, maps, words, cell if template.is_listed else None)
         elif isinstance(config, AmpereConfig):
             exit_if_idle(config, words)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -28,7 +28,7 @@ from gemmsmith.cuda.codegen.hopper.config import (
     Tiling,
 )
 from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap
-from gemmsmith.cuda.plan import atoms, blackwell, costs, gathers, heads, images, splits
+from gemmsmith.cuda.plan import atoms, blackwell, costs, crowded, gathers, heads, images, splits
 from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, KernelPlan, stored_views
 from gemmsmith.cuda.plan.operands import lines_of, make_loadable, with_groups_as_batch
@@ -89,7 +89,7 @@ class Planner:
     def __init__(self, problem: Problem, target: Target, buffers: Buffers) -> None:
         self._target, self._buffers = target, buffers
         self._has_tcgen05 = target.architecture.has_tcgen05
-        atom, self._must_swap = atoms.of_term(problem.terms[0], problem.dtype, target)
+        atom, must_swap = atoms.of_term(problem.terms[0], problem.dtype, target)
         self._depth, cut, self._slice_depth = atom.depth, problem.cut, 0
         if cut and cut.axis == "depth" and cut.slice_depth and cut.slice_depth % atom.depth == 0:
             problem, self._slice_depth = replace(problem, cut=None), cut.slice_depth
@@ -98,7 +98,8 @@ class Planner:
         room = _LIST_REGISTERS // (4 if problem.splits.columns is None or atom.period else 1)
         problem = splits.with_lists_in_registers(problem.with_unit_strides(), _WARP_TILE, room)
         self._problem, self.copies = make_loadable(problem, atom, target.architecture, buffers)
-        self._orientations = [self._must_swap]
+        self._decodes, self._transposes_sums = bool(atom.codes), must_swap and problem.reduces
+        self._orientations = [must_swap and not self._transposes_sums]
         if not (atom.codes or atom.splits or problem.reduces):
             self._orientations.append(True)
 
@@ -109,7 +110,7 @@ class Planner:
             for is_transposed in self._orientations
             for work in [self._workload(self._oriented(is_transposed), self._ragged(is_transposed))]
             for estimated in [self._for_estimates(work)]
-            for tiling in costs.tilings(work, self._target)
+            for tiling in self._tilings(work)
             if heads.suits(tiling, self._problem)
         ]
         suited = [x for x in found if gathers.suits(self._oriented(x[1][1]), x[1].tiling)]
@@ -195,6 +196,11 @@ class Planner:
     @property
     def _holds_whole_rows(self) -> bool:
         return self._problem.splits.columns is None
+
+    def _tilings(self, work: Workload) -> Iterable[Tiling]:
+        if not self._problem.reduces or self._problem.sections:
+            return costs.tilings(work, self._target)
+        return crowded.tilings(work, self._target, self._decodes, self._transposes_sums)
 
     def _for_estimates(self, work: Workload) -> Workload:
         """Only where a tile's width changes the bits must nearby sizes be told apart."""
@@ -352,6 +358,7 @@ class Planner:
             messages=messages,
             preparers=SPLITTERS * passes[0].atom.splits,
             gatherers=GATHERERS * any(view.indices for view in problem.operands),
+            sum_bytes=tiling.rows * tiling.columns * problem.dtype.itemsize * self._transposes_sums,
         )
         plan = heads.with_subtiles(plan, problem, sections)
         most_stages, outputs = _MOST_STAGES, plan.output_subtiles

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from gemmsmith.backend.requests import Request
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS
-from gemmsmith.cuda.plan import ampere, atoms, chains, costs, heads, splits
+from gemmsmith.cuda.plan import ampere, atoms, chains, costs, crowded, heads, splits
 from gemmsmith.cuda.plan.costs import Workload
 from gemmsmith.cuda.plan.images import channel_unit
 from gemmsmith.cuda.plan.scales import scale_results
@@ -19,6 +19,7 @@ from gemmsmith.graph import dtypes, tapes
 from gemmsmith.graph.elementwise import combine, convert
 from gemmsmith.graph.nodes import Node, constant, in_order, node, numbers_of, with_args
 from gemmsmith.graph.operations import OPERATIONS
+from gemmsmith.graph.states import ROUNDING
 from gemmsmith.kernel.operators import APPROXIMATE, UNBOUNDED
 from gemmsmith.kernel.problem import ReductionSplits
 from gemmsmith.schedule.fusion.group import FusionGroup, FusionRules
@@ -41,7 +42,8 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
     K is split unasked unless there is one, or the kernels must be uniform.
     """
     is_uniform, has_packed = request.limits.is_uniform, bool(request.packed)
-    reduces = is_uniform and any(x.op == "reduce" for x in in_order(request.graph.results))
+    kinds = {x.detail.kind for x in in_order(request.graph.results) if x.op == "reduce"}
+    reduces, ignores_rows = bool(kinds), has_packed and not kinds.isdisjoint(ROUNDING)
 
     def extents(seeds: Sequence[Node]) -> Extents:
         return _extents(seeds, match_of(seeds), target, is_uniform, has_packed)
@@ -71,7 +73,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
     def rules(seeds: Sequence[Node], columns: int) -> FusionRules:
         match = match_of(seeds)
         return FusionRules(
-            reduces=match is None or _can_reduce(seeds, match),
+            reduces=match is None or _can_reduce(seeds, match, ignores_rows),
             scans=False,
             finishes_rows=columns <= extents(seeds).whole_row,
             # The tiles of ragged groups start at any row, and so line up with no split.
@@ -121,15 +123,10 @@ def _suits_list(seeds: Sequence[Node], match: atoms.Match | None) -> bool:
     return match is not None and not match.atom.period and is_plain and is_large and not unfolds
 
 
-def _can_reduce(seeds: Sequence[Node], match: atoms.Match) -> bool:
-    """Beside promoted sums there are registers for one product with scales, or for two without.
-
-    A decoded weight lies down the tile, where every 16 of its columns would need a stored state.
-    """
+def _can_reduce(seeds: Sequence[Node], match: atoms.Match, ignores_rows: bool) -> bool:
     if match.atom.scales:
         return costs.widest(len(seeds), has_scales=True) >= costs.SPLIT_COLUMNS
-    most = 0 if match.atom.codes else 1 if _has_scales(seeds) else 2
-    return not match.atom.period or len(seeds) <= most
+    return not match.atom.codes or crowded.reduces_decoded(seeds, match.must_swap, ignores_rows)
 
 
 def _has_scales(seeds: Sequence[Node]) -> bool:
@@ -147,13 +144,16 @@ def _extents(
     if match is None:
         return ampere.extents(first, is_uniform)
     widest = costs.widest(len(seeds) + bool(match.atom.period), bool(match.atom.scales))
+    widest = max(widest, costs.SPLIT_COLUMNS * bool(match.atom.period))
     largest = max(size for size in range(1, LARGEST_CLUSTER + 1) if target.room_for(size))
     shape = first.shape[-1:] if is_packed else first.shape  # the rows must then change nothing
     keeps_all_busy = math.prod(shape) >= SLAB_ROWS * widest * target.room_for(1) // 4
     is_small = max(shape[-2:]) * first.args[0].shape[-1] <= _SMALL_WEIGHT
     held = costs.SPLIT_COLUMNS if match.atom.period and _has_scales(seeds) else widest
+    held = widest if match.atom.codes else held
     longest = held * largest if keeps_all_busy or is_small else 0
-    runs = Runs(2 * SLAB_ROWS, target.room_for(1), units=(widest, costs.SPLIT_COLUMNS))
+    units = (crowded.SQUARE,) if match.atom.codes else (widest, costs.SPLIT_COLUMNS)
+    runs = Runs(2 * SLAB_ROWS, target.room_for(1), units)
     return Extents(WARP_ROWS, costs.SPLIT_COLUMNS, longest, held, runs, True, True)
 
 

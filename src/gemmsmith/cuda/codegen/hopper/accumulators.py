@@ -114,7 +114,7 @@ class PromotedAccumulator(Accumulator):
                 self._scales.advance(step)
             with pipeline.filled_stage() as stage:
                 if decoder:
-                    decoder.begin(stage)
+                    decoder.begin(stage + self._product.starts[0])
                 for slab, k in periods:
                     self._start_period(stage, slab, k, decoder)
                     if loads_late and (slab, k) == periods[0]:
@@ -134,7 +134,7 @@ class PromotedAccumulator(Accumulator):
 
     def _start_period(self, stage: Value, slab: int, first: int, decoder: Decoder | None) -> None:
         product, atom, (right,) = self._product, self._product.atom, self._product.bs
-        b = wgmma.descriptor(right, stage + product.a.nbytes)
+        b = wgmma.descriptor(right, stage + product.starts[1])
         for k in range(first, first + atom.period, atom.step):
             a: Value | Sequence[Value]
             if decoder:

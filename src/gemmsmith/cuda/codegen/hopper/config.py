@@ -229,6 +229,16 @@ class Pass(NamedTuple):
     bs: tuple[StagedOperand, ...]
     planes: tuple[int, ...]
     steps: int
+    is_swapped: bool = False  # in a stage, A follows the only B
+
+    def swapped(self) -> Pass:
+        """The same stages, as B'A'."""
+        return self._replace(a=self.bs[0], bs=(self.a,), is_swapped=True)
+
+    @property
+    def starts(self) -> tuple[int, int]:
+        """Of A and of the Bs, in a stage."""
+        return (self.bs[0].nbytes, 0) if self.is_swapped else (0, self.a.nbytes)
 
     @property
     def columns(self) -> int:
@@ -292,10 +302,15 @@ class SharedStorage(NamedTuple):
     preparers: int = 0
     accumulator_barriers: int = 2  # for taking turns, or for the buffers in tensor memory
     gatherers: int = 0  # the warps that fill a part of each stage
+    sum_bytes: int = 0  # after the stages, if a tile's sums are transposed there
+
+    @property
+    def sums_at(self) -> int:
+        return self.stages * self.stage_bytes
 
     @property
     def subtiles_at(self) -> int:
-        return self.stages * self.stage_bytes
+        return self.sums_at + self.sum_bytes
 
     @property
     def subtiles(self) -> int:

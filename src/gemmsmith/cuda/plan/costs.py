@@ -43,6 +43,8 @@ PROMOTING_MENU = [
     *(Tiling(256, columns, 4) for columns in (32, 16)),
 ]
 """Consumers that promote must all work at once, to keep the tensor cores busy."""
+UNFOLDING_MENU = [*MENU, *(Tiling(256, columns, 2) for columns in (96, 64, 32, 16))]
+"""Patches take TMA longest, so a convolution with few outputs wants few lines of its filter."""
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
 TCGEN05_MENU = [
     Tiling(128, columns, 2, cluster=cluster, is_paired=is_paired)
@@ -60,7 +62,7 @@ _REREAD_MISSES = 0.07
 # What bounds a stage: the tensor cores, for each element; `wgmma` reading a line of shared memory;
 # TMA loading a line, or taking one from another block; and the round trip through the barriers.
 _SUM, _READ_LINE, _LOAD_LINE, _RECEIVE_LINE, _LEAST_STAGE = 0.0165, 0.63, 0.9, 1.32, 88
-_STRADDLING = 2.13
+_STRADDLING, _SHORT_LINE = 2.13, 1.3
 _CROWDED_LINE, _CROWDED_BYTE = 0.227, 0.0027
 """What a line loaded and a byte of the epilogue add when all multiprocessors compete for L2."""
 
@@ -111,6 +113,8 @@ class Workload(NamedTuple):
     ragged: str | None = None  # the axis whose size is only the groups' mean
     has_scales: bool = False  # which the tensor cores apply
     sums_passes: bool = False  # into one plane of accumulators
+    patch_lines: tuple[int, int] = (0, 0)  # what TMA unfolds for a row of A, and a column of B
+    overlaps: tuple[int, int] = (1, 1)  # how many of their patches share a value in memory
 
     def multiplied_by(self, atom: Atom) -> Workload:
         return self._replace(
@@ -192,7 +196,8 @@ def _for_tcgen05(work: Workload) -> Iterator[Tiling]:
 
 
 def _for_wgmma(work: Workload) -> Iterator[Tiling]:
-    for tiling in PROMOTING_MENU if work.periods else MENU:
+    menu = UNFOLDING_MENU if work.patch_lines[0] else MENU
+    for tiling in PROMOTING_MENU if work.periods else menu:
         columns = tiling.columns * widest(work.planes) // WIDEST
         if not columns or columns % work.unit or (tiling.is_pingpong and work.is_split):
             continue
@@ -269,8 +274,8 @@ def seconds(work: Workload, tiling: Tiling, target: Target) -> float:
     else:
         computing = waves * (multiplying + finishing)
 
-    a = work.rows * (1 + _REREAD_MISSES * min(wide - 1, 3))
-    b = work.columns * (1 + _REREAD_MISSES * min(tall - 1, 3))
+    a = work.rows * (1 + _REREAD_MISSES * min(wide - 1, 3)) / work.overlaps[0]
+    b = work.columns * (1 + _REREAD_MISSES * min(tall - 1, 3)) / work.overlaps[1]
     nbytes = sum((a * work.a_bytes + bs * b * work.b_bytes) * steps for bs, steps in work.passes)
     nbytes += work.rows * work.columns * work.epilogue_bytes
     streaming = work.matrices * nbytes / _MEMORY_BYTES_PER_NS
@@ -309,6 +314,8 @@ def _stage(work: Workload, tiling: Tiling, bs: int, crowding: float, in_memory: 
     width *= 3 if work.splits else work.b_bytes // LINE_BYTES
     own, rows = a / across + b / down, tiling.rows if in_memory else SLAB_ROWS
     requests = own * (_STRADDLING if work.straddles else 1)
+    for lines, count in zip((a / across, b / down), work.patch_lines, strict=True):
+        requests += lines * max(count - 1, 0) * _SHORT_LINE
     bounds = [
         _SUM * tiling.rows * width / (1 + in_memory),
         _READ_LINE * (tiling.rows // rows) * (rows + width // tiling.blocks),

@@ -260,6 +260,8 @@ class Planner:
             straddles=any(x % LINE_BYTES for x in strides) and not self._holds_whole_rows,
             scale_columns=math.gcd(*blocks, bool(blocks) and ragged == "columns"),
             ragged=ragged,
+            patch_lines=(images.lines_for(terms[0].a), images.lines_for(terms[0].b)),
+            overlaps=(images.overlap(terms[0].a), images.overlap(terms[0].b)),
         )
         if ragged in ("rows", "columns"):
             length = getattr(work, ragged)

@@ -20,6 +20,8 @@ _FIELD_BITS = {1: 16, 2: 8, 3: 5}
 
 _LINES = 64, 32, 16
 """The channels that a line may have: one for each swizzle."""
+_WIDE = 256
+"""TMA takes as long over any line, so the shortest beat padding only with so many outputs."""
 _LONGEST_STEP = 8
 _HALVES = "float16", "bfloat16"
 
@@ -52,10 +54,11 @@ def channel_unit(conv: Node) -> int:
     channels, (_, middle, narrow) = image.shape[1] // how.groups, _LINES
     if is_plain or not are_narrow or channels < narrow:
         return 0
+    outputs, inputs, *_ = conv.shape if how.kind == "weight" else conv.args[1].shape
     if how.groups > 1:
-        outputs, inputs, *_ = conv.shape if how.kind == "weight" else conv.args[1].shape
         return narrow * (channels % narrow == 0 and min(inputs, outputs // how.groups) >= narrow)
-    return narrow if channels == narrow else middle
+    is_wide = (inputs if how.kind == "input" else outputs) >= _WIDE
+    return narrow if channels == narrow or (is_wide and channels % narrow == 0) else middle
 
 
 def line_bytes(patches: View) -> int:
@@ -63,6 +66,17 @@ def line_bytes(patches: View) -> int:
     assert patches.windows is not None
     channels = patches.windows.channels + patches.windows.padding
     return next(x for x in _LINES if channels % x == 0) * patches.itemsize
+
+
+def lines_for(operand: View) -> int:
+    """How many lines of patches are as long as one of the widest. 0 if it has none."""
+    return LINE_BYTES // line_bytes(operand) if operand.windows else 0
+
+
+def overlap(operand: View) -> int:
+    """About how many times its patches have each value of the image."""
+    slides = (axis.slide for axis in operand.windows.axes) if operand.windows else ()
+    return math.prod(max(x.taps // x.stride, 1) for x in slides)
 
 
 def _corners(size: int, slide: Slide) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from gemmsmith.cuda.codegen import warps
-from gemmsmith.cuda.codegen.hopper.accumulators import Accumulator, accumulator_for
+from gemmsmith.cuda.codegen.hopper.accumulators import Accumulator, Errands, accumulator_for
 from gemmsmith.cuda.codegen.hopper.config import WARPGROUP, HopperConfig
 from gemmsmith.cuda.codegen.hopper.cores import Planes, WgmmaCores
 from gemmsmith.cuda.codegen.hopper.scales import TileScales
@@ -32,7 +32,7 @@ class TransposingCores(WgmmaCores):
         order = config.order._replace(ragged=config.order.ragged and "columns")
         self._mirror = replace(config, problem=config.problem.transposed(), order=order)
 
-    def product(self, tile: Tile, first_row: Value) -> Planes:
+    def product(self, tile: Tile, first_row: Value, errands: Errands) -> Planes:
         """The last product stays in shared memory. One before it makes room by moving out."""
         top, mirrored = first_row - tile.row, tile._replace(row=tile.column, column=tile.row)
         planes: list[Source] = []

@@ -191,3 +191,13 @@ def test_bad_input(call, error, message):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_layouts_and_segments(seed):
     check_at_random(seed, [1, 2, 5, 70], [3, 130, 900, 20_000])
+
+
+@pytest.mark.parametrize("size", [131, 7, "ragged"])
+@pytest.mark.parametrize("name", ["cumprod", "linear_scan"])
+@pytest.mark.sweep(3)
+def test_parts_that_overflow_beside_the_ends_of_segments(name, size):
+    """Most vectors fail their check, and go by the loop."""
+    a = np.resize([1e-200, 1e200, 1e200, 1e-200, -1, 1], 40_003 if size != 7 else 300)
+    others, options = ([np.zeros_like(a)], {"initial": 3.0}) if name == "linear_scan" else ([], {})
+    check(name, a, *others, **options, **cut_by(size, len(a)))

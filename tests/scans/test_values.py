@@ -63,7 +63,7 @@ def test_ragged_segments(mean, method):
 
 
 @pytest.mark.parametrize("length", [127, 128, 129, 384, 16_384 + 128])
-def test_stripes_that_reach_the_end_of_a_line(length):
+def test_runs_that_reach_the_end_of_a_line(length):
     check(fenced(whole_numbers(length)), ends=fenced(ragged_ends(length, 30)))
 
 

@@ -57,6 +57,11 @@ class Operator:
         first, *others = self.empty(type)
         return first if initial is None else initial.to(type).splat(type.lanes), *others
 
+    def is_near(self, predicted: Value, found: Value) -> Value:
+        """A quick part of `agrees`, for finite results."""
+        room = ir.multiply_add(ir.absolute(found), self.tolerance, _NOISE)
+        return ir.absolute(predicted - found) < room
+
     def agrees(self, predicted: Value, found: Value) -> Value:
         """Whether two float64 results differ only by rounding."""
         room = ir.multiply_add(ir.absolute(found), self.tolerance, _NOISE)
@@ -98,10 +103,15 @@ class LogSumExp(Operator):
     def combine(self, earlier: State, later: State) -> State:
         (old, old_rest), (new, new_rest) = earlier, later
         rises = new > old
-        gap = ir.select(new == old, 0, -ir.absolute(new - old))  # equal infinities have none
         kept, scaled = ir.select(rises, new_rest, old_rest), ir.select(rises, old_rest, new_rest)
-        rest = ir.multiply_add(scaled + 1, ir.math.exp_nonpositive(gap), kept)
+        rest = ir.multiply_add(scaled + 1, self.share(old, new), kept)
         return ir.select(rises, new, old), rest
+
+    @staticmethod
+    def share(old: Value, new: Value) -> Value:
+        """The exponential of the lesser peak, divided by that of the greater."""
+        gap = ir.select(new == old, 0, -ir.absolute(new - old))  # equal infinities have none
+        return ir.math.exp_nonpositive(gap)
 
     def result(self, state: State) -> Value:
         return state[0] + ir.math.log1p(state[1])

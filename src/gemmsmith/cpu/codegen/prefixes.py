@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import Int, Span, Value, Variable, loop, when
@@ -13,6 +14,13 @@ from gemmsmith.kernel.scans import store_sums
 
 LANES = 16
 """On every target, so that all give the same bits. LLVM splits the vectors to fit."""
+
+
+class Ahead(NamedTuple):
+    """How much further on to prefetch, and into which level of cache."""
+
+    values: Int
+    level: int
 
 
 def prefixes(x: Value, size: int = LANES, operator: Operator = SUM) -> Value:
@@ -55,10 +63,10 @@ def scan(
     span: Span,
     carry: Value,
     exclusive: bool,
-    ahead: Int | None,
+    ahead: Ahead | None,
     operator: Operator = SUM,
 ) -> None:
-    """Scan part of a row, starting from `carry`. Prefetches so many values `ahead`."""
+    """Scan part of a row, starting from `carry`. It may prefetch `ahead`."""
     type, running = carry.type.vector(LANES), Variable(carry.splat(LANES))
 
     def advance(offset: Int, count: Int | None) -> None:
@@ -74,19 +82,19 @@ def scan(
     by_vectors(span.size, advance)
 
 
-def by_vectors(size: Int, generate: Callable[[Int, Int | None], None]) -> None:
+def by_vectors(size: Int, generate: Callable[[Int, Int | None], None], lanes: int = LANES) -> None:
     """Generate for each whole vector's offset, and then for the rest with its count."""
-    whole = size & -LANES
-    with loop(whole, step=LANES) as offset:
+    whole = size & -lanes
+    with loop(whole, step=lanes) as offset:
         generate(offset, None)
     with when(whole < size):
         generate(whole, size - whole)
 
 
-def prefetch(source: Matrix, position: Int, ahead: Int | None) -> None:
+def prefetch(source: Matrix, position: Int, ahead: Ahead | None) -> None:
     if ahead is not None and not source.has_uniform_rows:
         for lane in range(0, LANES, ir.CACHE_LINE // source.itemsize):
-            source.at(0, ahead).address(0, position + lane).prefetch(level=2)
+            source.at(0, ahead.values).address(0, position + lane).prefetch(level=ahead.level)
 
 
 def scan_row(source: Matrix, target: Matrix, length: Int, exclusive: bool, reverse: bool) -> None:

@@ -6,12 +6,13 @@ end of it. What it reads of a neighbouring segment is masked, or its results are
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
 
 from gemmsmith import ir
 from gemmsmith.cpu.codegen import prefixes
 from gemmsmith.cpu.codegen.prefixes import LANES
-from gemmsmith.cpu.scans.planner import BLOCK, SHORT
+from gemmsmith.cpu.scans.planner import SHORT, STAGED
 from gemmsmith.cpu.scans.results import SIDE, Results
 from gemmsmith.cpu.scans.scanners import Scanner, read
 from gemmsmith.ir import F32, I32, Int, Span, Value, Variable, blocks, loop
@@ -20,18 +21,18 @@ from gemmsmith.kernel.scan_operators import Running
 from gemmsmith.kernel.scans import store_sums
 
 
-def scan_abreast(scanner: Scanner, span: Span, size: Int, vectors: int) -> None:
-    """Sums go by shifts, in so many `vectors` for each segment. With none, each has a lane."""
+def scan_abreast(scanner: Scanner, span: Span, size: Int, pieces: Sequence[int]) -> None:
+    """Sums go by shifts, in vectors of these sizes for each segment. With none, each has a lane."""
     results, group = Results(scanner.target, scanner.type), LANES * size
-    with blocks(span, ir.greater(BLOCK // 2 // group, 1) * group) as block:
-        if vectors == 1:
+    with blocks(span, ir.greater(STAGED // 2 // group, 1) * group) as block:
+        if len(pieces) == 1:
             assert isinstance(size, int)
             _sum_several_at_once(scanner, block, size, results)
-        elif vectors:
-            _sum_one_by_one(scanner, block, size, vectors, results)
+        elif pieces:
+            _sum_one_by_one(scanner, block, size, pieces, results)
         else:
             with loop(block.size, step=group) as done:  # backwards, as the lanes are stored
-                _scan_in_lanes(scanner, block.start, block.size - group - done, size, results)
+                _scan_in_lanes(scanner, block, done, size, results)
         results.finish(block)
     results.flush()
 
@@ -44,11 +45,13 @@ def total_abreast(scanner: Scanner, span: Span, size: Int, first: Int, vectors: 
 
     def vertical_sum(start: Value) -> Value:
         places = [start + i * lanes for i in range(vectors)]
+        for place in places[::2] if vectors > 1 else ():
+            prefixes.prefetch(source, place, scanner.ahead)
         *whole, last = (source.read(scanner.type.vector(lanes), 0, x).splat(lanes) for x in places)
         return reduce(scanner.operator.merge, whole, ir.select(is_own, last, 0))
 
     with loop(span.start, span.stop, step=LANES * size) as start:
-        for i in range(vectors * lanes):
+        for i in range(lanes if vectors == 1 else 0):
             prefixes.prefetch(source, start + i * LANES, scanner.ahead)
         totals = [
             _lane_totals([vertical_sum(start + i * size) for i in range(group, group + lanes)])
@@ -81,36 +84,37 @@ def _sum_several_at_once(scanner: Scanner, block: Span, size: int, results: Resu
 
 
 def _sum_one_by_one(
-    scanner: Scanner, block: Span, size: Int, vectors: int, results: Results
+    scanner: Scanner, block: Span, size: Int, pieces: Sequence[int], results: Results
 ) -> None:
-    (source,), type = scanner.sources, scanner.type.vector(SHORT)
+    (source,) = scanner.sources
     with loop(block.size, step=size) as offset:
         carry = None
-        for place in range(0, vectors * SHORT, SHORT):
-            if place % LANES == 0:
-                prefixes.prefetch(source, block.start + offset + place, scanner.ahead)
-            values = source.read(type, 0, block.start + offset + place).splat(SHORT)
-            sums = prefixes.prefixes(values, SHORT)
-            kept = prefixes.delayed(sums, SHORT) if scanner.exclusive else sums
+        for number, lanes in enumerate(pieces):
+            place = offset + number * SHORT
+            if number * SHORT % LANES == 0:
+                prefixes.prefetch(source, block.start + place, scanner.ahead)
+            values = source.read(scanner.type.vector(lanes), 0, block.start + place).splat(lanes)
+            kept = sums = prefixes.prefixes(values, lanes)
+            if scanner.exclusive:
+                kept = prefixes.delayed(sums, lanes) if lanes > 1 else ir.constant(0, sums.type)
             if carry is not None:
                 sums, kept = carry + sums, carry + kept
-            results.put(offset + place, kept)
-            carry = sums[SHORT - 1]
-        for _ in range(0, vectors * SHORT, LANES):
+            results.put(place, kept)
+            carry = sums[SHORT - 1] if lanes == SHORT else None
+        for _ in range(0, sum(pieces), LANES):
             results.send_some(1)
 
 
-def _scan_in_lanes(
-    scanner: Scanner, start: Int, offset: Value, size: Int, results: Results
-) -> None:
+def _scan_in_lanes(scanner: Scanner, block: Span, done: Value, size: Int, results: Results) -> None:
     """Each segment has a lane. Its pieces of `SIDE` values are counted from its end."""
     operator, places = scanner.operator, ir.lane_numbers(LANES) & (SIDE - 1)
+    start, offset = block.start, block.size - LANES * size - done
     running = Running(scanner.start(scanner.type.vector(LANES)))
     with loop(-ir.as_value(-size & (SIDE - 1)), size, step=SIDE) as step:
         is_own, columns = places + step.to(I32) >= 0, []
         for source, padding in zip(scanner.sources, operator.padding, strict=True):
-            for i in range(SIDE):
-                prefixes.prefetch(source, start + offset + (step + i) * LANES, scanner.ahead)
+            for i in range(SIDE):  # in the order of memory
+                prefixes.prefetch(source, start + done + (step + i) * LANES, scanner.ahead)
             rows = _pieces(source.at(0, start + offset + step), size)
             rows = [x if x.type.scalar == F32 else x.to(scanner.type) for x in rows]
             columns.append(ir.transpose_squares([ir.select(is_own, x, padding) for x in rows]))

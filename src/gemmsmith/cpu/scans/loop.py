@@ -15,11 +15,12 @@ import numpy as np
 
 from gemmsmith import ir, platforms
 from gemmsmith.cpu.codegen.atoms import Atom
-from gemmsmith.cpu.codegen.prefixes import LANES
+from gemmsmith.cpu.codegen.prefixes import LANES, Ahead
 from gemmsmith.cpu.scans.abreast import scan_abreast, total_abreast
 from gemmsmith.cpu.scans.planner import STATES, ScanConfig
-from gemmsmith.cpu.scans.scanners import BySegments, Scanner, Shifts, SideBySide, States
-from gemmsmith.cpu.scans.stripes import Cuts, Stripes
+from gemmsmith.cpu.scans.runs import Runs
+from gemmsmith.cpu.scans.scanners import Scanner, Shifts, SideBySide, States
+from gemmsmith.cpu.scans.starts import Starts
 from gemmsmith.cpu.scans.triangles import Tiles, Triangles
 from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.ir import Int, Pointer, Span, Value, loop, when
@@ -52,7 +53,7 @@ class _Cells:
         self.segments = Segments(problem.length, problem.segments, how.size, ends, how.reverse)
         self.atom = Atom.widest(config.target, np.dtype(f"{'if'[type.is_float]}{type.itemsize}"))
         self.tiles = Tiles(self.atom, how.exclusive) if config.method == "matmul" else None
-        self.cuts = Cuts(type) if config.method == "stripes" else None
+        self.starts = Starts(config.lanes) if config.method == "masked runs" else None
         words, is_wide = len(self.operator.identity), config.method == "side by side"
         self.carry, self.total, self.predicted = (
             States(worker.scratch.pointer() + i * words * pitch, type, words, pitch)
@@ -74,12 +75,12 @@ class _Cells:
             self.operator,
             config.accumulator,
             problem.how.exclusive,
-            config.ahead,
+            Ahead(config.ahead, level=1 if config.carry_buffer is None else 2),
         )
         if self.tiles:
             return Triangles(*fields, self.atom, self.tiles)
-        if self.cuts:
-            return Stripes(*fields, problem.is_checked, self.cuts, poll)
+        if config.lanes:
+            return Runs(*fields, config.lanes, problem.is_checked, self.starts, poll)
         return Shifts(*fields) if config.method == "simd" else SideBySide(*fields, poll)
 
     def compute(self, scanner: Scanner, number: Value, slot: Int) -> None:
@@ -106,10 +107,14 @@ class _Cells:
         with checking or nullcontext():
             if config.is_abreast:
                 self._abreast(scanner, chunk, first, unfinished, stop)
+            elif isinstance(scanner, Runs) and scanner.starts:
+                scanner.scan_all(segments, chunk, first, self.carry)
+                with when(segments.start(unfinished) == chunk.stop):
+                    scanner.restart(self.carry)
             else:
-                if isinstance(scanner, Shifts) and isinstance(how.size, int) and how.size:
+                if type(scanner) is Shifts and isinstance(how.size, int) and how.size:
                     first = self._short_segments(scanner, chunk, first, unfinished)
-                self._scan(scanner, chunk, first, stop)
+                self._each_segment(scanner, chunk, first, stop)
         self.worker.poll(16 * (chunk.size * scanner.lines + stop - first))
 
     def _abreast(self, scanner: Scanner, chunk: Span, first: Value, last: Value, stop: Int) -> None:
@@ -120,25 +125,18 @@ class _Cells:
         end = begin + (ir.greater(inner - begin, 0) & -LANES)
         span = Span(segments.start(begin), (end - begin) * size)
         if self.config.problem.how.totals:
-            total_abreast(scanner, span, size, begin, self.config.vectors)
+            total_abreast(scanner, span, size, begin, len(self.config.pieces))
         else:
-            scan_abreast(scanner, span, size, self.config.vectors)
+            scan_abreast(scanner, span, size, self.config.pieces)
         with loop(2) as side:
             low, high = ir.select(side == 0, first, end), ir.select(side == 0, begin, stop)
             start = segments.start(low)
             scanner.restart(self.carry)
-            self._scan(
+            self._each_segment(
                 scanner, Span(start, ir.lesser(segments.start(high), chunk.stop) - start), low, high
             )
 
-    def _scan(self, scanner: Scanner, span: Span, first: Value, stop: Int) -> None:
-        if isinstance(scanner, Stripes):
-            scanner.scan(self.segments, span, first, self.carry)
-        else:
-            assert isinstance(scanner, BySegments)
-            self._each_segment(scanner, span, first, stop)
-
-    def _each_segment(self, scanner: BySegments, chunk: Span, first: Int, stop: Int) -> None:
+    def _each_segment(self, scanner: Scanner, chunk: Span, first: Int, stop: Int) -> None:
         with loop(first, stop) as segment:
             with when(segment > first):
                 scanner.restart(self.carry)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from gemmsmith import ir
 from gemmsmith.cpu.codegen.prefixes import LANES, by_vectors
-from gemmsmith.cpu.scans.planner import BLOCK
+from gemmsmith.cpu.scans.planner import STAGED
 from gemmsmith.ir import F32, Int, Pointer, Span, Type, Value, Variable, when
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.scans import store_sums
 
 SIDE = 4
-"""Of the squares that are transposed: so many steps of so many stripes."""
+"""Of the squares that are transposed: so many steps of so many segments."""
 
 
 class Results:
@@ -21,19 +21,19 @@ class Results:
 
     def __init__(self, target: Matrix, computed: Type) -> None:
         self._type = F32 if target.format.stored == F32 else computed  # rounded only once
-        self._target, self._bytes = target, (LANES + BLOCK) * self._type.itemsize
+        self._target, self._bytes = target, (LANES + STAGED) * self._type.itemsize
         self._origin = ir.stack(2 * self._bytes) + LANES * self._type.itemsize
         self._half, self._start, self._size, self._sent = (Variable(0) for _ in range(4))
 
     def put_steps(self, offset: Value, length: Int, steps: list[Value]) -> None:
-        """`SIDE` steps of stripes that start `length` apart. Earlier stripes overwrite later ones.
+        """`SIDE` steps of segments that start `length` apart. Earlier ones overwrite later ones.
 
         The `offset` in the block may be a little below zero.
         """
         rows, corner = ir.transpose_squares([x.to(self._type) for x in steps]), self._place(offset)
-        for stripe in reversed(range(LANES)):
-            piece = ir.part(rows[stripe % SIDE], stripe & -SIDE, SIDE)
-            (corner + stripe * self._type.itemsize * length).store(piece)
+        for lane in reversed(range(LANES)):
+            piece = ir.part(rows[lane % SIDE], lane & -SIDE, SIDE)
+            (corner + lane * self._type.itemsize * length).store(piece)
         self.send_some(SIDE)
 
     def put(self, offset: Value, neighbours: Value) -> None:

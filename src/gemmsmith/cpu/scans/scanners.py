@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gemmsmith import ir
 from gemmsmith.cpu.codegen import prefixes
-from gemmsmith.cpu.codegen.prefixes import LANES, by_vectors
+from gemmsmith.cpu.codegen.prefixes import LANES, Ahead, by_vectors
 from gemmsmith.cpu.codegen.tiles import lane_totals
 from gemmsmith.ir import Int, Pointer, Span, Type, Value, Variable, blocks, loop
 from gemmsmith.kernel.matrices import Matrix, times
@@ -51,7 +51,7 @@ class Scanner(ABC):
     operator: Operator
     type: Type
     exclusive: bool
-    ahead: Int | None  # how many values further on to prefetch
+    ahead: Ahead | None
 
     def clear(self, states: States) -> None:
         states.set(self.operator.empty(self.type))
@@ -68,10 +68,6 @@ class Scanner(ABC):
     def add(self, span: Span, states: States) -> None:
         """Take in part of a segment, and store no result."""
 
-
-class BySegments(Scanner):
-    """It takes one segment after another."""
-
     @abstractmethod
     def scan(self, span: Span, states: States) -> None:
         """Store the results, starting from `states`, which may be overwritten."""
@@ -81,7 +77,7 @@ class BySegments(Scanner):
         """Store a segment's totals."""
 
 
-class Shifts(BySegments):
+class Shifts(Scanner):
     """Along one line, inside vector registers. The operator has one word, and commutes."""
 
     def add(self, span: Span, states: States) -> None:
@@ -149,7 +145,7 @@ def _add_neighbours(vectors: list[Value]) -> Value:
 
 
 @dataclass(frozen=True)
-class SideBySide(BySegments):
+class SideBySide(Scanner):
     """Each lane has a line of its own, and runs the sequential loop. Its cells can be long."""
 
     poll: Callable[[Int], None]
@@ -186,7 +182,8 @@ class SideBySide(BySegments):
                 before = running.state
                 if self.ahead is not None:
                     for source in self.sources:
-                        prefixes.prefetch(source.T.at(position + self.ahead, 0), line, 0)
+                        later = source.T.at(position + self.ahead.values, 0)
+                        prefixes.prefetch(later, line, Ahead(0, level=2))
                 values = [read(x.T, self.type, position, line, count) for x in self.sources]
                 running.state = self.operator.step(before, *values)
                 if stores:

@@ -31,6 +31,13 @@ def test_a_block_takes_tiles_of_several_sections(hopper, force, tiling):
     check(blocks(128)["qkv"], operands(128, 70, BF16, batch=1))
 
 
+@pytest.mark.parametrize("tiling", [Tiling(128, 256, 2), Tiling(128, 128, 2, is_pingpong=True)])
+def test_heads_share_one_reading_of_their_tables(hopper, force, tiling):
+    force(tiling)
+    (kernel,) = check(blocks(64)["llama"], operands(64, 70, BF16, batch=1)).launches
+    assert PRINTER.source(kernel, "ptx").count("ldmatrix") == 2 * 4 * tiling.slabs
+
+
 @pytest.mark.slow
 def test_a_tile_that_ends_beyond_the_last_head(hopper, force):
     force(Tiling(128, 256, 2))

@@ -128,7 +128,10 @@ def reaches(
         mapped: list[Mapped | None] = [None] * len(accesses)
         fitting = [x for x in _matrices(section, tile) if x[1].fit_tma(buffers)]
         for number, lines in fitting[:_MOST_STAGED_VIEWS] if stages and columns >= 16 else ():
-            accesses[number], mapped[number] = "TMA", lines.mapped((columns, WARP_ROWS), maps)
+            array = lines.mapped((columns, WARP_ROWS), maps)
+            if lines.view.strides[0] == 0:  # the kernel may know this, and read it once
+                array = array._replace(plane_steps=(0, *array.plane_steps[1:]))
+            accesses[number], mapped[number] = "TMA", array
         yield Reach(tuple(accesses), tuple(mapped), tile)
 
 

@@ -17,6 +17,9 @@ from gemmsmith.ir import F32, Value, Variable
 
 Errands = Sequence[Callable[[], None]]
 
+_DECODED_TOGETHER = 2
+"""Fragments that share a fence. One for each is 5% slower, and more gain nothing."""
+
 
 class Accumulator:
     """The tensor cores add all of K into these. `top` is the warpgroup's first row in the tile."""
@@ -135,17 +138,19 @@ class PromotedAccumulator(Accumulator):
     def _start_period(self, stage: Value, slab: int, first: int, decoder: Decoder | None) -> None:
         product, atom, (right,) = self._product, self._product.atom, self._product.bs
         b = wgmma.descriptor(right, stage + product.starts[1])
-        for k in range(first, first + atom.period, atom.step):
-            a: Value | Sequence[Value]
+        steps = range(first, first + atom.period, atom.step)
+        each = _DECODED_TOGETHER if decoder else len(steps)
+        for together in (steps[i : i + each] for i in range(0, len(steps), each)):
+            left: Sequence[Value | Sequence[Value]]
             if decoder:
-                a = decoder.fragment(slab, k, self._scales)
+                left = [decoder.fragment(slab, k, self._scales) for k in together]
             else:
                 start = wgmma.descriptor(product.a, stage + self._top * product.a.row_step)
-                a = wgmma.advanced(start, product.a, k, slab)
-            if decoder or k == first:
-                wgmma.fence()
-            adds = True if k > first else self._never
-            wgmma.multiply(product, self._recent, a, wgmma.advanced(b, right, k), adds=adds)
+                left = [wgmma.advanced(start, product.a, k, slab) for k in together]
+            wgmma.fence()
+            for a, k in zip(left, together, strict=True):
+                adds = True if k > first else self._never
+                wgmma.multiply(product, self._recent, a, wgmma.advanced(b, right, k), adds=adds)
         wgmma.commit()
 
     def _finish_period(self, stage: Value, slab: int) -> None:

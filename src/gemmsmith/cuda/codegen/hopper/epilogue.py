@@ -27,9 +27,11 @@ from gemmsmith.cuda.codegen.hopper.subtiles import Box, Loads, StoreRing, Stores
 from gemmsmith.cuda.codegen.sinks import Sink, Source, begin_run
 from gemmsmith.cuda.codegen.states import ColumnStates, Output, RowStates, Split
 from gemmsmith.ir import I32, I64, Span, Value
+from gemmsmith.kernel.matrices import is_fixed
 
 _EPILOGUE_REGISTERS = 48
 """About what one needs for itself. Loads run ahead in half of those that then remain."""
+_TABLE_REGISTERS = 32
 
 
 class WarpMemory:
@@ -149,6 +151,12 @@ class _SectionEpilogue:
         if self._first:
             self._first.prefetch()
 
+    def _is_table(self, view: int) -> bool:
+        """Whether all the heads read one matrix, as in a rotation, and there is room for it."""
+        mapped, has_room = self._config.mapped[view], self._spare >= _TABLE_REGISTERS
+        is_shared = len(self._section.heads) > 1 and mapped and is_fixed(mapped.plane_steps[0], 0)
+        return has_room and bool(is_shared)
+
     def _begin_loads(self, view: int, times: int) -> Loads:
         """Each sink reads the view so many `times`."""
         (config, is_its, heads), number = self._section, len(self._loads)
@@ -156,6 +164,7 @@ class _SectionEpilogue:
         boxes = [
             Box(plane, (heads[head].top, heads[head].tile.column), SLAB_ROWS * slab, across)
             for slab, head in self._order
+            if not (head and self._is_table(view))
             for across in [*range(0, config.warp_tile.columns, subtiles.columns)] * times
             if (plane := self._planes[view][head])
         ]
@@ -183,7 +192,12 @@ class _SectionEpilogue:
     def take(self, planes: Callable[[int], Sequence[Source]]) -> None:
         section, slots = self._section, range(self._config.shared.input_subtiles)
         with nullcontext() if section.is_its is None else ir.when(section.is_its):
+            tables = [loads for view, loads in self._loads.items() if self._is_table(view)]
             for slab, head in self._order:
+                if head == 0:
+                    starts = [table.place for table in tables]
+                for table, start in zip(tables, starts, strict=True):
+                    table.place = start
                 sink = self._first if self._first and not slab else self._sink(slab, head)
                 sink.take(section.parts(planes(slab), head))
             if section.is_its is not None:

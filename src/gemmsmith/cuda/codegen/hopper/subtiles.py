@@ -84,6 +84,8 @@ class Loads(Accessor):
         self._barriers, self._earlier = barriers, earlier
         self._columns = 0  # of all the boxes, that have been taken into registers
         self._words: list[Value] = []
+        self.place = 0
+        """How many fragments have been read. Those that are to be read again stay in registers."""
 
     def uses(self, slot: int) -> int:
         return len(self._boxes[slot :: self._subtiles.slots])
@@ -99,9 +101,10 @@ class Loads(Accessor):
         return [self._take_subtile] * min(waiting, registers * 4 * WARP // self._subtiles.nbytes)
 
     def read(self, type: Type, i: int, j: int) -> Value:
-        if not self._words:
+        if self.place == len(self._words):
             self._take_square()
-        return self._format.decode_as(self._words.pop(0).view(U16), type)
+        self.place += 1
+        return self._format.decode_as(self._words[self.place - 1].view(U16), type)
 
     def _take_subtile(self) -> None:
         for _ in range(self._subtiles.columns // _SQUARE):

@@ -18,20 +18,18 @@ def complexes(*shape, order="C", seed=0):
 
 @cases([("CC", "b"), ("CF", "")], orders=["CF", "CC", "FF", "FC"], conjugated=["", "a", "b", "ab"])
 @pytest.mark.sweep(2)
-def test_only_an_operand_whose_k_is_not_contiguous_is_copied(
-    hopper, force, uses, orders, conjugated
-):
+def test_operands_are_read_in_place(hopper, force, uses, orders, conjugated):
     force(Tiling(64, 96, 1))
 
     def product(a, b):
         return (a.conj() if "a" in conjugated else a) @ (b.conj() if "b" in conjugated else b)
 
     check(product, complexes(12, 46, order=orders[0]), complexes(46, 180, order=orders[1], seed=1))
-    uses("bf16", kernels=1 + (orders[0] == "F") + (orders[1] == "C"))
+    uses("bf16")
 
 
-def rank_infinities_and_nan(axis):
-    a, b = complexes(6, 32), complexes(32, 256, order="F", seed=1)
+def rank_infinities_and_nan(axis, orders="CF"):
+    a, b = complexes(6, 32, order=orders[0]), complexes(32, 256, order=orders[1], seed=1)
     a[1, 3], a[2, 5], a[3, 0], b[7, 9] = (
         np.inf,
         np.nan,
@@ -54,8 +52,9 @@ def test_the_reference_keeps_infinities_as_the_cpu_does():
 
 
 @pytest.mark.parametrize("axis", slow(0, 1))
-def test_a_gpu_keeps_them_too(hopper, axis):
-    rank_infinities_and_nan(axis)
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+def test_a_gpu_keeps_them_too(hopper, axis, orders):
+    rank_infinities_and_nan(axis, orders)
 
 
 @pytest.mark.slow
@@ -69,14 +68,24 @@ def test_a_gpu_keeps_them_too(hopper, axis):
     ],
     ids=["split", "odd", "down the columns", "ragged"],
 )
-def test_other_forms(hopper, function):
-    check(function, complexes(12, 64), complexes(64, 512, order="F", seed=1))
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+def test_other_forms(hopper, function, orders):
+    check(function, complexes(12, 64, order=orders[0]), complexes(64, 512, order=orders[1], seed=1))
 
 
-@pytest.mark.parametrize(("orders", "mib"), [("CF", 0), ("CC", 32)])
-def test_the_workspace_of_a_large_product(orders, mib):
+@pytest.mark.slow
+def test_views_that_tma_cannot_take(hopper, resident):
+    a, b = complexes(13, 80, order="F")[:, ::2], complexes(40, 258, seed=1)[::-1, 1:]
+    shifted = np.empty(2 * b.size + 1, np.float32)[1:].view(np.complex64).reshape(b.shape)
+    shifted[...] = b
+    for right in (resident(b), shifted):
+        assert_identical(np.asarray(gs.matmul(resident(a), right)), a @ b)
+
+
+@pytest.mark.parametrize("orders", ["CF", "CC", "FC"])
+def test_a_large_product_takes_no_workspace(orders):
     a, b = (np.empty((2048, 2048), np.complex64, order) for order in orders)
-    assert gs.fuse(lambda a, b: a @ b).plan(a, b, target="sm_90").workspace_bytes == mib << 20
+    assert gs.fuse(lambda a, b: a @ b).plan(a, b, target="sm_90").workspace_bytes == 0
 
 
 def in_blocks(m, k, block, seed):

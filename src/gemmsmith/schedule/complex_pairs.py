@@ -1,7 +1,7 @@
 """Pass: each plane of a product of interleaved complex arrays becomes one real product.
 
-That has twice the K, along which real and imaginary parts alternate as they do in memory. So a
-kernel that can only load whole lines needs no copy of each plane. It turns A's pairs as it reads.
+That has twice the K, along which real and imaginary parts alternate. So a kernel that can only load
+whole lines needs no copy of each plane. It turns A's pairs as it reads.
 """
 
 from __future__ import annotations
@@ -10,9 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from gemmsmith.graph import joins, views
+from gemmsmith.graph.coding import Coding
+from gemmsmith.graph.dtypes import INT64
 from gemmsmith.graph.nodes import VIEWS, Node, in_order, node, with_args
 from gemmsmith.graph.products import Turn
+from gemmsmith.kernel.formats import COMPLEX_PAIRS
 from gemmsmith.kernel.layout import Layout
 
 
@@ -72,19 +74,20 @@ class _Pairs:
         return source and source.viewed(x)
 
     def _paired(self, planes: tuple[Node, Node], k: int) -> Node:
-        """A view if K runs along memory. Otherwise a copy, whose lines run the same way."""
+        """Plain floats if K runs along memory. Otherwise each pair is one element of the array."""
         layout, (real, _) = self._layout(planes[0]), planes
         assert layout is not None
         shape, strides, size = list(real.shape), list(layout.strides), real.dtype.itemsize
         shape[k] *= 2
         if strides[k] == 2 * size:
             strides[k] = size
-            layout = replace(layout, shape=tuple(shape), strides=tuple(strides))
-            view = self._views.setdefault(layout, Node("input", (), layout.shape, layout.dtype))
-            self.stored[view] = layout
-            return view
-        lines = [views.moveaxis(plane, k, -2) for plane in planes]
-        *batch, depth, count = lines[0].shape
-        return views.moveaxis(
-            views.reshape(joins.stack(lines, -2), (*batch, 2 * depth, count)), -2, k
+            return self._view(replace(layout, shape=tuple(shape), strides=tuple(strides)))
+        pairs = self._view(replace(layout, dtype=INT64))
+        return node(
+            "dequantize", [pairs], tuple(shape), real.dtype, Coding(COMPLEX_PAIRS, paired=k)
         )
+
+    def _view(self, layout: Layout) -> Node:
+        view = self._views.setdefault(layout, Node("input", (), layout.shape, layout.dtype))
+        self.stored[view] = layout
+        return view

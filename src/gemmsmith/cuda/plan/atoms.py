@@ -16,7 +16,7 @@ from gemmsmith.cuda.targets import Target
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import VIEWS, Node, numbers_of
 from gemmsmith.graph.rounding import is_rounded
-from gemmsmith.kernel.formats import format_of
+from gemmsmith.kernel.formats import COMPLEX_PAIRS, FORMATS, format_of
 from gemmsmith.kernel.problem import Term, slice_depth
 from gemmsmith.kernel.views import View
 
@@ -83,6 +83,8 @@ def _from_node(x: Node, k: int) -> Operand | None:
     x, overall = levels_of(x)
     (codes, *others), coding = x.args, x.detail
     format: Any = coding.format or format_of(codes.dtype)
+    if format is COMPLEX_PAIRS:
+        return Operand(format_of(x.dtype))
     if (format.bits == 4) != (coding.paired == k) or not (coding.format or _from_node(codes, k)):
         return None
     if not others:
@@ -102,7 +104,7 @@ def _original(x: Node) -> Node:
 def _from_view(view: View) -> Operand:
     """Its columns are K."""
     if view.scales is None:
-        return Operand(view.format)
+        return Operand(FORMATS["float32"] if view.format is COMPLEX_PAIRS else view.format)
     block = view.scales.block[1] if any(x.column_stride for x in view.parts[1:]) else 0
     return Operand(
         view.format, view.scales.format, block, bool(view.zeros), bool(view.scales.scales)

@@ -15,7 +15,7 @@ from gemmsmith.cuda.plan.scales import scale_results
 from gemmsmith.cuda.plan.splits import Extents, Runs
 from gemmsmith.cuda.plan.tcgen05 import lower_algorithms
 from gemmsmith.cuda.targets import LARGEST_CLUSTER, Target
-from gemmsmith.graph import dtypes, tapes
+from gemmsmith.graph import coding, dtypes, tapes
 from gemmsmith.graph.elementwise import combine, convert
 from gemmsmith.graph.nodes import Node, constant, in_order, node, numbers_of, with_args
 from gemmsmith.graph.operations import OPERATIONS
@@ -130,7 +130,7 @@ def _can_reduce(seeds: Sequence[Node], match: atoms.Match, ignores_rows: bool) -
 
 
 def _has_scales(seeds: Sequence[Node]) -> bool:
-    return any(x.op == "dequantize" for seed in seeds for x in seed.args)
+    return any(coding.is_quantized(x) for seed in seeds for x in seed.args)
 
 
 def _extents(

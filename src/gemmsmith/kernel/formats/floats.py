@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from gemmsmith import ir
-from gemmsmith.ir import F16, F32, F64, I16, U8, U16, U32, Value, gpu
+from gemmsmith.ir import F16, F32, F64, I16, U8, U16, U32, U64, Value, gpu
 from gemmsmith.kernel.formats.base import MX, SYMMETRIC, Array, Format, declare
 
 declare(Format("float64", F64))
@@ -212,6 +212,9 @@ class Split(Format):
     def reference(self, codes: Array) -> Array:
         return codes
 
+
+COMPLEX_PAIRS = Format("pair of float32", U64)
+"""A complex64 as two steps of K. Only a kernel that takes a `Turn` can read it."""
 
 _THREE = (1, 0), (0, 1), (0, 0)
 SPLITS = {

@@ -152,8 +152,9 @@ class StagedOperand(NamedTuple):
     """A stage has `size` of the `extent` rows of A, or columns of B. So many `sharers` need it.
 
     Each has `depth` elements along K, as TMA counts them: if it `has_pairs`, those are bytes of
-    two codes. If it `is_along_k`, each is a line, and K may take several boxes. Otherwise each step
-    of K is a line, in boxes side by side. Several blocks may load a share of each box's lines.
+    two codes, or complex numbers. If it `is_along_k`, each is a line, and K may take several boxes.
+    Otherwise each step of K is a line, in boxes side by side. Several blocks may load a share of
+    each box's lines.
 
     TMA takes three times as long over a line beyond the edge, so those are left as they were: no
     result that they reach is used. Along K, the next map has a box for the last lines.
@@ -174,8 +175,9 @@ class StagedOperand(NamedTuple):
 
     @property
     def piece(self) -> StagedOperand:
-        """One bfloat16 piece of a float32 operand. It has the same lines."""
-        return self._replace(itemsize=2, longest_line=LINE_BYTES // 2)
+        """One bfloat16 piece of a float32 operand. Its lines run the same way."""
+        depth = self.depth << self.has_pairs
+        return self._replace(depth=depth, itemsize=2, has_pairs=False, longest_line=LINE_BYTES // 2)
 
     @property
     def row_bytes(self) -> int:

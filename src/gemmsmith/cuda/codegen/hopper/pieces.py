@@ -45,7 +45,7 @@ def fragments(
     row, lane = _first_row(top, slab), warps.quad_place()[1]
 
     def pair(row: Value, k: Value) -> list[Value]:
-        if a.is_along_k:
+        if a.is_along_k or a.has_pairs:
             both = _element(a, stage, row, k).load(F32.vector(2))
             return [both[0], both[1]]
         return [_element(a, stage, row, k + step).load(F32) for step in (0, 1)]
@@ -65,7 +65,7 @@ def _turned(pair: list[Value], turn: Turn | None) -> list[Value]:
 def split_b(product: Pass, stage: Value) -> None:
     """A thread takes 8 values at a time, and loads its next 8 meanwhile.
 
-    Their line is half as long in each piece's copy.
+    Their line is half as long in each piece's copy, or a complex one becomes parts of two.
     """
     (b,), source = product.bs, stage + product.a.nbytes
     first, count, step = warps.thread_number() - WARP, b.nbytes // 32, SPLITTERS * WARP
@@ -76,13 +76,34 @@ def split_b(product: Pass, stage: Value) -> None:
 
     upcoming = [ir.Variable(x) for x in loaded(first)]
     with ir.loop(first, count, step=step) as number:
-        pairs = [of_pair(x.value[i], x.value[i + 1]) for x in upcoming for i in (0, 2)]
-        for half, values in zip(upcoming, loaded(number.to(I32) + step), strict=True):
-            half.value = values
         line, part = number.to(I32) >> 2, number.to(I32) & 3
-        target = source + b.nbytes + line * (LINE_BYTES // 2) + ((part ^ (line >> 1 & 3)) << 4)
-        for piece, registers in enumerate(islice(zip(*pairs, strict=True), product.atom.pieces)):
-            _at(target + piece * b.piece.nbytes).store(ir.join(registers))
+        values = [x.value[i] for x in upcoming for i in range(4)]
+        is_planar = b.is_along_k or not b.has_pairs
+        runs = [(line, 16 * part, values)] if is_planar else _unzipped(line, part, values)
+        split = [list(map(of_pair, own[::2], own[1::2])) for _, _, own in runs]
+        for half, later in zip(upcoming, loaded(number.to(I32) + step), strict=True):
+            half.value = later
+        for (row, byte, _), pairs in zip(runs, split, strict=True):
+            target = source + b.nbytes + row * (LINE_BYTES // 2) + (byte ^ (row >> 1 & 3) << 4)
+            for piece, registers in enumerate(
+                islice(zip(*pairs, strict=True), product.atom.pieces)
+            ):
+                _at(target + piece * b.piece.nbytes).store(ir.join(registers))
+
+
+def _unzipped(
+    line: Value, part: Value, values: list[Value]
+) -> list[tuple[Value, Value, list[Value]]]:
+    """Four complex neighbours as two runs, each with its line and its byte in a piece.
+
+    An odd line starts with its imaginary parts, so that a warp's stores meet no bank twice.
+    """
+    row, byte = (line >> 5) * 32 + (line & 15) * 2, (line & 16) * 2 + part * 8
+    planes = list(zip(values[::2], values[1::2], strict=True))
+    return [
+        (row + ((line & 1) ^ i), byte, [ir.select(line & 1 == i, *x) for x in planes])
+        for i in (0, 1)
+    ]
 
 
 def mend(
@@ -134,6 +155,9 @@ def _element(operand: StagedOperand, start: Value, line: Value, k: Value) -> Ali
     """`line` is a row of A, or a column of B."""
     if operand.is_along_k:
         return _at(start + _swizzled(line, k * 4))
+    if operand.has_pairs:
+        box, byte = (line >> 4) * (operand.lines * LINE_BYTES), (line & 15) * 8 + (k & 1) * 4
+        return _at(start + box + _swizzled(k >> 1, byte))
     return _at(start + (line >> 5) * (operand.lines * LINE_BYTES) + _swizzled(k, (line & 31) * 4))
 
 

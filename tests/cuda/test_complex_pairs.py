@@ -78,7 +78,7 @@ def test_views_that_tma_cannot_take(hopper, resident):
     a, b = complexes(13, 80, order="F")[:, ::2], complexes(40, 258, seed=1)[::-1, 1:]
     shifted = np.empty(2 * b.size + 1, np.float32)[1:].view(np.complex64).reshape(b.shape)
     shifted[...] = b
-    for right in (resident(b), shifted):
+    for right in map(resident, (b, shifted)):
         assert_identical(np.asarray(gs.matmul(resident(a), right)), a @ b)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES, TF32
 from gemmsmith.cuda.codegen.hopper.config import Mapped
 from gemmsmith.cuda.launches import AnyMap, TensorMap
-from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, Scratch
+from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, Scratch, common_alignment
 from gemmsmith.graph import tapes
 from gemmsmith.graph.dtypes import FLOAT32
 from gemmsmith.kernel.formats import format_of
@@ -75,10 +75,16 @@ class Lines(NamedTuple):
         sizes = *batch, lines, _rounded_up(length * view.itemsize, unit)
         steps = [math.prod(sizes[i + 1 :]) * (sizes[i] > 1) for i in range(len(sizes) - 1)]
         copy = View(buffers.add(Scratch(math.prod(sizes))), view.format, (*steps, view.itemsize))
-        bits = np.dtype(f"u{view.itemsize}")
-        views = tuple(replace(x, format=format_of(bits)) for x in (view, copy))
+        # A complex number need only be aligned as its parts are, and then goes part by part.
+        word = min(common_alignment(buffers.remainders[view.buffer] + view.offset), view.itemsize)
+        bits, parts = np.dtype(f"u{word}"), [view.itemsize // word] * (word < view.itemsize)
+        views = tuple(
+            replace(x, format=format_of(bits), strides=(*x.strides, *[word] * len(parts)))
+            for x in (view, copy)
+        )
         sweep = Sweep(None, (Instruction("load", bits), Instruction("store", bits, (0,), 1)))
-        work = (*batch, lines, length), FLOAT32, (), views, Program((sweep,)), (), ReductionSplits()
+        shape = *batch, lines, length, *parts
+        work = shape, FLOAT32, (), views, Program((sweep,)), (), ReductionSplits()
         return Lines(copy, self.shape), Problem(*work).simplified()
 
     @property

@@ -65,6 +65,30 @@ def test_both_of_gptqs_zero_points(settings, zeros):
     assert_array_equal(read(tensors, {"quant_method": "gptq", "bits": 4, **settings}), [zeros] * 8)
 
 
+@pytest.mark.parametrize(
+    ("bits", "version", "offsets"),
+    [
+        (2, "0.9.0", [0x55555555]),
+        (4, "7.3.4", [0x11111111]),
+        (8, "2.2.0", [0x01010101]),
+        (3, "5.8.0", [0x24924924, 0x92492492, 0x49249249]),
+    ],
+)
+def test_gptqmodel_subtracts_from_whole_words_of_zero_points(bits, version, offsets):
+    zeros = np.arange(32) // 2 % 2**bits
+    number = sum(int(x) << bits * place for place, x in enumerate(zeros))
+    words = np.frombuffer(number.to_bytes(4 * bits, "little"), "<u4") - np.uint32(offsets)
+    tensors = {"qweight": np.zeros((bits, 32), np.int32), "qzeros": words.view("<i4")[None]}
+    meta = {"quantizer": ["optimum:1.24.0", f"gptqmodel:{version}"]}
+    config = {"quant_method": "gptq", "bits": bits, "meta": meta}
+    assert_array_equal(read(tensors | {"scales": -np.ones((1, 32))}, config), [zeros] * 32)
+
+
+def test_gptqmodel_7_subtracts_from_each_zero_point_of_3_bits():
+    tensors, config, values = layer("gptq-3-32")
+    assert_array_equal(read(tensors, config | {"meta": {"quantizer": "gptqmodel:7.0.0"}}), values)
+
+
 def test_a_short_last_block_of_fp8():
     codes = np.ones((130, 200), ml_dtypes.float8_e4m3fn)
     tensors = {"weight": codes, "weight_scale_inv": np.array([[1.0, 2], [3, 4]], np.float32)}

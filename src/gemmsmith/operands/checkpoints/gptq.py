@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
 from gemmsmith.graph.nodes import Shape
+from gemmsmith.operands.arrays import Array
 from gemmsmith.operands.checkpoints.layers import (
     FLOATS,
     Config,
@@ -19,6 +22,8 @@ from gemmsmith.operands.checkpoints.weights import Weight, fields, whole_numbers
 
 _WORDS = "int32", "int16", "int8", "int64"
 _BITS = 2, 3, 4, 8
+_OLD_3_BIT_OFFSETS = 0x24924924, 0x92492492, 0x49249249
+"""What GPTQModel took from each three words of zero points, before its version 7."""
 
 
 def _version(config: Config) -> str:
@@ -69,11 +74,24 @@ def _read(layer: Layer) -> Weight:
     codes = layer.array("qweight", _WORDS, (count(rows * bits, word), columns))
     scales = layer.array("scales", FLOATS, (blocks, columns))
     zeros = layer.array("qzeros", (layer.dtype("qweight"),), (blocks, count(columns * bits, word)))
-    zeros = fields(zeros, bits, columns)
-    if _version(layer.config) == "gptq":  # each is stored less one, so 0 is stored as all ones
-        zeros = zeros + 1 & (1 << bits) - 1
+    zeros = _zero_points(zeros, bits, columns, layer.config)
     weight = whole_numbers(bits, (size, 1), fields(codes.T, bits, rows).T, scales, zeros)
     return weight if groups is None else with_groups(weight, groups)
+
+
+def _zero_points(words: Array, bits: int, columns: int, config: Config) -> Array:
+    """The first format stores each less one, so 0 is stored as all ones.
+
+    GPTQModel subtracts from whole words, where such a 0 also borrows from its neighbour.
+    """
+    if _version(config) != "gptq":
+        return fields(words, bits, columns)
+    writer = re.search(r"gptqmodel:(\d+)", str(config.get("meta")).lower())
+    if writer is None or (bits == 3 and (int(writer[1]) >= 7 or words.itemsize != 4)):
+        return fields(words, bits, columns) + 1 & (1 << bits) - 1
+    ones = sum(1 << place for place in range(0, 8 * words.itemsize, bits))
+    offsets = np.array(_OLD_3_BIT_OFFSETS if bits == 3 else [ones], f"u{words.itemsize}")
+    return fields(words.astype(offsets.dtype) + np.resize(offsets, words.shape[-1]), bits, columns)
 
 
 METHOD = Method("gptq", ("qweight",), ("scales",), ("qzeros", "g_idx"), _check, _shape, _read)

@@ -6,6 +6,7 @@ Pickles of optimised models name this module's classes, `blank_layer` and `froze
 import os as _os
 from typing import Any as _Any
 
+from gemmsmith.interop.torch import adapters as _adapters  # noqa: F401  (registers its hook)
 from gemmsmith.interop.torch.convolution_layers import Conv1d as Conv1d
 from gemmsmith.interop.torch.convolution_layers import Conv2d as Conv2d
 from gemmsmith.interop.torch.convolution_layers import Conv3d as Conv3d

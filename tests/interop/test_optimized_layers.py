@@ -111,6 +111,22 @@ def test_adapters_over_a_quantised_base_train(reference):
     assert curve[-1] < curve[0] / 2
 
 
+def test_a_quantised_model_is_prepared_and_its_head_copied_as_peft_does_it(reference):
+    model = gs.torch.optimize(nn.Sequential(nn.Linear(64, 8)).bfloat16(), "int8")
+    codes = model[0].weight.operand
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32)
+    assert model[0].weight.dtype == torch.float32 and model[0].weight.operand is codes
+
+    wrapper, x = nn.Module(), torch.randn(3, 64)
+    wrapper.modules_to_save = nn.ModuleDict()
+    wrapper.modules_to_save["default"] = head = copy.deepcopy(model)
+    assert_close(y := head.requires_grad_()(x), model(x))
+    y.sum().backward()
+    assert_close(head[0].weight.grad, x.sum(0).expand(8, 64))
+    assert model[0].weight.operand is codes
+
+
 def test_int4_beats_plain_rounding_and_clips_little():
     weight = torch.randn(200, 48) * torch.logspace(-30, 30, 48)
     ours, plain = quantized(weight, "int4"), gs.quantize(weight, "uint4", block=(32, 1))

@@ -147,9 +147,17 @@ class QuantizedWeight(Tensor):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
-            _refuse()
-        if name != "requires_grad":
+            self._convert(value)
+        elif name != "requires_grad":
             super().__setattr__(name, value)
+
+    def _convert(self, values: Tensor) -> None:
+        """`weight.data = weight.data.to(dtype)`, as PEFT prepares a model. It keeps the codes."""
+        is_alike = (values.shape, values.device) == (self.shape, self.device)
+        is_cast = is_alike and values.dtype in linear.FLOATS and values.dtype != self.dtype
+        if not (is_cast and torch.equal(values, _values(self).to(values))):
+            _refuse()
+        super().__setattr__("data", self.like(values))
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]

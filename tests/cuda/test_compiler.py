@@ -1,14 +1,18 @@
 """The back end for `torch.compile`, on CUDA tensors."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
 from benchmarks.networks import Bert, Llama
+from gemmsmith.interop.torch.backend import compile_graph
 from tests.interop.compiler.checks import (
     TINY,
     check_accuracy,
+    check_loss_curve,
     compiled,
     is_near,
     outcome,
@@ -20,7 +24,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def fresh():
+def fresh(monkeypatch):
+    monkeypatch.delenv("GEMMSMITH_INDUCTOR")
     torch.manual_seed(0)
     torch.compiler.reset()
     yield
@@ -48,6 +53,33 @@ def test_autocast_and_dynamic_sizes_without_inductor():
         with torch.no_grad(), torch.autocast("cuda", torch.bfloat16), gs.Handle() as handle:
             assert is_near([fast(*args)], [model(*args)])
         assert "sm_" in handle.last_operation.name
+
+
+def test_training_at_any_length_under_autocast():
+    """Its few tokens take the sparse form of the embedding's gradient."""
+    model = Llama(TINY._replace(words=1000)).cuda()
+    fast = compiled(model, dynamic=True, options={"inductor": True})
+    for length in (72, 101):
+        args = tokens(Llama, 2, length, device="cuda")
+        with torch.autocast("cuda", torch.bfloat16):
+            assert is_near(*(outcome(x, *args, module=model) for x in (fast, model)))
+
+
+@pytest.mark.parametrize("backend", [compile_graph, "inductor"], ids=["ours", "Inductor"])
+def test_a_quantised_model_with_cuda_graphs(backend):
+    layers = torch.nn.Linear(128, 256), torch.nn.GELU(), torch.nn.Linear(256, 128)
+    stock = torch.nn.Sequential(*layers).bfloat16().cuda()
+    model = gs.torch.optimize(copy.deepcopy(stock), "int4")
+    stock.load_state_dict(model.state_dict())
+    fast = torch.compile(model, backend=backend, mode="reduce-overhead", fullgraph=True)
+    for x in torch.randn(4, 5, 128, device="cuda").bfloat16():
+        with torch.no_grad():
+            assert is_near([fast(x)], [stock(x)])
+
+
+@pytest.mark.slow
+def test_fine_tuning_follows_eagers_loss_curve():
+    check_loss_curve("cuda", is_autocast=True)
 
 
 @pytest.mark.parametrize("kind", [Bert, Llama])

@@ -143,3 +143,67 @@ def test_a_step_of_generation(family, where, there):
         wanted = exactly(fast, stock)(found.sequences[:, :-1].cpu()).logits[:, -1]
     assert_near([found.logits[-1]], [wanted], 0.05)
     assert names[-1].startswith("feed_forward") == (family == "Llama")
+
+
+@pytest.mark.parametrize("where", WHERE)
+def test_adapters_over_a_quantised_conv1d_and_linear_layer_train(where, there):
+    transformers = pytest.importorskip("transformers")
+    from tests.interop.models import Adapted
+
+    first = transformers.pytorch_utils.Conv1D(64, 128).requires_grad_(False)
+    stock = nn.Sequential(Adapted(nn.Linear(128, 128)), first, nn.GELU(), Adapted(nn.Linear(64, 8)))
+    fast = gs.torch.optimize(copy.deepcopy(stock).bfloat16().to(where), "int4")
+    x = torch.randn(16, 128).bfloat16()
+    found, wanted = (
+        torch.autograd.grad(m(y).square().sum(), [p for p in m.parameters() if p.requires_grad])
+        for m, y in ((fast, x.to(where)), (exactly(fast, stock), x.double()))
+    )
+    assert len(found) == 4
+    assert_near(found, wanted, 0.03)
+
+
+@pytest.mark.parametrize("where", WHERE)
+@pytest.mark.parametrize(
+    ("family", "config"), [("Llama", "GPTQ"), ("Llama", "FP8"), ("GptOss", "MXFP4")]
+)
+def test_a_checkpoint_is_loaded_to_the_device(family, config, where, there, tmp_path):
+    pytest.importorskip("transformers")
+    from tests.interop import models, test_pretrained
+
+    with torch.no_grad():
+        with gs.Handle(device="cpu"):
+            stock = models.decoder(family)
+            stock = test_pretrained.write(stock, getattr(test_pretrained, config), tmp_path)
+        model = gs.torch.from_pretrained(tmp_path, device=where, dtype=torch.float16)
+        found = model(models.TOKENS.to(where)).logits
+        assert "sm_" in there.last_operation.name
+        assert_near([found], [stock(models.TOKENS).logits])
+
+
+@gpu
+@slow
+def test_each_format_of_checkpoint_multiplies():
+    pytest.importorskip("safetensors")
+    from tests.narrow.test_checkpoints import CONFIGS, layer
+
+    for tensors, config, values in map(layer, CONFIGS):
+        weight = gs.pack(gs.Quantized.from_checkpoint(tensors, config)).to("cuda")
+        x = torch.randn(3, values.shape[-2]).bfloat16()
+        assert_near([gs.matmul(x.cuda(), weight)], [x.double() @ torch.tensor(values).double()])
+
+
+@gpu
+@slow
+def test_generation_with_a_static_cache_which_transformers_compiles():
+    pytest.importorskip("transformers")
+    from tests.interop.models import TOKENS, decoder
+
+    torch.manual_seed(0)
+    stock, tokens = decoder("Llama", hidden_size=64, head_dim=16), TOKENS.cuda() + 2
+    fast = gs.torch.optimize(copy.deepcopy(stock).bfloat16().cuda(), "int4")
+    options = {"output_logits": True, "return_dict_in_generate": True, "min_new_tokens": 5}
+    found = fast.generate(tokens, cache_implementation="static", max_new_tokens=5, **options)
+    with torch.no_grad():
+        wanted = exactly(fast, stock)(found.sequences[:, :-1].cpu()).logits[:, -1]
+    assert_near([found.logits[-1]], [wanted], 0.05)
+    torch.compiler.reset()

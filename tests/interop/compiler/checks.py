@@ -74,3 +74,27 @@ def _errors(found, wanted):
         [x[0].double(), torch.cat([y.double().flatten() for y in x[1:]])] for x in (found, wanted)
     )
     return [float((x - y).detach().norm() / y.detach().norm()) for x, y in zip(*parts, strict=True)]
+
+
+def check_loss_curve(device, is_autocast):
+    """Each token follows from the two before it, so there is something to learn."""
+    text = torch.randint(TINY.words, (200, 8, 41), device=device)
+    for i in range(2, 41):
+        text[..., i] = (text[..., i - 1] + 1 + text[..., i - 2] % 3) % TINY.words
+
+    def curve(model, wrap):
+        run, optimizer, losses = wrap(model), torch.optim.AdamW(model.parameters(), 2e-3), []
+        for batch in text:
+            with torch.autocast(device, torch.bfloat16, enabled=is_autocast):
+                loss = run(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return torch.tensor(losses)
+
+    model = Llama(TINY).to(device)
+    found = curve(copy.deepcopy(model), lambda x: compiled(x, options={"inductor": True}))
+    wanted = curve(model, lambda x: x)
+    assert wanted[-1] < wanted[0] / 4
+    torch.testing.assert_close(found, wanted, rtol=0.03 if is_autocast else 1e-3, atol=0)

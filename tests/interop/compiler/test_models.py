@@ -1,6 +1,6 @@
 """The back end on the parts of a transformer: attention, the loss, and Inductor's share."""
 
-import copy
+import threading
 
 import pytest
 import torch
@@ -13,9 +13,11 @@ from torch.utils.checkpoint import checkpoint
 import gemmsmith as gs
 from benchmarks.networks import BERT_BASE, LLAMA_1B, Bert, Llama
 from gemmsmith.interop.torch.compiler import costs, regions, subgraphs
+from gemmsmith.jit import store
 from tests.interop.compiler.checks import (
     TINY,
     check_accuracy,
+    check_loss_curve,
     compiled,
     is_near,
     operators_run,
@@ -23,6 +25,7 @@ from tests.interop.compiler.checks import (
     products_in,
     tokens,
 )
+from tests.support import slow
 
 WITH_INDUCTOR = {"inductor": True}
 
@@ -221,6 +224,20 @@ def test_inductor_gets_what_is_not_worth_fusing(lowered, names):
     assert not {"gelu", "native_layer_norm", "mm"} & {*lowered[0]}
 
 
+@pytest.mark.parametrize("device", [None, *slow("cuda-sim")])
+def test_kernels_are_compiled_while_inductor_works(device, lowered, monkeypatch):
+    def read(description):
+        if "Config(" in description:  # a kernel, which is not yet in memory
+            threads.append(threading.current_thread().name)
+        return original(description)
+
+    x, w, threads, original = torch.randn(37, 64), torch.randn(64, 24), [], store.read
+    with gs.Handle(device=device):
+        monkeypatch.setattr(store, "read", read)
+        agree(lambda x, w: (x @ w).abs().neg().exp(), x, w, options=WITH_INDUCTOR)
+    assert threads and all(name.startswith("gemmsmith-compile") for name in threads)
+
+
 def test_it_runs_with_no_compiler(names):
     from torch._inductor import config
 
@@ -345,24 +362,4 @@ def test_a_training_step_on_the_simulator(lowered):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_fine_tuning_follows_eagers_loss_curve(is_autocast, one_thread):
-    """Each token follows from the two before it, so there is something to learn."""
-    text = torch.randint(TINY.words, (200, 8, 41))
-    for i in range(2, 41):
-        text[..., i] = (text[..., i - 1] + 1 + text[..., i - 2] % 3) % TINY.words
-
-    def curve(model, wrap):
-        run, optimizer, losses = wrap(model), torch.optim.AdamW(model.parameters(), 2e-3), []
-        for batch in text:
-            with torch.autocast("cpu", enabled=is_autocast):
-                loss = run(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
-        return torch.tensor(losses)
-
-    model = Llama(TINY)
-    found = curve(copy.deepcopy(model), lambda x: compiled(x, options=WITH_INDUCTOR))
-    wanted = curve(model, lambda x: x)
-    assert wanted[-1] < wanted[0] / 4
-    torch.testing.assert_close(found, wanted, rtol=0.03 if is_autocast else 1e-3, atol=0)
+    check_loss_curve("cpu", is_autocast)

@@ -90,7 +90,9 @@ def suits(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
         return False
     own, shapes = numpy_dtype(dtype), [(_TYPICAL_LENGTH, hint(x.shape[-1])) for x in (q, k, v)]
     heads = [Outline(x, own, q.device, (x[1] * own.itemsize, own.itemsize)) for x in shapes]
-    return costs.has_chain(costs.planned("attention", attention, heads, q.device))
+    return costs.has_chain(
+        costs.planned(costs.request_for("attention", attention, heads), q.device)
+    )
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, *settings: Any) -> Tensor:
@@ -121,8 +123,16 @@ class _Attention(torch.autograd.Function):
         saved = context.saved_tensors
         of_q, *others = BACKWARD(gradient, *saved, *context.settings)
         if (groups := saved[1].shape[-3]) != of_q.shape[-3]:
-            others = [x.unflatten(-3, (groups, -1)).sum(-3) for x in others]
+            others = [_summed(x, groups) for x in others]
         return of_q, *others, *[None] * 4
+
+
+def _summed(x: Tensor, groups: int) -> Tensor:
+    """Over the heads of each group. The sum keeps the order in memory, which its readers expect."""
+    order, axis = order_of(x), x.ndim - 3
+    place = order.index(axis)
+    total = x.permute(order).unflatten(place, (groups, -1)).sum(place + 1)
+    return total.permute([order.index(each) for each in range(x.ndim)])
 
 
 def _traced(q: Any, k: Any, v: Any, mask: Any, is_causal: bool, scale: Any) -> Any:

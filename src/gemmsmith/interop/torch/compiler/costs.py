@@ -36,19 +36,22 @@ def outline(x: Tensor) -> Outline:
     return Outline(tuple(map(hint, x.shape)), dtype, x.device, strides)
 
 
-def planned(
-    name: str, function: Callable[..., Any], arrays: Sequence[Outline], device: torch.device
-) -> Plan:
+def request_for(name: str, function: Callable[..., Any], arrays: Sequence[Outline]) -> Request:
+    graph = trace(function, arrays, name)
+    inputs = [Layout(i, x.dtype, x.shape, x.strides) for i, x in enumerate(arrays)]
+    results, limits = new_results(graph, inputs), current()._settings.limits
+    aligned = [0] * (len(inputs) + len(results))
+    return Request(name, graph, inputs, results, limits._replace(workspace=None), aligned)
+
+
+def planned(request: Request, device: torch.device) -> Plan:
     given = current()._settings
     settings = settings_of(given.limits, "native", given.target, given.device, given.gpu)
     if target := gpu_target(device):
         settings = settings.planning_for(target)
-    graph, (backend, _) = trace(function, arrays, name), backend_for(settings, [])
-    backend.support.check(graph)
-    inputs = [Layout(i, x.dtype, x.shape, x.strides) for i, x in enumerate(arrays)]
-    results, limits = new_results(graph, inputs), settings.limits._replace(workspace=None)
-    aligned = [0] * (len(inputs) + len(results))
-    return backend.plan(Request(name, graph, inputs, results, limits, aligned))
+    backend, _ = backend_for(settings, [])
+    backend.support.check(request.graph)
+    return backend.plan(request)
 
 
 def has_chain(plan: Plan) -> bool:

@@ -17,7 +17,7 @@ from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from gemmsmith.interop.torch.compiler import attention, decompositions, regions
+from gemmsmith.interop.torch.compiler import ahead, attention, decompositions, regions
 from gemmsmith.interop.torch.compiler.operators import BETTER_WHOLE
 
 Settings = dict[str, Any]
@@ -80,7 +80,8 @@ def compiled(
                 _decompose(node, table)
         module.graph.eliminate_dead_code()
         module.recompile()
-        return compile_fx_inner(module, examples, **options)
+        with ahead.compiling(module.graph):
+            return compile_fx_inner(module, examples, **options)
 
     later = {operator: rule for operator, rule in table.items() if operator not in BETTER_WHOLE}
     uncached = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}

@@ -18,6 +18,7 @@ from torch._inductor import config
 
 from gemmsmith.api.fused import named
 from gemmsmith.backend.plans import Plan
+from gemmsmith.backend.requests import Request
 from gemmsmith.graph import dtypes
 from gemmsmith.graph.nodes import Node, node, rewritten
 from gemmsmith.graph.traced import Traced
@@ -65,6 +66,7 @@ class Subgraph:
         self.orders = [order_of(example_of(x)) for x in outputs]
         quantized: list[Any] = [x for x in nodes if x.target is QUANTIZED_LINEAR]
         self._weights = {inputs.index(x.args[1]): _weight_of(x) for x in quantized}
+        self.is_quantized = bool(quantized)
         self._in_tf32 = _allowed_tf32(nodes)
         self._rounded = [copies[x] for x in _needing_rounding(nodes, outputs)]
         labels = (_label(x) for x in nodes if not (is_view(x) or x.target is operator.getitem))
@@ -93,8 +95,11 @@ class Subgraph:
             arrays[position] = weight
         return arrays, list(map(hint, examples[len(arrays) :]))
 
+    def request(self, arrays: Sequence[Outline], sizes: Sequence[int]) -> Request:
+        return costs.request_for(self.name, lambda *x: self.trace(*x, *sizes), arrays)
+
     def planned(self, arrays: Sequence[Outline], sizes: Sequence[int]) -> Plan:
-        return costs.planned(self.name, lambda *x: self.trace(*x, *sizes), arrays, arrays[0].device)
+        return costs.planned(self.request(arrays, sizes), arrays[0].device)
 
     def run(self, arguments: list[Any]) -> list[Tensor]:
         for position in self._weights:
@@ -118,6 +123,10 @@ class Subgraph:
             if x.op == "call_function":
                 values[x] = step(x, *fx.map_arg((x.args, x.kwargs), values.__getitem__))
         return fx.map_arg(self.graph.output_node().args[0], values.__getitem__)
+
+
+def subgraph_of(call: fx.Node) -> Subgraph:
+    return _KNOWN[str(call.args[0])]
 
 
 def inputs_of(nodes: Sequence[fx.Node]) -> list[fx.Node]:

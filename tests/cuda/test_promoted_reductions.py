@@ -12,8 +12,6 @@ from tests.cuda.test_reductions import assert_close
 from tests.support import assert_identical
 from tests.support import whole_numbers as whole
 
-pytestmark = pytest.mark.usefixtures("hopper")
-
 
 def assert_reduces_at_once(handle):
     """The kernel that multiplies is the one that reduces."""
@@ -38,7 +36,7 @@ def softmax(z):
         *slow(("uint4", (16, 1), F16), ("int8", (None, 1), F16), ("nvfp4", (16, 1), BF16)),
     ],
 )
-def test_positions_along_a_decoded_weight(handle, format, block, dtype):
+def test_positions_along_a_decoded_weight(handle, hopper, format, block, dtype):
     x, w = whole(70, 144, dtype=dtype), every_code(format, block, 144, 264)
     check(lambda x, w: positions(wide(x, w)), x, w)
     assert_reduces_at_once(handle)
@@ -52,7 +50,7 @@ def test_positions_along_a_decoded_weight(handle, format, block, dtype):
     ids=["softmax", "top k", "both axes", "columns"],
 )
 @pytest.mark.parametrize("is_left", [False, True])
-def test_every_reduction(handle, function, columns, is_left):
+def test_every_reduction(handle, hopper, function, columns, is_left):
     x, w = (
         whole(columns if is_left else 136, 32, dtype=BF16),
         every_code("int4", (32, 1), 32, columns),
@@ -63,7 +61,7 @@ def test_every_reduction(handle, function, columns, is_left):
 
 
 @pytest.mark.slow
-def test_two_weights_experts_and_gathered_rows(handle):
+def test_two_weights_experts_and_gathered_rows(handle, hopper):
     x, ends = whole(140, 64, dtype=BF16), np.array([3, 3, 135])
     u, v = (every_code("int4", (32, 1), 64, 136, *groups) for groups in ((), (3,)))
     other = gs.Quantized(u.values[::-1], u.scales, format="int4", block=(32, 1))
@@ -77,7 +75,7 @@ def test_two_weights_experts_and_gathered_rows(handle):
 
 
 @pytest.mark.slow
-def test_a_packed_weight_gives_a_row_the_same_bits_in_any_batch(handle):
+def test_a_packed_weight_gives_a_row_the_same_bits_in_any_batch(handle, hopper):
     x = np.random.default_rng(0).standard_normal((130, 32)).astype(BF16)
     w = gs.pack(every_code("int4", (32, 1), 32, 600))
     fused = gs.fuse(lambda x, w: gs.logsumexp(wide(x, w) / 7, 1))
@@ -85,7 +83,7 @@ def test_a_packed_weight_gives_a_row_the_same_bits_in_any_batch(handle):
 
 
 @pytest.mark.parametrize("kind", ["FP8", pytest.param("blocks", marks=pytest.mark.slow)])
-def test_three_promoted_products(handle, kind):
+def test_three_promoted_products(handle, hopper, kind):
     def three(x, u, v, w):
         return positions((x @ u.T) * (x @ v.T) - x @ w.T)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cuda.plan import splits
+from gemmsmith.cuda.plan import policy, splits
 from gemmsmith.cuda.plan.hopper import Planner
 from tests.cuda.families import BF16, F16, check, halves
 from tests.support import assert_identical, normal, slow
@@ -125,6 +125,24 @@ def test_softmax_and_norms(of, columns):
 
     for function in softmax, layer_norm, log_softmax_and_best:
         assert_close(*of(function, normal(5, columns)), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("has_run", [False, *slow(True)])
+def test_a_shallow_product_is_repeated_for_a_long_rows_softmax(
+    handle, hopper, monkeypatch, has_run
+):
+    @gs.fuse
+    def softmax(x, w):
+        z = gs.matmul(x, w.T, out_dtype=np.float32)
+        powers = np.exp(z - z.max(1, keepdims=True))
+        return powers / powers.sum(1, keepdims=True)
+
+    if has_run:
+        monkeypatch.setattr(policy, "_HELD_IN_L2", 0)
+        assert_close(softmax.__wrapped__, *halves((5, 16), (2100, 16)), tolerance=1e-5)
+        assert handle.last_operation.workspace_bytes < 5 * 2100
+    x = np.empty((16384, 128), F16)
+    assert softmax.plan(x, x, target="sm_90").workspace_bytes < 8 << 20
 
 
 @pytest.mark.parametrize("columns", [75, *slow(2100)])

@@ -6,6 +6,7 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.graph import states
 from gemmsmith.graph.traced import Traced
+from gemmsmith.schedule import selections
 from tests.cuda.families import F16, check, halves
 from tests.support import assert_identical, normal, slow
 from tests.support import whole_numbers as whole
@@ -23,14 +24,17 @@ def picked(x, w, labels):
 @pytest.mark.parametrize("pipeline", ["hopper", *slow("ampere")])
 @pytest.mark.parametrize("count", [1, *slow(3)])
 @pytest.mark.parametrize("columns", [300, *slow(40)])
-def test_picking_from_a_product(request, handle, pipeline, columns, count):
+def test_picking_from_a_product(request, monkeypatch, handle, pipeline, columns, count):
+    monkeypatch.setattr(selections, "_LARGE", 1000)
     request.getfixturevalue(pipeline)
     check(picked, *halves((9, 16), (columns, 16)), indices(columns, 9, count))
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-def test_a_label_is_picked_without_storing_the_product(target):
-    arrays = np.empty((8192, 2048), F16), np.empty((128256, 2048), F16), np.empty((8192, 1), int)
+@pytest.mark.parametrize("count", [1, 5])
+def test_labels_are_picked_without_storing_the_product(target, count):
+    arrays = np.empty((8192, 2048), F16), np.empty((128256, 2048), F16)
+    arrays += (np.empty((8192, count), int),)
     assert gs.fuse(picked).plan(*arrays, target=target).workspace_bytes < 64 << 20
 
 
@@ -97,6 +101,34 @@ def test_quantising_gives_what_the_cpu_gives(handle, format, block, shape):
         wanted = gs.quantize(x, format, block=block)
         assert_identical(np.asarray(found.scales), np.asarray(wanted.scales))
         assert_identical(found.dequantize(), wanted.dequantize())
+
+
+def quantised_product(format, block):
+    return gs.fuse(lambda x, w: gs.quantize(gs.relu(x @ w.T) - 3, format, block=(1, block)))
+
+
+BLOCKS = [
+    ("float8_e4m3fn", 128),
+    *slow(("mxfp4", 32), ("uint4", 64), ("mxfp8", 32), ("int8", 16)),
+]
+
+
+@pytest.mark.parametrize("case", BLOCKS, ids=str)
+def test_a_product_is_quantised_in_its_epilogue(handle, hopper, uses, case):
+    fused, arrays = quantised_product(*case), halves((9, 16), (256, 16))
+    found = fused(*arrays)
+    uses("k16")
+    with gs.Handle(device="cpu"):
+        assert_identical(np.asarray(found.scales), np.asarray(fused(*arrays).scales))
+        assert_identical(found.dequantize(), fused(*arrays).dequantize())
+
+
+@pytest.mark.parametrize("case", BLOCKS, ids=str)
+def test_quantising_a_large_product_or_array_takes_no_workspace(case):
+    x, (format, block) = np.empty((8192, 2048), F16), case
+    assert not quantised_product(*case).plan(x, x, target="sm_90").workspace_bytes
+    alone = gs.fuse(lambda x: gs.quantize(x, format, block=(1, block))).plan(x, target="sm_90")
+    assert alone.workspace_bytes <= x.size * format.endswith("4")  # codes wait to be paired
 
 
 def test_a_short_last_block_stores_no_copy_of_the_array():

@@ -7,12 +7,12 @@ to wait, give way to bounds.
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cache
 
 import numpy as np
 
-from gemmsmith.graph import coordinates, indexing, sorting, states, views
+from gemmsmith.graph import coordinates, indexing, joins, sorting, states, views
 from gemmsmith.graph.checks import InBounds
 from gemmsmith.graph.dtypes import INT64, carried
 from gemmsmith.graph.elementwise import apply, clip, convert
@@ -23,15 +23,41 @@ from gemmsmith.schedule.scatters import lower_scatters
 _SHORT_ROW = 512
 """To search a row of this length for one index costs less than the launch that it may save."""
 
+_FEW_INDICES, _LARGE = 16, 1 << 22
+"""So many are searched for one by one, if that keeps so many values from being stored."""
+
 
 def lower_selections(roots: Sequence[Node], stored: Container[Node]) -> list[Node]:
-    new: dict[Node, Node] = {}
-    for old in in_order(roots, stop=stored.__contains__):
-        is_done = old in stored
-        new[old] = (
-            old if is_done else _lowered(with_args(old, map(new.__getitem__, old.args)), stored)
+    order = in_order(roots, stop=stored.__contains__)
+    blocks, new = _in_blocks(x for x in order if x not in stored), dict[Node, Node]()
+    for old in order:
+        x = (
+            old
+            if old in stored
+            else _lowered(with_args(old, map(new.__getitem__, old.args)), stored)
         )
+        if block := blocks.get(old):
+            x = views.reshape(_folded(x, x.ndim - 1, 0, x.shape[-1] // block, block), x.shape)
+        new[old] = x
     return [new[root] for root in roots]
+
+
+def _in_blocks(order: Iterable[Node]) -> dict[Node, int]:
+    """The element-wise work that follows a reduction of each block of a row, with that block.
+
+    With an axis for the blocks, it can share that reduction's kernel.
+    """
+    reduced, spread = dict[Node, int](), dict[Node, int]()
+    for x in order:
+        if x.op in ("reduce", "spread") and x.detail.block and x.detail.axis == x.ndim - 1:
+            (source,), block = x.args, x.detail.block
+            if x.op == "reduce" and x.shape[-1] * block == source.shape[-1]:
+                reduced[x] = block
+            elif reduced.get(source) == block and source.shape[-1] * block == x.shape[-1]:
+                spread[x] = block
+        for found in (reduced, spread) if x.is_elementwise else ():
+            found.update((x, found[arg]) for arg in x.args if arg in found)
+    return {x: block for x, block in spread.items() if x.is_elementwise}
 
 
 def _lowered(x: Node, stored: Container[Node]) -> Node:
@@ -44,6 +70,10 @@ def _lowered(x: Node, stored: Container[Node]) -> Node:
         return _by_blocks(x, kind, axis, block)
     if kind == "scatter" and x.args[0].shape[axis] > _SHORT_ROW and _can_sort(x):
         return lower_selections([_by_sorting(x, axis)], stored)[0]
+    if kind == "take" and 1 < size <= _FEW_INDICES and _is_large_product(x.args[0], stored):
+        values, indices = x.args
+        each = (views.part(indices, axis, slice(i, i + 1)) for i in range(size))
+        return joins.concatenate([states.take(values, index, axis) for index in each], axis)
     if kind == "scatter" or (kind == "take" and not (size == 1 and _is_searched(x, stored))):
         return node("scatter" if kind == "scatter" else "gather", x.args, x.shape, x.dtype, axis)
     return x
@@ -72,6 +102,10 @@ def _is_searched(take: Node, stored: Container[Node]) -> bool:
     values = take.args[0]
     is_short = values.shape[take.detail.axis] <= _SHORT_ROW
     return is_short or any(x.op == "matmul" for x in fusable_into(values, stored))
+
+
+def _is_large_product(values: Node, stored: Container[Node]) -> bool:
+    return values.size >= _LARGE and any(x.op == "matmul" for x in fusable_into(values, stored))
 
 
 def _by_blocks(x: Node, kind: str, axis: int, block: int) -> Node:
@@ -111,6 +145,15 @@ def _folded(x: Node, axis: int, start: int, count: int, block: int) -> Node:
         if y.shape[at] == 1:
             return views.expand_dims(y, at)
         shape = (*y.shape[:at], count, block, *y.shape[at + 1 :])
+        if y.op == "reshape" and y.args[0].shape == shape:
+            return y.args[0]
+        if (
+            y.op == "spread"
+            and (y.detail.axis, y.detail.block) == (at, block)
+            and not start % block
+        ):
+            first = start // block
+            return views.expand_dims(views.part(y.args[0], at, slice(first, first + count)), at + 1)
         if y.is_elementwise:
             return node(y.op, map(fold, y.args), shape, y.dtype, y.detail)
         return views.reshape(views.part(y, at, slice(start, start + count * block)), shape)

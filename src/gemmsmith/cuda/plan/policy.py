@@ -32,6 +32,9 @@ _SMALL_WEIGHT = 1 << 20
 """Up to this size of B, a few blocks that hold whole rows are faster than a second kernel."""
 
 
+_CHEAP_STAGES, _HELD_IN_L2 = 4, 1 << 23
+"""A product of so few stages, and more values, is faster to repeat than to read from memory."""
+
 _WORTH_MAPS = 1 << 27
 """In a list, a product of fewer multiply-adds takes less time than its tensor maps."""
 
@@ -80,6 +83,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
             reduces_columns=match is None or seeds[0].detail.cut != "rows",
             keeps_several=False,
             adopts_groups=match is None,
+            recomputes=match is not None and _is_cheap(seeds, match),
             sums_products=bool(match and target.architecture.has_wgmma) and not _has_scales(seeds),
         )
 
@@ -127,6 +131,11 @@ def _can_reduce(seeds: Sequence[Node], match: atoms.Match, ignores_rows: bool) -
     if match.atom.scales:
         return costs.widest(len(seeds), has_scales=True) >= costs.SPLIT_COLUMNS
     return not match.atom.codes or crowded.reduces_decoded(seeds, match.must_swap, ignores_rows)
+
+
+def _is_cheap(seeds: Sequence[Node], match: atoms.Match) -> bool:
+    stages = sum(-(-x.args[0].shape[-1] // match.atom.depth) for x in seeds)
+    return not match.atom.period and stages <= _CHEAP_STAGES and seeds[0].size > _HELD_IN_L2
 
 
 def _has_scales(seeds: Sequence[Node]) -> bool:

@@ -28,6 +28,7 @@ class FusionRules:
     keeps_several: bool = True  # values for a row; otherwise a selection goes straight to memory
     sums_products: bool = False  # two can add into one accumulator
     selects: bool = True  # otherwise it only has reductions with one value for a row
+    recomputes: bool = False  # its products cost less to compute again than to store
 
 
 @dataclass

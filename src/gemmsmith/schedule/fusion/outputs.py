@@ -13,14 +13,16 @@ def outputs_of(group: FusionGroup, goals: Sequence[Node], largest_result: int) -
     """The members that are goals, or that a later kernel reads.
 
     If every result of the call is smaller than the group's domain, as when only reductions are
-    returned, a later kernel computes the product again rather than have it stored.
+    returned, a later kernel computes the product again rather than have it stored. So it does
+    after a reduction, if the rules find that cheaper.
     """
     later = group.downstream - group.members.keys() - group.partial.keys()
     size = math.prod(group.domain)
     operands = (arg for node in later if node.op == "matmul" for arg in node.args)
-    if largest_result < size and not any(
-        x in group.downstream and x.size >= size for x in operands
-    ):
+    is_cheaper = largest_result < size or (
+        group.rules.recomputes and (group.partial or group.reduced)
+    )
+    if is_cheaper and not any(x in group.downstream and x.size >= size for x in operands):
         outputs = _needed(group, goals, later, recompute=True)
         if outputs or group.partial:  # otherwise the kernel would make no progress
             return outputs

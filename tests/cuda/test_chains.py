@@ -7,8 +7,19 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.cuda.codegen.chains.config import KeyTiling
 from gemmsmith.cuda.descriptions import PRINTER
+from gemmsmith.cuda.plan import chains
 from gemmsmith.cuda.plan.chains import Planner
-from tests.cuda.chains import CHAINS, attention, biased, capped, causal, gradients, heads, rbf
+from tests.cuda.chains import (
+    CHAINS,
+    attention,
+    biased,
+    capped,
+    causal,
+    gradients,
+    heads,
+    matern,
+    rbf,
+)
 from tests.cuda.families import BF16, F16
 from tests.cuda.test_assembly import assert_assembles
 from tests.support import slow
@@ -55,6 +66,35 @@ def test_every_tiling(handle, hopper, monkeypatch, rows, keys, overlaps):
     check(handle, causal, *heads(rows, 330, 32, [3]))
 
 
+NARROW = ["heads of 32", "rbf", "window", "alibi", "padding", "documents", "logsumexp", "matern"]
+NARROW += ["normalised", "mlp", "grouped heads", "odd heads", "keys as values"]
+
+
+@pytest.mark.parametrize("name", [NARROW[0], *slow(*NARROW[1:])])
+def test_four_consumers(handle, hopper, monkeypatch, name):
+    monkeypatch.setattr(chains, "_prefers_tall", lambda *_: True)
+    monkeypatch.setattr(chains, "_split_keys", lambda *_: 0)
+    function, arguments = CHAINS[name]
+    check(handle, function, *arguments())
+    assert 5 * 128 in [x.kernel.threads for x in handle.last_operation.launches]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "consumers"),
+    [
+        (causal, [(128, 2048, 64)] * 3, 4),
+        (attention, [(768, 512, 64)] * 3, 4),
+        (attention, [(768, 300, 64)] * 3, 2),
+        (attention, [(16, 1024, 64)] * 3, 2),
+        (causal, [(128, 2048, 128)] * 3, 2),
+        (biased, [(128, 2048, 64)] * 3 + [(2048, 2048)], 2),
+    ],
+)
+def test_four_consumers_need_narrow_products_and_many_rows(function, shapes, consumers):
+    kernels = (x.kernel for x in planned(function, *shapes).launches)
+    assert next(x for x in kernels if "chain" in x.family).config.tiling.consumers == consumers
+
+
 def test_masked_rows_and_extreme_scores(handle, hopper):
     q, k, v = heads(8, 300, 32)
     bias = np.zeros((8, 300), BF16)
@@ -96,6 +136,9 @@ LARGE = {
     "causal": (causal, [(2, 1024, 128)] * 3),
     "gradients": (gradients, [(1024, 128)] * 4 + [(1024, 1)] * 2),
     "causal, 64": (causal, [(2, 1024, 64)] * 3),
+    "causal, tall": (causal, [(128, 2048, 64)] * 3),
+    "capped, tall": (capped, [(128, 2000, 64)] * 3),
+    "matern, tall": (matern, [(2**16, 64), (2**16, 64), (2**16, 64)]),
     "causal, 256": (causal, [(2, 1000, 256)] * 3),
     "gradients, 64": (gradients, [(1024, 64)] * 4 + [(1024, 1)] * 2),
     "gradients, 256": (gradients, [(1024, 256)] * 4 + [(1024, 1)] * 2),

@@ -91,6 +91,7 @@ class ChainSizes(NamedTuple):
     is_online: bool
     is_masked: bool = False  # so that tiles may be skipped
     has_distances: bool = False
+    reads_matrix: bool = False  # the middle does, such as a bias
 
 
 class ChainTiling(NamedTuple):

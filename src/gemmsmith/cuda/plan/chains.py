@@ -44,8 +44,13 @@ _STEPS = _LONG, _, _SHORT = 128, 64, 32
 _WIDEST = 256
 """The greatest depth, and the most columns that the second products may have in all."""
 
-_TILE_REGISTERS = 200
-"""Of a consumer's 240, those for its accumulators, its weights and the middle's loads."""
+_TILE_REGISTERS = {1: 200, 2: 200, 4: 84}
+"""For so many consumers, those of each for its accumulators, its weights and the middle's loads."""
+
+_TALL, _NARROW = 4 * SLAB_ROWS, 64
+_TALL_TIME = 1.7
+"""Narrow products leave two consumers waiting for their middles. Four do a cell of twice the
+height in so many times as long."""
 
 _FEW_SPLITS = 16
 """Up to so many, each number of splits is merged by a kernel of its own."""
@@ -81,9 +86,27 @@ def chain_tiling(sizes: ChainSizes, target: Target, ignores_batch: bool) -> Chai
         return ChainTiling(2 * SLAB_ROWS, _SHORT, worth_repeating=_WORTH_REPEATING)
     blocks = target.room_for(1)
     if not (split_keys := tapes.derived(_split_keys, cells, min(rows, height), keys, blocks)):
+        if _is_narrow(sizes):
+            shape = math.prod(batch), rows, sizes.is_masked, blocks
+            height = _TALL if tapes.decided(_prefers_tall, *shape) else height
         return ChainTiling(height, _SHORT, worth_repeating=_WORTH_REPEATING)
     splits = tapes.derived(_rounded_up, -(-keys // split_keys), blocks // cells)
     return ChainTiling(height, _SHORT, split_keys, splits=splits, worth_repeating=_WORTH_REPEATING)
+
+
+def _is_narrow(sizes: ChainSizes) -> bool:
+    """Whether four consumers would have registers enough."""
+    extents = *sizes.depths, *sizes.widths
+    return len(extents) == 2 and max(extents) <= _NARROW and not sizes.reads_matrix
+
+
+def _prefers_tall(matrices: int, rows: int, is_masked: bool, blocks: int) -> bool:
+    """Under a causal mask, a cell also visits half its own height of keys for nothing."""
+
+    def waves(height: int) -> float:
+        return -(-matrices * -(-rows // height) // blocks) * (1 + is_masked * height / rows)
+
+    return _TALL_TIME * waves(_TALL) < waves(_TALL // 2)
 
 
 def _rounded_up(splits: int, room: int) -> int:
@@ -130,7 +153,7 @@ class Planner:
             for overlaps in (True, False)
             if keys == _SHORT or 2 * self._problem.keys > keys
         )
-        return [*(x for x in options if self._registers(x) <= _TILE_REGISTERS), last]
+        return [*(x for x in options if self._registers(x) <= _TILE_REGISTERS[x.consumers]), last]
 
     def _kernel(self, tiling: KeyTiling) -> KernelPlan | None:
         """None if shared memory is too small for it."""

@@ -137,6 +137,7 @@ def _sizes(candidate: _Candidate) -> ChainSizes:
         weights[0].is_online,
         bool(masks.masks_of(frame, [x.tile for x in weights], weights[0].is_online, 1, True)),
         any(x.op == "distance" for x in firsts),
+        any(x.shape[-2:] == frame.shape[-2:] for x in frame.sources),
     )
 
 

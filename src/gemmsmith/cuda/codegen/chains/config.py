@@ -169,5 +169,5 @@ class ChainConfig:
 
     @property
     def registers(self) -> tuple[int, int]:
-        """How many a producer's thread has, and a consumer's, if there are two."""
-        return 24, 240
+        """How many a producer's thread has, and a consumer's, if there are several."""
+        return (32, 112) if self.tiling.consumers == 4 else (24, 240)

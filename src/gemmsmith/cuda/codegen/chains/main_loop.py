@@ -121,7 +121,8 @@ class _Consumer:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        if self._config.tiling.consumers == 1:
+        """Four consumers fill each other's gaps by themselves."""
+        if self._config.tiling.consumers != 2:
             yield
             return
         self._rings.turns.wait(self._number, self._turns_taken.value)

@@ -13,7 +13,7 @@ from gemmsmith.cuda.codegen.hopper.wgmma import Slab
 from gemmsmith.ir import U32, Value, Variable, gpu
 
 _END_OF_BLOCK = """{
-.reg .pred p; setp.lt.u32 p, $0, 2; @p bra end_${:uid}; trap; end_${:uid}: }"""
+.reg .pred p; setp.lt.u32 p, $0, 4; @p bra end_${:uid}; trap; end_${:uid}: }"""
 
 
 def pin(slabs: Sequence[Slab]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gemmsmith import ir
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.ir import I32, I64, Type, Value, select
+from gemmsmith.ir.math import approximate
 from gemmsmith.kernel.formats import format_of
 from gemmsmith.kernel.program import Instruction
 
@@ -13,6 +14,9 @@ APPROXIMATE = "approximate"
 
 UNBOUNDED = "unbounded"
 """Likewise for x times the operation's `approximate_gate`, which is NaN at minus infinity."""
+
+FLUSHED = "flushed"
+"""Likewise for an approximate exponential that may give zero in place of a subnormal."""
 
 
 def generate(step: Instruction, *args: Value) -> Value:
@@ -31,6 +35,8 @@ def generate(step: Instruction, *args: Value) -> Value:
     operation = OPERATIONS[op]
     if step.detail == APPROXIMATE and operation.approximate:
         return operation.approximate(*args)
+    if step.detail == FLUSHED:
+        return approximate.flushed_exp(*args)
     if step.detail == UNBOUNDED and operation.approximate_gate:
         return args[0] * operation.approximate_gate(*args)
     return apply(op, *args)

@@ -101,6 +101,7 @@ class Problem:
     first_scale: int | None = None  # the bits of a factor of the first term in such a sum
     sections: tuple[Problem, ...] = ()
     heads: Heads | None = None
+    guard: View | None = None  # one boolean; if it is false, the work would change nothing
 
     @property
     def rows(self) -> int:
@@ -157,7 +158,8 @@ class Problem:
 
     @property
     def all_views(self) -> list[View]:
-        return [*self.operands, *self.epilogue_views, *self.column_states]
+        guards = [self.guard] if self.guard else []
+        return [*self.operands, *self.epilogue_views, *self.column_states, *guards]
 
     @property
     def written(self) -> set[int]:
@@ -202,8 +204,15 @@ class Problem:
         views, states = tuple(map(change, self.views)), tuple(map(change, self.column_states))
         cut = self.cut and self.cut._replace(ends=change(self.cut.ends))
         sections = tuple(section.with_views(of_part) for section in self.sections)
+        guard = self.guard and change(self.guard)
         return replace(
-            self, terms=tuple(terms), views=views, column_states=states, cut=cut, sections=sections
+            self,
+            terms=tuple(terms),
+            views=views,
+            column_states=states,
+            cut=cut,
+            sections=sections,
+            guard=guard,
         )
 
     def for_any_size(self) -> Problem:

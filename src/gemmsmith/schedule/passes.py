@@ -73,7 +73,9 @@ def _chained(roots: list[Node], packed: PackedInputs, policy: FusionPolicy) -> l
     from gemmsmith.schedule.chains.chunks import run_in_chunks
     from gemmsmith.schedule.chains.recognition import fuse_chains
 
-    return run_in_chunks(fuse_chains(roots, packed, policy), packed, partial(_lower, policy))
+    return run_in_chunks(
+        fuse_chains(roots, packed, policy), packed, partial(_lower, policy), policy.has_guards
+    )
 
 
 def _lower(

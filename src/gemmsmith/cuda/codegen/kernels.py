@@ -64,12 +64,12 @@ def ptx(template: Template) -> str:
 def generate(template: Template) -> ir.Module:
     # A process that finds its kernels on disk never waits for these imports.
     from gemmsmith.cuda.codegen.ampere import main_loop as ampere
-    from gemmsmith.cuda.codegen.ampere.idling import exit_if_idle
     from gemmsmith.cuda.codegen.blackwell.cores import Tcgen05Cores
     from gemmsmith.cuda.codegen.chains.main_loop import chain_loop
     from gemmsmith.cuda.codegen.hopper import main_loop as hopper
     from gemmsmith.cuda.codegen.hopper.cores import WgmmaCores
     from gemmsmith.cuda.codegen.hopper.transposition import TransposingCores
+    from gemmsmith.cuda.codegen.idling import exit_if_idle
     from gemmsmith.cuda.codegen.scans.main_loop import scan_loop
 
     module = ir.Module(template.config.architecture.machine)
@@ -82,12 +82,13 @@ def generate(template: Template) -> ir.Module:
                 warps.follow_previous_kernel()
             cell, maps, words = _from_table(words[0], words[1], template, cell)
         config = parameters.bind(template.config, lambda slot: words[template.buffers + slot.index])
+        if isinstance(config, AmpereConfig | HopperConfig):
+            exit_if_idle(config, words)
         if isinstance(config, HopperConfig):
             wgmma = TransposingCores if config.shared.sum_bytes else WgmmaCores
             cores = Tcgen05Cores if config.architecture.has_tcgen05 else wgmma
             hopper.main_loop(cores, config, maps, words, cell if template.is_listed else None)
         elif isinstance(config, AmpereConfig):
-            exit_if_idle(config, words)
             ampere.main_loop(config, words, cell)
         elif isinstance(config, ChainConfig):
             chain_loop(config, maps, words)

@@ -15,6 +15,7 @@ from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, Tiling
 from gemmsmith.cuda.targets import Target
 from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.kernel.problem import Problem
+from gemmsmith.kernel.views import View
 
 SPLIT_COLUMNS = 64
 """A reduction takes so many of a row's columns at a time. Its splits are multiples of that."""
@@ -134,7 +135,7 @@ class Workload(NamedTuple):
         loaded = {number for sweep in wide for number in sweep.views("load")}
         used = {number for sweep in wide for number in sweep.views("load", "store", "total")}
         views = ((number, view) for number, view in enumerate(problem.views) if number in used)
-        matrices = {number: x for number, x in views if x.row_stride and x.column_stride}
+        matrices = {number: x for number, x in views if _is_matrix(x)}
         scattered = (number for number, x in matrices.items() if x.column_stride != x.itemsize)
         return cls(
             *(problem.matrices, problem.rows, problem.columns, passes),
@@ -151,6 +152,12 @@ class Workload(NamedTuple):
     @property
     def planes(self) -> int:
         return 1 if self.sums_passes else sum(bs for bs, _ in self.passes)
+
+
+def _is_matrix(view: View) -> bool:
+    """Whether it changes along both axes, by its strides or by its indices."""
+    parts = [view, view.indices or view]
+    return any(x.row_stride for x in parts) and any(x.column_stride for x in parts)
 
 
 def widest(planes: int, has_scales: bool = False) -> int:

@@ -115,6 +115,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
         split_reductions=split_reductions,
         channel_unit=lambda x: target.architecture.has_tma_kernel and channel_unit(x),
         lower_selections=lower_selections,
+        has_guards=True,
         chain_tiling=lambda x: None if is_uniform else chains.chain_tiling(x, target, has_packed),
     )
 

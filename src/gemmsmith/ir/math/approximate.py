@@ -25,6 +25,11 @@ def exp(x: Value) -> Value:
     return _each("ex2.approx.f32", x * _LOG2_E)
 
 
+def flushed_exp(x: Value) -> Value:
+    """Subnormal results would take three more instructions."""
+    return _each("ex2.approx.ftz.f32", x * _LOG2_E)
+
+
 def sigmoid(x: Value) -> Value:
     power = _each("ex2.approx.ftz.f32", multiply_add(x, -_LOG2_E, -_HEADROOM))
     return _each("rcp.approx.ftz.f32", power + 2.0**-_HEADROOM) * 2.0**-_HEADROOM

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gemmsmith.graph.dtypes import DType, carried
-from gemmsmith.graph.elementwise import apply, convert
+from gemmsmith.graph.dtypes import DType
+from gemmsmith.graph.elementwise import apply
 from gemmsmith.graph.nodes import Node, Shape, in_order, node, substituted
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.schedule.chains.frames import Frame
+from gemmsmith.schedule.chains.labels import Labelled
 from gemmsmith.schedule.chains.middles import FIRSTS
-from gemmsmith.schedule.steps import Temporary, Work
-
-Kernels = tuple[list[Work], list[Temporary]]
-
-Lowering = Callable[[Sequence[Node], Mapping[Node, Layout], Sequence[Layout], int], Kernels]
-"""The later passes: from roots, what is in memory, their targets and the first free buffer."""
+from gemmsmith.schedule.chains.stages import Kernels, Lowering, Stages, stored_as
 
 Read = tuple[Node, int]
 """An aligned array, and how many of its first axes a chunk cuts."""
@@ -41,8 +37,8 @@ class Output(NamedTuple):
 
 
 class Body:
-    def __init__(self, frame: Frame, outputs: Sequence[Output]) -> None:
-        self._frame, self.outputs = frame, outputs
+    def __init__(self, frame: Frame, outputs: Sequence[Output], has_guards: bool = False) -> None:
+        self._frame, self.outputs, self._has_guards = frame, outputs, has_guards
         self._products = {x.value: x for x in outputs if x.value.op == "matmul"}
         order = in_order((x.tile for x in outputs), stop=self._is_given)
         ends = (y for x in self._products for y in (x.args[0], x))
@@ -55,7 +51,7 @@ class Body:
     def bytes_for_each(self) -> int:
         """For each element of a chunk. Weights can overwrite the one product that they follow."""
         weights, kept = {x.tile for x in self._products.values()}, self._kept()
-        sizes = [*(_stored_as(x).itemsize for x in kept), *(x.dtype.itemsize for x in weights)]
+        sizes = [*(stored_as(x).itemsize for x in kept), *(x.dtype.itemsize for x in weights)]
         return sizes[0] if len(kept) == len(weights) == len(set(sizes)) == 1 else sum(sizes)
 
     def kernels(
@@ -65,37 +61,25 @@ class Body:
 
         The first kernels keep the products and reduce them, so that no later one multiplies again.
         """
-        stored: dict[Node, Layout] = {}
-
-        def loaded(layout: Layout, dtype: DType) -> Node:
-            stored[x := Node("input", (), layout.shape, layout.dtype)] = layout
-            return convert(x, dtype)
-
-        reads = {
-            read: loaded(x, read[0].dtype) for read, x in zip(self.reads, places, strict=False)
-        }
+        stages = Stages(lower, len(places))
+        sources = zip(self.reads, places, strict=False)
+        reads = {read: stages.loaded(x, read[0].dtype) for read, x in sources}
         made, targets = self._resized(size, reads), dict[Node, Layout]()
         for output, target in zip(self.outputs, places[len(reads) :], strict=True):
             root = made[output.value]
             if adds and output.is_summed:
-                root = apply(np.add, root, loaded(target, root.dtype))
+                root = apply(np.add, root, stages.loaded(target, root.dtype))
             targets[root] = target
-        work: list[Work] = []
-        temporaries: list[Temporary] = []
-        early = {x: targets.pop(x, None) for x in _early([made[x] for x in self._kept()], targets)}
-        layouts = []
-        for x, layout in early.items():
-            if layout is None:
-                layout = Layout.contiguous(len(places) + len(temporaries), _stored_as(x), x.shape)
-                temporaries.append(Temporary(x.shape, layout.dtype))
-            layouts.append(layout)
-        values = {x: loaded(layout, x.dtype) for x, layout in zip(early, layouts, strict=True)}
-        later = substituted(targets, values, lambda _: False)
-        for roots, goals in ((list(early), layouts), (later, list(targets.values()))):
-            if roots:
-                more = lower(roots, stored, goals, len(places) + len(temporaries))
-                work, temporaries = work + more[0], temporaries + more[1]
-        return work, temporaries
+        if self._has_guards and (labelled := Labelled.find([made[x.value] for x in self.outputs])):
+            targets = labelled.without_pass(stages, targets)
+        elif early := _early([made[x] for x in self._kept()], targets):
+            layouts = [targets.pop(x, None) for x in early]
+            values = dict(zip(early, stages.store(early, layouts), strict=True))
+            later = substituted(targets, values, lambda _: False)
+            targets = dict(zip(later, targets.values(), strict=True))
+        if targets:
+            stages.store(list(targets), list(targets.values()))
+        return stages.work, stages.temporaries
 
     def _is_given(self, x: Node) -> bool:
         return x in self._frame.leaves or x in self._frame.firsts
@@ -159,7 +143,3 @@ def _early(kept: Sequence[Node], targets: Mapping[Node, Layout]) -> list[Node]:
         elif is_for_rows and (follows or x.op == "reduce"):
             rows.add(x)
     return list(found | dict.fromkeys(x for x in targets if x in rows))
-
-
-def _stored_as(x: Node) -> DType:
-    return x.dtype if x.op == "round" else carried(x.dtype)

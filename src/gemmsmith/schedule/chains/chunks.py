@@ -13,11 +13,12 @@ from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.nodes import Node, Shape, in_order, node
 from gemmsmith.kernel.layout import Axes
-from gemmsmith.schedule.chains.bodies import Body, Lowering, Output
+from gemmsmith.schedule.chains.bodies import Body, Output
 from gemmsmith.schedule.chains.frames import Frame, Misaligned
 from gemmsmith.schedule.chains.loops import Loop
 from gemmsmith.schedule.chains.middles import Middle, beneath_views, find_middles
 from gemmsmith.schedule.chains.rebuilding import final_values, rearranged, replaced
+from gemmsmith.schedule.chains.stages import Lowering
 
 LEAST_ROOM = 64 << 20
 """Bytes for a chunk. They grow with the operands, so that the chunks do not become many."""
@@ -29,7 +30,9 @@ rounding. With one more, as when a gradient is scaled, this many keep that withi
 _ROWS = 128  # tiles of any back end fill a chunk that has a multiple of this
 
 
-def run_in_chunks(roots: Sequence[Node], packed: Container[Node], lower: Lowering) -> list[Node]:
+def run_in_chunks(
+    roots: Sequence[Node], packed: Container[Node], lower: Lowering, has_guards: bool
+) -> list[Node]:
     middles, levels = find_middles(roots, packed, lambda x: x.members[0].size * 8 > LEAST_ROOM)
     final = final_values(roots) if middles else set()
     replacements: dict[Node, Node] = {}
@@ -37,7 +40,7 @@ def run_in_chunks(roots: Sequence[Node], packed: Container[Node], lower: Lowerin
     for middle in sorted(middles, key=lambda x: -math.prod(x.shape)):
         products = {*middle.firsts, *middle.seconds}
         if taken.isdisjoint(products) and (frame := _frame_for(middle)):
-            found = _Chunking(frame, levels, final).replacements(lower)
+            found = _Chunking(frame, levels, final, has_guards).replacements(lower)
             replacements |= found
             taken |= products if found else set()
     return replaced(roots, replacements) if replacements else list(roots)
@@ -77,8 +80,10 @@ def _across(frame: Frame) -> list[Node]:
 class _Chunking:
     """The loops for one middle. A reader waits for a later loop if it needs an earlier one."""
 
-    def __init__(self, frame: Frame, levels: Mapping[Node, int], final: Container[Node]) -> None:
-        self._frame, self._levels, self._final = frame, levels, final
+    def __init__(
+        self, frame: Frame, levels: Mapping[Node, int], final: Container[Node], has_guards: bool
+    ) -> None:
+        self._frame, self._levels, self._final, self._has_guards = frame, levels, final, has_guards
         self._outputs: dict[Node, tuple[Output, Axes]] = {}
         for y, weights, b, over_rows, axes in map(frame.second, frame.middle.seconds):
             a = views.swapaxes(weights, -2, -1) if over_rows else weights
@@ -136,7 +141,7 @@ class _Chunking:
             y._replace(dtype=x.dtype) if narrow and (may_round or not y.is_summed) else y
             for x, y, narrow in zip(readers, outputs, is_narrow, strict=True)
         ]
-        return Loop(Body(frame, outputs), frame.shape, chunk, lower)
+        return Loop(Body(frame, outputs, self._has_guards), frame.shape, chunk, lower)
 
 
 def _chunk_shape(shape: Shape, elements: int) -> Shape:

@@ -11,7 +11,8 @@ from gemmsmith.graph.nodes import Shape
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
-from gemmsmith.schedule.chains.bodies import Body, Kernels, Lowering
+from gemmsmith.schedule.chains.bodies import Body
+from gemmsmith.schedule.chains.stages import Kernels, Lowering
 from gemmsmith.schedule.routines import Routine
 from gemmsmith.schedule.steps import IndexCheck, Temporary, Work
 

@@ -68,5 +68,8 @@ class FusionPolicy:
     lower_selections: Callable[[Sequence[Node], Container[Node]], Sequence[Node]] = lambda x, _: x
     """Given some nodes and what is in memory: the same, without reductions that kernels lack."""
 
+    has_guards: bool = False
+    """Whether a kernel whose `Problem.guard` is false returns at once."""
+
     chain_tiling: Callable[[ChainSizes], ChainTiling | None] = lambda _: None
     """Given two products in a row: how one kernel would tile them, or None if none can."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch.nn._reduction import legacy_get_string
 
-from gemmsmith.graph import dtypes, logits, reductions, states
+from gemmsmith.graph import dtypes, indexing, logits, reductions, states
 from gemmsmith.graph.dtypes import FLOAT64, INT64
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.functions.table import stands_for
@@ -101,16 +101,13 @@ def _picked(z: Any, target: Any, weight: Any, ignored: int, shape: Any) -> tuple
         raise ValueError(f"the targets must have shape {shape}, not {target.shape}")
     labels, dtype = converted(target, INT64).reshape(math.prod(shape)), dtypes.carried(z.dtype)
     is_kept = labels != ignored
-    places: Any = np.where(is_kept, labels, 0)[:, None]
-
-    def taken(x: Any) -> Any:
-        found = reductions.take_along_axis(x.node, places.node, 1, wraps=False)
-        return converted(Traced(found)[:, 0], dtype)
-
-    counts = (
-        converted(is_kept, dtype) if weight is None else np.where(is_kept, taken(weight[None]), 0)
-    )
-    return taken(z), counts, is_kept
+    places: Any = np.where(is_kept, labels, 0)
+    picked = Traced(reductions.take_along_axis(z.node, places[:, None].node, 1, wraps=False))
+    counts = converted(is_kept, dtype)
+    if weight is not None:
+        checked = indexing.checked(places.node, z.shape[1], wraps=False)
+        counts = np.where(is_kept, Traced(indexing.take(weight.node, checked, 0)), 0)
+    return converted(picked[:, 0], dtype), counts, is_kept
 
 
 def _reduced(losses: Any, counts: Any, reduction: str, shape: Any, dtype: Any) -> Any:

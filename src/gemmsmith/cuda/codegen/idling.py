@@ -1,7 +1,4 @@
-"""A kernel that scales an array in place has nothing to do if the factor turns out to be one.
-
-That is the usual end of a loss's backward pass, and the host cannot see it without waiting.
-"""
+"""Kernels that return at once, on a value that the host could not see without waiting."""
 
 from __future__ import annotations
 
@@ -12,6 +9,7 @@ from functools import reduce
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
 from gemmsmith.cuda.codegen.ampere.config import AmpereConfig
+from gemmsmith.cuda.codegen.hopper.config import HopperConfig
 from gemmsmith.cuda.codegen.states import Output
 from gemmsmith.graph.dtypes import FLOAT32, FLOAT64
 from gemmsmith.ir import Value, gpu
@@ -20,19 +18,25 @@ from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
 
 
-def exit_if_idle(config: AmpereConfig, words: Sequence[Value]) -> None:
-    if (found := _as_scaling(config.problem)) is None or "by value" in config.accesses:
-        return
-    source, factor, target = found
-    ends = ((words[x.buffer] + x.offset, *x.strides) for x in (source, target))
-    agree = (ir.as_value(x) == y for x, y in zip(*ends, strict=True))
-    is_one_number = (ir.as_value(factor.row_stride) == 0) | (config.problem.rows == 1)
-    with ir.when(reduce(operator.and_, agree, is_one_number)):
+def exit_if_idle(config: AmpereConfig | HopperConfig, words: Sequence[Value]) -> None:
+    """If its guard is false, or it scales an array in place by one, as ends a loss's gradient."""
+
+    def exit_if_equal(view: View, number: int) -> None:
         if config.architecture.overlaps_launches:
             warps.follow_previous_kernel()
-        output = Output(config.problem, config.accesses, words, ())
-        number = factor.matrix(output.buffer, ()).read(factor.format.carried, 0, 0)
-        gpu.instruction("exit", guard=number == 1)
+        matrix = view.matrix(Output(config.problem, config.accesses, words, ()).buffer, ())
+        value = matrix.read(view.format.carried, 0, 0)
+        gpu.instruction("exit", guard=value == ir.constant(number, value.type))
+
+    if config.problem.guard:
+        exit_if_equal(config.problem.guard, 0)
+    elif (found := _as_scaling(config.problem)) and "by value" not in config.accesses:
+        source, factor, target = found
+        ends = ((words[x.buffer] + x.offset, *x.strides) for x in (source, target))
+        agree = (ir.as_value(x) == y for x, y in zip(*ends, strict=True))
+        is_one_number = (ir.as_value(factor.row_stride) == 0) | (config.problem.rows == 1)
+        with ir.when(reduce(operator.and_, agree, is_one_number)):
+            exit_if_equal(factor, 1)
 
 
 def _as_scaling(problem: Problem) -> tuple[View, View, View] | None:

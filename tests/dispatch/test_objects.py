@@ -172,6 +172,61 @@ def test_arrays_are_stored_in_new_containers_too():
     assert len(layer.history) == 2
 
 
+@pytest.mark.parametrize("device", ["cpu", *slow("cuda-sim")])
+def test_an_array_is_written_in_place_without_a_new_trace(device, traces):
+    def step(x, at, state):
+        state.rows[at] = x
+        state.count += 1
+        state.count += 2
+        return state.rows.sum(0) * state.count
+
+    states = [SimpleNamespace(rows=np.zeros((4, 3)), count=np.zeros((), int)) for _ in range(2)]
+    fused, (rows, count) = gs.fuse(step), vars(states[0]).values()
+    for at in (2, 0, 2):
+        given = whole_numbers(1, 3, dtype=float, seed=at) + count, np.array([at])
+        with gs.Handle(device=device):
+            assert_identical(fused(*given, states[0]), step(*given, states[1]))
+    assert states[0].rows is rows and states[0].count is count and count == 9
+    assert_identical(rows, states[1].rows)
+    assert len([x for x in traces if len(x.inputs) > 1]) == 1
+
+
+def test_a_write_that_another_array_would_show_is_refused():
+    @gs.fuse
+    def step(x, state):
+        state.total += 1
+        return x + state.other
+
+    memory = np.zeros(6)
+    assert_identical(
+        step(np.ones(3), SimpleNamespace(total=memory[:3], other=memory[3:])), np.ones(3)
+    )
+    for x, other in ((memory[2:5], np.ones(3)), (np.ones(3), memory[1:4])):
+        with pytest.raises(gs.FusionError, match="shares memory"):
+            step(x, SimpleNamespace(total=memory[:3], other=other))
+    assert memory.tolist() == [1, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("change", ["state.total += x", "state.total = state.total + x"])
+def test_calls_of_a_list_see_each_others_changes(change):
+    exec(f"def step(x, state): {change}; return state.total * 2", names := {})
+    state = SimpleNamespace(total=np.zeros(2))
+    found = gs.fuse(names["step"]).grouped([np.ones(2)] * 3, [state] * 3)
+    assert [y[0] for y in found] == [2, 4, 6] and state.total[0] == 3
+
+
+def test_an_object_that_was_given_may_be_returned(traces):
+    class Weights:
+        def __init__(self, scale):
+            self.w = np.full(2, scale)
+
+    fused = gs.fuse(lambda x, weights: {"y": x * weights.w, "weights": weights})
+    for weights in map(Weights, (2.0, 3.0)):
+        found = fused(np.ones(2), weights)
+        assert found["weights"] is weights and (found["y"] == weights.w).all()
+    assert len(traces) == 1
+
+
 def test_an_outside_list_is_watched(traces):
     scales, log = [2], []
     reading, writing = gs.fuse(lambda x: x * scales[-1]), gs.fuse(lambda x: log.append(1) or x * 2)

@@ -18,7 +18,7 @@ PACKED = gs.pack(W.T)
 
 # A step, its name in the error, words of the way out, and that way out if it stays inside `fuse`.
 REFUSED = [
-    (lambda z: np.sort(z), "np.sort", "outside", None),
+    (lambda z: np.unique(z), "np.unique", "outside", None),
     (lambda z: np.linalg.inv(z), "np.linalg.inv", "outside", None),
     (lambda z: z.tolist(), ".tolist()", "outside", None),
     (lambda z: z.strides, "the attribute .strides", "outside", None),

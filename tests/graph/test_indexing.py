@@ -140,7 +140,7 @@ def test_add_at_into_a_real_array():
         (lambda x, i: np.add.at(x, i, 1), gs.FusionError, "did not make"),
         (lambda x, i: np.add.at(i + 0, 0, x[0, 0, 0]), gs.FusionError, "astype"),
         (lambda x, i: np.bincount(i[0]), gs.FusionError, "minlength"),
-        (lambda x, i: np.argsort(i), gs.FusionError, "a vector of integers"),
+        (lambda x, i: np.argsort(np.tile(i, 200)), gs.FusionError, "a vector of integers"),
     ],
 )
 def test_errors(function, error, message):

@@ -48,6 +48,9 @@ NAMES = {
     *("index_select", "index_add", "index_copy", "index_fill", "index_put", "take_along_dim"),
     *("scatter", "scatter_add", "cdist", "linalg.vector_norm", "select", "narrow", "ravel"),
     *("broadcast_to", "clamp_min", "clamp_max", "addcmul", "addcdiv", "lerp", "nan_to_num"),
+    *("kron", "trace", "linalg.matrix_power", "diag_embed", "block_diag", "diff", "tensor_split"),
+    *("meshgrid", "var_mean", "std_mean", "aminmax", "count_nonzero", "broadcast_tensors", "rsub"),
+    *("vdot", "take", "xlogy", "short", "char", "byte"),
     *("complex", "polar", "view_as_complex", "view_as_real"),
     *(
         f"nn.functional.{name}"
@@ -61,6 +64,14 @@ NAMES = {
                 "embedding",
                 "pairwise_distance",
                 "cosine_similarity",
+            ),
+            *(
+                "threshold",
+                "hardshrink",
+                "softshrink",
+                "softmin",
+                "tanhshrink",
+                "kl_div",
             ),
             *("glu", "elu", "celu", "selu", "logsigmoid", "hardsigmoid", "prelu"),
             *("group_norm", "mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss"),
@@ -86,7 +97,7 @@ NARROW = (torch.float16, torch.bfloat16)
 _REFUSALS = re.compile(
     "of complex values|in training|indexing with (a mask|True)|memory_format|a conversion to torch"
     "|to a Python number|`max_norm`|argument 'reduce'"
-    "|array of counts|`p` below 1|booleans or narrow integers"
+    "|negative power|array of counts|`p` below 1|booleans or narrow integers"
     "|'(decimals|device|requires_grad|layout)'|ufunc 'logaddexp' not supported"
 )
 """What the manual says is not traced. Any other refusal is a failure."""
@@ -175,7 +186,7 @@ def compare(op, function, args, kwargs, kernels=False):
         x, dim = args[0], (args[2:3] or [kwargs.get("dim", -1)])[0]
         assert_close(x.gather(dim, found[1]), found[0])
         found, wanted = (each[0].sort(dim).values for each in (found, wanted))
-    if re.fullmatch("(__r)?(add|sub|mul|square)(__)?", op.name) and wanted.is_complex():
+    if re.fullmatch("(__r|r)?(add|sub|mul|square)(__)?", op.name) and wanted.is_complex():
         # Where a complex product overflows, which part is NaN depends on the instructions.
         found = torch.where(wanted.isfinite() | found.isfinite(), found, wanted)
     if _is_product(op) and wanted.dtype in (torch.int8, torch.uint8):

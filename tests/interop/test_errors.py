@@ -13,11 +13,11 @@ DROPOUT = nn.Dropout()
 
 # A step, its name in the error, words of the way out, and that way out if it stays inside `fuse`.
 REFUSED = [
-    (lambda z: torch.sort(z), "torch.sort", "outside", None),
+    (lambda z: torch.median(z), "torch.median", "outside", None),
     (lambda z: torch.linalg.inv(z), "torch.linalg.inv", "outside", None),
     (lambda z: torch.special.i0(z), "torch.special.i0", "outside", None),
-    (lambda z: F.tanhshrink(z), "F.tanhshrink", "outside", None),
-    (lambda z: nn.Softmin(1)(z), "F.softmin", "outside", None),
+    (lambda z: F.gumbel_softmax(z), "F.gumbel_softmax", "outside", None),
+    (lambda z: nn.RReLU()(z), "F.rrelu", "outside", None),
     (lambda z: z.item(), ".item()", "outside", None),
     (lambda z: Z.dist(z), ".dist()", "outside", None),
     (lambda z: z.grad, "the attribute .grad", "outside", None),

@@ -314,3 +314,37 @@ def test_requires_grad_is_that_of_the_real_tensor():
         x = X.clone().requires_grad_(of_x)
         with torch.set_grad_enabled(is_on):
             assert_close(fused(x, layer.requires_grad_(of_layer)), function(x, layer))
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_pytorchs_own_attention_module(need_weights):
+    module = torch.nn.MultiheadAttention(8, 2, dropout=0.5, batch_first=True).eval()
+    x, y = torch.randn(2, 3, 8, requires_grad=True), torch.randn(2, 5, 8)
+    options = {"need_weights": need_weights, "key_padding_mask": torch.ones(2, 5).triu(3) > 0}
+
+    def with_gradients(function):
+        results = function(x, y, y, **options)
+        return results, torch.autograd.grad(results[0].square().sum(), [x, *module.parameters()])
+
+    with gs.Handle(provider="reference"):
+        torch.testing.assert_close(with_gradients(gs.fuse(module)), with_gradients(module))
+
+
+@pytest.mark.parametrize("compiler", [None, *slow("aot_eager")])
+def test_a_buffer_is_written_in_place(compiler):
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+
+        @gs.fuse
+        def forward(self, x):
+            self.total[1:].add_(0) if x.ndim > 1 else self.total.add_(x)
+            return self.total * 2
+
+    module = Counting()
+    total, call = module.total, torch.compile(module, backend=compiler) if compiler else module
+    assert [call(torch.ones(3))[0] for _ in range(3)] == [2, 4, 6]
+    assert module.total is total and total.tolist() == [3] * 3
+    with pytest.raises(gs.FusionError, match="through another view"):
+        module(torch.ones(1, 3))

@@ -60,10 +60,17 @@ def test_feed_forward(family, part, kernels, traces):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("experts", ["grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("experts", [None, "eager", "grouped_mm", "batched_mm"])
 def test_mixtrals_experts(experts, traces):
     options = {"num_local_experts": 4, "experts_implementation": experts}
-    assert_fuses(module_of("Mixtral", "SparseMoeBlock", **options), hidden(), traces=traces)
+    module = module_of("Mixtral", "SparseMoeBlock", **options)
+    assert_fuses(module, hidden(), traces=traces)
+    assert module.experts.config._experts_implementation == experts
+
+
+def test_eager_experts_are_ragged_products():
+    module, x = module_of("Mixtral", "SparseMoeBlock", num_local_experts=4), hidden()
+    assert_close(gs.fuse(module).reference(x), module(x))
 
 
 def test_attention_in_inference(traces):
@@ -106,3 +113,40 @@ def test_a_cache_grows(family, traces):
         assert_close(fused(x, turns, None, ours), module(x, turns, None, theirs))
         assert_close(*((cache.layers[0].keys, cache.layers[0].values) for cache in (ours, theirs)))
     assert len(traces) < 16
+
+
+@pytest.mark.parametrize("options", [{"provider": "reference"}, *slow({}, {"device": "cuda-sim"})])
+def test_a_static_cache_is_written_in_place(options, traces):
+    from transformers import StaticCache
+
+    module = module_of("Llama", "Attention", 0, attn_implementation="sdpa")
+    fused, (ours, theirs) = gs.fuse(module), (StaticCache(module.config, 12) for _ in range(2))
+    addresses, seen = set(), 0
+    for length in (4, *[1] * 6):
+        traces.clear()
+        mask = torch.arange(12) <= torch.arange(seen, seen := seen + length)[:, None]
+        given = hidden(length).detach(), angles(length), mask[None, None]
+        with torch.no_grad(), gs.Handle(**options):
+            assert_close(fused(*given, ours), module(*given, theirs))
+        assert_close(*((cache.layers[0].keys, cache.layers[0].values) for cache in (ours, theirs)))
+        addresses.add(ours.layers[0].keys.data_ptr())
+    assert len(addresses) == 1 and not traces
+    with pytest.raises(gs.FusionError, match="no_grad"):
+        fused(*given, ours)
+    assert ours.get_seq_length() == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["Llama", "Mixtral"])
+def test_a_whole_model_trains(family):
+    model = module_of(family, "ForCausalLM", attn_implementation="sdpa")
+    ids, options = (
+        torch.randint(50, (2, 5)),
+        {"output_router_logits": True} if family == "Mixtral" else {},
+    )
+
+    def gradients(function):
+        loss = function(ids, labels=ids, use_cache=False, **options).loss
+        return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+    assert_close(gradients(gs.fuse(model)), gradients(model), atol=1e-4, rtol=1e-4)

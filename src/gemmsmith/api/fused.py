@@ -12,7 +12,7 @@ from gemmsmith.backend.plans import Plan
 from gemmsmith.dispatch.functions import Function
 from gemmsmith.dispatch.groups import Group, run_together
 from gemmsmith.dispatch.handle import Handle, active, current
-from gemmsmith.dispatch.objects import ObjectCall, on_arrays
+from gemmsmith.dispatch.objects import ObjectCall, on_arrays, share_objects
 from gemmsmith.dispatch.outputs import Outputs
 from gemmsmith.dispatch.tuner import tune
 from gemmsmith.graph.errors import FusionError
@@ -53,7 +53,7 @@ class Fused(Function):
             return self._function(*args, **kwargs)
         objects.has_out = out is not None
         try:
-            return objects.finish(self._on_arrays(*objects.arguments, out=out))
+            return objects.finish(self._on_arrays(*objects.arguments, out=out), _copy)
         except BaseException:
             objects.abandon()
             raise
@@ -119,7 +119,11 @@ class Fused(Function):
         if len(set(map(len, given))) > 1 or any(call.is_inside_trace for call in calls):
             return [self(*args) for args in zip(*lists, strict=True)]
         results = self._on_arrays._grouped(list(zip(*given, strict=True)), None)
-        return [call.finish(result) for call, result in zip(calls, results, strict=True)]
+        if share_objects(calls, results):  # so each must wait for the one before
+            for call in reversed(calls):
+                call.abandon()
+            return [self(*args) for args in zip(*lists, strict=True)]
+        return [call.finish(result, _copy) for call, result in zip(calls, results, strict=True)]
 
     def _grouped(self, lists: Sequence[Sequence[Any]], out: Sequence[Any] | None) -> list[Any]:
         handle = current()
@@ -220,6 +224,9 @@ def named(name: str, fn: Callable[..., Any]) -> Fused:
     fused = Fused(fn)
     fused._name, fused._subject, fused._is_object = name, None, False
     return fused
+
+
+_copy = named("copy", lambda x: x)
 
 
 def _refuse_inner_out(out: Any) -> None:

@@ -6,15 +6,16 @@ thread substitute. An object that holds other arrays is copied, and its changes 
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmsmith.dispatch import writes
 from gemmsmith.dispatch.functions import run_checked
-from gemmsmith.graph import holders, tracing
+from gemmsmith.graph import holders, purity, tracing, trees
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.holders import Table
 from gemmsmith.graph.traced import as_node
@@ -25,11 +26,20 @@ _Place = tuple[int, Any]
 """The number of a table, and a name in it."""
 
 
-class _Assigning(NamedTuple):
-    """A function's result, and the arrays that it stored in its objects."""
+class _Effects(NamedTuple):
+    """A function's result, the arrays that it stored in its objects, and those that it wrote to."""
 
     result: Any
     stored: dict[_Place, Any]
+    written: dict[int, Any]
+    has_objects: bool
+
+
+class _Holder(int):
+    """In a result, stands for this one of the call's objects."""
+
+
+purity.trust(immutable=[_Holder])
 
 
 class ObjectCall(Objects):
@@ -59,14 +69,22 @@ class ObjectCall(Objects):
     def is_inside_trace(self) -> bool:
         return self.has_traced or any(map(is_traced, self._direct))
 
-    def finish(self, result: Any) -> Any:
-        """Store what the function stored."""
-        if type(result) is not _Assigning:
-            return result
-        tables = self._written or self.tables()
-        for (number, name), value in result.stored.items():
+    def finish(self, outcome: Any, copy: Callable[..., Any]) -> Any:
+        """Store and write what the function did. `copy` takes an array and `out=`."""
+        if type(outcome) is not _Effects:
+            return outcome
+        result, stored, written, has_objects = outcome
+        if written:
+            writes.check(list(written), [*self.operands, *self._direct])
+        for position, value in written.items():
+            copy(value, out=self.operands[position])
+        tables = self._written or (self.tables() if stored else [])
+        for (number, name), value in stored.items():
             tables[number][name] = value
-        return result.result
+        return trees.mapped(result, self._object_for) if has_objects else result
+
+    def _object_for(self, value: Any) -> Any:
+        return self.holders[value][0] if type(value) is _Holder else value
 
     def abandon(self) -> None:
         """No arrays will be stored, so undo the changes that went with them."""
@@ -81,7 +99,9 @@ class ObjectCall(Objects):
         adapter = adapter_of(tensors[0][0]) if tensors else None
         self._written = self.tables()
         before = [(table, holders.entries(table)) for table in self._written]
-        copies = _Copies(self, [pair for pair in pairs if not adapter_of(pair[0])])
+        variants = adapter.variants([x for x, _ in self.holders]) if adapter else []
+        copies = _Copies(self, [*variants, *(pair for pair in pairs if not adapter_of(pair[0]))])
+        variables = writes.opened(self.held, traced)
         tracing.note_held(as_node(new) for old, new in pairs if type(old) is np.ndarray)
         subject, *given = map(copies.of, self.roots)
         remaining = iter(direct)
@@ -92,20 +112,40 @@ class ObjectCall(Objects):
                 result = run_checked(function, self.name, args, kwargs)
         finally:
             copies.copy_back()
-            if stored := self._take_stored(before):
+            if stored := self._take_stored(before, pairs):
                 self._earlier = self._earlier or before
         after = Objects(self.roots)
         if after.key != self.key or not all(holders.is_unchanged(*x) for x in before):
             tracing.never_repeat()
-        if stored and self.has_out:
+        written = {at: traced[at] for at, x in variables.items() if x.is_written}
+        if (stored or written) and self.has_out:
             raise refusal(
                 "a function that stores an array in an object, with `out=`", "Leave it out."
             )
-        result = _Assigning(result, stored) if stored else result
+        marked = self._with_holders(result, copies)
+        if stored or written or marked is not result:
+            result = _Effects(marked, stored, written, marked is not result)
         return substituted(result) if substituted else result
 
-    def _take_stored(self, before: list[tuple[Table, dict[Any, Any]]]) -> dict[_Place, Any]:
+    def _with_holders(self, result: Any, copies: _Copies) -> Any:
+        """A function may return an object that it was given, as a model does its cache."""
+        places = {id(copies.of(x)): place for place, (x, _) in enumerate(self.holders)}
+        found: list[int] = []
+
+        def mark(value: Any) -> Any:
+            if id(value) not in places:
+                return value
+            found.append(places[id(value)])
+            return _Holder(found[-1])
+
+        marked = trees.mapped(result, mark)
+        return marked if found else result
+
+    def _take_stored(
+        self, before: list[tuple[Table, dict[Any, Any]]], pairs: list[tuple[Any, Any]]
+    ) -> dict[_Place, Any]:
         """Take the traced arrays out of the objects, and put back what was there."""
+        stand_ins = {id(array): new for array, new in pairs}
         known = {holders.identity(table): i for i, (table, _) in enumerate(before)}
         stored = {}
         for table in Objects(self.roots).tables():
@@ -118,7 +158,8 @@ class ObjectCall(Objects):
                 tracing.never_repeat()
             earlier = before[number][1] if number < len(before) else {}
             for name, value in found.items():
-                stored[number, name] = value
+                if stand_ins.get(id(earlier.get(name))) is not value:  # as after `self.total += x`
+                    stored[number, name] = value
                 if name in earlier or isinstance(table, list):
                     table[name] = earlier.get(name)
                 else:
@@ -169,10 +210,18 @@ def _leading_to(targets: dict[int, Any], objects: Objects) -> set[int]:
                 parents[id(child)].append(id(holder))
     found, pending = set[int](), list(targets)
     while pending:
-        new = set(parents[pending.pop()]) - found
+        new = set(parents[pending.pop()]) - found - targets.keys()
         found |= new
         pending += new
     return found
+
+
+def share_objects(calls: Sequence[ObjectCall], outcomes: Sequence[Any]) -> bool:
+    """Whether one of these calls changes an array that another may have been given."""
+    users = Counter(id(x) for call in calls for x in (*call.held, *call.tables()))
+    pairs = zip(calls, outcomes, strict=True)
+    changing = (call for call, x in pairs if type(x) is _Effects and (x.stored or x.written))
+    return any(users[id(x)] > 1 for call in changing for x in (*call.held, *call.tables()))
 
 
 def on_arrays(function: Callable[..., Any] | None, /, *arguments: Any) -> Any:

@@ -64,6 +64,10 @@ def assigned(base: Node, index: Node, values: Node, axis: int) -> Node:
     terms, flat = _in_a_row(base, index, values, axis), views.reshape(index, -1)
     if not terms.size:
         return node("tied", [base, values], base.shape, base.dtype)
+    if flat.size == 1:  # as in a step of decoding; it needs no sort
+        places = coordinates.along(base.shape, axis)
+        is_hit = apply(np.equal, places, _forwards(flat, base.shape[axis]))
+        return combine("where", [is_hit, rounded(terms), base], base.dtype)
     starts, stops = _edges(sorting.bounds(flat, base.shape[axis], wraps=True))
     order = sorting.order(flat, base.shape[axis], wraps=True)
     last = take(terms, take(order, apply(np.subtract, stops, 1), 0), axis)
@@ -140,11 +144,7 @@ class _Selection(NamedTuple):
 
         Unless `integers_are_arrays`, an array with no axes is an integer, and its axis is gone.
         """
-        if any(type(x) is Node and x.dtype == BOOL for x in key):
-            raise refusal(
-                "indexing with a mask, which makes a shape depend on values",
-                "Use `where`, or pass the indices of the mask as an argument.",
-            )
+        key = _without_masks(key, shape)
         items = views.one_for_each_axis(key, len(shape))
         marked = [
             place
@@ -197,6 +197,30 @@ class _Selection(NamedTuple):
         )
         shape = (*source.shape[: self.axis], math.prod(sizes), *source.shape[stop:])
         return views.reshape(source, shape), reduce(partial(apply, np.add), terms)
+
+
+def _without_masks(key: Key, shape: Shape) -> Key:
+    """A mask that follows from constants becomes its indices, one array for each of its axes."""
+    items: list[Any] = []
+    sizes: dict[int, int] = {}  # that the mask has for each of those arrays
+    for x in key:
+        if type(x) is not Node or x.dtype != BOOL:
+            items.append(x)
+            continue
+        if not (x.ndim and constants.is_known(x)):
+            raise refusal(
+                "indexing with a mask, which makes a shape depend on values",
+                "Use `where`, or pass the indices of the mask as an argument.",
+            )
+        sizes.update(enumerate(x.shape, len(items)))
+        items += map(constants.recognised, np.nonzero(evaluate([x], [])[0]))
+    axes = [x for x in views.one_for_each_axis(tuple(items), len(shape)) if x is not None]
+    found = (size for x, size in zip(axes, shape, strict=True) if type(x) is Node)
+    places = (place for place, x in enumerate(items) if type(x) is Node)
+    for place, size in zip(places, found, strict=True):
+        if sizes.get(place, size) != size:
+            raise IndexError(f"a mask of length {sizes[place]} does not fit an axis of {size}")
+    return tuple(items)
 
 
 def _forwards(index: Node, length: int) -> Node:

@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gemmsmith.graph import dtypes, indexing, views
+from gemmsmith.graph import dtypes, indexing, reductions, views
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INT64, INTEGERS
 from gemmsmith.graph.elementwise import apply, clip, convert
 from gemmsmith.graph.errors import case_refusal
 from gemmsmith.graph.nodes import Node, constant
 from gemmsmith.graph.numpy_functions import stands_in_for
 from gemmsmith.graph.traced import FUNCTIONS, Traced, as_key, as_node, as_term, overwrite
+
+_LONGEST_ROW = 512
+"""A row is sorted as its own top k, whose work for each value grows with k."""
 
 
 @stands_in_for(np.take)
@@ -65,18 +68,26 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Traced:
     return Traced(indexing.added(zeros, keys, as_node(weights), 0))
 
 
+def in_sorted_order(a: Traced, axis: int | None, descending: bool = False) -> list[Traced]:
+    """The values and their places. It is always stable."""
+    keys = views.reshape(a.node, -1) if axis is None else a.node
+    axis = normalize_axis_index(axis or 0, keys.ndim)
+    if keys.ndim == 1 and not dtypes.rank(keys.dtype):
+        order = indexing.argsort(apply(np.invert, keys) if descending else keys)
+        return [Traced(indexing.take(keys, order, 0)), Traced(order)]
+    if (length := keys.shape[axis]) > _LONGEST_ROW:
+        case = f"of over {_LONGEST_ROW} values, unless they are a vector of integers"
+        raise case_refusal(
+            "np.sort", case, "Use gs.topk for the best few, or do this step outside."
+        )
+    return list(map(Traced, reductions.topk(keys, length, axis, descending)))
+
+
 @stands_in_for(np.argsort)
 def argsort(a: Traced, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Traced:
-    """It is always stable."""
-    keys = views.reshape(a.node, -1) if axis is None else a.node
-    if keys.ndim != 1 or dtypes.rank(keys.dtype):
-        way_out = "Use gs.topk for the best few, or do this step outside."
-        raise case_refusal("np.argsort", "of anything but a vector of integers", way_out)
-    normalize_axis_index(axis or 0, 1)
-    return Traced(indexing.argsort(keys))
+    return in_sorted_order(a, axis)[1]
 
 
 @stands_in_for(np.sort)
 def sort(a: Traced, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Traced:
-    order = argsort(a, axis)
-    return Traced(indexing.take(views.reshape(a.node, -1), order.node, 0))
+    return in_sorted_order(a, axis)[0]

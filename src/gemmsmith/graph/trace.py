@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import gemmsmith.graph.numpy_arrays
+import gemmsmith.graph.numpy_formulas
 import gemmsmith.graph.numpy_indexing
 import gemmsmith.graph.numpy_products
 import gemmsmith.graph.numpy_reductions

@@ -52,8 +52,7 @@ class Traced(Variable, NDArrayOperatorsMixin):
     def __class__(self) -> type:
         """What `isinstance` sees, so that a function takes the branch that it would really take."""
         kind = self._kind or self._findings.kind
-        is_scalar = kind is np.ndarray and not self.shape and self._node.op != "input"
-        return self.dtype.type if is_scalar else kind
+        return self.dtype.type if kind is np.ndarray and self.is_scalar else kind
 
     @property
     def device(self) -> Any:
@@ -161,7 +160,7 @@ class Traced(Variable, NDArrayOperatorsMixin):
         if any(map(is_composite, inputs)) and "out" not in options:
             return NotImplemented
         try:
-            if method != "__call__":
+            if method != "__call__" or (ufunc, method) in FUNCTIONS:
                 return _stand_in((ufunc, method), inputs, options)
             return _call_with_options(ufunc, [as_term(x) for x in inputs], **options)
         except FusionError as error:
@@ -190,10 +189,10 @@ class Traced(Variable, NDArrayOperatorsMixin):
 
 def _in_place(name: str) -> Callable[[Traced, Any], Any]:
     """A NumPy result with no axes is a scalar, for which `s += y` means `s = s + y`."""
+    method = getattr(NDArrayOperatorsMixin, name)
 
     def update(self: Traced, other: Any) -> Any:
-        is_scalar = not self.shape and self._node.op != "input"
-        return NotImplemented if is_scalar else getattr(NDArrayOperatorsMixin, name)(self, other)
+        return NotImplemented if self.is_scalar else method(self, other)
 
     return update
 

@@ -75,6 +75,18 @@ class Variable:
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
+    def allow_writes(self) -> None:
+        self._memory.writable = True
+
+    @property
+    def is_written(self) -> bool:
+        return self._memory.writes > 0
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether NumPy would have given a scalar for it, and not an array."""
+        return not self.shape and self._kind is None and self._node.op != "input"
+
     def overwrite(self, result: Node) -> None:
         if not self._memory.writable:
             raise unwritable()

@@ -35,6 +35,14 @@ class Adapter(Protocol):
         It gives a function that does the same for the arrays in a result.
         """
 
+    def variants(self, holders: Sequence[Any]) -> list[tuple[Any, Any]]:
+        """Those of a call's objects that cannot be traced, each with an equivalent that can."""
+
+    def needs_gradient(self, array: Any) -> bool: ...
+
+    def span(self, array: Any) -> tuple[int, int]:
+        """The addresses that it lies between. They are equal if it has no memory."""
+
 
 class Foreign(Exception):
     def __init__(self, adapter: Adapter) -> None:

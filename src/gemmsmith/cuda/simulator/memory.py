@@ -41,7 +41,12 @@ class GlobalMemory:
         return data[start : start + size]
 
     def read(self, addresses: Array, size: int) -> Array:
-        """A row of bytes for each address."""
+        """A row of bytes for each address. LLVM may load a `select` of two arrays in one step."""
+        if (is_first := addresses >> _SPACING == addresses[0] >> _SPACING).sum() < addresses.size:
+            rows = np.empty((addresses.size, size), np.uint8)
+            for lanes in (is_first, ~is_first):
+                rows[lanes] = self.read(addresses[lanes], size)
+            return rows
         data, places = self._locate(addresses, size)
         return data[places]
 

@@ -65,4 +65,9 @@ def on_plain(fused: Fused, method: str, args: Any, kwargs: Any) -> Plan:
     return getattr(twin(fused), method)(*plain_args, **plain_kwargs)  # type: ignore[no-any-return]
 
 
+def needs_gradient(tensor: Any) -> bool:
+    return bool(tensor.requires_grad) and torch.is_grad_enabled()
+
+
 as_array, held, standing_in = eager.as_array, parameters.held, parameters.standing_in
+span, variants = parameters.span, parameters.variants

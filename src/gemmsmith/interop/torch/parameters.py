@@ -6,7 +6,7 @@ not change, so other threads may use them meanwhile.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import MethodWrapperType
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gemmsmith.api.products import matmul
-from gemmsmith.graph import purity, tracing, trees
+from gemmsmith.graph import holders, purity, tracing, trees
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.dtypes import numpy_dtype
 from gemmsmith.interop.torch.symbols import STAND_INS, Symbol, unwrapped, with_stand_ins, wrapped
@@ -30,6 +30,8 @@ _READ_VALUES = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__
 
 _TRANSPOSE = vars(torch._C.TensorBase)["T"].__get__
 _DESCRIBED = {"shape", "dtype", "ndim", "device", "is_cuda", "is_cpu", "itemsize", "requires_grad"}
+
+_EXPERTS = "_experts_implementation_internal"
 
 REPLACED: ContextVar[dict[int, Tensor] | None] = ContextVar("replaced", default=None)
 """By a held tensor's `id`, the one that stands for it in the graph that is being compiled."""
@@ -52,6 +54,26 @@ def held(tensor: Any) -> tuple[Any, dict[str, Any]] | None:
         attributes = {x: value for x, value in attributes.items() if not x.startswith("_dynamo")}
     replaced = REPLACED.get()
     return replaced.get(id(tensor), tensor) if replaced else tensor, attributes
+
+
+def span(tensor: Tensor) -> tuple[int, int]:
+    if not (has_values(tensor) and tensor.numel()):
+        return 0, 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def variants(objects: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """The "eager" experts of transformers loop over values. Its "grouped_mm" means the same."""
+    layers = (x for x in objects if isinstance(x, torch.nn.Module) and hasattr(x, "_apply_gate"))
+    configs = {id(x.config): x.config for x in layers if hasattr(x, "config")}
+    pairs = []
+    for config in configs.values():
+        if vars(config).get(_EXPERTS, "") in (None, "eager"):
+            vars(variant := holders.blank(type(config))).update(vars(config))
+            vars(variant)[_EXPERTS] = "grouped_mm"
+            pairs.append((config, variant))
+    return pairs
 
 
 class _Weight(NamedTuple):
@@ -84,10 +106,14 @@ def standing_in(pairs: list[tuple[Any, Any]]) -> Iterator[Callable[[Any], Any]]:
     weights = {id(x): _Weight(x, x.is_transposed, new, x.order) for x, new in coded}
     symbols = {id(x): new for x, new in pairs if id(x) not in weights}
     symbols |= {at: x.dequantised() for at, x in weights.items() if x.order is None}
-    token = STAND_INS.set({**(STAND_INS.get() or {}), **symbols})
+    mode, token = _Substituting(weights), STAND_INS.set({**(STAND_INS.get() or {}), **symbols})
     try:
-        with _Substituting(weights):
+        with mode:
             yield lambda result: trees.mapped(result, lambda x: symbols.get(id(x), x))
+    except TypeError as error:
+        if mode.error and str(error).startswith("unsupported operand"):
+            raise mode.error from None
+        raise
     finally:
         STAND_INS.reset(token)
 
@@ -98,11 +124,19 @@ class _Substituting(TorchFunctionMode):
     def __init__(self, weights: dict[int, _Weight]) -> None:
         super().__init__()
         self._weights = weights
+        self.error: TypeError | None = None  # PyTorch's operators turn it into `NotImplemented`
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        given, options = with_stand_ins((args, kwargs or {}))
+        try:
+            return self._call(function, args, kwargs or {})
+        except TypeError as error:
+            self.error = error
+            raise
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        given, options = with_stand_ins((args, kwargs))
         name = getattr(function, "__name__", "")
         map_tree(args, _notice_bounds)
         at = int(function is F.linear)

@@ -29,6 +29,7 @@ from gemmsmith.interop.torch import constants, conversions
 from gemmsmith.interop.torch.autocast import cast_for
 from gemmsmith.interop.torch.dtypes import torch_dtype
 from gemmsmith.interop.torch.functions import FUNCTIONS, IN_PLACE, indexing, layers, views
+from gemmsmith.interop.torch.functions.compositions import BODIES
 from gemmsmith.interop.torch.promotion import applied, converted
 from gemmsmith.interop.torch.sizes import size_of
 from gemmsmith.interop.torch.stand_ins import computed, described
@@ -58,6 +59,9 @@ class Symbol(Tensor):
     device = property(lambda self: conversions.device_of(self._traced))
     is_cuda = property(lambda self: self.device.type == "cuda")
     is_cpu = property(lambda self: self.device.type == "cpu")
+
+    layout = torch.strided
+    is_nested = is_sparse = is_quantized = is_mkldnn = is_meta = is_mps = is_xpu = False
 
     __class__ = property(lambda self: self._kind)  # for `isinstance`
     _kind: Any = Tensor
@@ -218,6 +222,8 @@ def _call(function: Any, args: Any, options: dict[str, Any]) -> Any:
         args = (options.pop("input"),)
     if function is torch.detach:
         return args[0].detach()
+    if function in BODIES:
+        return BODIES[function](*args, **options)
     if function in IN_PLACE:
         return _update(IN_PLACE[function], *args, **options)
     if function not in FUNCTIONS:
@@ -295,6 +301,8 @@ for _name, _method, _hows in (
         setattr(Symbol, f"__{_how}{_name}__", _operator(_method, _how))
 Symbol.__rtruediv__ = _divided_into  # type: ignore[assignment]
 
-purity.trust([*FUNCTIONS, *IN_PLACE, torch.detach, torch.is_tensor, torch.finfo, torch.iinfo])
+purity.trust(
+    [*FUNCTIONS, *IN_PLACE, *BODIES, torch.detach, torch.is_tensor, torch.finfo, torch.iinfo]
+)
 purity.trust([torch.no_grad, torch.autocast], classes=[Tensor, torch.nn.Parameter])
 purity.trust(immutable=[torch.dtype, torch.device, torch.Size])

@@ -56,6 +56,32 @@ def _hardsigmoid(input: Any) -> Any:
     return np.where(input <= -3, zero, np.where(input >= 3, one, line))
 
 
+@stands_for(F.threshold, torch.threshold)
+def _threshold(input: Any, threshold: float, value: float) -> Any:
+    return np.where(input <= converted(threshold, input.dtype), fitted(value, input.dtype), input)
+
+
+@stands_for(F.hardshrink, torch.Tensor.hardshrink)
+def _hardshrink(input: Any, lambd: float = 0.5) -> Any:
+    return np.where(abs(floats(input, "hardshrink")) <= lambd, converted(0, input.dtype), input)
+
+
+@stands_for(F.softshrink)
+def _softshrink(input: Any, lambd: float = 0.5) -> Any:
+    if lambd < 0:
+        raise ValueError(f"lambd is {lambd}, but must not be negative")
+    kept = _hardshrink(input, lambd)
+    return kept - scaled(np.sign(kept), lambd)
+
+
+@stands_for("xlogy", torch.special.xlogy)
+def _xlogy(input: Any, other: Any) -> Any:
+    """It is 0 where the factor is, unless the other is NaN."""
+    x, y = promoted(input, other, to_float=True)
+    is_moot = (x == 0) & ((y <= 0) | (y == np.inf))
+    return x * np.log(np.where(is_moot, converted(1, y.dtype), y))
+
+
 @stands_for("prelu")
 def _prelu(input: Any, weight: Any) -> Any:
     channels = input.shape[1] if input.ndim > 1 else 1
@@ -169,6 +195,18 @@ def _of_logits(x: Any, y: Any, weight: Any = None, pos_weight: Any = None) -> An
         surprise = _times(surprise, add(_times(sub(pos_weight, 1), y), 1))
     each = add(sub(1, y) * x, surprise)
     return converted(each if weight is None else _times(each, weight), x.dtype)
+
+
+@stands_for(F.kl_div)
+def _kl_div(
+    input: Any, target: Any, reduction: str = "mean", log_target: bool = False, **options: Any
+) -> Any:
+    def of_each(x: Any, y: Any) -> Any:
+        return np.exp(y) * (y - x) if log_target else _xlogy(y, y) - y * x
+
+    if reduction != "batchmean":
+        return _loss(of_each, input, target, reduction, **options)
+    return div(_loss(of_each, input, target, "sum", **options), len(input) if input.ndim else 1)
 
 
 for _original, _of_each in (

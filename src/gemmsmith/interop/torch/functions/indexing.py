@@ -15,6 +15,7 @@ from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.errors import case_refusal
 from gemmsmith.graph.gradients import detached
 from gemmsmith.graph.nodes import Node
+from gemmsmith.graph.numpy_indexing import in_sorted_order
 from gemmsmith.graph.traced import Traced, as_key
 from gemmsmith.interop.torch.functions.elementwise import scaled
 from gemmsmith.interop.torch.functions.reductions import Extremes
@@ -185,13 +186,19 @@ def _take_along_dim(input: Any, indices: Any, dim: int | None = None) -> Any:
 
 @stands_for("argsort")
 def _argsort(input: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
-    return np.argsort(~input if descending and not dtypes.rank(input.dtype) else input, dim)
+    return _sort(input, dim, descending).indices
 
 
 @stands_for("sort")
 def _sort(input: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
-    order = _argsort(input, dim, descending)
-    return Extremes(input[order], order)
+    found = in_sorted_order(np.atleast_1d(input), dim, descending)
+    return Extremes(*(x.reshape(input.shape) for x in found))
+
+
+@stands_for("masked_select")
+def _masked_select(input: Any, mask: Any) -> Any:
+    values, mask = np.broadcast_arrays(input, mask)
+    return getitem(np.atleast_1d(values), np.atleast_1d(mask))
 
 
 @stands_for("bincount")

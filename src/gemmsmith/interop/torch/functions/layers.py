@@ -142,7 +142,9 @@ def _batch_norm_with_weights_first(
     return batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
-@stands_for(F.dropout)
+@stands_for(
+    F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout
+)
 def dropout(input: Any, p: float = 0.5, training: bool = True) -> Any:
     if not 0 <= p <= 1:
         raise ValueError(f"dropout's probability is {p}, but must be from 0 to 1")

@@ -51,7 +51,7 @@ stands_for("prod")(partial(_total, np.prod))
 
 
 @stands_for("mean")
-def _mean(input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def mean(input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     return floats(cast(input, dtype), "mean").mean(_axes(input, dim), keepdims=keepdim)
 
 

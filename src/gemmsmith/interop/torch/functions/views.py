@@ -223,6 +223,9 @@ CASTS = {
     Tensor.bfloat16: torch.bfloat16,
     Tensor.long: torch.int64,
     Tensor.int: torch.int32,
+    Tensor.short: torch.int16,
+    Tensor.char: torch.int8,
+    Tensor.byte: torch.uint8,
     Tensor.bool: torch.bool,
 }
 for _method, _dtype in CASTS.items():

@@ -16,8 +16,8 @@ from gemmsmith.interop.torch import autocast
 from tests.interop import samples
 
 X = torch.tensor([[-1.0, 2.0], [3.0, -4.0]])
-REFUSED_AT_FIRST = ("batch_norm", "__getitem__")
-"""Their first samples are of training, and of indexing by a list."""
+REFUSED_AT_FIRST = ("batch_norm", "__getitem__", "tensor_split")
+"""Their first samples are of training, of indexing by a list, and of splitting by a tensor."""
 
 
 def assert_same(fused, *args):

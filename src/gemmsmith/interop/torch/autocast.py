@@ -25,15 +25,15 @@ def _of(names: str, *others: Any) -> set[Function]:
 
 
 _PRODUCTS = _of("matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d prelu", F.linear)
-_PRODUCTS |= _of("addbmm", F.scaled_dot_product_attention, torch.linalg.multi_dot)
+_PRODUCTS |= _of("addbmm matrix_power", F.scaled_dot_product_attention, torch.linalg.multi_dot)
 _PRODUCTS |= _of("", torch.linalg.vecdot)
 _NARROWED = {"cpu": _PRODUCTS | _of("tensordot inner"), "cuda": _PRODUCTS | _of("mv addmv addr")}
 _MAY_MULTIPLY = _of("einsum tensordot inner")
 _WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 _LOSSES: list[Any] = [F.binary_cross_entropy_with_logits, F.cross_entropy, F.nll_loss]
-_LOSSES += [F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss]
+_LOSSES += [F.huber_loss, F.kl_div, F.l1_loss, F.mse_loss, F.smooth_l1_loss]
 _WIDENED = {
-    "cpu": _of("cdist polar prod view_as_complex", *_LOSSES),
+    "cpu": _of("cdist polar prod trace view_as_complex", *_LOSSES),
     "cuda": _of(
         "acos asin cosh exp expm1 log log10 log1p log2 pow reciprocal rsqrt sinh square tan "
         "cumprod cumsum layer_norm log_softmax logsumexp prod softmax sum "
@@ -73,6 +73,8 @@ def cast_for(function: Function, operands: Any) -> Any:
     if not (narrow := _narrow(device)) or function not in _NARROWED[device] | _WIDENED[device]:
         return operands
     if device == "cpu" and function in _MAY_MULTIPLY and not _calls_a_product(function, *operands):
+        return operands
+    if function is FUNCTIONS[torch.matrix_power] and tree_leaves(operands)[-1] in (0, 1):
         return operands
     dtype = numpy_dtype(narrow) if function in _NARROWED[device] else dtypes.FLOAT32
 

@@ -105,7 +105,7 @@ def for_new_sizes(cache: CallCache, key: Key) -> Shortcut | None:
 def _sizes_in(key: Key) -> tuple[Key, list[int]]:
     """The key without its numbers, and those in the order that a `Family` has them."""
     settings, layouts, modes = key
-    rest, integers, sizes, entries = [], [], [], iter(layouts)
+    rest, integers, sizes, entries = list[Any](), list[int](), list[int](), iter(layouts)
     for entry in entries:
         if type(entry) is torch.Size:
             strides, dtype = next(entries), next(entries)

@@ -51,7 +51,7 @@ def _diag_embed(input: Any, offset: int = 0, dim1: int = -2, dim2: int = -1) -> 
     widths = [*[(0, 0)] * (input.ndim - 1), (max(offset, 0), max(-offset, 0))]
     line = joins.padded(input.node, widths, constant(0, input.dtype))
     rows = views.broadcast_to(views.expand_dims(line, -2), (*line.shape, line.shape[-1]))
-    return np.moveaxis(Traced(coordinates.banded(rows, offset, offset)), (-2, -1), (dim1, dim2))
+    return Traced(views.moveaxis(coordinates.banded(rows, offset, offset), (-2, -1), (dim1, dim2)))
 
 
 @stands_for(torch.block_diag)

@@ -191,7 +191,7 @@ def _argsort(input: Any, dim: int = -1, descending: bool = False, *, stable: boo
 
 @stands_for("sort")
 def _sort(input: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
-    found = in_sorted_order(np.atleast_1d(input), dim, descending)
+    found = in_sorted_order(input if input.ndim else input[None], dim, descending)
     return Extremes(*(x.reshape(input.shape) for x in found))
 
 

@@ -97,7 +97,7 @@ def gram(m: int, k: int, target: float) -> Row:
     )
 
 
-def experts(groups: int, m: int, n: int, k: int, target: float) -> Row:
+def experts(name: str, groups: int, m: int, n: int, k: int, target: float) -> Row:
     """Nobody packs the weights, and everybody learns the routing only when called."""
 
     def busy_groups(ends: Any) -> Iterator[tuple[int, slice]]:
@@ -121,7 +121,7 @@ def experts(groups: int, m: int, n: int, k: int, target: float) -> Row:
         return jax.lax.ragged_dot(x, w, jax.numpy.diff(ends, prepend=0))
 
     return Row(
-        name="experts",
+        name=name,
         target=target,
         flops=2 * m * n * k,
         operands={"x": normal(m, k), "w": normal(groups, k, n), "ends": skewed_ends(groups, m)},
@@ -142,5 +142,6 @@ ROWS = [
     deep_k(32, 32, 500_000, slices=500, target=1.5),
     complex_product(1024, 1024, 1024, target=1.0),
     gram(1024, 4096, target=1.0),
-    experts(64, 1024, 768, 512, target=1.5),
+    experts("experts", 64, 1024, 768, 512, target=1.5),
+    experts("experts-few", 64, 256, 768, 512, target=1.5),
 ]

@@ -62,30 +62,33 @@ def half(name: str, m: int, n: int, k: int, target: float, dtype: DTypeLike) -> 
     )
 
 
-def bf16_decode(n: int, k: int, target: float) -> Row:
+def bf16_decode(name: str, m: int, n: int, k: int, target: float) -> Row:
     """A compiler fuses the broadcast form into one pass, with no float32 copy of the weights."""
 
+    def in_torch_by_rows(torch: Any, x: Any, w: Any) -> Any:
+        return torch.mv(w, x[0])[None] if m == 1 else torch.stack([torch.mv(w, y) for y in x])
+
     def in_torch_broadcast(torch: Any, x: Any, w: Any) -> Any:
-        return (x.float() * w.float()).sum(1)[None].to(x.dtype)
+        return (x.float()[:, None] * w.float()).sum(2).to(x.dtype)
 
     def in_jax(jax: Any, x: Any, w: Any) -> Any:
         y = jax.numpy.einsum("mk,nk->mn", x, w, preferred_element_type=np.float32)
         return y.astype(bfloat16)
 
     def in_jax_broadcast(jax: Any, x: Any, w: Any) -> Any:
-        return (x.astype(np.float32) * w.astype(np.float32)).sum(1)[None].astype(bfloat16)
+        return (x.astype(np.float32)[:, None] * w.astype(np.float32)).sum(2).astype(bfloat16)
 
     return Row(
-        name="bf16-decode",
+        name=name,
         target=target,
-        flops=2 * n * k,
-        operands={"x": normal(1, k, dtype=bfloat16), "w": normal(n, k, dtype=bfloat16)},
+        flops=2 * m * n * k,
+        operands={"x": normal(m, k, dtype=bfloat16), "w": normal(n, k, dtype=bfloat16)},
         answer=lambda x, w: x @ w.T,
         tolerance=rounding(bfloat16),
         ours=lambda x, w: gs.matmul(x, w.T),
         peers=[
             peers.torch_eager(lambda torch, x, w: torch.nn.functional.linear(x, w)),
-            peers.torch_eager(lambda torch, x, w: torch.mv(w, x[0])[None], "mv"),
+            peers.torch_eager(in_torch_by_rows, "mv"),
             peers.torch_eager(lambda torch, x, w: torch.mm(w, x.T).T, "swapped"),
             peers.torch_compile(lambda torch, x, w: torch.nn.functional.linear(x, w)),
             peers.torch_compile(in_torch_broadcast, "broadcast"),
@@ -146,7 +149,8 @@ def int8(name: str, m: int, n: int, k: int, target: float, dtype: DTypeLike) -> 
 ROWS = [
     half("f16", 512, 2048, 2048, target=1.15, dtype=np.float16),
     half("bf16", 512, 2048, 2048, target=1.15, dtype=bfloat16),
-    bf16_decode(8192, 4096, target=2.0),
+    bf16_decode("bf16-decode", 1, 8192, 4096, target=2.0),
+    bf16_decode("bf16-two-rows", 2, 8192, 4096, target=2.0),
     int8("int8", 512, 2048, 2048, target=1.0, dtype=np.uint8),
     int8("int8-signed", 512, 2048, 2048, target=1.0, dtype=np.int8),
 ]

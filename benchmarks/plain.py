@@ -56,6 +56,7 @@ ROWS = [
     product("f32-medium", 256, 256, 256, target=1.0),
     product("f64-large", 1024, 1024, 1024, target=1.0, dtype="float64"),
     product_with_transpose("f32-gemv", 1, 4096, 4096, target=1.0),
+    product_with_transpose("f32-gemv-128", 1, 8192, 128, target=1.0),
     product_with_transpose("f32-skinny", 8, 4096, 4096, target=2.0),
     product("f32-tiny", 16, 16, 16, target=1.0),
 ]

@@ -131,6 +131,25 @@ def test_patches_that_are_read_in_place(case):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("image", "filter", "options"),
+    [
+        ((2, 150, 9, 11), (20, 150, 3, 3), {"padding": 1}),
+        ((2, 6, 150), (40, 3, 8), {"padding": 20, "dilation": 3, "groups": 2}),
+        ((1, 5, 4, 7, 3), (20, 5, 2, 3, 5), {"padding": (2, 2, 4), "dilation": 2}),
+    ],
+)
+def test_rows_of_the_output_as_long_as_the_images(image, filter, options):
+    """A vector of pixels is then one load, though it spans several rows."""
+    Geometry(image, filter, options).check("first", gradients=False)
+
+
+def test_the_slices_of_a_weight_gradient_are_added_in_one_piece():
+    x = channels_last(np.zeros((8, 16, 28, 28), np.float32))
+    gradient = gs.fuse(lambda x: gs.conv_grad_weight(x, x, (16, 16, 3, 3), padding=1))
+    assert str(gradient.plan(x)).count("split-K slices") == 1
+
+
 def test_a_weight_gradient_that_copies_its_images():
     Geometry((2, 20, 40, 43), (7, 20, 3, 2), {"padding": 1}).check("first")
 

@@ -233,6 +233,20 @@ def test_few_rows_by_a_b_from_memory(small_caches, force, form, rows):
     check(force(form), *operands(form, rows, 1061, 403), threads=3, sides=["end"])
 
 
+def test_strips_of_dot_tiles_by_a_b_from_memory(small_caches, force):
+    arrays, product = operands(DOT, 8, 401, 1100), force(DOT)
+    ((kernel, _),) = product.plan(*arrays).launches
+    assert kernel.config.looks_ahead
+    check(product, *arrays, threads=3, sides=["end"])
+
+
+def test_members_of_a_list_do_not_share_a_packed_b():
+    a, bs = whole_numbers(60, 40), [whole_numbers(40, 20) + i for i in range(3)]
+    with gs.Handle(threads=1):
+        for found, b in zip(gs.grouped_matmul([a] * 3, bs), bs, strict=True):
+            assert_identical(found, a @ b)
+
+
 def test_blocks_of_rows_share_a_packed_b_but_matrices_do_not(small_caches, force):
     a, b = whole_numbers(3, 40, 500).mT, whole_numbers(3, 40, 19)
     assert_identical(force(PACKED)(a, b), a @ b)

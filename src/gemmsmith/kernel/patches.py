@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from gemmsmith.kernel.matrices import Matrix, coordinates, is_fixed
 from gemmsmith.kernel.parameters import Record, Runtime
 
 MAX_TAPS_COMPILED = 7
+MAX_FLAT_TAPS = 64
 
 
 class Unfolding(NamedTuple):
@@ -71,6 +73,7 @@ class Windows(NamedTuple):
     is_direct: bool  # the patches are read where they lie, and never unfolded
     extent: int  # every byte from the buffer's first image up to this one may be read
     padding: int = 0
+    is_flat: bool = False  # in each channel, a tap meets all of an image's pixels side by side
 
     @classmethod
     def over(cls, image: Layout, how: Unfolding) -> Windows:
@@ -88,7 +91,9 @@ class Windows(NamedTuple):
         reach = size + sum((n - 1) * s for n, s in zip(image.shape, image.strides, strict=True))
         extent = reach if min(image.strides) >= 0 else 0
         strides = channel_step, image_step, axes, lane_step
-        return cls(last, is_transposed, channels, *strides, is_dense, is_direct, extent, padding)
+        is_flat = not last and not is_direct and "image" in batch and _is_flat(axes, size)
+        others = is_dense, is_direct, extent, padding, is_flat
+        return cls(last, is_transposed, channels, *strides, *others)
 
     @property
     def has_pixels_for_rows(self) -> bool:
@@ -104,6 +109,17 @@ class Windows(NamedTuple):
         general = general._replace(padding=self.padding and general.padding)
         is_special = self.lane_step in (itemsize, 2 * itemsize)
         return general._replace(lane_step=self.lane_step) if is_special else general
+
+
+def _is_flat(axes: Sequence[Axis], itemsize: int) -> bool:
+    steps = [*(axis.step * axis.slide.outputs for axis in axes[1:]), itemsize]
+    is_even = all(
+        x.slide.stride == 1 and x.step == step for x, step in zip(axes, steps, strict=True)
+    )
+    is_small = all(
+        x.size + x.slide.taps * x.slide.dilation + x.slide.outputs < 1 << 30 for x in axes
+    )
+    return is_even and is_small and math.prod(axis.slide.taps for axis in axes) <= MAX_FLAT_TAPS
 
 
 def _at_run_time(record: Record) -> Record:

@@ -13,7 +13,7 @@ from gemmsmith.cpu.targets import Target
 from gemmsmith.graph.dtypes import DType
 from gemmsmith.ir import U8, U32, Int, Type, Value
 from gemmsmith.kernel.formats import Format, format_of
-from gemmsmith.kernel.formats.nibbles import Nibbles
+from gemmsmith.kernel.formats.nibbles import Int4, Nibbles
 from gemmsmith.kernel.matrices import Folded, Matrix
 
 Accumulators = list[list[Value]]
@@ -147,6 +147,9 @@ class WordAtom(Atom):
         return steps.view(U32).splat(self.lanes)
 
     def of_b(self, b: Matrix, k: Int, column: Int, count: Int | None, live: Int | None) -> Value:
+        flips_sign = self.rows == 1 and self.offset == 8 and b.is_plain  # all that adding 8 does
+        if flips_sign and isinstance(b, Folded) and isinstance(b.format, Int4):
+            return (b.format.four_steps(*b.words(k, column, self.lanes)) ^ 8).view(U32)
         if self.rows == 1:
             return self._shifted(words(b, self.b, k, column, self.lanes, count, live))
         # Two columns of two words each, which are half of two vectors. B is in padded panels.

@@ -64,7 +64,7 @@ def convolve_strip(
 
 
 def _across_channels(
-    tiling: Tiling,
+    tiling: DepthwiseTiling,
     image: Patches,
     run: Run,
     weights: Matrix,
@@ -98,7 +98,7 @@ def _across_channels(
     def tile(column: Int, starts: range, count: Int | None) -> None:
         first = channels.start + column
         sink.prefetch(tiling.height, column, len(starts) * atom.lanes)
-        if not last.is_spread:
+        if tiling.prefetches and not last.is_spread:
             _prefetch_unread(image, run, first * step, tiling)
         totals = [[Variable(atom.zero()) for _ in starts] for _ in range(tiling.height)]
 
@@ -181,7 +181,7 @@ def _prefetch_unread(image: Patches, run: Run, offset: Int, tiling: Tiling) -> N
         start = unread + (2 * pixels * axes[-1].step + pixels * offset - up * above.step)
         size = ir.lesser(pixels, 4 * tiling.height) * tiling.width * image.itemsize
         with loop(size, step=ir.CACHE_LINE) as line:
-            (start + line).prefetch(level=2)
+            (start + line).prefetch()
 
 
 def _uses(

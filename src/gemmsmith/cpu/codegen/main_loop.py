@@ -17,11 +17,11 @@ from gemmsmith.cpu.codegen.atoms import WordAtom
 from gemmsmith.cpu.codegen.config import KernelConfig, Region
 from gemmsmith.cpu.codegen.heads import drain_heads
 from gemmsmith.cpu.codegen.packing import pack, pack_strip
-from gemmsmith.cpu.codegen.prefetching import UNROLL, NextBlock
+from gemmsmith.cpu.codegen.prefetching import UNROLL, NextBlock, NextColumns
 from gemmsmith.cpu.codegen.scaling import Scaling
 from gemmsmith.cpu.codegen.sinks import Place, Sink, Split, drain
 from gemmsmith.cpu.codegen.strips import Strip, multiply_strip, strips, tall_rows
-from gemmsmith.cpu.codegen.tiles import DepthwiseTiling
+from gemmsmith.cpu.codegen.tiles import DepthwiseTiling, DotTiling
 from gemmsmith.cpu.threads.protocol import Worker
 from gemmsmith.ir import Int, Span, Value, blocks, when
 from gemmsmith.kernel.epilogue import constant
@@ -42,6 +42,7 @@ def main_loop(config: KernelConfig, worker: Worker, first: Value, stop: Value) -
             worker.is_prepared.set(1)
             for prologue in config.prologues:
                 main_loop(prologue, worker, ir.as_value(0), ir.as_value(prologue.grid.cells))
+                worker.packed_stop.set(0)
     problem, cut = config.problem, config.problem.cut
     ends = cut and cut.ends.matrix(worker.buffer, ())
     with config.grid.items(first, stop) as item:
@@ -92,7 +93,7 @@ class _ItemWork:
         self.depths = [span.size for span in spans]
         format = format_of(problem.dtype)
         self.acc = [self._in_scratch(x, format) for x in config.scratch.accumulators]
-        self.b_blocks = _BlocksOfB(config)
+        self.b_blocks = _BlocksOfB(config, worker)
         self.column_states = tuple(map(matrix, problem.column_states))
         matrices = tuple(map(matrix, problem.views))
         vectors = config.tiling.atom.lanes, config.target.vector_bytes
@@ -195,9 +196,11 @@ class _ItemWork:
         if not self.config.looks_ahead:
             return None
         (row, column), height = upcoming, self.config.tiling.height
+        b = replace(self.b[term], scales=None, zeros=None)
+        if isinstance(self.config.tiling, DotTiling):
+            return NextColumns(b.at(row, column), ir.as_value(True))
         turn = ir.as_value(UNROLL - 1 - (tall - next_row + (height - 1)) // height)
         share = ir.greater(turn, 0) * segment.size // UNROLL
-        b = replace(self.b[term], scales=None, zeros=None)
         block = b.at(row + share, column)
         return NextBlock(block, (turn >= 0) & self.b_blocks.are_several(self.depths[term]))
 
@@ -250,15 +253,18 @@ class _ItemWork:
 class _BlocksOfB:
     """Follows the loops from one block of B to the next, for packing and for prefetching."""
 
-    def __init__(self, config: KernelConfig) -> None:
+    def __init__(self, config: KernelConfig, worker: Worker) -> None:
         self._problem, self._sizes = config.problem, config.blocks
-        self._corner = ir.Variable(-1), ir.Variable(-1)
+        self._packed = worker.packed_row, worker.packed_column, worker.packed_stop
+        with when(bool(self._problem.cut) or self._problem.matrices > 1):  # B may be another
+            worker.packed_stop.set(0)
 
     def enter(self, segment: Span, part: Span) -> Value:
         """Move to a block. Gives whether it needs packing: the last one is still in scratch."""
-        row, column = self._corner
-        is_other = (row.value != segment.start) | (column.value != part.start)
-        row.value, column.value = segment.start, part.start
+        is_other = ir.as_value(False)
+        for kept, new in zip(self._packed, (segment.start, part.start, part.stop), strict=True):
+            is_other |= kept.get() != new
+            kept.set(new)
         return is_other
 
     def following(

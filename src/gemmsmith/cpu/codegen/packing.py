@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from gemmsmith import ir
 from gemmsmith.cpu.codegen.atoms import Atom, words
-from gemmsmith.cpu.codegen.unfolding import unfold
+from gemmsmith.cpu.codegen.unfolding import unfold, unfold_panels
 from gemmsmith.ir import Int, Span, blocks, loop
 from gemmsmith.kernel.formats import FORMATS
 from gemmsmith.kernel.matrices import Matrix
@@ -52,9 +50,7 @@ def _pack_patches(atom: Atom, source: Patches, target: Matrix, rows: Int, column
     is_transposed, size = source.windows.is_transposed, target.itemsize
     lanes = atom.length if source.windows.channels_last else atom.lanes
     if not (is_transposed or target.is_folded or (atom.splits_lanes and target.panel_width)):
-        with blocks(Span(0, columns), target.panel_width or columns) as part:
-            panel = replace(target.at(0, part.start), panel_width=0)
-            unfold(lanes, source.at(0, part.start), panel, rows, part.size)
+        unfold_panels(lanes, source, target, rows, columns)
         return
     height, width = 128, target.panel_width or 64
     lines, length = (width, height) if is_transposed else (height, width)

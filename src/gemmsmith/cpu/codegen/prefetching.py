@@ -39,6 +39,17 @@ class NextBlock(NamedTuple):
                 block.address(row - turn, turn + j).prefetch(level=2)
 
 
+class NextColumns(NextBlock):
+    """The next block of a dot tile, which fetches it at the pace at which it reads its own."""
+
+    def at(self, k: Int, column: Int) -> NextColumns:
+        return NextColumns(self.block.at(k, column), self.is_due)
+
+    def prefetch(self, k: Value, steps: int, width: int) -> None:
+        for j in range(width):
+            self.block.address(k, j).prefetch()
+
+
 class Stream:
     """Fetches the `count` rows of a matrix after its first `count`, while some `tiles` use those.
 

@@ -120,6 +120,7 @@ class DepthwiseTiling(OuterTiling):
 
     kernel: Literal["across channels", "along rows", "weight gradient"]
     together: int = 1  # rows of the image in a tile along rows, or outputs of a weight gradient
+    prefetches: bool = True
 
     @property
     def can_finish_in_registers(self) -> bool:
@@ -259,6 +260,8 @@ class DotTiling(Tiling):
         with loop(depth & -steps, step=steps) as k:
             if stream:
                 stream.prefetch(steps)
+            if next_block:
+                next_block.prefetch(k, steps, width)
             for step in range(0, steps, atom.length):
                 advance(k + step, None)
         with loop(depth & -steps, depth, step=atom.length) as k:

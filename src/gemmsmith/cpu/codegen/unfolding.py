@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from gemmsmith import ir
-from gemmsmith.ir import Int, Pointer, Span, Value, Variable, blocks, branch, loop, when
-from gemmsmith.kernel.matrices import Matrix
-from gemmsmith.kernel.patches import Axis, Patches, taps
+from gemmsmith.ir import I32, U32, Int, Pointer, Span, Value, Variable, blocks, branch, loop, when
+from gemmsmith.kernel.matrices import Matrix, coordinates
+from gemmsmith.kernel.patches import MAX_FLAT_TAPS, Axis, Patches, taps
 
 Read = Callable[[Pointer], Value]
 
+_CHANNELS_AHEAD = 2
 _SIGN = -(2**31)
 
 
@@ -20,6 +22,61 @@ def unfold(lanes: int, source: Patches, target: Matrix, rows: Int, columns: Int)
     """`source` is not transposed. `target`'s rows have room for whole vectors."""
     generate = _by_channels if source.windows.channels_last else _by_pixels
     generate(lanes, source, target, Span(source.corner[0], rows), Span(source.corner[1], columns))
+
+
+def unfold_panels(lanes: int, source: Patches, target: Matrix, rows: Int, columns: Int) -> None:
+    """`unfold`, into a matrix that may have panels."""
+    is_flat = source.windows.is_flat and _has_masked_loads(source)
+    with blocks(Span(0, columns), target.panel_width or columns) as part:
+        block, panel = source.at(0, part.start), replace(target.at(0, part.start), panel_width=0)
+        if is_flat and target.panel_width:
+            spans = Span(block.corner[0], rows), Span(block.corner[1], part.size)
+            _by_shifts(lanes, block, panel, *spans, target.panel_width)
+        else:
+            unfold(lanes, block, panel, rows, part.size)
+
+
+def _by_shifts(
+    lanes: int, source: Patches, panel: Matrix, depth: Span, pixels: Span, width: int
+) -> None:
+    """Each row of the panel is one run of a flat image, less the lanes that lie in the padding."""
+    windows, type = source.windows, source.format.stored.vector(lanes)
+    numbers, mask_bytes = ir.lane_numbers(width), width * I32.itemsize
+    outputs = [Variable(ir.constant(0, numbers.type)) for _ in windows.axes]
+    with source.runs(pixels) as run:
+        along = numbers - ir.as_value(run.pixels.start - pixels.start).to(I32)
+        for output, first in zip(outputs, run.outputs, strict=True):
+            own = first.to(I32) + (along if output is outputs[-1] else 0)
+            output.value = ir.select(along >= 0, own, output.value)
+
+    counts = [axis.slide.taps for axis in windows.axes]
+    count, masks = math.prod(counts), ir.stack(MAX_FLAT_TAPS * mask_bytes)
+    offsets = ir.stack(MAX_FLAT_TAPS * ir.WORD)
+    with loop(count) as number:
+        exists, offset = ir.first_lanes(pixels.size, width), pixels.start * source.itemsize
+        for axis, output, tap in zip(
+            windows.axes, outputs, coordinates(number, (*counts,)), strict=True
+        ):
+            shift = ir.as_value(axis.position(0, tap))
+            exists &= (output.value + shift.to(I32)).view(U32) < ir.as_value(axis.size).to(U32)
+            offset += shift * axis.step
+        (masks + number * mask_bytes).store(-exists.to(I32))
+        (offsets + number * ir.WORD).store(offset)
+
+    with loop(depth.start // count, (depth.stop + (count - 1)) // count) as channel:
+        plane, top = source.origin + channel * windows.channel_step, channel * count - depth.start
+        with loop(ir.greater(-top, 0), ir.lesser(depth.size - top, count)) as number:
+            at = plane + (offsets + number * ir.WORD).load(ir.I64)
+            for j in range(0, width, lanes):
+                mask = (masks + number * mask_bytes + j * I32.itemsize).load(I32.vector(lanes)) < 0
+                (at + j * source.itemsize + _CHANNELS_AHEAD * windows.channel_step).prefetch()
+                bits = (at + j * source.itemsize).gather_where(mask, type, source.itemsize)
+                panel.address(top + number, j).store(_recoded(bits, source, panel))
+
+
+def _has_masked_loads(source: Matrix) -> bool:
+    is_wide = source.format.stored.bits >= 32
+    return ir.machine_has("masked stores") or (is_wide and ir.machine_has("masked loads"))
 
 
 def _by_channels(lanes: int, source: Patches, target: Matrix, pixels: Span, depth: Span) -> None:
@@ -119,10 +176,7 @@ def reading(
     def masked(at: Pointer) -> Value:
         return at.gather_where(mask, type, step)
 
-    is_quick = ir.machine_has("masked stores") or (
-        type.bits >= 32 and ir.machine_has("masked loads")
-    )
-    if is_quick and isinstance(step, int):
+    if _has_masked_loads(source) and isinstance(step, int):
         use(masked)
         return
     start = origin - source.base + channels.start * windows.channel_step

@@ -70,7 +70,7 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
     fits_l2 = _columns_in_l2(choice, caches)
     b_columns = min(fits_l2, caches.l1 // 2 // (tiling.height * size * problem.accumulators))
     if isinstance(tiling, DotTiling) and not any(packs_b):
-        return 96, 256, tiling.width
+        return 96, 256, tiling.width if problem.rows > tiling.height else 256  # strips share it
     if choice.streams_b:
         rows = min(problem.rows, MOST_ROWS_IN_PLACE)
         fits = min(fits_l2, caches.l2 // 2 // (rows * size * problem.accumulators))

@@ -35,12 +35,16 @@ def _across_channels(
     """Pixels by channels. Memory is faster where a tile takes more of each pixel."""
     last, is_shuffled = windows.axes[-1].slide, 1 < windows.channels < atom.lanes
     height, vectors = _seven_or_eight(last.outputs), 1
+    is_strided = last.stride > 1 and windows.channels == 1
     if problem.columns % (2 * atom.lanes) == 0 and not is_shuffled:
-        if last.stride > 1 and windows.channels == 1:  # its pixels share few loads
+        if is_strided and registers < 32:  # its pixels share few loads
             height, vectors = (4, 2) if problem.columns % (4 * atom.lanes) else (2, 4)
         elif 2 * (height + min(last.taps, MAX_TAPS_COMPILED)) < registers - 6:
             vectors = 2
-    return DepthwiseTiling(atom, (height,), (vectors * atom.lanes,), kernel="across channels")
+    # Strided tiles of whole cache lines have so many loads under way that prefetches only queue.
+    prefetches = not is_strided or atom.type.bits * atom.lanes < 512
+    sizes = (height,), (vectors * atom.lanes,)
+    return DepthwiseTiling(atom, *sizes, kernel="across channels", prefetches=prefetches)
 
 
 def _weight_gradient(

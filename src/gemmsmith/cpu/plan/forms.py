@@ -222,7 +222,7 @@ def _longest(problem: Problem, atom: Atom, caches: Caches) -> int:
         return 768  # whichever way round the product is
     size = atom.formats[1].itemsize
     fits = caches.l2 // 4 // (max(problem.columns, 4) * size)
-    if problem.depth <= min(2 * fits, 6144 // size):  # a little more saves storing the accumulators
+    if problem.depth <= min(3 * fits, 6144 // size):  # a little more saves storing the accumulators
         fits = max(fits, problem.depth + -problem.depth % UNIT)
     return min(max(fits, 4096 // size, 768), 2048 * atom.depth)
 

@@ -91,7 +91,7 @@ def plan(
         scratch=scratch,
         from_registers=direct is not None,
         is_triangular=choice.method.is_triangular,
-        looks_ahead=_looks_ahead(choice),
+        looks_ahead=_looks_ahead(choice, caches),
         streamed=None if is_uniform else _streamed(choice, caches),
     )
     threads = min(threads, grid.cells)
@@ -164,9 +164,13 @@ def _from_registers(choice: Candidate) -> Program | None:
     return program.in_place(problem.dtype, problem.accumulators) if program.reductions else program
 
 
-def _looks_ahead(choice: Candidate) -> bool:
+def _looks_ahead(choice: Candidate, caches: Caches) -> bool:
     """Whether to prefetch B's next block. A tile must do enough with a line to hide its fetch."""
     problem, (tiling, _, packs_b, *_) = choice.problem, choice.method
+    if isinstance(tiling, DotTiling):  # memory would be idle during all but a block's first strip
+        size = sum(b.format.bits * k for _, b, k in problem.terms) * problem.columns // 8
+        is_far = problem.matrices * size > 16 * caches.l2 and _streamed(choice, caches) != "b"
+        return problem.rows > tiling.height and is_far and not any(packs_b)
     if not isinstance(tiling, OuterTiling) or tiling.atom.splits_lanes or tiling.height < 4:
         return False
     if problem.is_depthwise or any(term.b.windows for term in problem.terms):

@@ -94,6 +94,9 @@ def _take_part(job: Job, number: Value) -> None:
         countdown=_POLL_INTERVAL,
         check_cancelled=ir.address_of("check_cancelled"),
         is_prepared=0,
+        packed_row=0,
+        packed_column=0,
+        packed_stop=0,
     )
 
     def compute(first: Int, stop: Value) -> None:
@@ -142,6 +145,7 @@ def _run_group(worker: Worker, first: Value, stop: Value) -> None:
             cells = [_scaled(share - start, member.cells.get(), shares) for share in bounds]
             worker.words.set(member.at + Launch.size())
             worker.buffers.set(own + ir.WORD)
+            worker.packed_stop.set(0)
             ir.call_address(member.kernel.pointer(), None, worker.at.address, *cells)
             reached.value = bounds[1]
     worker.words.set(table)

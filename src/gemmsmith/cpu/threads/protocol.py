@@ -89,6 +89,9 @@ class Worker(Struct):
     countdown = Field()  # multiply-adds until the next check for Ctrl-C
     check_cancelled = Field()  # the function that checks, and restarts the countdown
     is_prepared = Field()  # whether it has run the kernel's prologues
+    packed_row = Field()  # where the block of B that is in its scratch starts
+    packed_column = Field()
+    packed_stop = Field()  # of its columns, or 0 if there is none
 
     def buffer(self, index: Int) -> Pointer:
         """Private memory is at the start of the scratch."""

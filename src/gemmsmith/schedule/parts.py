@@ -43,10 +43,16 @@ class _Cell(NamedTuple):
 
 
 def can_be_cut(x: Node) -> bool:
+    if x.op == "total":
+        slices = x.args[0]
+        return not _has_patches(slices.args[0] if slices.op == "reshape" else slices)
     if x.op != "matmul":
-        return x.op == "total"
-    has_patches = any(arg.op == "patches" for arg in x.args)
-    return x.detail.cut != "depth" and not (has_patches or x.detail.turn) and bool(x.size)
+        return False
+    return x.detail.cut != "depth" and not (_has_patches(x) or x.detail.turn) and bool(x.size)
+
+
+def _has_patches(product: Node) -> bool:
+    return any(arg.op == "patches" for arg in product.args)
 
 
 def traced(

@@ -14,6 +14,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import gemmsmith as gs
+from benchmarks.networks import Llama
+from gemmsmith.interop.torch.backend import compile_graph
+from tests.interop.compiler.checks import TINY
 
 
 class Layer(nn.Module):
@@ -54,12 +57,6 @@ def ddp():
     assert_trains_alike(stock, nn.parallel.DistributedDataParallel(fused))
 
 
-def optimised():
-    stock, _ = models()
-    ours = gs.torch.optimize(copy.deepcopy(stock))
-    assert_trains_alike(stock, nn.parallel.DistributedDataParallel(ours))
-
-
 def mesh():
     return dist.device_mesh.init_device_mesh("cpu", (2,))
 
@@ -80,6 +77,66 @@ def flat_fsdp():
         stock, fused = models()
         options = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
         assert_trains_alike(stock, FullyShardedDataParallel(fused, **options))
+
+
+def optimised_pair(weights=None):
+    """Quantised weights are frozen, and the biases train."""
+    stock, _ = models()
+    ours = gs.torch.optimize(copy.deepcopy(stock), weights)
+    stock.load_state_dict(ours.state_dict())
+    for own, other in zip(stock.parameters(), ours.parameters(), strict=True):
+        own.requires_grad_(other.requires_grad)
+    return stock, ours
+
+
+def optimised():
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.tensor import parallel
+
+    def frozen(model):
+        return [x for x in model.parameters() if not x.requires_grad]
+
+    for weights in (None, "int8"):
+        for wrap in (
+            nn.parallel.DistributedDataParallel,
+            lambda x: fully_shard(x, mesh=mesh()),
+            lambda x: fully_shard(x, mesh=mesh(), ignored_params={*frozen(x)}),
+            lambda x: FullyShardedDataParallel(
+                x, device_id=torch.device("cpu"), ignored_states=frozen(x)
+            ),
+        ):
+            stock, ours = optimised_pair(weights)
+            assert_trains_alike(stock, wrap(ours))
+
+    stock, ours = optimised_pair()
+    plan = {"*.up": parallel.ColwiseParallel(), "*.down": parallel.RowwiseParallel()}
+    parallel.parallelize_module(ours, mesh(), plan)
+    assert ours[0].up.weight.to_local().shape == (6, 8)
+    x = torch.randn(4, 8, requires_grad=True)
+    for model in (ours, torch.compile(ours, backend=compile_graph)):
+        assert_close(*([y := f(x), *torch.autograd.grad(y.sum(), x)] for f in (model, stock)))
+
+
+def compiled():
+    """Buckets so small that Dynamo cuts the graph between them."""
+    from torch.distributed.fsdp import fully_shard
+
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 100
+    stock, _ = models()
+    wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(stock), bucket_cap_mb=3e-4)
+    assert_trains_alike(stock, torch.compile(wrapped, backend=compile_graph))
+
+    llama, words = Llama(TINY), torch.randint(TINY.words, (2, 20))  # buckets end in two results
+    wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(llama), bucket_cap_mb=0.2)
+    for model in (llama, torch.compile(wrapped, backend=compile_graph)):
+        with gs.Handle(provider="reference"):
+            model(words, words).backward()
+    assert_close(*([x.grad for x in model.parameters()] for model in (wrapped, llama)))
+
+    for layer in (ours := copy.deepcopy(stock)):
+        layer.compile(backend=compile_graph)
+        fully_shard(layer, mesh=mesh())
+    assert_trains_alike(stock, fully_shard(ours, mesh=mesh()))
 
 
 def mlp(x, up, bias, down):

@@ -11,7 +11,9 @@ from tests.support import slow
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
-@pytest.mark.parametrize("check", ["ddp", *slow("optimised", "fsdp", "flat_fsdp", "dtensors")])
+@pytest.mark.parametrize(
+    "check", ["ddp", *slow("optimised", "compiled", "fsdp", "flat_fsdp", "dtensors")]
+)
 def test_two_processes(check, tmp_path):
     command = [sys.executable, "-m", "tests.interop.ranks", tmp_path / "store"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

@@ -136,6 +136,15 @@ def test_an_old_checkpoint(llama, tmp_path):
     assert_close(saved.state_dict(), llama.state_dict())
 
 
+def test_a_folder_from_macos_in_the_home_directory(llama, tmp_path, monkeypatch):
+    rewrite(tmp_path, dict)
+    (tmp_path / "._model.safetensors").write_bytes(b"\0\5\26\7")
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path.parent))
+    model = gs.torch.from_pretrained(f"~/{tmp_path.name}")
+    assert_close(model.state_dict(), llama.state_dict())
+
+
 def test_a_float_checkpoint_is_optimised(llama, tmp_path):
     model = gs.torch.from_pretrained(tmp_path / "float")
     assert type(model.lm_head) is gs.torch.Linear and not schemes(model)
@@ -200,8 +209,14 @@ def test_a_damaged_file_or_an_unknown_scheme_is_named(llama, tmp_path):
     file.unlink()
     with pytest.raises(FileNotFoundError, match=r"model-1\.safetensors"):
         gs.torch.from_pretrained(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(ValueError, match="has no `weight_map`"):
+        gs.torch.from_pretrained(tmp_path)
     config.write_text(config.read_text().replace('"gptq"', '"aqlm"'))
     with pytest.raises(ValueError, match="`quant_method` is 'aqlm'"):
+        gs.torch.from_pretrained(tmp_path)
+    config.unlink()
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
         gs.torch.from_pretrained(tmp_path)
     with pytest.raises(FileNotFoundError, match="absent is not a folder"):
         gs.torch.from_pretrained(tmp_path / "absent")

@@ -46,6 +46,8 @@ def load(name_or_folder: str | os.PathLike[str], device: Any, dtype: Any) -> Any
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device is {device}; choose the CPU or a CUDA device")
     folder = _folder(name_or_folder, "*.json")
+    if not (folder / "config.json").exists():
+        raise FileNotFoundError(f"{name_or_folder} has no config.json")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     dtype, kind = _dtype(dtype, config), _class_of(config)
     if (settings := _taken_settings(config, folder)) is None:
@@ -76,9 +78,9 @@ def load(name_or_folder: str | os.PathLike[str], device: Any, dtype: Any) -> Any
 
 def _folder(name: str | os.PathLike[str], *patterns: str) -> Path:
     """Of a model on the Hub, only the files that match are downloaded."""
-    if Path(name).is_dir():
-        return Path(name)
-    if not isinstance(name, str) or name.startswith((".", "/")) or Path(name).exists():
+    if (path := Path(os.path.expanduser(name))).is_dir():
+        return path
+    if not isinstance(name, str) or name.startswith((".", "/", "~")) or path.exists():
         raise FileNotFoundError(f"{name} is not a folder")
     return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
 
@@ -127,11 +129,13 @@ def _files(name: str | os.PathLike[str], folder: Path) -> list[str]:
     """One whole file goes before an index, which an earlier save may have left behind."""
     if (_folder(name, "model.safetensors") / "model.safetensors").exists():
         return ["model.safetensors"]
-    if indices := sorted(folder.glob("*.safetensors.index.json"), key=lambda x: len(x.name)):
-        files = sorted(set(_json(indices[0])["weight_map"].values()))
+    if indices := sorted(folder.glob("[!.]*.safetensors.index.json"), key=lambda x: len(x.name)):
+        if "weight_map" not in (index := _json(indices[0])):
+            raise ValueError(f"cannot read {indices[0]}: it has no `weight_map`")
+        files = sorted(set(index["weight_map"].values()))
         _folder(name, *files)
         return files
-    pattern = "*.safetensors"  # AutoGPTQ names its file after its settings
+    pattern = "[!.]*.safetensors"  # AutoGPTQ names its file after its settings, and macOS adds ._*
     return sorted(x.name for x in _folder(name, pattern).glob(pattern))
 
 

@@ -25,8 +25,9 @@ def method_for(given: Any) -> tuple[Method, Config]:
         raise TypeError(f"the quantisation config must be a dict, not {type(given).__name__}")
     config = {**config, **(config.get("quantization_config") or {})}
     implied = next((name for mark, name in _MARKS.items() if mark in config), None)
-    name = str(setting(config, "quant_method", "method", default=implied))
-    name = _OTHER_NAMES.get(name, name)
+    if (name := setting(config, "quant_method", "method", default=implied)) is None:
+        raise ValueError(f"the quantisation config has no `quant_method`, only {sorted(config)}")
+    name = _OTHER_NAMES.get(str(name), name)
     require("`quant_method`", name, *_METHODS)
     _METHODS[name].check(config)
     return _METHODS[name], config

@@ -23,8 +23,12 @@ Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 def compiled(
     module: fx.GraphModule, examples: Sequence[Any], compiler: Compiler
 ) -> Callable[..., Any]:
-    """The program, with each stage compiled on its own."""
-    if (staged := _split(module)) is None:
+    """The program, with each stage compiled on its own.
+
+    Under DDP, Dynamo has already cut it into buckets, and counts on one graph for each.
+    """
+    is_bucket = getattr(TracingContext.try_get(), "ddp_optimizer_ctx", None) is not None
+    if is_bucket or (staged := _split(module)) is None:
         return compiler(module, examples)
     fake_mode: Any = detect_fake_mode(examples)
     fakes = tree_map_only(torch.Tensor, fake_mode.from_tensor, list(examples))

@@ -204,9 +204,10 @@ class FakeDriver:
         b,
     ):
         shape, strides, steps = (tuple(map(int, x)) for x in (shape, strides, steps))
-        assert rank == len(shape) == len(steps) and swizzle.name.endswith(f"_{2 * channels}B")
+        size = int(type.name[-2:]) // 8
+        assert rank == len(shape) == len(steps) and swizzle.name.endswith(f"_{size * channels}B")
         made, box = real.CUtensorMap(), (channels, pixels)
-        record = im2col.encoded(at, shape, strides, box, lower, upper, steps[1:-1])
+        record = im2col.encoded(at, shape, strides, box, lower, upper, steps[1:-1], size)
         ctypes.memmove(made.getPtr(), record, 128)
         return made
 

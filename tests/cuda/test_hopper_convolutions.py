@@ -101,6 +101,23 @@ def test_groups(handle, kind, channels):
     assert "wgmma" in str(handle.last_operation)
 
 
+@pytest.mark.parametrize("kind", ["forward", *slow("weight", "input", "first", "groups")])
+def test_float32(handle, kind):
+    """40 channels are padded to 64, and an infinity is multiplied plainly."""
+    x, w = image(2, 40, 3, 4, dtype="f4"), image(56, 40, 2, 2, dtype="f4", seed=1)
+    dy, many = image(2, 56, 4, 5, dtype="f4", seed=2), image(2, 64, 3, 3, dtype="f4")
+    x[1, 39, 0, 0] = np.inf
+    function, *operands = {
+        "forward": (lambda x, w: gs.relu(gs.conv(x, w, padding=1)), x, w),
+        "weight": (lambda x, dy: gs.conv_grad_weight(x, dy, w.shape, padding=1), x, dy),
+        "input": (lambda dy, w: gs.conv_grad_input(dy, w, x.shape, padding=1), dy, w),
+        "first": (gs.conv, np.ascontiguousarray(x), np.ascontiguousarray(w)),
+        "groups": (lambda x, w: gs.conv(x, w, groups=2), many, image(128, 32, 2, 2, dtype="f4")),
+    }[kind]
+    check(function, *operands)
+    assert "wgmma" in str(handle.last_operation)
+
+
 @pytest.mark.parametrize("stride", [1, 9], ids=["by TMA", "too far for TMA"])
 def test_padded_channels_never_meet_the_next_pixel(handle, stride):
     x, w = image(1, 24, 3, 12), abs(image(8, 24, 2, 2)) + F16(1)

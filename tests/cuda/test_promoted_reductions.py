@@ -1,9 +1,10 @@
-"""Reductions in the kernel of a decoded weight, or of several products that promote their sums."""
+"""Epilogues of a decoded weight's transposed sums, and reductions of several promoted products."""
 
 import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.cuda.codegen.hopper.config import Tiling
 from gemmsmith.cuda.descriptions import PRINTER
 from tests.cuda.families import BF16, E4M3, F16, check, in_blocks
 from tests.cuda.test_assembly import assert_assembles
@@ -72,6 +73,26 @@ def test_two_weights_experts_and_gathered_rows(handle, hopper):
     ]:
         check(lambda *given, function=function: positions(function(*given)), *operands)
         assert_reduces_at_once(handle)
+
+
+@pytest.mark.parametrize(
+    ("format", "cluster"), [("uint4", (1, 2)), *slow(("int8", (2, 1)), ("int4", (1, 1)))]
+)
+def test_many_rows_take_the_same_way_to_a_plain_epilogue(handle, hopper, force, format, cluster):
+    force(Tiling(128, 128, 2, cluster=cluster))
+    x, residual = whole(70, 32, dtype=F16), whole(70, 136, dtype=F16)
+    w = every_code(format, (32, 1), 32, 136)
+    check(lambda x, w, r: (gs.relu(x @ w) + r, wide(x, w) * r), x, w, residual)
+    assert "sums transposed" in str(handle.last_operation)
+
+
+@pytest.mark.slow
+def test_two_weights_of_different_depths_with_split_k(handle, hopper, force):
+    force(Tiling(128, 128, 2))
+    x, u, v = whole(9, 256, dtype=BF16), whole(72, 256, dtype="i1"), whole(72, 32, dtype="i1")
+    check(lambda x, u, v: wide(x, u.T) + 2 * wide(x[:, :32], v.T), x, u, v)
+    check(lambda x, u: gs.matmul(x, u.T, split_k=2), x, u)
+    assert "sums transposed" in str(handle.last_operation)
 
 
 @pytest.mark.slow

@@ -60,6 +60,7 @@ def _details(kernel: KernelPlan) -> _Details:
 def _of_hopper(config: HopperConfig, kernel: KernelPlan) -> _Details:
     tiling = config.tiling
     remarks = ", operands swapped" * config.is_transposed + " (tuned)" * kernel.is_tuned
+    remarks = ", sums transposed" * bool(config.shared.sum_bytes) + remarks
     yield "tile", f"{tiling.rows} x {tiling.columns}, {tiling.schedule}{remarks}"
     for atom in dict.fromkeys(family(config, product) for product in config.passes):
         yield "atom", f"{atom}, over {config.shared.stages} stages filled by TMA"

@@ -43,7 +43,7 @@ class TensorMap(NamedTuple):
 
 
 class Im2colMap(NamedTuple):
-    """How TMA sees channels-last images of 16-bit values, with their axes from the innermost out.
+    """How TMA sees channels-last images, with their axes from the innermost out.
 
     `box` has the channels and the pixels of one load. Along each spatial axis, the first tap starts
     `lower` from the first element, moves by `steps`, and ends `upper` from the last.
@@ -57,13 +57,14 @@ class Im2colMap(NamedTuple):
     lower: tuple[int, ...]
     upper: tuple[int, ...]
     steps: tuple[int, ...]
+    itemsize: int
 
     @property
     def nbytes(self) -> int:
         reaches = (
             (size - 1) * step for size, step in zip(self.shape[1:], self.strides, strict=True)
         )
-        return 2 * self.shape[0] + sum(reaches)
+        return self.itemsize * self.shape[0] + sum(reaches)
 
 
 AnyMap = TensorMap | Im2colMap

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gemmsmith.cuda.codegen.blackwell import atoms as blackwell
 from gemmsmith.cuda.codegen.hopper import atoms as hopper
-from gemmsmith.cuda.codegen.hopper.atoms import TF32, Atom, Operand
+from gemmsmith.cuda.codegen.hopper.atoms import TF32, WORTH_SPLITTING, Atom, Operand
 from gemmsmith.cuda.plan.gathers import picks_matrices
 from gemmsmith.cuda.plan.images import can_unfold
 from gemmsmith.cuda.plan.scales import levels_of
@@ -19,9 +19,6 @@ from gemmsmith.graph.rounding import is_rounded
 from gemmsmith.kernel.formats import COMPLEX_PAIRS, FORMATS, format_of
 from gemmsmith.kernel.problem import Term, slice_depth
 from gemmsmith.kernel.views import View
-
-_WORTH_SPLITTING = 8192
-"""With a smaller float32 B, plain multiply-adds keep up with memory."""
 
 
 class Match(NamedTuple):
@@ -50,7 +47,7 @@ def of_node(product: Node, target: Target) -> Match | None:
     if found.atom.splits:
         return (
             found
-            if depth >= found.atom.depth and depth * product.shape[-1] >= _WORTH_SPLITTING
+            if depth >= found.atom.depth and depth * product.shape[-1] >= WORTH_SPLITTING
             else None
         )
     if how.cut == "depth" and (found.atom.period or not found.atom.can_transpose):

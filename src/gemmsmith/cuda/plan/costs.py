@@ -44,7 +44,7 @@ PROMOTING_MENU = [
     *(Tiling(256, columns, 4) for columns in (32, 16)),
 ]
 """Consumers that promote must all work at once, to keep the tensor cores busy."""
-UNFOLDING_MENU = [*MENU, *(Tiling(256, columns, 2) for columns in (96, 64, 32, 16))]
+UNFOLDING_MENU = [*MENU, *(Tiling(256, columns, 2) for columns in (128, 96, 64, 32, 16))]
 """Patches take TMA longest, so a convolution with few outputs wants few lines of its filter."""
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
 TCGEN05_MENU = [

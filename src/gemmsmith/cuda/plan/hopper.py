@@ -98,8 +98,8 @@ class Planner:
         room = _LIST_REGISTERS // (4 if problem.splits.columns is None or atom.period else 1)
         problem = splits.with_lists_in_registers(problem.with_unit_strides(), _WARP_TILE, room)
         self._problem, self.copies = make_loadable(problem, atom, target.architecture, buffers)
-        self._decodes, self._transposes_sums = bool(atom.codes), must_swap and problem.reduces
-        self._orientations = [must_swap and not self._transposes_sums]
+        self._decodes, self._must_swap = bool(atom.codes), must_swap
+        self._orientations = [must_swap and not problem.reduces]
         if not (atom.codes or atom.splits or problem.reduces):
             self._orientations.append(True)
 
@@ -113,6 +113,7 @@ class Planner:
             for tiling in self._tilings(work)
             if heads.suits(tiling, self._problem)
         ]
+        found += self._squares()
         suited = [x for x in found if gathers.suits(self._oriented(x[1][1]), x[1].tiling)]
         found = sorted(suited or found)
         if not self._holds_whole_rows:
@@ -200,7 +201,17 @@ class Planner:
     def _tilings(self, work: Workload) -> Iterable[Tiling]:
         if not self._problem.reduces or self._problem.sections:
             return costs.tilings(work, self._target)
-        return crowded.tilings(work, self._target, self._decodes, self._transposes_sums)
+        return crowded.for_reducing(work, self._target, self._decodes, self._must_swap)
+
+    def _squares(self) -> list[tuple[float, Choice]]:
+        """A weight that must take the rows may also be swapped back before the epilogue."""
+        if self._orientations != [True] or len(self._problem.terms) > crowded.MOST_PRODUCTS:
+            return []
+        work = self._for_estimates(self._workload(self._oriented(True), self._ragged(True)))
+        return [(seconds, Choice(x, False)) for seconds, x in crowded.squares(work, self._target)]
+
+    def _transposes_sums(self, problem: Problem) -> bool:
+        return self._must_swap and problem is self._problem
 
     def _for_estimates(self, work: Workload) -> Workload:
         """Only where a tile's width changes the bits must nearby sizes be told apart."""
@@ -248,7 +259,7 @@ class Planner:
         unit = costs.SPLIT_COLUMNS if problem.reduces else 8 if is_along_k else 32
         if not is_along_k:  # a box of patches has whole lines
             unit = max(
-                [unit, *(images.line_bytes(b) // ITEMSIZE for _, b, _ in terms if b.windows)]
+                [unit, *(images.line_bytes(b) // b.itemsize for _, b, _ in terms if b.windows)]
             )
         strides = (max(x.strides[-2:]) for term in terms for x in term[:2])
         blocks = [b.scales.block[1] for _, b, _ in terms if b.scales and all(b.scales.strides[-2:])]
@@ -323,7 +334,9 @@ class Planner:
             return tuple(accesses)
         wide = [sweep for sweep in problem.epilogue.sweeps if sweep.width is None]
         numbers = [number for op in ("store", "load") for x in wide for number in x.views(op)]
-        staged = 0
+        staged, most = 0, _MOST_STAGED_VIEWS
+        if self._transposes_sums(problem):
+            most = crowded.staged_views(self._atom(problem, 0))
         for number in dict.fromkeys(x for x in numbers if x < len(accesses)):
             view = problem.views[number]
             is_plain = view.itemsize == ITEMSIZE and not view.scales and view.block == (1, 1)
@@ -333,7 +346,7 @@ class Planner:
             # TMA writes whole groups of 16 bytes, even at the end of a line.
             spills_over = number in stored and problem.columns * ITEMSIZE % ALIGNED
             fits = Lines(view, problem.shape).fit_tma(buffers) and not spills_over
-            if (fits or number in stored) and staged < _MOST_STAGED_VIEWS:
+            if (fits or number in stored) and staged < most:
                 accesses[number], staged = "TMA" if fits else "shared memory", staged + 1
         return tuple(accesses)
 
@@ -360,7 +373,10 @@ class Planner:
             messages=messages,
             preparers=SPLITTERS * passes[0].atom.splits,
             gatherers=GATHERERS * any(view.indices for view in problem.operands),
-            sum_bytes=tiling.rows * tiling.columns * problem.dtype.itemsize * self._transposes_sums,
+            sum_bytes=tiling.rows
+            * tiling.columns
+            * problem.dtype.itemsize
+            * self._transposes_sums(problem),
         )
         plan = heads.with_subtiles(plan, problem, sections)
         most_stages, outputs = _MOST_STAGES, plan.output_subtiles

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES
+from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES, WORTH_SPLITTING
 from gemmsmith.cuda.codegen.hopper.config import FastDivmod, Mapped, Unfolded, UnfoldedAxis
 from gemmsmith.cuda.launches import AnyMap, Im2colMap
 from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers
 from gemmsmith.cuda.plan.tensor_maps import LONGEST_AXIS, LONGEST_STRIDE, Lines
+from gemmsmith.cuda.targets import Architecture
 from gemmsmith.graph.convolutions import Slide
 from gemmsmith.graph.nodes import Node
 from gemmsmith.kernel.parameters import Runtime
@@ -18,18 +19,19 @@ from gemmsmith.kernel.views import View
 _FIELD_BITS = {1: 16, 2: 8, 3: 5}
 """Of a corner or a tap's offset, by the number of spatial axes."""
 
-_LINES = 64, 32, 16
-"""The channels that a line may have: one for each swizzle."""
+_LINES = {2: (64, 32, 16), 4: (32,)}
+"""By itemsize, the channels that a line may have. float32 is split into pieces by whole lines."""
+_FEWEST_CHANNELS = 16
 _WIDE = 256
 """TMA takes as long over any line, so the shortest beat padding only with so many outputs."""
 _LONGEST_STEP = 8
-_HALVES = "float16", "bfloat16"
+_TYPES = "float16", "bfloat16", "float32"
 
 
 def can_unfold(patches: Node) -> bool:
     """A line must not straddle two taps, so the channels and their padding fill whole lines."""
     how, (images, channels, *sizes) = patches.detail, patches.args[0].shape
-    if not how.is_channels_last or "group" not in how.batch or patches.dtype.itemsize != 2:
+    if not how.is_channels_last or "group" not in how.batch or patches.dtype.name not in _TYPES:
         return False
     limit = 1 << _FIELD_BITS[len(sizes)]
     fits = (
@@ -39,33 +41,37 @@ def can_unfold(patches: Node) -> bool:
         and 0 < size <= LONGEST_AXIS
         for size, slide in zip(sizes, how.slides, strict=True)
     )
-    fills_lines = (channels // how.groups + how.padding) % _LINES[-1] == 0
+    fills_lines = (channels // how.groups + how.padding) % _LINES[patches.dtype.itemsize][-1] == 0
     return all(fits) and fills_lines and max(images, channels) <= LONGEST_AXIS
 
 
-def channel_unit(conv: Node) -> int:
+def channel_unit(conv: Node, architecture: Architecture) -> int:
     """The channels of a line, if it could be unfolded and is not already a plain product.
 
     TMA pads only beyond the last channel, so groups must fill their lines as they are.
     """
     how, image = conv.detail, conv.args[0]
+    filter = conv.shape if how.kind == "weight" else conv.args[1].shape
+    channels, inputs, outputs = image.shape[1] // how.groups, filter[1], filter[0] // how.groups
     is_plain = all(x == Slide(1, x.outputs) for x in how.slides)
-    are_narrow = all(x.dtype == image.dtype and x.dtype.name in _HALVES for x in conv.args[:2])
-    channels, (_, middle, narrow) = image.shape[1] // how.groups, _LINES
-    if is_plain or not are_narrow or channels < narrow:
+    are_alike = all(x.dtype == image.dtype and x.op != "dequantize" for x in conv.args[:2])
+    if is_plain or not are_alike or image.dtype.name not in _TYPES or channels < _FEWEST_CHANNELS:
         return 0
-    outputs, inputs, *_ = conv.shape if how.kind == "weight" else conv.args[1].shape
+    is_split = architecture.has_wgmma and math.prod(filter) >= WORTH_SPLITTING * how.groups
+    if not (is_split if image.dtype.itemsize == 4 else architecture.has_tma_kernel):
+        return 0
+    shortest = _LINES[image.dtype.itemsize][-1]
     if how.groups > 1:
-        return narrow * (channels % narrow == 0 and min(inputs, outputs // how.groups) >= narrow)
+        return shortest * (channels % shortest == 0 and min(inputs, outputs) >= _FEWEST_CHANNELS)
     is_wide = (inputs if how.kind == "input" else outputs) >= _WIDE
-    return narrow if channels == narrow or (is_wide and channels % narrow == 0) else middle
+    return shortest if channels == shortest or (is_wide and channels % shortest == 0) else 32
 
 
 def line_bytes(patches: View) -> int:
     """The longest lines that a tap's channels fill."""
     assert patches.windows is not None
     channels = patches.windows.channels + patches.windows.padding
-    return next(x for x in _LINES if channels % x == 0) * patches.itemsize
+    return next(x for x in _LINES[patches.itemsize] if channels % x == 0) * patches.itemsize
 
 
 def lines_for(operand: View) -> int:
@@ -111,7 +117,8 @@ def mapped(patches: Lines, box: tuple[int, int], maps: list[AnyMap]) -> tuple[Ma
     pairs = zip(view.strides[-2::-1], shape[-2::-1], strict=True)
     strides = tuple(step if size > 1 else LINE_BYTES for step, size in pairs)
     steps = tuple(x.slide.stride for x in axes)
-    maps.append(Im2colMap(view.buffer, view.offset, shape[::-1], strides, box, lower, upper, steps))
+    how = box, lower, upper, steps, view.itemsize
+    maps.append(Im2colMap(view.buffer, view.offset, shape[::-1], strides, *how))
     slides = (
         UnfoldedAxis(
             FastDivmod.of(x.outputs),

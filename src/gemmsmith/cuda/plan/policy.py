@@ -84,7 +84,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
             keeps_several=False,
             adopts_groups=match is None,
             recomputes=match is not None and _is_cheap(seeds, match),
-            sums_products=bool(match and target.architecture.has_wgmma) and not _has_scales(seeds),
+            sums_products=match is not None and _can_sum(seeds, match, target),
         )
 
     def split_reductions(group: FusionGroup, _: bool) -> tuple[FusionGroup, ReductionSplits]:
@@ -113,7 +113,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
         splitter=splitter,
         joins_sections=heads.may_join,
         split_reductions=split_reductions,
-        channel_unit=lambda x: target.architecture.has_tma_kernel and channel_unit(x),
+        channel_unit=lambda x: channel_unit(x, target.architecture),
         lower_selections=lower_selections,
         has_guards=True,
         chain_tiling=lambda x: None if is_uniform else chains.chain_tiling(x, target, has_packed),
@@ -132,6 +132,11 @@ def _can_reduce(seeds: Sequence[Node], match: atoms.Match, ignores_rows: bool) -
     if match.atom.scales:
         return costs.widest(len(seeds), has_scales=True) >= costs.SPLIT_COLUMNS
     return not match.atom.codes or crowded.reduces_decoded(seeds, match.must_swap, ignores_rows)
+
+
+def _can_sum(seeds: Sequence[Node], match: atoms.Match, target: Target) -> bool:
+    """Scales that come last, and transposing, need each product's own sums."""
+    return target.architecture.has_wgmma and not (match.atom.codes or _has_scales(seeds))
 
 
 def _is_cheap(seeds: Sequence[Node], match: atoms.Match) -> bool:

@@ -130,7 +130,7 @@ def _placed(driver: Any, map: AnyMap, place: int) -> Any:
 def _encoded(driver: Any, map: AnyMap) -> Any:
     if isinstance(map, Im2colMap):
         corners = list(map.lower), list(map.upper)
-        type, *options = _options(driver, 2, False, map.box[0], 128, (1, *map.steps, 1))
+        type, *options = _options(driver, map.itemsize, False, map.box[0], 128, (1, *map.steps, 1))
         name, rest = "cuTensorMapEncodeIm2col", (*corners, *map.box, *options)
     else:
         form = map.itemsize, map.rounds, map.box[0], map.promotion, (1, 1, 1)

@@ -11,7 +11,7 @@ import numpy as np
 from gemmsmith.cuda.simulator.memory import Array
 from gemmsmith.cuda.simulator.parser import SimulationError
 
-_MAP = struct.Struct("<q8x5I4Q2H3h3h3BB40x")
+_MAP = struct.Struct("<q8x5I4Q2H3h3h3BBB39x")
 """A real one is opaque, so this layout is the simulator's own."""
 
 _FIELD_BITS = {1: 16, 2: 8, 3: 5}
@@ -25,8 +25,9 @@ def encoded(
     lower: Sequence[int],
     upper: Sequence[int],
     steps: Sequence[int],
+    itemsize: int,
 ) -> bytes:
-    """For 16-bit values. Axes are listed from the innermost, the channels, out."""
+    """Axes are listed from the innermost, the channels, out."""
     axes = len(shape) - 2
     limit = 1 << _FIELD_BITS[axes] - 1
     extents = (n + high - low for n, low, high in zip(shape[1:], lower, upper, strict=False))
@@ -35,7 +36,7 @@ def encoded(
         "corners that fit their fields": all(-limit <= x < limit for x in (*lower, *upper)),
         "a bounding box that is not empty": all(extent > 0 for extent in extents),
         "steps from 1 to 8": all(0 < step <= 8 for step in steps),
-        "at most 1024 pixels that each fill a swizzle": box[0] in (16, 32, 64)
+        "at most 1024 pixels that each fill a swizzle": box[0] * itemsize in (32, 64, 128)
         and 0 < box[1] <= 1024,
     }
     for rule, holds in rules.items():
@@ -43,7 +44,7 @@ def encoded(
             raise SimulationError(f"a tensor map needs {rule}")
     rest = [0] * (3 - axes)
     spatial = (*lower, *rest, *upper, *rest, *steps, *rest)
-    return _MAP.pack(address, *shape, *rest, *strides, *rest, *box, *spatial, axes)
+    return _MAP.pack(address, *shape, *rest, *strides, *rest, *box, *spatial, axes, itemsize)
 
 
 def box_of(map: bytes, corner: Sequence[int], offsets: Sequence[int]) -> tuple[Array, Array]:
@@ -52,13 +53,13 @@ def box_of(map: bytes, corner: Sequence[int], offsets: Sequence[int]) -> tuple[A
     From the corner on, a box steps through the bounding box, the innermost axis first, and then
     through the images. It reads at each place plus the offsets.
     """
-    address, *fields, axes = _MAP.unpack(map)
+    address, *fields, axes, itemsize = _MAP.unpack(map)
     shape, strides, (channels, pixels) = fields[:5], fields[5:9], fields[9:11]
     lower, upper, steps = fields[11:14], fields[14:17], fields[17:20]
     if len(offsets) != axes or max(offsets) >> _FIELD_BITS[axes]:
         raise SimulationError(f"the offsets {offsets} do not fit a map of {axes} spatial axes")
-    along = 2 * corner[0] + np.arange(2 * channels)
-    addresses, is_inside = address + along, (along >= 0) & (along < 2 * shape[0])
+    along = itemsize * corner[0] + np.arange(itemsize * channels)
+    addresses, is_inside = address + along, (along >= 0) & (along < itemsize * shape[0])
     carry = np.arange(pixels)[:, None]
     for axis, (start, size) in enumerate(zip(corner[1:-1], shape[1:], strict=False)):
         count = -(-(size + upper[axis] - lower[axis]) // steps[axis])

@@ -24,6 +24,9 @@ PTX_TYPES = {
     FORMATS["uint8"]: "u8",
 }
 
+WORTH_SPLITTING = 8192
+"""With a smaller float32 B, plain multiply-adds keep up with memory."""
+
 _DECODED_DEPTH = 128
 
 _SIX = (0, 2), (1, 1), (2, 0), (0, 1), (1, 0), (0, 0)

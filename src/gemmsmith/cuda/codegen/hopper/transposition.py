@@ -1,4 +1,4 @@
-"""Cores for an epilogue that reduces along the columns of a weight that has to be decoded.
+"""Cores for many rows by a weight that has to be decoded, or for reductions along its columns.
 
 Only A can come from registers, so the tensor cores compute a square tile's transpose. That goes
 through shared memory, and reaches the epilogue as any other product would.

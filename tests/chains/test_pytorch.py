@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
+from gemmsmith.cuda.plan import chains as gpu_chains
 from gemmsmith.dispatch.programs import Program
 from gemmsmith.graph import saving
 from gemmsmith.interop.torch import autograd
@@ -244,6 +245,41 @@ def test_a_narrow_gradient_stays_accurate_over_any_number_of_chunks(tokens, monk
     check(loss, [x.bfloat16() for x in floats], [target], seed=torch.tensor(3.0))
 
 
+def later_plan(function, floats, others, device, monkeypatch):
+    """That of the backward pass. Nothing is run."""
+
+    def blanks(program, *_):
+        return [maker(layout, CPU)() for layout in program.layouts]
+
+    monkeypatch.setattr(autograd, "new_tensors", blanks)
+    monkeypatch.setattr(Program, "run", stop)
+    with gs.Handle(device=device):
+        value = gs.fuse(function)(*(x.requires_grad_() for x in floats), *others)
+    with pytest.raises(Planned) as raised:
+        torch.autograd.grad(value, floats, torch.ones_like(value))
+    return raised.value.args[0]
+
+
+def kernel_sum(x, y, v):
+    return torch.exp((x @ y.T - (x * x).sum(1)[:, None] / 2 - (y * y).sum(1) / 2) / 16) @ v
+
+
+@pytest.mark.parametrize("function", [kernel_sum, *slow(partial(attend, is_causal=True))])
+def test_the_memory_of_gradients_is_linear_in_the_length(function, monkeypatch):
+    floats = [torch.empty(655360, size, dtype=torch.float16) for size in (64, 64, 16)]
+    plan = later_plan(function, floats, (), "cuda-sim", monkeypatch)
+    assert str(plan).count(": chain,") == 2 and plan.workspace_bytes < 8 * floats[0].nbytes
+
+
+@pytest.mark.slow
+def test_sums_along_both_axes_of_a_large_middle(monkeypatch):
+    monkeypatch.setattr(gpu_chains, "_MOST_CROSSED", 1)
+    floats = [normal(n, 16, dtype=torch.float16, seed=n) for n in (256, 264, 264)]
+    with gs.Handle(device="cuda-sim") as handle:
+        check(kernel_sum, floats)
+    assert "down columns" not in str(handle.last_operation)
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
 @pytest.mark.parametrize(
     ("dtype", "reduction"),
@@ -252,17 +288,9 @@ def test_a_narrow_gradient_stays_accurate_over_any_number_of_chunks(tokens, monk
 def test_a_later_backward_pass_makes_the_logits_gradient_at_once(
     dtype, reduction, device, monkeypatch
 ):
-    def blanks(program, *_):
-        return [maker(layout, CPU)() for layout in program.layouts]
-
-    monkeypatch.setattr(autograd, "new_tensors", blanks)
-    monkeypatch.setattr(Program, "run", stop)
-    x, w = (torch.empty(n, 2048, dtype=dtype, requires_grad=True) for n in (8192, 128256))
-    with gs.Handle(device=device):
-        value = gs.fuse(loss)(x, w, torch.zeros(8192, dtype=torch.int64), reduction=reduction)
-    with pytest.raises(Planned) as raised:
-        torch.autograd.grad(value, (x, w), torch.ones_like(value))
-    (plan,) = raised.value.args
+    floats = [torch.empty(n, 2048, dtype=dtype) for n in (8192, 128256)]
+    function, target = partial(loss, reduction=reduction), torch.zeros(8192, dtype=torch.int64)
+    plan = later_plan(function, floats, [target], device, monkeypatch)
     assert "logsumexp" not in str(plan) and plan.workspace_bytes < 500 << 20
 
 
@@ -291,9 +319,10 @@ def test_a_loss_can_be_differentiated_twice_over(small_chunks):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
-def test_a_large_vocabulary_needs_under_500_mib(device, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *slow(torch.float32)])
+def test_a_large_vocabulary_needs_under_500_mib(dtype, device, monkeypatch):
     monkeypatch.setattr(autograd, "new_tensors", stop)
-    x, w = (torch.empty(n, 2048, dtype=torch.bfloat16, requires_grad=True) for n in (8192, 128256))
+    x, w = (torch.empty(n, 2048, dtype=dtype, requires_grad=True) for n in (8192, 128256))
     with gs.Handle(device=device), pytest.raises(Planned) as raised:
         gs.fuse(loss)(x, w, torch.zeros(8192, dtype=torch.int64))
     (plan,) = raised.value.args

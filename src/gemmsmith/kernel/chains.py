@@ -107,6 +107,7 @@ class ChainTiling(NamedTuple):
     can_read: Callable[[View], bool] = lambda _: True
     splits: int = 0  # how many there are, if some may be empty
     worth_repeating: int = 1 << 20  # elements of a middle beside which a second launch is cheap
+    most_crossed: float = math.inf  # elements of a middle that one kernel may reduce both ways
 
 
 @dataclass(frozen=True)

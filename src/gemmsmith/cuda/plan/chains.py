@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import TypeGuard
 
 from gemmsmith.cuda.codegen.chains.config import (
@@ -58,6 +59,9 @@ _FEW_SPLITS = 16
 _WORTH_REPEATING = 1 << 26
 """A middle of so many elements takes about 50 us, of which a mask may save half."""
 
+_MOST_CROSSED = 1 << 26
+"""A kernel that reduces along the rows keeps a state for every 16 of them in each column."""
+
 _MOST_STAGES = 4
 _SECTION_BYTES = 16 << 20
 """The keys of the matrices that are in flight together stay in L2 if they take so much."""
@@ -82,16 +86,17 @@ def chain_tiling(sizes: ChainSizes, target: Target, ignores_batch: bool) -> Chai
         and max(keys, rows, cells) < LONGEST // 2
     ):
         return None
+    tiling = partial(ChainTiling, worth_repeating=_WORTH_REPEATING, most_crossed=_MOST_CROSSED)
     if ignores_batch:
-        return ChainTiling(2 * SLAB_ROWS, _SHORT, worth_repeating=_WORTH_REPEATING)
+        return tiling(2 * SLAB_ROWS, _SHORT)
     blocks = target.room_for(1)
     if not (split_keys := tapes.derived(_split_keys, cells, min(rows, height), keys, blocks)):
         if _is_narrow(sizes):
             shape = math.prod(batch), rows, sizes.is_masked, blocks
             height = _TALL if tapes.decided(_prefers_tall, *shape) else height
-        return ChainTiling(height, _SHORT, worth_repeating=_WORTH_REPEATING)
+        return tiling(height, _SHORT)
     splits = tapes.derived(_rounded_up, -(-keys // split_keys), blocks // cells)
-    return ChainTiling(height, _SHORT, split_keys, splits=splits, worth_repeating=_WORTH_REPEATING)
+    return tiling(height, _SHORT, split_keys, splits=splits)
 
 
 def _is_narrow(sizes: ChainSizes) -> bool:

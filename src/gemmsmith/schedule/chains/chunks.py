@@ -121,8 +121,8 @@ class _Chunking:
     def _loop(self, readers: Sequence[Node], lower: Lowering) -> Loop | None:
         """None if one chunk would hold it all."""
         frame, outputs = self._frame, [self._outputs[x][0] for x in readers]
-        arrays = {beneath_views(x): x.size * x.dtype.itemsize for x in self._arguments(readers)}
-        room = max(LEAST_ROOM, sum(arrays.values()) * 3 // 4)
+        arrays = {beneath_views(x): x.size for x in self._arguments(readers)}
+        room = max(LEAST_ROOM, sum(arrays.values()) * 3 // 2)
         each = Body(frame, outputs).bytes_for_each
         whole = math.prod(frame.shape) * each
         if whole <= room:

@@ -27,7 +27,7 @@ class Intervals:
     """For tiles of so many rows and keys. What runs along only one of these has exact bounds."""
 
     def __init__(self, frame: Frame, rows: int, keys: int) -> None:
-        self._frame, self._sizes = frame, {frame.keys: keys, frame.rows: rows}
+        self._frame, self._sizes = frame, {frame.rows: rows, frame.keys: keys}
         self._known: dict[Node, Bounds] = {}
 
     def of(self, x: Node) -> Bounds:

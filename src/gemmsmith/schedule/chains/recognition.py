@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.elementwise import convert
-from gemmsmith.graph.nodes import Node
+from gemmsmith.graph.nodes import Node, substituted, with_args
 from gemmsmith.kernel.chains import ChainSizes, ChainTiling
 from gemmsmith.schedule.chains import masks, merging, statistics
 from gemmsmith.schedule.chains.coordinates import narrowed
@@ -66,8 +66,30 @@ def _chains_of(
     found: dict[Node, Node] = {}
     for candidate, tiling in zip(candidates, tilings, strict=True):
         assert tiling is not None
+        if math.prod(middle.shape) > tiling.most_crossed and not found:
+            found = _uncrossed(middle, [x for x in middle.reductions if x not in served])
         found = _fused(candidate, tiling, policy) | found
     return found
+
+
+def _uncrossed(middle: Middle, reductions: Sequence[Node]) -> dict[Node, Node]:
+    """If they go both ways, those down the columns get a transposed middle of their own."""
+    *batch, rows, keys = range(len(middle.shape))
+    try:
+        frame = Frame(middle, [*batch, keys, rows])
+    except Misaligned:
+        return {}
+    down = [x for x in reductions if frame.reduced_axis(x) == frame.keys]
+    if all(frame.reduced_axis(x) != frame.rows for x in reductions):
+        return {}
+    turned = (frame.reduction(x) for x in down)
+    return {
+        x: rearranged(
+            with_args(y, substituted(y.args, frame.sources, lambda _: False)),
+            frame.axes_of_reduction(x),
+        )
+        for x, y in zip(down, turned, strict=True)
+    }
 
 
 def _candidates(

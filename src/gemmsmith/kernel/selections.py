@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -11,6 +14,7 @@ from gemmsmith.ir import Int, Span, Type, Value, Variable, blocks, loop, repeat,
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.reducers import Piece
 
+_SHORT = 16
 _VACANT = 2**63 - 1
 """The index of a place in a heap that no value has filled. It loses every tie."""
 
@@ -18,6 +22,22 @@ _VACANT = 2**63 - 1
 class _Entry(NamedTuple):
     value: Value
     column: Value
+
+
+_Entries = Callable[[], AbstractContextManager[_Entry]]
+
+
+@contextmanager
+def _each_entry(piece: Piece, group: Span, lanes: Value) -> Iterator[_Entry]:
+    """Run the body for each value of the group whose bit is set."""
+    left = Variable(lanes)
+    with repeat() as leave_if:
+        leave_if(left.value == 0)
+        lane = ir.lowest_bit(left.value)
+        leave_if(lane >= group.size)
+        left.value &= left.value - 1
+        position = group.start + lane
+        yield _Entry(piece.load(position), piece.columns.start + position)
 
 
 @dataclass(frozen=True)
@@ -42,16 +62,33 @@ class Top:
         with blocks(Span(0, piece.columns.size), wide) as group:
             root, x = self._get(0), piece.load(group.start, wide)
             loses = x <= root.value if self.largest else x >= root.value
-            candidates = Variable(select(root.column == _VACANT, -1, ir.lane_bits(~loses)))
-            with repeat() as leave_if:
-                leave_if(candidates.value == 0)
-                lane = ir.lowest_bit(candidates.value)
-                leave_if(lane >= group.size)
-                candidates.value &= candidates.value - 1
-                position = group.start + lane
-                entry = _Entry(piece.load(position), piece.columns.start + position)
-                with when(self._is_worse(self._get(0), entry)):
-                    _replace_root(self, entry, self.size)
+            candidates = select(root.column == _VACANT, -1, ir.lane_bits(~loses))
+            entries = partial(_each_entry, piece, group, candidates)
+            if ir.machine_has("masked stores"):
+                with when(candidates != 0), ir.branch(self.size <= _SHORT) as (short, long):
+                    with short:
+                        self._insert(entries)
+                    with long:
+                        self._sift(entries)
+            else:
+                self._sift(entries)
+
+    def _sift(self, entries: _Entries) -> None:
+        with entries() as entry, when(self._is_worse(self._get(0), entry)):
+            _replace_root(self, entry, self.size)
+
+    def _insert(self, entries: _Entries) -> None:
+        """A heap that fits in a vector is kept sorted, which takes no unpredictable branch."""
+        rows, exists = (self.values, self.indices), ir.first_lanes(self.size, _SHORT)
+        kept = [Variable(row.load(0, 0, _SHORT, self.size).splat(_SHORT)) for row in rows]
+        with entries() as entry:
+            is_worse = self._is_worse(_Entry(*(x.value for x in kept)), entry) & exists
+            moves = ir.shuffle(is_worse, ir.constant(0, is_worse.type), range(1, _SHORT + 1))
+            for row, new in zip(kept, entry, strict=True):
+                following = ir.shuffle(row.value, row.value, range(1, _SHORT + 1))
+                row.value = select(moves, following, select(is_worse, new, row.value))
+        for row, vector in zip(rows, kept, strict=True):
+            row.store(0, 0, vector.value, self.size)
 
     def worst(self) -> tuple[Value, Value, Value]:
         """The root's value, its column, and whether it is vacant."""

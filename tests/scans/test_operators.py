@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith.graph import scans
+from gemmsmith.graph.scans import Scan
+from gemmsmith.graph.traced import Traced
 from tests.cpu.memory import fenced
 from tests.scans.loops import (
     OPERATORS,
@@ -201,3 +204,15 @@ def test_parts_that_overflow_beside_the_ends_of_segments(name, size):
     a = np.resize([1e-200, 1e200, 1e200, 1e-200, -1, 1], 40_003 if size != 7 else 300)
     others, options = ([np.zeros_like(a)], {"initial": 3.0}) if name == "linear_scan" else ([], {})
     check(name, a, *others, **options, **cut_by(size, len(a)))
+
+
+@pytest.mark.parametrize("size", [300, *slow(None)])
+@pytest.mark.parametrize("name", ["logcumsumexp", "cumprod", *slow("cummax")])
+def test_the_exclusive_scans_that_gradients_take(name, size):
+    how = Scan(exclusive=True, size=size or 0, operator=name)
+    scan = gs.fuse(lambda x: Traced(scans.scan(x.node, 0, None, None, how)))
+    (x,) = operands(name, 900, dtype=np.float64)
+    x[63:67] = 1e-200, 1e200, 1e200, 1e-200  # a run of them overflows, and the loop does not
+    wanted = np.roll(looped(name, x, segment_size=size), 1)
+    wanted[:: size or len(x)] = 1 if name == "cumprod" else -np.inf
+    np.testing.assert_allclose(scan(x), wanted, rtol=1e-9)

@@ -103,8 +103,12 @@ def _log_sum_exp(values: Sequence[Value], carry: State, masks: Masks | None) -> 
         share = LogSumExp.share(peak, x)
         steps.append(_REST.lift(ir.select(x > peak, share, 1), share))
     rests = _Group(_REST, _REST.empty(type), masks).scan(steps, _REST.start(type, carry[1]))
-    after = [(peak, rest) for (peak,), (rest, _) in zip(peaks.after, rests.after, strict=True)]
-    return _Scanned([], after, (peaks.ends[0], rests.ends[0]))
+
+    def paired(own: list[State], others: list[State]) -> list[State]:
+        return [(peak, rest) for (peak,), (rest, _) in zip(own, others, strict=True)]
+
+    ends = peaks.ends[0], rests.ends[0]
+    return _Scanned(paired(peaks.before, rests.before), paired(peaks.after, rests.after), ends)
 
 
 @dataclass(frozen=True)
@@ -175,7 +179,7 @@ class Runs(Shifts):
                 state = chosen(self.starts.continues(offset), state, self.start(self.type))
             values = (x.read(self.type, 0, start + offset) for x in self.sources)
             running.state = self.operator.start(self.type, self.operator.step(state, *values)[0])
-            store_sums(self.target, start + offset, running.state[0])
+            store_sums(self.target, start + offset, (state if self.exclusive else running.state)[0])
         return running.state
 
     def _scanned(

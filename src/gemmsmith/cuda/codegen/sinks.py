@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 
+from gemmsmith.cuda.codegen import quotients
 from gemmsmith.cuda.codegen.accessors import Accessor, ByValue, Counted, Direct
 from gemmsmith.cuda.codegen.fragments import Fragments, WarpTile
 from gemmsmith.cuda.codegen.lookups import RowLookups
 from gemmsmith.cuda.codegen.reducers import PIECE, Exchange
 from gemmsmith.cuda.codegen.states import ColumnStates, Output, RowStates, Split
 from gemmsmith.ir import Int, Type, Value
+from gemmsmith.kernel import operators
 from gemmsmith.kernel.epilogue import Epilogue, Fragment
 from gemmsmith.kernel.matrices import Matrix
 from gemmsmith.kernel.program import Reduction, Sweep
@@ -114,7 +116,8 @@ class Sink:
         output, views = self.output, self.output.problem.views
         columns = _ColumnReducer(self.columns, fragments) if self.columns else None
         lookups = RowLookups(self._array, lambda x: output.words[views[x].buffer], fragments, i)
-        return Epilogue(sweep.instructions, rows, columns, lookups)
+        operate = quotients.generate if output.problem.accumulators else operators.generate
+        return Epilogue(sweep.instructions, rows, columns, lookups, operate)
 
     def _array(self, number: int) -> Matrix | ByValue:
         output, view = self.output, self.output.problem.views[number]

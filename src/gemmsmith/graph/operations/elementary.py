@@ -78,7 +78,11 @@ ARCTAN2 = _function(
 SINH = _function(np.sinh, lambda y, x: np.cosh(x), torch="sinh")
 COSH = _function(np.cosh, lambda y, x: np.sinh(x), torch="cosh")
 TANH = _function(
-    np.tanh, lambda y, x: 1 - y * y, torch="tanh aten.tanh.default", tolerates_rounding=True
+    np.tanh,
+    lambda y, x: 1 - y * y,
+    torch="tanh aten.tanh.default",
+    tolerates_rounding=True,
+    approximate=lambda x: ir.math.approximate.tanh(x),
 )
 ARCSINH = _function(np.arcsinh, lambda y, x: 1 / np.sqrt(x * x + 1), torch="arcsinh asinh")
 ARCCOSH = _function(np.arccosh, lambda y, x: 1 / np.sqrt(x * x - 1), torch="arccosh acosh")

@@ -11,7 +11,7 @@ import math
 from gemmsmith.ir import gpu
 from gemmsmith.ir.lanes import join
 from gemmsmith.ir.math.exponential import SATURATION
-from gemmsmith.ir.operations import multiply_add
+from gemmsmith.ir.operations import absolute, multiply_add, select
 from gemmsmith.ir.types import F32
 from gemmsmith.ir.values import Value, constant
 
@@ -37,6 +37,13 @@ def sigmoid(x: Value) -> Value:
 
 def silu(x: Value) -> Value:
     return _bounded_below(x) * sigmoid(x)
+
+
+def tanh(x: Value) -> Value:
+    """The hardware's own has only 11 bits. Near zero, where the formula cancels, its series."""
+    below = _each("rcp.approx.ftz.f32", flushed_exp(x + x) + 1)
+    series = x * multiply_add(x * x, -1 / 3, 1)
+    return select(absolute(x) < 1 / 16, series, multiply_add(below, -2, 1))
 
 
 def gelu_tanh(x: Value) -> Value:

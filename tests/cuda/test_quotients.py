@@ -31,6 +31,21 @@ def test_ordinary_values_have_numpys_bits(handle):
     assert "div.rn" not in handle.last_operation.source("ptx")
 
 
+def test_the_functions_that_divide_keep_their_accuracy(handle):
+    @gs.fuse
+    def functions(a, b, x):
+        z = gs.matmul(a, b, out_dtype=np.float32) * x
+        return np.tanh(z), gs.sigmoid(z), np.log1p(z), np.arcsinh(z), np.arctan(z)
+
+    x = np.float32([[*SPECIAL, -1e-30, -0.5, -20, -100, -np.inf]])
+    ones = np.ones((1, 1), F16), np.ones_like(x, F16)
+    with np.errstate(all="ignore"):
+        wanted = functions.reference(*ones, x.astype("f8"))
+    for found, exact in zip(functions(*ones, x), wanted, strict=True):
+        np.testing.assert_allclose(found, exact, rtol=2**-21, atol=3e-45)
+    assert "div.rn" not in handle.last_operation.source("ptx")
+
+
 def test_extreme_values_are_within_a_last_bit(handle):
     x, y = np.meshgrid(*[np.float32([*SPECIAL, *np.negative(np.float32(SPECIAL))])] * 2)
     for found, wanted in results(x, y):

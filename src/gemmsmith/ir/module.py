@@ -6,7 +6,7 @@ pass a builder around.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -71,6 +71,7 @@ class Function:
         self.prologue = llvm.IRBuilder(ll.append_basic_block("prologue"))
         self.builder = llvm.IRBuilder(ll.append_basic_block("body"))
         self.hoisted: dict[Hashable, Any] = {}
+        self.substitutes: Mapping[tuple[str, Type], Callable[..., Any]] = {}
 
 
 _open: ContextVar[Function] = ContextVar("function")
@@ -100,6 +101,17 @@ def in_prologue() -> Iterator[None]:
         yield
     finally:
         function.builder = body
+
+
+@contextmanager
+def substituting(substitutes: Mapping[tuple[str, Type], Callable[..., Any]]) -> Iterator[None]:
+    """Meanwhile these generate "fdiv" or "sqrt" for a type of element, in any formula."""
+    function = current()
+    before, function.substitutes = function.substitutes, substitutes
+    try:
+        yield
+    finally:
+        function.substitutes = before
 
 
 def current() -> Function:

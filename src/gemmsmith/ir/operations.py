@@ -80,7 +80,8 @@ def copysign(magnitude: Number, sign: Number) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    return _intrinsic("sqrt", x)
+    own = current().substitutes.get(("sqrt", x.type.scalar))
+    return own(x) if own else _intrinsic("sqrt", x)
 
 
 def floor(x: Value) -> Value:

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir as llvm
 
-from gemmsmith.ir.module import builder
+from gemmsmith.ir.module import builder, current
 from gemmsmith.ir.types import BOOL, F64, I32, I64, Type
 
 Number: TypeAlias = "Value | int | float"
@@ -33,6 +33,8 @@ def _arithmetic(floats: str, signed: str, unsigned: str = "", *, unit: int | Non
         name = {"f": floats, "i": signed}.get(x.type.kind, unsigned or signed)
         if not name:
             raise TypeError(f"this operator does not take {x.type}")
+        if name == "fdiv" and (own := current().substitutes.get((name, x.type.scalar))):
+            return own(x, y)  # type: ignore[no-any-return]
         return Value(getattr(builder(), name)(x.ll, y.ll), x.type)
 
     def reflected(right: Value, left: Number) -> Value:

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from gemmsmith import ir
 from gemmsmith.ir import F32, Value, gpu, multiply_add, select
+from gemmsmith.ir.module import substituting
 from gemmsmith.kernel import operators
 from gemmsmith.kernel.program import Instruction
 
@@ -20,10 +22,13 @@ _FAR, _NEARER = 2.0**64, 2.0**32
 
 def generate(step: Instruction, *args: Value) -> Value:
     """As `operators.generate`."""
-    if step.op not in _REFINED or args[0].type.scalar != F32:
+    each = {("fdiv", F32): partial(_by_lane, _divide), ("sqrt", F32): partial(_by_lane, _sqrt)}
+    with substituting(each):
         return operators.generate(step, *args)
-    args = tuple(ir.unify(*args))
-    return ir.join([_REFINED[step.op](*(x[i] for x in args)) for i in range(args[0].type.lanes)])
+
+
+def _by_lane(function: Callable[..., Value], *args: Value) -> Value:
+    return ir.join([function(*(x[i] for x in args)) for i in range(args[0].type.lanes)])
 
 
 def _divide(x: Value, y: Value) -> Value:
@@ -33,9 +38,10 @@ def _divide(x: Value, y: Value) -> Value:
     x, y = x * scale, y * scale
     estimate = gpu.pure("rcp.approx.ftz.f32", "$, $", F32, y)
     inverse = multiply_add(multiply_add(-y, estimate, one), estimate, estimate)
-    quotient = x * inverse
-    quotient = multiply_add(multiply_add(-y, quotient, x), inverse, quotient)
-    return select(_is_ordinary(quotient), quotient, x * estimate)
+    inverse = select(inverse == inverse, inverse, estimate)  # of zero or of infinity
+    first = x * inverse
+    quotient = multiply_add(multiply_add(-y, first, x), inverse, first)
+    return select((quotient != 0) & (ir.absolute(quotient) < math.inf), quotient, first)
 
 
 def _sqrt(x: Value) -> Value:
@@ -45,14 +51,3 @@ def _sqrt(x: Value) -> Value:
     root = scaled * inverse
     root = multiply_add(multiply_add(-root, root, scaled), inverse * 0.5, root)
     return select((x == 0) | (x == math.inf), x, select(is_tiny, root * (1 / _NEARER), root))
-
-
-def _is_ordinary(x: Value) -> Value:
-    return (x != 0) & (ir.absolute(x) < math.inf)
-
-
-_REFINED: dict[str, Callable[..., Value]] = {
-    "divide": _divide,
-    "reciprocal": lambda y: _divide(ir.constant(1, F32), y),
-    "sqrt": _sqrt,
-}

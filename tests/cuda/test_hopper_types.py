@@ -220,6 +220,23 @@ def test_ragged_reductions(handle):
     assert "1 kernel," in shown(handle)
 
 
+@pytest.mark.parametrize("dtype", [F16, pytest.param("i1", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ends", [[5, 5, 37, 38], *slow(([0, 16, 144, 150],))], ids=str)
+def test_reductions_across_ragged_groups_store_no_product(handle, dtype, ends):
+    """Every value is negative, so an empty split must not count as zero."""
+
+    @gs.fuse
+    def columns(x, w, ends):
+        z = gs.grouped_matmul(x, w, ends=ends).astype("i4" if dtype == "i1" else "f4") - 200
+        return z.argmax(0), z.min(0), z.var(0)
+
+    operands = whole(ends[-1] + 3, 16, dtype=dtype), weight(16, 24, dtype, 4), np.array(ends)
+    for found, wanted in zip(columns(*operands), columns.reference(*operands), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-6)
+    (product,) = (x for x in shown(handle).split("\nkernel ") if "wgmma" in x)
+    assert "down columns" in product and "store" not in product
+
+
 def test_quantised_experts(handle, uses):
     def run(x, w, ends):
         return gs.grouped_matmul(x, w, ends=ends, out_dtype=np.float32)

@@ -149,6 +149,17 @@ def merge(kind: str, parts: Sequence[Node], axis: int, size: int = 1, spacing: i
     return reduce(kind, parts[0], axis)
 
 
+def neutral(field: Node) -> Node:
+    """The value of this field in a state that changes no other when they merge."""
+    kind, dtype = field.detail.kind, dtypes.carried(field.dtype)
+    if empty := REDUCTIONS[kind].of_nothing:
+        return constant(0 if math.isnan(x := empty[field.detail.field]) else x, dtype)
+    ends: tuple[float, float] = (False, True) if dtype.kind == "b" else (-math.inf, math.inf)
+    if dtype.kind in "iu":
+        ends = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return constant(0 if field.detail.field else ends[kind.endswith("min")], dtype)
+
+
 def merge_splits(field: Node, parts: Sequence[Node], split_length: int) -> State:
     """`fields_of(field)`, from the states of the splits of its axis, which lie end to end."""
     kind, axis, size, *_ = field.detail

@@ -132,17 +132,17 @@ class RowStates:
 
 
 class ColumnStates:
-    """The reductions down the columns, for the warp that has rows from `top`, in one split.
+    """The reductions down the columns, for a warp's split of the rows, which end at `stop`.
 
     If they are `carried`, several tiles go into them before `store`. Otherwise each column's state
     is stored as soon as it is complete, and takes no registers after that.
     """
 
     def __init__(
-        self, output: Output, tile: WarpTile, split: Split, left: Int, is_carried: bool
+        self, output: Output, tile: WarpTile, split: Split, left: Int, stop: Int, is_carried: bool
     ) -> None:
         self._output, self._tile, self._split, self._left = output, tile, split, left
-        self._is_carried = is_carried
+        self._stop, self._is_carried = stop, is_carried
         steps = [x for x in output.problem.epilogue.instructions if x.op == "accumulate"]
         self._states: dict[tuple[Sequence[int], int], list[Reducer]] = {}
         self._arrived: dict[tuple[Sequence[int], int], list[Value]] = {}
@@ -179,7 +179,7 @@ class ColumnStates:
         if number not in self._accessors:
             output, (split, top) = self._output, self._split
             own = Fragments.of(self._tile, (0, self._left), Span(0, 1), output.problem.columns)
-            exists = own.has_row[0] & (top < output.problem.rows)
+            exists = own.has_row[0] & (top < self._stop)
             own = replace(own, rows=[ir.as_value(split)], has_row=[exists])
             matrix = output.problem.column_states[number].matrix(output.buffer, output.batch)
             self._accessors[number] = Direct(matrix, own, is_vector=False)

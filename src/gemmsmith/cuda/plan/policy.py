@@ -79,8 +79,7 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
             reduces=match is None or _can_reduce(seeds, match, ignores_rows),
             scans=False,
             finishes_rows=columns <= extents(seeds).whole_row,
-            # The tiles of ragged groups start at any row, and so line up with no split.
-            reduces_columns=match is None or seeds[0].detail.cut != "rows",
+            groups_start_splits=match is not None and seeds[0].detail.cut == "rows",
             keeps_several=False,
             adopts_groups=match is None,
             recomputes=match is not None and _is_cheap(seeds, match),

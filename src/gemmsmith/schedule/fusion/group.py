@@ -25,6 +25,7 @@ class FusionRules:
     holds_whole_rows: bool = True  # so that work on every column can follow a row reduction
     adopts_groups: bool = True  # it can cut its rows into groups only for a `per_group`'s sake
     reduces_columns: bool = True
+    groups_start_splits: bool = False  # each ragged group of rows does, so some splits stay empty
     keeps_several: bool = True  # values for a row; otherwise a selection goes straight to memory
     sums_products: bool = False  # two can add into one accumulator
     selects: bool = True  # otherwise it only has reductions with one value for a row

@@ -7,6 +7,7 @@ The pass works backwards from the results. To get a node into memory, it chooses
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -113,13 +114,16 @@ class _Builder:
             self._targets[goal := _copy_of(node)] = target
             return [goal]
         if sum(piece.size for piece in node.args) < node.size:  # fill the gaps before the pieces
-            (zeros,) = self._add_target(broadcast_to(constant(0, node.dtype), node.shape), target)
-            self._place(zeros)
+            self._fill(target, constant(0, node.dtype))
         goals = []
         for piece, steps in zip(node.args, node.detail, strict=True):
             if piece.size:
                 goals += self._add_target(piece, target.sliced(piece.shape, steps))
         return goals
+
+    def _fill(self, target: Layout, number: Node) -> None:
+        (goal,) = self._add_target(broadcast_to(number, target.shape), target)
+        self._place(goal)
 
     def _substitute(self, merged: Mapping[Node, Node]) -> None:
         """Rebuild the remaining work on the merged states, so that it can share their kernel."""
@@ -221,10 +225,15 @@ class _Builder:
             length = splits.columns if along[axis] == group.column_axis else splits.rows
             length = length or node.args[0].shape[axis]
             count = -(-node.args[0].shape[axis] // length)
+            has_gaps = group.rules.groups_start_splits and along[axis] != group.column_axis
+            count += group.seeds[0].args[2].size if has_gaps else 0
             shape = (*node.shape[:axis], count if block else count * size, *node.shape[axis + 1 :])
             fields = states.fields_of(node)
             parts = [Node("input", (), shape, field.dtype) for field in fields]
             layouts = [self._allocate_along(shape, field.dtype, along) for field in fields]
+            for field, layout in zip(fields, layouts, strict=True) if has_gaps else ():
+                flat = Layout.contiguous(layout.buffer, layout.dtype, (math.prod(shape),))
+                self._fill(flat, states.neutral(field))
             self._stored.update(zip(parts, layouts, strict=True))
             partials[key] = Partial(node, layouts)
             whole = parts if count == 1 or block else states.merge_splits(node, parts, length)

@@ -46,7 +46,7 @@ def main_loop(config: AmpereConfig, words: Sequence[Value], cell: Value) -> None
     row, column = _warp_corner(tile)
     top, left = item.rows.start + row.to(I64), item.columns.start + column.to(I64)
     split = Split(top // (tile.warp.rows * tile.repeats), top)
-    columns = ColumnStates(output, tile.warp, split, left, is_carried=True)
+    columns = ColumnStates(output, tile.warp, split, left, problem.rows, is_carried=True)
     with (
         _groups(output, item) as group,
         loop(tile.repeats) as repeat,

@@ -88,6 +88,14 @@ def _fragments(config: HopperConfig, tile: Tile, top: Value) -> Fragments:
     return replace(fragments, room=None) if config.has_whole_tiles else fragments
 
 
+def _split(config: HopperConfig, tile: Tile, top: Value) -> Split:
+    """Of a warp's rows. A ragged group may start inside another's, so it skips a number."""
+    number = (top // WARP_ROWS).to(I64)
+    if config.order.ragged == "rows" and tile.is_padding is not None:
+        number += (tile.batch[0].to(I32) + tile.is_padding.to(I32)).to(I64)
+    return Split(number, top.to(I64))
+
+
 class TileEpilogue:
     """For a warp whose rows start at `top`. Make it before the main loop: its loads start here."""
 
@@ -215,8 +223,8 @@ class _SectionEpilogue:
             if access in ("TMA", "shared memory")
         }
         exchange = self._memory.mailboxes.exchange if self._memory.mailboxes else None
-        split, own = Split((top // WARP_ROWS).to(I64), top.to(I64)), config.warp_tile
-        columns = ColumnStates(output, own, split, tile.column.to(I64), is_carried=False)
+        own, split, (stop, _) = config.warp_tile, _split(config, tile, top), tile.bounds(config)
+        columns = ColumnStates(output, own, split, tile.column.to(I64), stop, is_carried=False)
         run = self._runs[slab] if self._runs else None
         return Sink(output, own, fragments, columns, self._spare, 0, staged, exchange, run)
 

@@ -16,7 +16,7 @@ from gemmsmith.kernel.blockwise import by_blocks
 from gemmsmith.kernel.epilogue import Epilogue, Fragment
 from gemmsmith.kernel.matrices import Matrix, is_fixed
 from gemmsmith.kernel.program import SCANS, Program, Reduction, Sweep
-from gemmsmith.kernel.reducers import REDUCERS, Piece
+from gemmsmith.kernel.reducers import REDUCERS, Piece, Reducer
 from gemmsmith.kernel.rulers import Ruler
 from gemmsmith.kernel.selections import Top, scatter, take
 
@@ -250,8 +250,7 @@ class _Row:
         elif kind in REDUCERS:
             with blocks(columns, _LONGEST_PIECE) as part:
                 piece = Piece(values.at(0, part.start - columns.start), part, piece.lanes)
-                is_first = begins & (part.start == columns.start)
-                REDUCERS[kind].absorb(REDUCERS[kind].of_piece(piece), state, is_first, 0, None)
+                _absorb(REDUCERS[kind], piece, state, begins & (part.start == columns.start))
         else:
             top = Top(kind == "largest", state[0], state[1], size)
             with when(begins):
@@ -259,3 +258,14 @@ class _Row:
             top.absorb(piece)
             with when(ends):
                 top.end()
+
+
+def _absorb(reducer: Reducer, piece: Piece, state: Sequence[Matrix], is_first: Value) -> None:
+    """A first piece is not merged, which could branch on whatever another row has left there."""
+    own = reducer.of_piece(piece)
+    with ir.branch(is_first) as (first, later):
+        with first:
+            for field, value in zip(state, own, strict=True):
+                field.store(0, 0, value)
+        with later:
+            reducer.absorb(own, state, ir.as_value(False), 0, None)

@@ -15,6 +15,7 @@ from gemmsmith.kernel.patches import MAX_FLAT_TAPS, Axis, Patches, taps
 Read = Callable[[Pointer], Value]
 
 _CHANNELS_AHEAD = 2
+_PIXELS_AHEAD = 8
 _SIGN = -(2**31)
 
 
@@ -104,7 +105,9 @@ def _by_channels(lanes: int, source: Patches, target: Matrix, pixels: Span, dept
                 patch = origin + x * last.step
                 done = ir.select((x >= 0) & (x <= last.size - reach), plain_stop, first)
                 with loop(first, done, step=lanes) as j:
-                    bits = (patch + j * windows.lane_step).gather(type, windows.lane_step)
+                    at = patch + j * windows.lane_step
+                    (at + _PIXELS_AHEAD * last.slide.stride * last.step).prefetch()
+                    bits = at.gather(type, windows.lane_step)
                     row.address(0, j).store(_recoded(bits, source, target))
                 with ir.rarely(done < stop), loop(done, stop, step=lanes) as j:
                     low, high = -x * channels, ir.lesser(last.size - x, reach) * channels

@@ -121,7 +121,7 @@ class Runs(Shifts):
     poll: Callable[[Int], None]
 
     def add(self, span: Span, states: States) -> None:
-        if len(self.operator.identity) == 1 and not self.is_checked:
+        if len(self.operator.identity) == 1:  # it commutes
             super().add(span, states)
             return
         running = Running(self._splat(states.get()))

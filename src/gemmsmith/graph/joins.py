@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from itertools import accumulate
@@ -63,10 +64,10 @@ def tiled(x: Node, counts: Sequence[int]) -> Node:
         raise ValueError(f"an array cannot be repeated {tuple(counts)} times")
     ndim = max(x.ndim, len(counts))
     counts, sizes = ((*[1] * (ndim - len(each)), *each) for each in (counts, x.shape))
-    pairs = list(zip(counts, sizes, strict=True))
-    spaced = views.reshape(x, [n for size in sizes for n in (1, size)])
-    spread = views.broadcast_to(spaced, [n for pair in pairs for n in pair])
-    return views.reshape(spread, [count * size for count, size in pairs])
+    axes = [(size,) if n == 1 else (n, size) for n, size in zip(counts, sizes, strict=True)]
+    spaced = views.reshape(x, [n for own in axes for n in (1, own[-1])[-len(own) :]])
+    spread = views.broadcast_to(spaced, [n for own in axes for n in own])
+    return views.reshape(spread, list(map(math.prod, axes)))
 
 
 def with_part(x: Node, key: Any, values: Node) -> Node:

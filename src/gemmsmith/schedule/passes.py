@@ -23,6 +23,7 @@ from gemmsmith.schedule.limits import check_chain_length
 from gemmsmith.schedule.operand_casts import drop_operand_casts
 from gemmsmith.schedule.packed_inputs import NeedsUnpacking, PackedInputs, check_groups_along_k
 from gemmsmith.schedule.prologues import join_prologues
+from gemmsmith.schedule.repeats import keep_repeats_apart
 from gemmsmith.schedule.scatters import lower_scatters
 from gemmsmith.schedule.short_sums import unroll_short_sums
 from gemmsmith.schedule.slice_pushdown import push_down_slices
@@ -58,7 +59,7 @@ def _run_passes(
 
     roots = policy.rewrite(graph.results)
     roots, stored, targets = lower_complex(roots, stored, results)
-    roots = drop_operand_casts(roots)
+    roots = drop_operand_casts(keep_repeats_apart(roots, PackedInputs(stored)))
     roots = _chained(roots, PackedInputs(stored), policy)
     kernels, temporaries = _lower(policy, roots, stored, targets, first_temporary)
     kernels = join_prologues(kernels, temporaries, first_temporary, policy.is_prologue)

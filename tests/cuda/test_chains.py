@@ -19,6 +19,7 @@ from tests.cuda.chains import (
     heads,
     matern,
     rbf,
+    with_logsumexp,
 )
 from tests.cuda.families import BF16, F16
 from tests.cuda.test_assembly import assert_assembles
@@ -137,6 +138,7 @@ LARGE = {
     "gradients": (gradients, [(1024, 128)] * 4 + [(1024, 1)] * 2),
     "causal, 64": (causal, [(2, 1024, 64)] * 3),
     "causal, tall": (causal, [(128, 2048, 64)] * 3),
+    "logsumexp, tall": (with_logsumexp, [(128, 2048, 64)] * 3),
     "capped, tall": (capped, [(128, 2000, 64)] * 3),
     "matern, tall": (matern, [(2**16, 64), (2**16, 64), (2**16, 64)]),
     "causal, 256": (causal, [(2, 1000, 256)] * 3),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from gemmsmith import ir
-from gemmsmith.cuda.codegen import warps
+from gemmsmith.cuda.codegen import quotients, warps
 from gemmsmith.cuda.codegen.accessors import Accessor
 from gemmsmith.cuda.codegen.chains import operands
 from gemmsmith.cuda.codegen.chains.cells import Arrays
@@ -49,7 +49,7 @@ class Epilogues:
     ) -> None:
         pairs = zip(stage.operands, reaches, strict=True)
         accessors = [self._accessor(operand, reach, fragments) for operand, reach in pairs]
-        operands.run(stage, dict(enumerate(accessors)), fragments, slabs)
+        operands.run(stage, dict(enumerate(accessors)), fragments, slabs, quotients.generate)
 
     def _accessor(self, operand: object, reach: Reach, fragments: Fragments) -> Accessor:
         if isinstance(operand, Statistic):

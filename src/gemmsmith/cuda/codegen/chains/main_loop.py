@@ -76,6 +76,7 @@ class _Consumer:
             with ir.when(cell.stop != UNCHANGED) if config.problem.is_repeated else nullcontext():
                 statistics = totals.finish(self._seconds.sums[0])
                 Epilogues(config, arrays, top, self._subtiles, statistics).take(self._seconds.sums)
+            warps.sync_warp()  # or ptxas may take the whole loop for divergent
         tma.wait_for_stores(but=0)
 
     def _overlapped(self, cell: Cell, middle: Middle, totals: Totals) -> None:

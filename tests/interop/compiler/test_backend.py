@@ -148,6 +148,18 @@ def matmul(a, b):
     return a * b
 
 
+def test_a_region_takes_views_between_its_steps_to_a_late_input(names):
+    def function(x, w):
+        y = x @ w
+        early = (y.sum(-1, True).expand(4, 4) / 2).unsqueeze(0) * y
+        return early + x.cumsum(0)
+
+    x, w = torch.randn(2, 4, 4)
+    with gs.Handle(provider="reference"):
+        torch.testing.assert_close(compiled(function)(x, w), function(x, w))
+    assert names == ["fused_mm_sum_div_mul_add"]
+
+
 def test_a_namesake_is_not_taken_for_pytorchs_function(names):
     def function(x):
         return torch.ops.namesakes.relu(x @ x), matmul(x, x).relu()

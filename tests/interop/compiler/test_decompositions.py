@@ -8,6 +8,7 @@ from torch._inductor.decomposition import select_decomp_table
 import gemmsmith as gs
 from gemmsmith.interop.torch.compiler import decompositions
 from tests.interop.compiler.checks import compiled, outcome
+from tests.support import slow
 
 aten = torch.ops.aten
 
@@ -32,6 +33,21 @@ def test_silus_gradient(dtype):
     gradient, operator = torch.randn_like(x), aten.silu_backward.default
     found = rule_for(operator)(gradient, x)
     torch.testing.assert_close(found, operator(gradient, x), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *slow(torch.bfloat16)])
+def test_without_inductor_an_activations_gradient_joins_its_product(dtype, names):
+    def function(x, w):
+        for activation in (F.relu, F.silu, F.gelu, torch.tanh, torch.sigmoid):
+            x = activation(x) @ w
+        return F.gelu(x, approximate="tanh") @ w
+
+    args = [(torch.randn(8, 8, dtype=dtype) / 2).requires_grad_() for _ in range(2)]
+    with gs.Handle(provider="reference"):
+        found = outcome(compiled(function), *args)
+    error = 1e-5 if dtype == torch.float32 else 0.05
+    torch.testing.assert_close(found, outcome(function, *args), atol=error, rtol=error)
+    assert sum("_backward" in name for name in names) == 6
 
 
 @pytest.mark.slow

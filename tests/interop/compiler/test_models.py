@@ -333,6 +333,23 @@ def test_a_model_is_as_close_to_eager_as_inductors(kind, is_autocast):
         check_accuracy(model, tokens(kind, 2, 40))
 
 
+@pytest.mark.parametrize("is_lowered", [False, *slow(True)])
+def test_a_stage_takes_the_strides_that_the_last_one_gives(is_lowered, request):
+    """As transformers fills an empty cache. Inductor drops the join, and so keeps the transpose."""
+
+    def function(x, w):
+        keys = torch.cat([torch.tensor([]), (x @ w).view(2, -1, 2, 4).transpose(1, 2)], -2)
+        return keys, keys.reshape(4, -1, 4).sin()
+
+    if not is_lowered:
+        request.getfixturevalue("lowered")
+    fast = compiled(function, dynamic=is_lowered, options=WITH_INDUCTOR)
+    for length in (9, 5)[: 1 + is_lowered]:
+        args = trained(2, length, 8), trained(8, 8)
+        with gs.Handle(provider="reference"):
+            torch.testing.assert_close(outcome(fast, *args), outcome(function, *args))
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_stages_and_dynamic_sizes_with_inductor():

@@ -10,8 +10,10 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+import gemmsmith as gs
 from gemmsmith.graph import dtypes
 from gemmsmith.graph import views as graph_views
+from gemmsmith.graph.operations import OPERATIONS
 from gemmsmith.interop.torch import keyed  # noqa: F401  (registers its operators)
 from gemmsmith.interop.torch.compiler import attention, losses
 from gemmsmith.interop.torch.compiler.examples import example_of, is_plain, stand_in
@@ -79,6 +81,22 @@ def _slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int =
     return x.viewed(graph_views.part, views.axis_of(x, dim), slice(start, end, step))
 
 
+def _through(name: str, gradient: Any, x: Any, y: Any = None) -> Any:
+    """The gradient of an activation's argument. Its derivative reads `x`, its result, or both."""
+    return converted(gradient * OPERATIONS[name].derivatives[0](y, x), gradient.dtype)
+
+
+_GRADIENTS: Table = {
+    aten.silu_backward.default: lambda g, x: _through("silu", g, x, gs.silu(x)),
+    aten.gelu_backward.default: lambda g, x, approximate="none": _through(
+        "gelu_tanh" if approximate == "tanh" else "gelu", g, x
+    ),
+    aten.sigmoid_backward.default: lambda g, y: _through("sigmoid", g, None, y),
+    aten.tanh_backward.default: lambda g, y: _through("tanh", g, None, y),
+    aten.threshold_backward.default: lambda g, x, bound: FUNCTIONS[torch.where](x <= bound, 0, g),
+}
+"""Inductor's graphs have formulas in their place."""
+
 PRODUCTS: Table = {
     aten.mm.default: products.mm,
     aten.bmm.default: products.bmm,
@@ -95,6 +113,7 @@ PRODUCTS: Table = {
 
 ELEMENTWISE: Table = {
     **ATEN,
+    **_GRADIENTS,
     **_like_functions("where.self maximum.default minimum.default"),
     **_like_functions("eq.Scalar ne.Scalar lt.Scalar le.Scalar gt.Scalar ge.Scalar"),
     **_like_functions("eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor"),

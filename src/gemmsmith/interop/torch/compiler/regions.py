@@ -88,7 +88,6 @@ class _Finder:
         place = max([*inputs, min(core)]).next
         while place.op == "placeholder":
             place = place.next
-        early_views = [x for x in sorted(core) if x < place and is_view(x)]
         with graph.inserting_before(place):
             call = graph.call_function(REGION, (key, inputs[:count], inputs[count:]))
             call.meta["val"] = [example_of(x) for x in outputs]
@@ -97,13 +96,13 @@ class _Finder:
                 picked = graph.call_function(operator.getitem, (call, position))
                 picked.meta["val"] = example_of(node)
                 node.replace_all_uses_with(picked, lambda x: x not in core or is_view(x))
-        for view in early_views:
-            place.prepend(view)
         for node in sorted({*nodes, *core}, reverse=True):
             if not node.users:
                 graph.erase_node(node)
             if node in core:
                 del self._writes_before[node]
+        for view in sorted((x for x in core if x.users and x < call), reverse=True):
+            picked.append(view)  # it is now taken of an output
 
     def _grown(self, start: Core, seed: fx.Node) -> Iterator[Core]:
         """The `start`, and what it becomes as each follower joins it."""

@@ -52,13 +52,16 @@ class _StageCompiler(fx.Interpreter):
         output.args = (tuple(output.all_input_nodes) if is_single else output.args[0] or (),)
         stage.recompile()
         # A backward pass is compiled later, and then reads its own stage's facts in the context.
-        with torch.set_grad_enabled(torch.is_grad_enabled()), tracing(copy(TracingContext.get())):
+        context = copy(TracingContext.get())
+        context.fakify_first_call = True  # with the compiler's strides, which may not be eager's
+        with torch.set_grad_enabled(torch.is_grad_enabled()), tracing(context):
             run = self._compiler(stage, args)
+        context.fakify_first_call = False
         delattr(self.module, target)
         setattr(self.module, target, (lambda *given: run(*given)[0]) if is_single else run)
         with self._fake_mode, enable_python_dispatcher():
-            results = stage(*args)
-        return results[0] if is_single else results
+            results = run(*args)
+        return results[0] if is_single else tuple(results)
 
 
 def _split(module: fx.GraphModule) -> fx.GraphModule | None:

@@ -27,7 +27,8 @@ def split_precision(
             return old
         split = SPLITS[old.detail.algorithm]
         if len(split.pairs) == 1:  # it keeps its name, since a back end may round for itself
-            return _times(old, *(_pieces(x, split)[0] for x in old.args[:2]), old.detail.algorithm)
+            a, b = (_pieces(x, split)[0] for x in old.args[:2])
+            return _times(old, a, b, old.detail.algorithm)
         return _FORMS[splitter(old)](old, split)
 
     return rewritten(roots, change)
@@ -42,7 +43,8 @@ def _as_terms(product: Node, split: Split) -> Node:
 
 
 def _as_it_is(product: Node, split: Split) -> Node:
-    return _times(product, *(_read_as(split, x) for x in product.args[:2]))
+    a, b = (_read_as(split, x) for x in product.args[:2])
+    return _times(product, a, b)
 
 
 def _along_k(product: Node, split: Split) -> Node:

@@ -32,7 +32,7 @@ _DECODED_DEPTH = 128
 _SIX = (0, 2), (1, 1), (2, 0), (0, 1), (1, 0), (0, 0)
 """The three products of pieces that are left out are below a float32's last bit."""
 
-_PAIRS = {
+_PAIRS: dict[Format, tuple[tuple[int, int], ...]] = {
     FORMATS["float32"]: _SIX,
     SPLITS["tf32x3"]: _SIX,  # they take as long as its own three would, and lose less
     **{SPLITS[name]: SPLITS[name].pairs for name in ("bf16x3", "bf16x9")},

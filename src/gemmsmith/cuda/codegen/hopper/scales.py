@@ -104,7 +104,7 @@ class TileScales:
         self._config, self._pass, self._tile, self._top = config, product, tile, top
         self._words, self._atom, (quad, lane) = words, product.atom, warps.quad_place()
         across = b.T.scales if b.T.scales and _changes_along_k(b.T.scales) else None
-        self._late = [a.scales and a.scales.scales, b.scales.scales if across else b.scales]
+        self._late = [a.scales and a.scales.scales, across.scales if across else b.scales]
         height, width = (ir.as_value(size).to(I32) for size in tile.bounds(config))
         count = 2 * config.tiling.slabs  # a thread's rows, which are also its quad's
         row = top + quad + (lane & count - 1 & 2) * (SLAB_ROWS // 2) + (lane & 1) * 8

@@ -90,10 +90,9 @@ class Windows(NamedTuple):
         is_dense = last and slide.dilation == 1 and step == channels * channel_step
         reach = size + sum((n - 1) * s for n, s in zip(image.shape, image.strides, strict=True))
         extent = reach if min(image.strides) >= 0 else 0
-        strides = channel_step, image_step, axes, lane_step
         is_flat = not last and not is_direct and "image" in batch and _is_flat(axes, size)
-        others = is_dense, is_direct, extent, padding, is_flat
-        return cls(last, is_transposed, channels, *strides, *others)
+        layout = last, is_transposed, channels, channel_step, image_step, axes, lane_step
+        return cls(*layout, is_dense, is_direct, extent, padding, is_flat)
 
     @property
     def has_pixels_for_rows(self) -> bool:

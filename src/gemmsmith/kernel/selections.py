@@ -87,8 +87,8 @@ class Top:
             for row, new in zip(kept, entry, strict=True):
                 following = ir.shuffle(row.value, row.value, range(1, _SHORT + 1))
                 row.value = select(moves, following, select(is_worse, new, row.value))
-        for row, vector in zip(rows, kept, strict=True):
-            row.store(0, 0, vector.value, self.size)
+        for matrix, vector in zip(rows, kept, strict=True):
+            matrix.store(0, 0, vector.value, self.size)
 
     def worst(self) -> tuple[Value, Value, Value]:
         """The root's value, its column, and whether it is vacant."""

@@ -150,7 +150,7 @@ class Runs(Shifts):
 
         def advance(offset: Int, count: Int | None) -> None:
             position, carry = block.start + offset, running.state
-            masks = self.starts and self.starts.masks(offset)
+            masks = self.starts.masks(offset) if self.starts else None
             before, after, ends = self._scanned(position, count, carry, masks)
             found = after[-1][0]
             if len(ends) == 1 and not self.is_checked:

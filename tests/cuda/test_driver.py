@@ -43,6 +43,15 @@ def test_arrays_stay_on_their_device(fake):
     assert not fake.contexts
 
 
+def test_sizes_that_take_turns_with_one_kernel_keep_their_own_parameters(fake):
+    fused, b = gs.fuse(lambda a, b: a @ b), whole_numbers(64, 64, dtype=np.float16)
+    for seed, rows in enumerate((72, 80) * 6):
+        a = whole_numbers(rows, 64, dtype=np.float16, seed=seed)
+        assert_identical(np.asarray(fused(fake.array(a, 2), fake.array(b, 2))), a @ b)
+    assert len({ptx for ptx, _ in fake.launched[-2:]}) == 1
+    assert len({start for _, _, start, _ in fake.called("cuLaunchKernelEx")[-2:]}) == 2
+
+
 def test_numpy_arrays_go_there_and_back(fake):
     with gs.Handle(device="cuda:0") as handle:
         assert_identical(gs.matmul(A, B), A @ B)

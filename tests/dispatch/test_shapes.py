@@ -95,13 +95,13 @@ def test_tensors_of_new_sizes_and_integers_go_straight_to_a_recording(monkeypatc
     assert torch.equal(fused(x, 160, w, (2.0,)), 2 * x[:160])
 
 
-def test_decoding_on_a_gpu_changes_its_kernels_only_as_the_keys_double():
+def test_decoding_on_a_gpu_keeps_its_kernels_as_the_keys_grow():
     def kernels(n):
         q, k = np.empty((2, 1, 64), np.float16), np.empty((2, n, 64), np.float16)
         plan = gs.fuse(attention).plan(q, k, k, target="sm_90")
         return tuple(lift(kernel.config)[0] for kernel, _ in plan.launches)
 
-    assert kernels(1025) == kernels(1152) == kernels(1400) == kernels(2048)
+    assert kernels(900) == kernels(1152) == kernels(1400) == kernels(2048)
 
 
 def test_empty_splits_add_nothing():

@@ -95,7 +95,9 @@ def chain_tiling(sizes: ChainSizes, target: Target, ignores_batch: bool) -> Chai
             shape = math.prod(batch), rows, sizes.is_masked, blocks
             height = _TALL if tapes.decided(_prefers_tall, *shape) else height
         return tiling(height, _SHORT)
-    splits = tapes.derived(_rounded_up, -(-keys // split_keys), blocks // cells)
+    # Idle blocks take empty splits, so that a growing cache keeps its merging kernel.
+    least = min(blocks // cells, _FEW_SPLITS) if rows < SLAB_ROWS else 0
+    splits = tapes.derived(max, -(-keys // split_keys), least)
     return tiling(height, _SHORT, split_keys, splits=splits)
 
 
@@ -112,11 +114,6 @@ def _prefers_tall(matrices: int, rows: int, is_masked: bool, blocks: int) -> boo
         return -(-matrices * -(-rows // height) // blocks) * (1 + is_masked * height / rows)
 
     return _TALL_TIME * waves(_TALL) < waves(_TALL // 2)
-
-
-def _rounded_up(splits: int, room: int) -> int:
-    """Idle blocks take empty splits, so that a growing cache seldom needs a new merging kernel."""
-    return max(splits, min(1 << (splits - 1).bit_length(), room, _FEW_SPLITS))
 
 
 def _split_keys(cells: int, rows: int, keys: int, blocks: int) -> int:

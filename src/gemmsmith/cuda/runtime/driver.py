@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap, Launch
 from gemmsmith.cuda.runtime import bindings
 from gemmsmith.cuda.runtime.bindings import call
 from gemmsmith.cuda.runtime.devices import Bytes, Device, Encoder, Launcher
-from gemmsmith.cuda.runtime.launcher import EncodedMaps, GpuLauncher, configured
+from gemmsmith.cuda.runtime.launcher import EncodedMaps, GpuLauncher, Parameters, configured
 from gemmsmith.ir.gpu import KERNEL
 
 _SMALL_UPLOAD = 4 * writer.MOST_BYTES
@@ -51,7 +51,7 @@ class Gpu(Device):
         )
         self._context = call("cuDevicePrimaryCtxRetain", device)
         self._functions: dict[tuple[str, int], Any] = {}
-        self._rooms: dict[tuple[str, int, int, int], int] = {}
+        self._parameters: dict[tuple[Any, ...], Parameters | None] = {}
         self._architecture = architecture = targets.best_for(10 * major + minor)
         has_own_kernel = (major, minor) in ((9, 0), (10, 0))
         sizes = range(2, targets.LARGEST_CLUSTER + 1) if has_own_kernel else ()
@@ -99,15 +99,22 @@ class Gpu(Device):
             call("cuMemsetD8Async", address, 0, size, stream)
 
     def load(self, ptx: str, launch: Launch) -> Launcher | None:
+        clusters = launch.cluster_size, launch.preferred_cluster_size
+        key = ptx, launch.threads, launch.shared_bytes, launch.buffers, clusters
+        if key not in self._parameters:
+            self._parameters[key] = self._loaded(ptx, launch)
+        return (shared := self._parameters[key]) and GpuLauncher(shared, launch)
+
+    def _loaded(self, ptx: str, launch: Launch) -> Parameters | None:
         if launch.cluster_size > 1 and not self._room_for(ptx, launch):
             return None
         function, overlaps = self._function(ptx, launch), self._architecture.overlaps_launches
-        with self._current() if launch.maps else nullcontext():
-            return GpuLauncher(self._context, function, launch, overlaps)
+        return Parameters(self._context, function, launch, overlaps)
 
     def encoder(self, maps: Sequence[AnyMap]) -> Encoder:
+        encoded, lock = EncodedMaps(len(maps)), threading.Lock()
         with self._current():
-            encoded, lock = EncodedMaps(maps), threading.Lock()
+            encoded.describe(maps)
 
         def encode(addresses: Sequence[int]) -> bytes:
             with lock, self._current():
@@ -153,13 +160,9 @@ class Gpu(Device):
         return self._functions[key]
 
     def _room_for(self, ptx: str, launch: Launch) -> int:
-        key = ptx, launch.threads, launch.shared_bytes, launch.cluster_size
-        if key not in self._rooms:
-            config = configured(launch._replace(preferred_cluster_size=0), overlaps=False)
-            with self._current():
-                room = call("cuOccupancyMaxActiveClusters", self._function(ptx, launch), config)
-            self._rooms[key] = int(room)
-        return self._rooms[key]
+        config = configured(launch._replace(preferred_cluster_size=0), overlaps=False)
+        with self._current():
+            return int(call("cuOccupancyMaxActiveClusters", self._function(ptx, launch), config))
 
     @contextmanager
     def _current(self) -> Iterator[None]:

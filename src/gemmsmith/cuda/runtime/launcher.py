@@ -6,7 +6,7 @@ import ctypes
 import threading
 from array import array
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from gemmsmith.cuda.launches import AnyMap, Im2colMap, Launch
@@ -17,6 +17,8 @@ from gemmsmith.ir.gpu import RECORD_BYTES
 
 _STAND_IN = 1 << 32
 """A tensor map's address until its first launch."""
+
+_MOST_TURNS = 4
 
 
 def configured(launch: Launch, overlaps: bool) -> Any:
@@ -31,7 +33,6 @@ def configured(launch: Launch, overlaps: bool) -> Any:
     return config
 
 
-@cache
 def _attributes(driver: Any, cluster: int, preferred: int, overlaps: bool) -> list[Any]:
     attributes, kinds = [], driver.CUlaunchAttributeID
     if cluster > 1 or preferred:
@@ -51,79 +52,113 @@ def _attributes(driver: Any, cluster: int, preferred: int, overlaps: bool) -> li
     return attributes
 
 
-class GpuLauncher:
-    """The driver copies the parameters at each launch, so one set of them serves every launch."""
+class Parameters:
+    """A kernel's, as they were last launched. The driver copies them, so they can then change."""
 
-    def __init__(self, context: Any, function: Any, launch: Launch, overlaps: bool) -> None:
+    def __init__(self, context: Any, function: Any, like: Launch, overlaps: bool) -> None:
+        self.fresh = partial(Parameters, context, function, like, overlaps)
         self._driver, self._context, self._function = bindings.driver(), context, function
-        self._config, self._lock = configured(launch, overlaps), threading.Lock()
+        self._config, self._lock = configured(like, overlaps), threading.Lock()
+        self._launch: Launch | None = None
         self._addresses: Sequence[int] = ()
         self._stream = 0
 
-        self._maps = EncodedMaps(launch.maps) if launch.maps else None
-        count, self._buffers = launch.buffers + len(launch.numbers), slice(launch.buffers)
+        self._maps = EncodedMaps(len(like.maps))
+        count, self._buffers = like.buffers + len(like.numbers), slice(like.buffers)
         self._words = (ctypes.c_uint64 * count)()
-        self._words[launch.buffers :] = launch.numbers  # type: ignore[call-overload]
-        first, maps = ctypes.addressof(self._words), self._maps.places if self._maps else ()
-        self._pointers = array("Q", [*maps, *range(first, first + count * WORD, WORD)])
-        self._parameters, _ = self._pointers.buffer_info()
+        first = ctypes.addressof(self._words)
+        self._pointers = array("Q", [*self._maps.places, *range(first, first + count * WORD, WORD)])
+        self._start, _ = self._pointers.buffer_info()
 
-    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+    def run(self, launch: Launch, addresses: Sequence[int], stream: int) -> bool:
+        """Gives whether they were another launch's."""
         driver = self._driver
         with self._lock:
             if (pushed := driver.cuCtxPushCurrent(self._context))[0]:
                 checked("cuCtxPushCurrent", pushed)
             try:
+                if is_new := launch is not self._launch:
+                    self._resize(launch)
                 if addresses != self._addresses:
                     self._point_at(addresses)
                 if stream != self._stream:
                     self._config.hStream = self._stream = int(stream)
-                done = driver.cuLaunchKernelEx(self._config, self._function, self._parameters, 0)
+                done = driver.cuLaunchKernelEx(self._config, self._function, self._start, 0)
             finally:
                 driver.cuCtxPopCurrent()
         if done[0]:
             checked("cuLaunchKernelEx", done)
+        return is_new
+
+    def _resize(self, launch: Launch) -> None:
+        self._launch, self._addresses = None, ()
+        self._maps.describe(launch.maps)
+        self._words[launch.buffers :] = launch.numbers  # type: ignore[call-overload]
+        self._config.gridDimX, self._launch = launch.blocks, launch
 
     def _point_at(self, addresses: Sequence[int]) -> None:
         self._addresses = ()
-        if self._maps:
-            self._maps.point_at(addresses)
+        self._maps.point_at(addresses)
         self._words[self._buffers] = self._addresses = addresses  # type: ignore[call-overload]
+
+
+class GpuLauncher:
+    """It starts with parameters that all sizes share, since many sizes are soon left behind.
+
+    If it has to take them back from others a few times, it gets its own.
+    """
+
+    __slots__ = ("_launch", "_parameters", "_turns")
+
+    def __init__(self, shared: Parameters, launch: Launch) -> None:
+        self._parameters, self._launch, self._turns = shared, launch, 0
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        if self._parameters.run(self._launch, addresses, stream):
+            self._turns += 1
+            if self._turns == _MOST_TURNS:
+                self._parameters = self._parameters.fresh()
+
+
+class _Record:
+    """A tensor map at an aligned `place` of our own."""
+
+    def __init__(self, place: int) -> None:
+        self.place, self.handle = place, bindings.driver().CUtensorMap(_ptr=place)
+        self.flags = ctypes.c_uint64.from_address(place + WORD)
+        self.map: Any = None
+        self.address: int | None = None
+        self.has_wrong_flag = False
 
 
 class EncodedMaps:
     """Tensor maps as the driver encodes them, side by side. Their context must be current."""
 
-    def __init__(self, maps: Sequence[AnyMap]) -> None:
-        driver = bindings.driver()
-        self._records = (ctypes.c_char * ((len(maps) + 1) * RECORD_BYTES))()
-        first = -(-ctypes.addressof(self._records) // RECORD_BYTES) * RECORD_BYTES
-        self.places = range(first, first + len(maps) * RECORD_BYTES, RECORD_BYTES)
-        self._maps = [
-            (_placed(driver, map, place), map.buffer, map.offset, _flags(driver, map, place))
-            for map, place in zip(maps, self.places, strict=True)
-        ]
-        self._replace_address = driver.cuTensorMapReplaceAddress
-        self._addresses: Sequence[int] = ()
+    def __init__(self, count: int) -> None:
+        self._driver = bindings.driver()
+        self._memory = (ctypes.c_char * ((count + 1) * RECORD_BYTES))()
+        first = -(-ctypes.addressof(self._memory) // RECORD_BYTES) * RECORD_BYTES
+        self.places = range(first, first + count * RECORD_BYTES, RECORD_BYTES)
+        self._records = list(map(_Record, self.places))
 
     def __bytes__(self) -> bytes:
         return ctypes.string_at(self.places.start, len(self.places) * RECORD_BYTES)
 
+    def describe(self, maps: Sequence[AnyMap]) -> None:
+        for record, map in zip(self._records, maps, strict=True):
+            if map != record.map:
+                ctypes.memmove(record.place, _encoded(self._driver, map).getPtr(), RECORD_BYTES)
+                record.map, record.address = map, None
+                record.has_wrong_flag = _gets_wrong_flag(self._driver, map)
+
     def point_at(self, addresses: Sequence[int]) -> None:
-        earlier, self._addresses = self._addresses, ()
-        for map, buffer, offset, flags in self._maps:
-            if not earlier or addresses[buffer] != earlier[buffer]:
-                if (done := self._replace_address(map, addresses[buffer] + offset))[0]:
+        for record in self._records:
+            if (address := addresses[record.map.buffer] + record.map.offset) != record.address:
+                if (done := self._driver.cuTensorMapReplaceAddress(record.handle, address))[0]:
                     checked("cuTensorMapReplaceAddress", done)
-                if flags is not None:
-                    flags.value &= ~(1 << 21)
-        self._addresses = addresses
-
-
-def _placed(driver: Any, map: AnyMap, place: int) -> Any:
-    """At an aligned place of our own."""
-    ctypes.memmove(place, _encoded(driver, map).getPtr(), RECORD_BYTES)
-    return driver.CUtensorMap(_ptr=place)
+                if record.has_wrong_flag:
+                    record.flags.value &= ~(1 << 21)
+                record.address = address
 
 
 @lru_cache(maxsize=256)
@@ -161,10 +196,9 @@ def _narrow(driver: Any, numbers: tuple[int, ...]) -> list[Any]:
     return [driver.cuuint32_t(x) for x in numbers]
 
 
-def _flags(driver: Any, map: AnyMap, place: int) -> ctypes.c_uint64 | None:
+def _gets_wrong_flag(driver: Any, map: AnyMap) -> bool:
     """Drivers up to 13.1 may set a bit that is wrong for a small array. CUTLASS clears it too."""
-    is_affected = _version(driver) <= 13010 and map.nbytes + min(map.offset, 0) < 128 << 10
-    return ctypes.c_uint64.from_address(place + WORD) if is_affected else None
+    return _version(driver) <= 13010 and map.nbytes + min(map.offset, 0) < 128 << 10
 
 
 @cache

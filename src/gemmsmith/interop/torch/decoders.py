@@ -89,10 +89,11 @@ class Decoder(Mixin, nn.Module):
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if linear.is_eager() and not args and _is_a_step(hidden_states, kwargs):
-            name = _cache_parameter(type(self))
+            kind: Any = type(self)
+            cache_kind: Any = type(kwargs.get(name := _cache_parameter(kind)))
             with torch._C.DisableTorchFunctionSubclass():
                 operands = _operands(self, hidden_states.dtype)
-            if operands and _takes_options(type(kwargs.get(name))):
+            if operands and _takes_options(cache_kind):
                 return _step(self, hidden_states, kwargs.pop(name), *operands, **kwargs)
         return super().forward(hidden_states, *args, **kwargs)
 

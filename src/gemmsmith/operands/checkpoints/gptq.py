@@ -88,7 +88,8 @@ def _zero_points(words: Array, bits: int, columns: int, config: Config) -> Array
         return fields(words, bits, columns)
     writer = re.search(r"gptqmodel:(\d+)", str(config.get("meta")).lower())
     if writer is None or (bits == 3 and (int(writer[1]) >= 7 or words.itemsize != 4)):
-        return fields(words, bits, columns) + 1 & (1 << bits) - 1
+        zeros: Array = fields(words, bits, columns) + 1 & (1 << bits) - 1
+        return zeros
     ones = sum(1 << place for place in range(0, 8 * words.itemsize, bits))
     offsets = np.array(_OLD_3_BIT_OFFSETS if bits == 3 else [ones], f"u{words.itemsize}")
     return fields(words.astype(offsets.dtype) + np.resize(offsets, words.shape[-1]), bits, columns)

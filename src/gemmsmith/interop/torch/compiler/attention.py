@@ -63,8 +63,9 @@ def keep_saved_results_apart(graph: fx.Graph) -> None:
     """
     if not (calls := graph.find_nodes(op="call_function", target=FORWARD)):
         return
-    output, metadata = graph.output_node(), TracingContext.get().fw_metadata
-    results, count = list(output.args[0]), metadata.num_forward  # type: ignore[arg-type, union-attr]
+    metadata: Any = TracingContext.get().fw_metadata
+    output: Any = graph.output_node()
+    results, count = list(output.args[0]), metadata.num_forward
     exposed = {_storage(example_of(x)[0]) for x in calls}
     exposed &= {_storage(example_of(x)) for x in results[:count]}
     for place, saved in enumerate(results[count:], count):
@@ -127,7 +128,7 @@ class _Attention(torch.autograd.Function):
         return of_q, *others, *[None] * 4
 
 
-def _summed(x: Tensor, groups: int) -> Tensor:
+def _summed(x: Any, groups: int) -> Any:
     """Over the heads of each group. The sum keeps the order in memory, which its readers expect."""
     order, axis = order_of(x), x.ndim - 3
     place = order.index(axis)

@@ -5,33 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from gemmsmith.cuda.codegen.accessors import Access
 from gemmsmith.cuda.codegen.blackwell import atoms as tcgen05_atoms
 from gemmsmith.cuda.codegen.fragments import WarpTile
 from gemmsmith.cuda.codegen.hopper.atoms import LINE_BYTES, Atom
 from gemmsmith.cuda.codegen.hopper.config import (
-    GATHERERS,
-    ITEMSIZE,
-    SPLITTERS,
     WARP_ROWS,
-    FastDivmod,
     Gathered,
     HopperConfig,
     Mapped,
     Pass,
-    Reach,
-    SharedStorage,
     StagedOperand,
-    TileOrder,
     Tiling,
 )
-from gemmsmith.cuda.launches import SHARED_BYTES, AnyMap
+from gemmsmith.cuda.launches import AnyMap
 from gemmsmith.cuda.plan import atoms, blackwell, costs, crowded, gathers, heads, images, splits
 from gemmsmith.cuda.plan.costs import Workload
-from gemmsmith.cuda.plan.kernels import ALIGNED, Buffers, KernelPlan, stored_views
+from gemmsmith.cuda.plan.kernels import Buffers, KernelPlan, stored_views
 from gemmsmith.cuda.plan.operands import lines_of, make_loadable, with_groups_as_batch
+from gemmsmith.cuda.plan.orders import Ragged, tile_order
+from gemmsmith.cuda.plan.storage import Storage
 from gemmsmith.cuda.plan.tensor_maps import Lines
 from gemmsmith.cuda.targets import Target
 from gemmsmith.graph import tapes
@@ -39,28 +33,21 @@ from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
 
-_MOST_STAGES = 16
-_ENOUGH_STAGES = 4
-"""Subtiles get more than the least room only while so many stages remain."""
-_MOST_STAGED_VIEWS = 4
-_MOST_SUBTILES = 4
 _ALTERNATIVES_SHOWN = 3
 _WARP_TILE = WarpTile(WARP_ROWS, costs.SPLIT_COLUMNS)
 _LIST_REGISTERS = 128
 """The most that the sorted lists of a top k may take, which hold 128 floats for each row."""
 
-_RESIDENT_BYTES = 16 << 20
-"""An operand of this size stays in L2 while the other streams by."""
-_BAND_ROWS = 2048
 _TYPICAL_ROWS = 4096
 _LISTED_COLUMNS = 128
 """Sizes and addresses take registers in a list, so wider tiles would spill."""
 
-Ragged = Literal["rows", "columns", "depth"] | None
-
 
 class Choice(NamedTuple):
-    """Transposed, the kernel computes B'A', which puts a weight on the 64-row side of `wgmma`."""
+    """Transposed, the kernel computes B'A', which puts a weight on the 64-row side of `wgmma`.
+
+    A weight that is decoded lies there in any case. If this is not transposed, its sums then are.
+    """
 
     tiling: Tiling
     is_transposed: bool
@@ -151,7 +138,11 @@ class Planner:
         work = self._workload(problem, ragged)
         passes = tuple(self._passes(problem, tiling, ragged, maps))
         own = self._warp_tile(problem, tiling, ragged)
-        accesses = self._accesses(problem, tiling.subtile_columns, own.lanes, ragged)
+        transposes_sums = self._must_swap and not choice.is_transposed
+        storage = Storage(
+            problem, tiling, passes, self._buffers, self._has_tcgen05, transposes_sums
+        )
+        accesses = storage.accesses(own.lanes, ragged)
         box = tiling.subtile_columns, WARP_ROWS
         clipped = stored_views(problem) if ragged == "rows" else set()
         mapped: list[Mapped | None] = [
@@ -161,8 +152,8 @@ class Planner:
             for number, view in enumerate(problem.views)
         ]
         sections = tuple(heads.reaches(problem, self._buffers, maps, not self._has_tcgen05))
-        order = self._order(problem, tiling, ragged)
-        shared = self._shared(problem, tiling, passes, accesses, sections)
+        order = tile_order(problem, tiling, ragged, self._slice_depth)
+        shared = storage.shared(accesses, sections)
         # The fewest clusters that take no more waves. Idle ones leave power and L2 to the rest.
         room, least = (
             costs.room_for(work, tiling, self._target),
@@ -209,9 +200,6 @@ class Planner:
             return []
         work = self._for_estimates(self._workload(self._oriented(True), self._ragged(True)))
         return [(seconds, Choice(x, False)) for seconds, x in crowded.squares(work, self._target)]
-
-    def _transposes_sums(self, problem: Problem) -> bool:
-        return self._must_swap and problem is self._problem
 
     def _for_estimates(self, work: Workload) -> Workload:
         """Only where a tile's width changes the bits must nearby sizes be told apart."""
@@ -321,108 +309,3 @@ class Planner:
         is_free = self._has_tcgen05 and ragged != "columns"
         rows = blackwell.row_for_each_thread(problem, tiling, self._buffers) if is_free else None
         return rows or WarpTile(WARP_ROWS, tiling.columns)
-
-    def _accesses(
-        self, problem: Problem, subtile_columns: int, lanes: int, ragged: Ragged
-    ) -> tuple[Access, ...]:
-        """Matrices of 16-bit values go through subtiles. Wider ones fill sectors as they are."""
-        buffers, stored = self._buffers, stored_views(problem)
-        accesses = [buffers.direct_access(view, problem, lanes) for view in problem.views]
-        if ragged == "columns":  # a group may start at any address
-            return tuple("scalars" if access == "vectors" else access for access in accesses)
-        if self._has_tcgen05:
-            return tuple(accesses)
-        wide = [sweep for sweep in problem.epilogue.sweeps if sweep.width is None]
-        numbers = [number for op in ("store", "load") for x in wide for number in x.views(op)]
-        staged, most = 0, _MOST_STAGED_VIEWS
-        if self._transposes_sums(problem):
-            most = crowded.staged_views(self._atom(problem, 0))
-        for number in dict.fromkeys(x for x in numbers if x < len(accesses)):
-            view = problem.views[number]
-            is_plain = view.itemsize == ITEMSIZE and not view.scales and view.block == (1, 1)
-            is_matrix = view.column_stride == ITEMSIZE and view.row_stride and problem.rows > 1
-            if not (is_plain and is_matrix and subtile_columns >= 16 and problem.columns > 1):
-                continue
-            # TMA writes whole groups of 16 bytes, even at the end of a line.
-            spills_over = number in stored and problem.columns * ITEMSIZE % ALIGNED
-            fits = Lines(view, problem.shape).fit_tma(buffers) and not spills_over
-            if (fits or number in stored) and staged < most:
-                accesses[number], staged = "TMA" if fits else "shared memory", staged + 1
-        return tuple(accesses)
-
-    def _shared(
-        self,
-        problem: Problem,
-        tiling: Tiling,
-        passes: tuple[Pass, ...],
-        accesses: tuple[Access, ...],
-        sections: tuple[Reach, ...],
-    ) -> SharedStorage:
-        """Two subtiles for each view if there is room, then stages, and then more subtiles."""
-        staged = {i for i, access in enumerate(accesses) if access in ("TMA", "shared memory")}
-        outputs = len(staged & stored_views(problem))
-        messages = 2 * tiling.cluster_size * (self._holds_whole_rows and tiling.cluster_size > 1)
-        plan = SharedStorage(
-            stages=2,
-            stage_bytes=max(x.nbytes for x in passes),
-            warps=4 * tiling.consumers,
-            subtile_bytes=tiling.subtile_bytes,
-            output_subtiles=outputs,
-            inputs=len(staged) - outputs,
-            input_subtiles=1,
-            messages=messages,
-            preparers=SPLITTERS * passes[0].atom.splits,
-            gatherers=GATHERERS * any(view.indices for view in problem.operands),
-            sum_bytes=tiling.rows
-            * tiling.columns
-            * problem.dtype.itemsize
-            * self._transposes_sums(problem),
-        )
-        plan = heads.with_subtiles(plan, problem, sections)
-        most_stages, outputs = _MOST_STAGES, plan.output_subtiles
-        if self._has_tcgen05:
-            plan = blackwell.with_barriers(plan, tiling, passes[0])
-            most_stages = min(most_stages, blackwell.most_stages(tiling, passes))
-        for name, most in (
-            ("stages", _ENOUGH_STAGES),
-            ("input_subtiles", 2),
-            ("output_subtiles", 2 * outputs),
-            ("stages", most_stages),
-            ("input_subtiles", _MOST_SUBTILES),
-            ("output_subtiles", _MOST_SUBTILES * outputs),
-        ):
-            while getattr(plan, name) < most:
-                larger = plan._replace(**{name: getattr(plan, name) + 1})
-                if larger.nbytes > SHARED_BYTES:
-                    break
-                plan = larger
-        return plan
-
-    def _order(self, problem: Problem, tiling: Tiling, ragged: Ragged) -> TileOrder:
-        """Along the rows if B stays in L2, and down the columns if A does."""
-        run = problem.splits.columns if problem.epilogue.reductions else None
-        sizes = tiling.rows * tiling.cluster[0], run or tiling.columns * tiling.cluster[1]
-        way = -1 if ragged == "columns" else 1
-        (height, width), (rows, columns) = sizes[::way], problem.shape[-2:][::way]
-        down, across = -(-rows // height), -(-columns // width)
-        line = (self._slice_depth or problem.depth) * problem.terms[0].b.itemsize
-        if columns * problem.accumulators * line <= _RESIDENT_BYTES:
-            band = 1
-        else:
-            band = min(max(_BAND_ROWS, _RESIDENT_BYTES // line) // height, down)
-        tiles = problem.matrices * down * across
-        if ragged in ("rows", "columns"):  # at most; each group may end in a tile of its own
-            tiles = (down + min(problem.matrices, rows - 1)) * across
-        return TileOrder(
-            Runtime(tiles),
-            tuple(map(FastDivmod.of, problem.shape[1:-2])),
-            each=FastDivmod.of(down * across),
-            band=FastDivmod.of(band * across),
-            height=FastDivmod.of(band),
-            last_height=FastDivmod.of(down % band or band),
-            whole_bands=Runtime(down // band),
-            across=Runtime(across),
-            slice_depth=Runtime(self._slice_depth) if self._slice_depth else None,
-            ragged=ragged,
-            run_columns=Runtime(run) if run else None,
-        )

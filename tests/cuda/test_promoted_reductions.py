@@ -118,6 +118,14 @@ def test_three_promoted_products(handle, hopper, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("function", [positions, lambda z: z - z.max(1, keepdims=True)])
+def test_the_four_products_of_planar_numbers(handle, hopper, function):
+    a, b = (gs.Planar(whole(*x), whole(*x, seed=1)) for x in [(9, 64), (64, 136)])
+    check(lambda a, b: function((a @ b).real - 2 * (a @ b).imag), a, b)
+    assert_reduces_at_once(handle)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 8192])
 def test_the_logits_of_a_quantised_head_take_little_memory(rows, tmp_path):
     codes, scales = np.zeros((65536, 256), "i1").T, np.ones((2, 65536), "f4")

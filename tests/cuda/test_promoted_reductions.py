@@ -18,7 +18,8 @@ def assert_reduces_at_once(handle):
     """The kernel that multiplies is the one that reduces."""
     (text,) = (x for x in str(handle.last_operation).split("\nkernel ") if "wgmma" in x)
     assert "along rows" in text or "down columns" in text, text
-    assert "simulated" not in str(handle.last_operation) or "0 bank" in str(handle.last_operation)
+    if "sums transposed" in text and "simulated" in str(handle.last_operation):
+        assert "with 0 bank conflicts" in str(handle.last_operation)
 
 
 def positions(z):

@@ -13,6 +13,7 @@ from gemmsmith.cpu.plan.forms import MOST_ROWS_IN_PLACE
 from gemmsmith.cpu.plan.tuning import Tweak
 
 _FEW_ROWS = 128
+_SMALL_L2 = 512 << 10
 _SHARE_OF_L3 = 12 << 20
 _EVERY_WIDTH = 128
 """A multiple of the width of every tile."""
@@ -80,6 +81,9 @@ def _for_caches(choice: Candidate, caches: Caches) -> tuple[int, int, int]:
         if problem.columns > b_columns:  # a packed block of A waits in L3 for many blocks of B
             return 512, 1024, b_columns
         return max(fits_l2 // 2, 48), b_columns, b_columns
+    if not any(packs_a) and not any(view.windows for view in problem.operands):
+        # A is cheap to read again, and a large L2 can then hold B's next block too.
+        b_columns = min(b_columns, fits_l2 * max(caches.l2 // 2, _SMALL_L2) // caches.l2)
     is_far = problem.evened().rows * problem.depth * size > _SHARE_OF_L3
     if is_far and problem.columns > b_columns and not problem.reduces and not choice.packs_strips:
         return 512, 1024, b_columns  # A would come from memory again for every block of B

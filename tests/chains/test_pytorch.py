@@ -14,7 +14,6 @@ from gemmsmith.graph import saving
 from gemmsmith.interop.torch import autograd
 from gemmsmith.interop.torch.tensors import CPU, maker
 from gemmsmith.schedule.chains import chunks
-from tests.interop import samples
 from tests.support import slow
 
 attend = F.scaled_dot_product_attention
@@ -126,6 +125,8 @@ def test_the_gradient_of_a_bias_and_of_a_gradient():
 
 @pytest.mark.parametrize("name", ["scaled_dot_product_attention", "cross_entropy", "nll_loss"])
 def test_pytorchs_own_samples(name):
+    from tests.interop import samples  # tests for a GPU import this file, without `expecttest`
+
     (op,) = (x for x in samples.op_db if x.name == f"nn.functional.{name}")
     cases = [x for x in samples.samples(op, torch.float64, False) if not x[1].get("dropout_p")]
     assert all(samples.compare(op, getattr(F, name), *case) for case in cases)
@@ -136,7 +137,9 @@ def test_logits_that_are_not_finite(smoothing):
     logits = torch.cartesian_prod(*[torch.tensor([0, math.inf, -math.inf, math.nan])] * 2)
     function = partial(F.cross_entropy, reduction="none", label_smoothing=smoothing)
     arguments = logits, torch.zeros(16, dtype=torch.int64)
-    samples.assert_close(gs.fuse(function).reference(*arguments), function(*arguments))
+    from tests.interop.samples import assert_close
+
+    assert_close(gs.fuse(function).reference(*arguments), function(*arguments))
 
 
 X, T = normal(4, 5, 6), torch.zeros(4, dtype=torch.int64)

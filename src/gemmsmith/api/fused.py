@@ -20,7 +20,14 @@ from gemmsmith.graph.purity import proved
 from gemmsmith.operands import dynamo
 from gemmsmith.operands.arguments import HasObjects, InsideTrace
 from gemmsmith.operands.arrays import inner_out_refusal
-from gemmsmith.operands.foreign import Adapter, Foreign, adapter_among, adapter_of, map_tree
+from gemmsmith.operands.foreign import (
+    Adapter,
+    Foreign,
+    adapter_among,
+    adapter_for,
+    adapter_of,
+    map_tree,
+)
 from gemmsmith.operands.objects import is_object
 
 
@@ -35,7 +42,7 @@ class Fused(Function):
             raise TypeError(f"fuse takes a function, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
         super().__init__(fn)
-        self._is_object = type(fn) is not FunctionType and proved([fn]) is None
+        self._is_object = type(fn) is not FunctionType and not _is_proved(fn)
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if dynamo.is_tracing():
@@ -227,6 +234,13 @@ def named(name: str, fn: Callable[..., Any]) -> Fused:
 
 
 _copy = named("copy", lambda x: x)
+
+
+def _is_proved(callable: Any) -> bool:
+    """PyTorch's functions are known to be pure only once its adapter has been imported."""
+    if proved([callable]) is None and (torch := sys.modules.get("torch")):
+        adapter_for(torch.Tensor)
+    return proved([callable]) is not None
 
 
 def _refuse_inner_out(out: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, pairwise
 
 from gemmsmith import ir
 from gemmsmith.cuda.codegen import warps
@@ -13,7 +13,7 @@ from gemmsmith.cuda.codegen.hopper.decoding import Decoder
 from gemmsmith.cuda.codegen.hopper.pipeline import Pipeline
 from gemmsmith.cuda.codegen.hopper.scales import TileScales
 from gemmsmith.graph.products import Turn
-from gemmsmith.ir import F32, Value, Variable
+from gemmsmith.ir import F32, Int, Value, Variable
 
 Errands = Sequence[Callable[[], None]]
 
@@ -52,8 +52,12 @@ class Accumulator:
         if self.under_way:
             self.under_way(steps() <= 1)
         parts = len(self.errands) + 1
-        stops = [ir.greater(steps() // parts * i, 1) for i in range(1, parts)]
-        for start, stop, errand in zip_longest([1, *stops], [*stops, steps()], self.errands):
+        edges: list[Int] = [
+            1,
+            *(ir.greater(steps() // parts * i, 1) for i in range(1, parts)),
+            steps(),
+        ]
+        for (start, stop), errand in zip(pairwise(edges), [*self.errands, None], strict=True):
             with ir.loop(start, stop) as step, pipeline.filled_stage() as stage:
                 self._multiply(stage + a, stage + b, adds=True)
                 if self.under_way:
@@ -148,9 +152,9 @@ class PromotedAccumulator(Accumulator):
                 start = wgmma.descriptor(product.a, stage + self._top * product.a.row_step)
                 left = [wgmma.advanced(start, product.a, k, slab) for k in together]
             wgmma.fence()
-            for a, k in zip(left, together, strict=True):
-                adds = True if k > first else self._never
-                wgmma.multiply(product, self._recent, a, wgmma.advanced(b, right, k), adds=adds)
+            for i, k in enumerate(together):
+                adds, own = True if k > first else self._never, wgmma.advanced(b, right, k)
+                wgmma.multiply(product, self._recent, left[i], own, adds=adds)
         wgmma.commit()
 
     def _finish_period(self, stage: Value, slab: int) -> None:

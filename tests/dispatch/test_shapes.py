@@ -39,6 +39,13 @@ CASES = {
     "mean": (lambda x, w: (x @ w).mean(0) / x.shape[0] ** 0.5, rows),
     "slice": (lambda x, w, n: x[n // 2 : n] @ w, lambda n, dtype: (*rows(9000, dtype), n)),
     "scan": (lambda x, w: np.cumsum(x, 0), rows),
+    "search": (lambda q, k, v: gs.topk(q @ k.mT, 1)[0], keys),
+    "nearest": (
+        lambda q, k, v: np.take_along_axis(z := q @ k.mT, z.argmin(-1)[..., None], -1),
+        keys,
+    ),
+    "gram": (lambda x, w: x.T @ x, rows),
+    "heads": (lambda x, w: (y := (x @ w).reshape(-1, 2, 20)) * y.max(-1, keepdims=True), rows),
     "join": (lambda q, k, v: attention(q, np.concatenate([k[:, 1:], q], 1), v), keys),
 }
 

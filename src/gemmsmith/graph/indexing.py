@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gemmsmith.graph import constants, coordinates, joins, sorting, views
+from gemmsmith.graph import constants, coordinates, joins, sorting, tapes, views
 from gemmsmith.graph.checks import Places
 from gemmsmith.graph.dtypes import BOOL, INT64, INTEGERS
 from gemmsmith.graph.elementwise import apply, broadcast, combine, convert, where
@@ -31,7 +30,7 @@ def checked(index: Node, length: int, wraps: bool) -> Node:
         raise IndexError(f"indices must be integers, not {index.dtype}")
     if not index.size or ((bound := sorting.bound_of(index)) is not None and bound <= length):
         return index
-    check = Places(operator.index(length), wraps)
+    check = Places(tapes.index(length), wraps)
     if not length:
         raise IndexError("cannot index an empty axis")
     if constants.is_known(index):

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from gemmsmith.graph import convolutions, distances, dtypes, states, views
+from gemmsmith.graph import convolutions, distances, dtypes, states, tapes, views
 from gemmsmith.graph.checks import InBounds
 from gemmsmith.graph.dtypes import BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
 from gemmsmith.graph.elementwise import apply, astype, convert, imag, real, where
@@ -98,7 +98,7 @@ def take_along_axis(x: Node, indices: Node, axis: int, wraps: bool = True) -> No
         raise IndexError(f"indices must be integers, not {indices.dtype}")
     if indices.ndim != x.ndim:
         raise ValueError(f"indices of shape {indices.shape} do not have the axes of {x.shape}")
-    length = operator.index(x.shape[axis])
+    length = tapes.index(x.shape[axis])
     shape = states.shape_for_take(x, indices, axis, indices.shape[axis])
     if not math.prod(shape):
         return views.filled(0, shape, x.dtype, x)

@@ -72,10 +72,8 @@ class Candidate:
     @cached_property
     def cycles(self) -> float:
         """Estimated for rounder sizes, so that all sizes near these rank the candidates alike."""
-        problem = self.problem
-        terms = tuple(x._replace(depth=tapes.coarsely(x.depth)) for x in problem.terms)
-        coarse = replace(problem, shape=tuple(map(tapes.coarsely, problem.shape)), terms=terms)
-        share = tapes.roughly(_volume(problem)) / _volume(coarse)
+        coarse = _coarse(self.problem)
+        share = tapes.roughly(_volume(self.problem)) / _volume(coarse)
         return round(tapes.fixed(replace(self, problem=coarse)._estimate())) * share
 
     def _estimate(self) -> float:
@@ -98,6 +96,15 @@ class Candidate:
             share = (1 + (tiling.width + tiling.height) / rows) / 2
             multiplying = share * multiplying + problem.matrices * rows * columns
         return problem.matrices * packing + multiplying + costs.finishing(problem, lanes)
+
+
+def _coarse(problem: Problem) -> Problem:
+    return replace(
+        problem,
+        shape=tuple(map(tapes.coarsely, problem.shape)),
+        terms=tuple(x._replace(depth=tapes.coarsely(x.depth)) for x in problem.terms),
+        sections=tuple(map(_coarse, problem.sections)),
+    )
 
 
 def _volume(problem: Problem) -> int:

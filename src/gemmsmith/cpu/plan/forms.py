@@ -27,6 +27,7 @@ from gemmsmith.cpu.plan.tile_sizes import (
     usual_tiling,
 )
 from gemmsmith.cpu.targets import Target
+from gemmsmith.graph import tapes
 from gemmsmith.kernel.problem import SMALLEST_TRIANGLE, Problem
 from gemmsmith.kernel.views import View
 
@@ -68,7 +69,7 @@ def candidates(
             else:
                 # With neither side thin, a transposed store misses more often than it is costed.
                 is_costly = suffix and oriented.columns > 32
-                handicap = 1 + 8 / max(problem.depth, 100) if is_costly else 1.0
+                handicap = 1 + 8 / max(tapes.coarsely(problem.depth), 100) if is_costly else 1.0
                 method = found._replace(slowdown=found.slowdown * handicap)
                 yield Candidate(name + suffix, oriented, method)
 

@@ -165,7 +165,9 @@ def _extents(
     is_small = max(shape[-2:]) * first.args[0].shape[-1] <= _SMALL_WEIGHT
     held = costs.SPLIT_COLUMNS if match.atom.period and _has_scales(seeds) else widest
     held = widest if match.atom.codes else held
-    longest = held * largest if keeps_all_busy or is_small else 0
+    # A step of decoding would need another cluster for every 32 keys that it adds.
+    is_decoding = first.args[1].ndim > 2 and not is_packed and first.shape[-2] < WARP_ROWS
+    longest = held * (1 if is_decoding else largest) if keeps_all_busy or is_small else 0
     units = (crowded.SQUARE,) if match.atom.codes else (widest, costs.SPLIT_COLUMNS)
     runs = Runs(2 * SLAB_ROWS, target.room_for(1), units)
     return Extents(WARP_ROWS, costs.SPLIT_COLUMNS, longest, held, runs, True, True)

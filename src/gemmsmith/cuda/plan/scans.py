@@ -136,7 +136,7 @@ def _walk(problem: ScanProblem, tile: Tile) -> tuple[Walk, bool]:
     length, step = problem.length, tile.span
     is_carried = length > step
     if is_carried and not problem.ends:
-        spare = step % math.lcm(problem.how.size, VECTOR_BYTES)
+        spare = step % tapes.derived(math.lcm, problem.how.size, VECTOR_BYTES)
         if spare <= step // 4:
             step, is_carried = step - spare, False
     tiles, strips = -(-length // step), -(-problem.shape[-2] // tile.lines)

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from gemmsmith.cuda.codegen import top_k
 from gemmsmith.cuda.codegen.fragments import WarpTile
+from gemmsmith.graph import tapes
 from gemmsmith.graph.dtypes import carried
 from gemmsmith.graph.nodes import Node
 from gemmsmith.graph.states import ROUNDING, fields_of
@@ -113,11 +115,18 @@ def _split_length(
     kept = max(x.detail.size * group.stores_itself(x) for x in reductions)
     down = max(math.prod(batch) * -(-rows // runs.rows), 1)
     unit = next((x for x in runs.units if down * columns >= x * runs.at_once), runs.units[-1])
-    counts = range(1, min(most, _MOST_SPLITS) + 1)
+    counts = 1, min(most, _MOST_SPLITS)
     if is_packed and any(x.detail.kind in ROUNDING for x in reductions):
-        unit, counts = runs.units[0], range(_PACKED_SPLITS, _PACKED_SPLITS + 1)
+        unit, counts = runs.units[0], (_PACKED_SPLITS, _PACKED_SPLITS)
     depth = max(seed.args[0].shape[-1], 1) if seed.op == "matmul" else 16
+    sizes = down, -(-columns // unit) * unit, depth, kept
+    return tapes.derived(_best_length, *sizes, unit, *counts, runs.at_once)
 
+
+@lru_cache(maxsize=256)
+def _best_length(
+    down: int, columns: int, depth: int, kept: int, unit: int, fewest: int, most: int, at_once: int
+) -> int:
     def rounded(length: int) -> int:
         """A split that is several times k long keeps every merge shorter than the last."""
         return -(-max(min(length, _LONGEST_SPLIT), 4 * kept, 1) // unit) * unit
@@ -126,9 +135,10 @@ def _split_length(
         count, insertions = -(-columns // length), kept * math.log10(length / (kept or 1))
         each = min(length, columns) + _RUN + _EACH_OF_TOP_K * insertions
         merging = _MERGE / depth + _EACH_OF_TOP_K * kept * math.log10(2 * count)
-        return float(-(-down * count // runs.at_once) * each + (count > 1) * merging)
+        return float(-(-down * count // at_once) * each + (count > 1) * merging)
 
-    return min(sorted({rounded(-(-columns // count)) for count in counts}), key=cost)
+    lengths = {rounded(-(-columns // count)) for count in range(fewest, most + 1)}
+    return min(sorted(lengths), key=cost)
 
 
 def with_lists_in_registers(problem: Problem, tile: WarpTile, registers: int) -> Problem:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from gemmsmith.graph.dtypes import INT32, INT64
-from gemmsmith.graph.nodes import Node, constant, node, value_of, with_args
+from gemmsmith.graph.nodes import Node, constant, node, numbers_of, with_args
 from gemmsmith.graph.operations import COMPARISONS
 from gemmsmith.schedule.chains.frames import Frame
 
@@ -33,7 +33,7 @@ def narrowed(frame: Frame, tiles: Sequence[Node]) -> list[Node]:
         if x.op == "cast" or x.op in COMPARISONS:
             new[x] = with_args(x, args)
         elif x.dtype == INT64 and x.op == "constant":
-            if abs(value := int(value_of(x))) < 2**31:
+            if abs(value := numbers_of(x)[0]) < 2**31:
                 short[x] = constant(value, INT32), abs(value)
         elif x.dtype == INT64 and (x.op == "position" or x.op in _LARGEST_RESULT):
             most = _LARGEST_RESULT[x.op](*largest) if args else x.size

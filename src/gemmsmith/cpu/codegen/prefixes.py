@@ -29,16 +29,22 @@ def prefixes(x: Value, size: int = LANES, operator: Operator = SUM) -> Value:
     At each step, the upper half of a block takes in the lower half's total. Nothing is ever
     masked by a product, or subtracted, so no value reaches an earlier lane or another segment.
     """
+    register = 64 if ir.machine_has("lookup") else 32
     for half in (1 << step for step in range((size - 1).bit_length())):
         lanes = [i - i % size % half - 1 if i % size & half else None for i in _lanes(x)]
         reach, totals = half * x.type.itemsize, x
-        if reach == 16 and LANES % size == 0:
+        if reach == 16 and LANES % size == 0 and register == 32:
             # As one shuffle, AVX2's waits on an unrelated register, which halves the speed.
             totals = ir.fenced(ir.shuffle(x, x, [i | (half - 1) for i in _lanes(x)]))
             lanes = [i - half if i & half else None for i in _lanes(x)]
         # LLVM can drop a whole register of added -0.0, but shifts in plain zeros for nothing.
-        identity = operator.identity[0] or (-0.0 if reach >= 32 and x.type.is_float else 0)
-        x = operator.merge(_picked(totals, lanes, identity), x)
+        identity = operator.identity[0] or (-0.0 if reach >= register and x.type.is_float else 0)
+        totals = _picked(totals, lanes, identity)
+        if operator is SUM and x.type.is_float and register == 64 and half > 1 and reach < register:
+            # The same sum, on ports that AMD's shuffles and conversions leave free.
+            x = ir.multiply_add(totals, ir.fenced(ir.constant(1, x.type)), x)
+        else:
+            x = operator.merge(totals, x)
     return x
 
 

@@ -1,11 +1,13 @@
 """Each argument of `scaled_dot_product_attention`, against PyTorch's own errors."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gemmsmith as gs
 from tests.chains.test_pytorch import normal
@@ -55,7 +57,9 @@ def check(name, dtype, device):
     function = partial(F.scaled_dot_product_attention, **options)
     fused, arguments = gs.fuse(function), (floats, mask, seed)
     found = results(fused, *arguments, dtype)
-    theirs, wanted = (results(function, *arguments, x) for x in (dtype, torch.float64))
+    # PyTorch's fused kernels give NaN for a mask with a negative scale.
+    with sdpa_kernel(SDPBackend.MATH) if options.get("scale", 1) < 0 else nullcontext():
+        theirs, wanted = (results(function, *arguments, x) for x in (dtype, torch.float64))
     for x, peer, exact in zip(found, theirs, wanted, strict=True):
         assert (x - exact).norm() <= 2 * (peer - exact).norm()
     assert all(map(torch.equal, results(fused, *arguments, dtype), found))

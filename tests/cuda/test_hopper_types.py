@@ -5,6 +5,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.cuda.codegen.hopper.config import Tiling
+from gemmsmith.cuda.plan import costs
 from tests.cuda.families import BF16, E4M3, E5M2, F16, check
 from tests.support import assert_identical, normal
 from tests.support import whole_numbers as whole
@@ -288,3 +289,11 @@ def test_a_transposed_input_meets_a_gated_pair_in_small_blocks(handle, uses):
     u, v = (every_code("int4", (16, 1), 128, 64) for _ in "uv")
     check(lambda x, u, v: wide(x, u) + wide(x, v) / 2, whole(128, 64, dtype=BF16).T, u, v)
     uses("k16", kernels=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tiling", [*costs.DEEP_MENU[-2:], *costs.UNFOLDING_MENU[-5:]], ids=str)
+def test_the_tilings_of_special_menus(handle, force, uses, tiling):
+    force(tiling._replace(cluster=(1, 2)))
+    check(lambda a, b: gs.relu(a @ b), whole(200, 72, dtype=F16), weight(72, 232, F16))
+    uses(f"n{tiling.columns}k16")

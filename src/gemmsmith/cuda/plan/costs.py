@@ -44,6 +44,9 @@ PROMOTING_MENU = [
     *(Tiling(256, columns, 4) for columns in (32, 16)),
 ]
 """Consumers that promote must all work at once, to keep the tensor cores busy."""
+DEEP_MENU = [*MENU, Tiling(192, 144, 3), Tiling(128, 208, 2)]
+"""These fit a few more widths into one wave. Their narrow subtiles need a long K to hide behind."""
+_DEEP_STEPS, _NARROW = 32, 1024
 UNFOLDING_MENU = [*MENU, *(Tiling(256, columns, 2) for columns in (128, 96, 64, 32, 16))]
 """Patches take TMA longest, so a convolution with few outputs wants few lines of its filter."""
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
@@ -203,7 +206,9 @@ def _for_tcgen05(work: Workload) -> Iterator[Tiling]:
 
 
 def _for_wgmma(work: Workload) -> Iterator[Tiling]:
-    menu = UNFOLDING_MENU if work.patch_lines[0] else MENU
+    is_deep = len(work.passes) == work.planes == 1 and work.passes[0][1] >= _DEEP_STEPS
+    is_narrow = work.columns <= _NARROW and work.epilogue_bytes <= 2 and not work.is_split
+    menu = UNFOLDING_MENU if work.patch_lines[0] else DEEP_MENU if is_deep and is_narrow else MENU
     for tiling in PROMOTING_MENU if work.periods else menu:
         columns = tiling.columns * widest(work.planes) // WIDEST
         if not columns or columns % work.unit or (tiling.is_pingpong and work.is_split):

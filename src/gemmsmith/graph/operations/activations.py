@@ -128,6 +128,7 @@ SOFTPLUS = Operation(
     derivatives=[lambda y, x: sigmoid(x)],
     torch="F.softplus aten.softplus.default",
     cost="transcendental",
+    approximate=lambda x: ir.math.approximate.softplus(x),
     tolerates_rounding=True,
 )
 

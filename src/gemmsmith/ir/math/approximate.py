@@ -46,6 +46,14 @@ def tanh(x: Value) -> Value:
     return select(absolute(x) < 1 / 16, series, multiply_add(below, -2, 1))
 
 
+def softplus(x: Value) -> Value:
+    """max(x, 0) + log(1 + t), with t = e^-|x|. A small t takes the series, which keeps its bits."""
+    t = exp(-absolute(x))
+    series = t * multiply_add(t, multiply_add(t, multiply_add(t, -1 / 4, 1 / 3), -1 / 2), 1)
+    logarithm = _each("lg2.approx.ftz.f32", t + 1) * math.log(2)
+    return select(x > 0, x, 0) + select(t < 1 / 16, series, logarithm)
+
+
 def gelu_tanh(x: Value) -> Value:
     return _bounded_below(x) * gelu_gate(x)
 

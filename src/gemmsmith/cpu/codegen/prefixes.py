@@ -42,7 +42,7 @@ def prefixes(x: Value, size: int = LANES, operator: Operator = SUM) -> Value:
         totals = _picked(totals, lanes, identity)
         if operator is SUM and x.type.is_float and register == 64 and half > 1 and reach < register:
             # The same sum, on ports that AMD's shuffles and conversions leave free.
-            x = ir.multiply_add(totals, ir.fenced(ir.constant(1, x.type)), x)
+            x = ir.fused_multiply_add(totals, ir.fenced(ir.constant(1, x.type)), x)
         else:
             x = operator.merge(totals, x)
     return x

@@ -111,6 +111,14 @@ def test_rows_that_are_sure_of_their_labels(as_on_a_gpu):
     check(loss, [25 * w[target.clamp(min=0)], w], target)
 
 
+@pytest.mark.parametrize("sign", [-1, *slow(1)])
+def test_a_huge_score_whose_rounding_depends_on_the_order_of_its_sum(as_on_a_gpu, sign):
+    (x, w), target = operands()
+    x[0], w[target[0]] = sign / 32, 1
+    x[0, 0], x[0, 1] = 2**20, (2 - sign) * 2**12
+    check(loss, [x, w], target)
+
+
 @pytest.mark.slow
 def test_a_nan_reaches_the_loss(as_on_a_gpu):
     floats, target = operands()
@@ -120,14 +128,21 @@ def test_a_nan_reaches_the_loss(as_on_a_gpu):
     assert dx.isnan().any(1).nonzero().tolist() == [[10]]
 
 
-@pytest.mark.parametrize("sizes", [(8192, 128256, 2048), *slow((8192, 50257, 768))])
-def test_the_large_products_spill_nothing(sizes, monkeypatch, tmp_path):
+def planned(monkeypatch, tokens, words, width):
     monkeypatch.setattr(autograd, "new_tensors", stop)
-    tokens, words, width = sizes
     x, w = (torch.empty(n, width, dtype=torch.bfloat16).requires_grad_() for n in (tokens, words))
     with gs.Handle(device="cuda-sim"), pytest.raises(Planned) as raised:
         gs.fuse(loss)(x, w, torch.zeros(tokens, dtype=torch.int64))
-    (plan,) = raised.value.args
+    return raised.value.args[0]
+
+
+def test_many_rows_with_few_classes_need_no_square_matrix(monkeypatch):
+    assert planned(monkeypatch, 200_000, 1000, 128).schedule.peak_bytes < 2 * chunks.LEAST_ROOM
+
+
+@pytest.mark.parametrize("sizes", [(8192, 128256, 2048), *slow((8192, 50257, 768))])
+def test_the_large_products_spill_nothing(sizes, monkeypatch, tmp_path):
+    plan, words = planned(monkeypatch, *sizes), sizes[1]
     assert not passes(plan, words)
     large = [x for x in plan.launches if words in x.kernel.config.problem.shape[-2:]]
     for launch in large[0], large[-1]:

@@ -31,6 +31,9 @@ _LEAD = 20
 _REACH = 50
 """A peak may be so far above the reference. Sums and factors then stay well within range."""
 
+_KEYS_FOR_A_ROW = 4
+"""Rows that share a label are added by a product with a square matrix, which must stay small."""
+
 _LINE = 64
 """Rows of weights start at multiples of so many, which suits TMA for any number of keys."""
 
@@ -84,6 +87,10 @@ class Labelled:
         suits = weights.dtype.name == "bfloat16" and weights.ndim == 2 and weights.shape[0] > 1
         if not suits or any(carried(x.dtype) != FLOAT32 for x in (score, first, *first.args)):
             return None
+        if _KEYS_FOR_A_ROW * weights.shape[0] > weights.shape[1] and any(
+            x.args[0] is not weights for x in seconds
+        ):
+            return None
         peak, _ = state = states.reduce("logsumexp", score, 1)
         if (
             take.args[1].op != "input"
@@ -131,9 +138,10 @@ class Labelled:
         )
         keys = node("position", (), (1, scores.shape[1]), INT32, 1)
         is_label = apply(np.equal, convert(self.label, INT32), keys)
+        # The product's score for the label may round otherwise than `own`, so it is no peak.
+        scores = where(is_label, constant(-np.inf, FLOAT32), scores)
         how = FLUSHED if self.power.detail == APPROXIMATE else None
         power = node("exp", [_subtract(scores, reference)], scores.shape, FLOAT32, how)
-        power = where(is_label, constant(0, FLOAT32), power)
         (others,), (peak,) = states.reduce("sum", power, 1), states.reduce("max", scores, 1)
         peak = apply(np.maximum, peak, own)
         scale = apply(np.exp, _subtract(reference, peak))

@@ -52,6 +52,17 @@ def test_sizes_that_take_turns_with_one_kernel_keep_their_own_parameters(fake):
     assert len({start for _, _, start, _ in fake.called("cuLaunchKernelEx")[-2:]}) == 2
 
 
+def test_a_counter_on_the_host_is_written_by_a_call_on_a_device(fake):
+    @gs.fuse
+    def step(a, state):
+        state.count += 2
+        return a * state.count
+
+    state, a = SimpleNamespace(count=np.ones((), np.float16)), fake.array(A)
+    assert_identical(np.asarray([step(a, state), step(a, state)]), np.stack([3 * A, 5 * A]))
+    assert type(state.count) is np.ndarray and state.count == 5
+
+
 def test_numpy_arrays_go_there_and_back(fake):
     with gs.Handle(device="cuda:0") as handle:
         assert_identical(gs.matmul(A, B), A @ B)

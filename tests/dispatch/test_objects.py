@@ -191,6 +191,19 @@ def test_an_array_is_written_in_place_without_a_new_trace(device, traces):
     assert len([x for x in traces if len(x.inputs) > 1]) == 1
 
 
+def test_a_write_that_does_not_happen_takes_its_other_changes_with_it():
+    @gs.fuse
+    def step(x, at, state):
+        state.rows[at], state.steps = x, state.steps + 1
+        return x * 2
+
+    state = SimpleNamespace(rows=np.zeros((2, 3)), steps=0)
+    step.plan(np.ones(3), np.array(1), state)
+    with pytest.raises(IndexError):
+        step(np.ones(3), np.array(2), state)
+    assert state.steps == 0 and not state.rows.any()
+
+
 def test_a_write_that_another_array_would_show_is_refused():
     @gs.fuse
     def step(x, state):

@@ -72,6 +72,15 @@ def test_writing_at_one_index_takes_one_kernel(device, at):
     assert (len(kernels) == 1) == (len(at) == 1)
 
 
+@pytest.mark.parametrize("dot", [np.vecdot, lambda a, b: np.einsum("ijk,ijk->ji", a, b)])
+def test_a_difference_times_itself_is_a_distance(dot):
+    def function(x, y):
+        return dot(difference := x[:, None] - y, difference)
+
+    assert_like_numpy(function, X, Y[0], runs=False)
+    assert "squared distances" in str(gs.fuse(function).plan(X, Y[0]))
+
+
 def test_a_constant_mask_is_read_and_written_with_gradients():
     def function(x):
         z, above = x @ x, torch.ones(4, 4, dtype=torch.bool).triu(1)

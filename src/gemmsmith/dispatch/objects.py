@@ -46,7 +46,7 @@ class ObjectCall(Objects):
     """`arguments` are those for `on_arrays`: the call's own, this, and the arrays that it holds."""
 
     has_out = False
-    _earlier: Sequence[tuple[Table, dict[Any, Any]]] = ()  # once a trace has stored an array
+    _earlier: Sequence[tuple[Table, dict[Any, Any]]] = ()  # once a trace has changed an array
 
     def __init__(self, name: str, function: Any, args: Any, kwargs: Any) -> None:
         direct: list[Any] = []
@@ -77,7 +77,8 @@ class ObjectCall(Objects):
         if written:
             writes.check(list(written), [*self.operands, *self._direct])
         for position, value in written.items():
-            copy(value, out=self.operands[position])
+            with writes.reaching(value, target := self.operands[position]):
+                copy(value, out=target)
         tables = self._written or (self.tables() if stored else [])
         for (number, name), value in stored.items():
             tables[number][name] = value
@@ -112,12 +113,13 @@ class ObjectCall(Objects):
                 result = run_checked(function, self.name, args, kwargs)
         finally:
             copies.copy_back()
-            if stored := self._take_stored(before, pairs):
+            stored = self._take_stored(before, pairs)
+            written = {at: traced[at] for at, x in variables.items() if x.is_written}
+            if stored or written:
                 self._earlier = self._earlier or before
         after = Objects(self.roots)
         if after.key != self.key or not all(holders.is_unchanged(*x) for x in before):
             tracing.never_repeat()
-        written = {at: traced[at] for at, x in variables.items() if x.is_written}
         if (stored or written) and self.has_out:
             raise refusal(
                 "a function that stores an array in an object, with `out=`", "Leave it out."

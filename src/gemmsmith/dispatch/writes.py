@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from gemmsmith.dispatch.handle import Handle, current
 from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.traced import Traced
+from gemmsmith.operands.arrays import is_on_gpu
 from gemmsmith.operands.foreign import adapter_of
 
 
@@ -39,6 +42,18 @@ def check(written: Sequence[int], operands: Sequence[Any]) -> None:
                 "a write to an object's array that shares memory with another array of the call",
                 "Give it memory of its own.",
             )
+
+
+def reaching(value: Any, target: Any) -> AbstractContextManager[Any]:
+    """Lets a copy go from a GPU to the host, where a call's arrays with no axes may be."""
+    handle = current()
+    if handle._settings.device is None and _is_on_gpu(value) and not _is_on_gpu(target):
+        return Handle(device="cuda", stream=handle._streams.gpu)
+    return nullcontext()
+
+
+def _is_on_gpu(array: Any) -> bool:
+    return bool(getattr(array, "is_cuda", False) if adapter_of(array) else is_on_gpu(array))
 
 
 def _span(operand: Any) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmsmith.graph import dtypes, products, reductions, views
+from gemmsmith.graph import distances, dtypes, products, reductions, views
 from gemmsmith.graph.dtypes import BOOL, INT64
 from gemmsmith.graph.elementwise import apply, convert
 from gemmsmith.graph.nodes import Node, is_symbolic
@@ -128,6 +128,11 @@ def _pair(a: Factor, b: Factor, kept: Labels) -> Factor:
     if not depth:
         labels = [x for x in dict.fromkeys(kept) if x in (*a.labels, *b.labels)]
         return Factor(apply(np.multiply, a.arranged(labels), b.arranged(labels)), labels)
+
+    if a == b and len(depth) == 1:
+        squares = apply(np.multiply, a.node, a.node)
+        if distances.summed(squares, a.labels.index(depth[0])):
+            return _summed(Factor(squares, a.labels), kept)
 
     shared = [label for label in a.labels if label in b.labels and label in kept]
     rows, columns = ([label for label in x.labels if label in own] for x in (a, b))

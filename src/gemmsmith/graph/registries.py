@@ -20,7 +20,8 @@ class Strangers:
 
     def remain(self) -> bool:
         if (token := abc.get_cache_token()) != self._token:
-            if any((found := x()) and issubclass(found, kind) for x, kind in self._pairs):
+            pairs = ((stranger(), kind) for stranger, kind in self._pairs)
+            if any(x is not None and issubclass(x, kind) for x, kind in pairs):
                 return False
             self._token = token
         return True

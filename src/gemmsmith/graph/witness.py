@@ -12,30 +12,37 @@ import itertools
 import operator
 import sys
 import weakref
-from abc import ABC, ABCMeta, get_cache_token
+from abc import ABCMeta, get_cache_token
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, EnumType
-from functools import cached_property, lru_cache, partial
+from functools import partial
 from types import (
     CodeType,
     FrameType,
     FunctionType,
-    GenericAlias,
-    GetSetDescriptorType,
     MappingProxyType,
-    MemberDescriptorType,
-    MethodDescriptorType,
     MethodType,
-    SimpleNamespace,
-    WrapperDescriptorType,
 )
-from typing import Any, TypeVar
+from typing import Any
 
 from gemmsmith.graph import holders, purity
 from gemmsmith.graph.bytecode import Kind, uses_in
+from gemmsmith.graph.language import (
+    INERT,
+    LABELS,
+    OF_FIELDS,
+    OF_SIZES,
+    PYTHONS_OWN,
+    UNDERSTOOD,
+    WAYS_OUT,
+    WRAPPERS,
+    Memoised,
+    is_inherited,
+    is_method,
+)
 from gemmsmith.graph.purity import MISSING, Proof, is_constant, is_ours, is_plain_record
 from gemmsmith.graph.registries import Strangers
 
@@ -43,43 +50,6 @@ _LONGEST, _MOST_VALUES = 512, 8192
 
 _LEAST_ADDRESS = 1 << 32
 """Beside `id`, so large an integer may be one from an earlier call, and tell objects apart."""
-
-_UNDERSTOOD = {
-    id(thing): thing
-    for thing in (
-        *(callable, filter, frozenset, getattr, hasattr, id),
-        *(iter, object, set, setattr, super, type),
-        *(ABCMeta, AssertionError, AttributeError, IndexError, KeyError, LookupError, RuntimeError),
-        *(ArithmeticError, Exception, OverflowError, StopIteration, ZeroDivisionError),
-        *(GenericAlias, NotImplemented, SimpleNamespace, property),
-        *(x for module in (itertools, operator) for x in vars(module).values() if callable(x)),
-    )
-}
-"""These read and write only what they are given."""
-
-_INERT = {GetSetDescriptorType, MemberDescriptorType, TypeVar, type(vars(ABC)["_abc_impl"])}
-"""Kinds of class attribute that have no state to speak of."""
-
-_Memoised = type(lru_cache(len))
-_WRAPPERS = {
-    MethodType: ("__func__", "__self__"),
-    classmethod: ("__func__",),
-    staticmethod: ("__func__",),
-    property: ("fget", "fset"),
-    cached_property: ("func",),
-    partial: ("func", "args", "keywords"),
-}
-_WAYS_OUT = {"__globals__", "__closure__", "__code__", "__defaults__", "__kwdefaults__"}
-_WAYS_OUT |= {"__builtins__", "__subclasses__", "__traceback__", "__wrapped__", "gi_frame"}
-"""Through these attributes, code can reach state that was not noted."""
-
-_OF_FIELDS = {"__annotations__", "__dataclass_fields__"}
-_LABELS = {"__name__", "__qualname__", "__doc__", "__module__"}
-_PYTHONS_OWN = _OF_FIELDS | {"__wrapped__", "__signature__", "__orig_bases__", "__parameters__"}
-_PYTHONS_OWN |= {"__dataclass_params__", "__type_params__"}
-"""Attributes that describe code, and are not entered."""
-
-_OF_SIZES = {"int", "float", "Size"}
 
 NAMED: set[int] = set()
 """The `id` of each object whose description also says which object it is."""
@@ -196,9 +166,9 @@ class Witness(Proof):
         if is_constant(value) and not (issubclass(kind, type) and is_ours(value.__module__)):
             return
         self._seen[id(value)] = value
-        if id(value) in _UNDERSTOOD or kind in _INERT:
+        if id(value) in UNDERSTOOD or kind in INERT:
             return
-        self._note_labels([value], _LABELS & self._mentioned)
+        self._note_labels([value], LABELS & self._mentioned)
         if id(value) in self._modes:
             self._probes += [self._modes[id(value)]] if self._earlier is None else []
         elif value is MISSING:
@@ -208,7 +178,7 @@ class Witness(Proof):
         elif kind is ContextVar:
             self._probes.append((partial(_current, value), now := _current(value)))
             yield now
-        elif kind is _Memoised:
+        elif kind is Memoised:
             yield from self._remembered_by(value)
         elif issubclass(kind, Enum):
             yield from (kind, *self._attributes(value, vars(value)).values())
@@ -219,8 +189,8 @@ class Witness(Proof):
             yield from self._may_run(value)
         elif is_plain_record(value):
             yield from super()._reached_from(value)
-        elif wrapper := next((x for x in kind.__mro__ if x in _WRAPPERS), None):
-            yield from (getattr(value, name) for name in _WRAPPERS[wrapper])
+        elif wrapper := next((x for x in kind.__mro__ if x in WRAPPERS), None):
+            yield from (getattr(value, name) for name in WRAPPERS[wrapper])
             yield from () if kind is wrapper else (kind,)
             if wrapper is not MethodType:
                 yield from self._attributes(value, getattr(value, "__dict__", {})).values()
@@ -251,7 +221,7 @@ class Witness(Proof):
 
     def _mention(self, name: str) -> list[Any]:
         """Code uses this name, so it may read that label, or the attributes of such a method."""
-        if name in _LABELS and name not in self._mentioned:
+        if name in LABELS and name not in self._mentioned:
             self._note_labels(self._seen.values(), [name])
         self._mentioned.add(name)
         return self._methods.pop(name, [])
@@ -290,15 +260,15 @@ class Witness(Proof):
             self._table(base, vars(base))
             for name, value in vars(base).items():
                 is_own = name[0] == name[-1] == "_" or name in kind.__members__
-                yield value if _is_method(value) or not is_own else None
+                yield value if is_method(value) or not is_own else None
         yield from kind.__members__.values()
 
     def _attributes(self, owner: Any, table: Any) -> dict[str, Any]:
         """Note those of a class or a callable, and give those that it could use."""
         self._table(owner, table)
-        self._note([table[x].keys() for x in _OF_FIELDS if type(table.get(x)) is dict])
-        own = (x for x in table.items() if x[0] not in _PYTHONS_OWN)
-        return {name: x for name, x in own if not (name[:2] == "__" and _is_inherited(x))}
+        self._note([table[x].keys() for x in OF_FIELDS if type(table.get(x)) is dict])
+        own = (x for x in table.items() if x[0] not in PYTHONS_OWN)
+        return {name: x for name, x in own if not (name[:2] == "__" and is_inherited(x))}
 
     def _table(self, owner: Any, table: Any) -> list[Any]:
         """Note it, and give what it holds."""
@@ -336,7 +306,7 @@ class Witness(Proof):
         for inner in code.co_consts if line is None else ():
             if isinstance(inner, CodeType):
                 yield from self._use(inner, function, outer & frozenset(inner.co_freevars))
-            elif type(inner) is str and inner in _WAYS_OUT:
+            elif type(inner) is str and inner in WAYS_OUT:
                 self.obstacle = f"{code.co_qualname} may use {inner}"
             elif type(inner) is str:
                 yield from self._mention(inner)
@@ -344,13 +314,13 @@ class Witness(Proof):
             if use.line != line:
                 continue
             yield from self._mention(use.name)
-            if use.kind is Kind.UNKNOWN or use.name in _WAYS_OUT:
+            if use.kind is Kind.UNKNOWN or use.name in WAYS_OUT:
                 self.obstacle = f"{code.co_qualname} imports, assigns to or uses {use.name}"
             elif use.kind is Kind.MODULE:
                 yield self._followed(self._entry(sys.modules, use.name), use.path)
             elif use.is_read:
                 yield (value := self._value_of(use, function))
-                self.asks_types |= value is type and not _OF_SIZES.isdisjoint(code.co_names)
+                self.asks_types |= value is type and not OF_SIZES.isdisjoint(code.co_names)
 
 
 def _still_holds(function: Any, held: list[Any]) -> bool:
@@ -359,15 +329,6 @@ def _still_holds(function: Any, held: list[Any]) -> bool:
 
 def _dictionary_of(value: Any) -> Any:
     return object.__getattribute__(value, "__dict__")
-
-
-def _is_inherited(method: Any) -> bool:
-    """As with `__hash__ = object.__hash__`."""
-    return type(method) in (WrapperDescriptorType, MethodDescriptorType)
-
-
-def _is_method(value: Any) -> bool:
-    return type(value) is FunctionType or type(value) in _WRAPPERS
 
 
 def _current(variable: ContextVar[Any]) -> Any:

@@ -13,15 +13,15 @@ from gemmsmith.graph.errors import case_refusal, refusal
 from gemmsmith.graph.traced import Traced
 
 
-def wanted_dtype(own: torch.device, /, *args: Any, **kwargs: Any) -> torch.dtype | None:
-    """From the arguments of `.to`, for a tensor on this device. It may ask for nothing else."""
+def wanted(own: torch.device, /, *args: Any, **kwargs: Any) -> tuple[torch.dtype | None, bool]:
+    """The dtype that `.to` asks for, and whether it moves the tensor to where the kernels run."""
     device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
     if memory_format not in (None, torch.preserve_format):
         raise refusal(f".to() for a conversion to {memory_format}")
     homes = own, torch.device(tracing.device_of_call())
     if device is not None and not any(_is_same_device(device, home) for home in homes):
         raise case_refusal(".to()", f"for a move from {own} to {device}")
-    return dtype
+    return dtype, device is not None and not _is_same_device(device, own)
 
 
 def type_name(device: torch.device, dtype: torch.dtype) -> str:

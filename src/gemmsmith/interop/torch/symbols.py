@@ -103,8 +103,8 @@ class Symbol(Tensor):
             args = args[0].device, args[0].dtype, *args[1:]
         if len(args) > 2 and type(args[-2]) is type(args[-1]) is bool:
             args, copy = args[:-1], args[-1]
-        dtype = conversions.wanted_dtype(self.device, *args, **kwargs)
-        return apply(views.to, self, dtype, copy=copy)
+        dtype, is_move = conversions.wanted(self.device, *args, **kwargs)
+        return apply(views.to, self, dtype, copy=copy or is_move)
 
     def type_as(self, other: Any) -> Any:
         return spelled(".type_as()", self.to, other.device, other.dtype)

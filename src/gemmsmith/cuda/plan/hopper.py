@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -170,7 +171,8 @@ class Planner:
             is_staggered=costs.is_staggered(work, tiling, self._target),
             # Otherwise the next kernel's blocks would all crowd onto the idle multiprocessors.
             overlaps_next=Runtime(
-                4 * blocks > 3 * self._target.room_for(1) and not self._slice_depth
+                not self._slice_depth
+                and tapes.derived(operator.gt, 4 * blocks, 3 * self._target.room_for(1))
             ),
             has_whole_tiles=bool(problem.epilogue.reductions)
             and problem.columns % tiling.columns == 0,

@@ -153,6 +153,14 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Number(Matrix):
+    """One value everywhere, whose bits stand in place of its origin."""
+
+    def _fetch(self, at: Pointer, lanes: int, count: Int | None) -> Value:
+        return (at - ir.null()).to(self.format.stored.unsigned).view(self.format.stored)
+
+
+@dataclass(frozen=True)
 class Streamed(Matrix):
     """Contiguous rows, forwards or backwards, written with non-temporal stores."""
 

@@ -9,7 +9,7 @@ from gemmsmith.ir import Int, Pointer, null
 from gemmsmith.kernel.formats import Format, format_of
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.lookups import Indexed, Lookup
-from gemmsmith.kernel.matrices import Folded, Matrix, Paired, Spread, times
+from gemmsmith.kernel.matrices import Folded, Matrix, Number, Paired, Spread, times
 from gemmsmith.kernel.parameters import Runtime
 from gemmsmith.kernel.patches import Patches, Windows
 from gemmsmith.kernel.rulers import Ruler
@@ -37,6 +37,7 @@ class View:
     is_ruler: bool = False  # its offsets are its values, and its buffer is never touched
     indices: View | None = None  # each element lies as far on as its index says, by the `lookup`
     lookup: Lookup | None = None
+    is_number: bool = False  # its one value comes in place of its buffer's address
 
     @classmethod
     def of(cls, layout: Layout) -> View:
@@ -124,6 +125,8 @@ class View:
             origin += coordinate * stride
         if self.is_ruler:
             return Ruler(origin, self.format, self.row_stride, self.column_stride)
+        if self.is_number:
+            return Number(buffer(self.buffer), self.format, 0, 0)
         if self.indices and self.lookup:
             plain = Matrix(origin, self.format, self.row_stride, self.column_stride)
             indices = self.indices.matrix(buffer, batch)

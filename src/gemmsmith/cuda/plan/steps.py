@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gemmsmith.backend import tuning
 from gemmsmith.backend.plans import StepPlan
 from gemmsmith.backend.requests import Request
@@ -15,7 +17,7 @@ from gemmsmith.kernel.chains import ChainProblem
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.scans import ScanProblem
 from gemmsmith.kernel.scatters import IndexProblem
-from gemmsmith.schedule.steps import Schedule, Step
+from gemmsmith.schedule.steps import Schedule, Step, Work
 
 _MOST_BLOCKS = 2**31 - 1
 
@@ -38,11 +40,13 @@ class StepPlanner:
             kernels = scatters.plan(work, architecture, buffers)
         else:
             assert isinstance(work, Problem)
-            is_uniform = self._request.limits.is_uniform
+            is_uniform, work = self._request.limits.is_uniform, _with_numbers(work, buffers)
             if hopper.takes(work):
                 planner = hopper.Planner(work, self.target, buffers)
                 kernel = (
-                    planner.for_list() if is_uniform else planner.plan(choice or self._tuned(work))
+                    planner.for_list()
+                    if is_uniform
+                    else planner.plan(choice or self._tuned(step.work))
                 )
                 kernels = [*planner.copies, kernel]
             else:
@@ -60,7 +64,7 @@ class StepPlanner:
         planner = hopper.Planner(step.work, self.target, self._buffers(step))
         return [choice for _, choice in planner.ranked()]
 
-    def _tuned(self, problem: Problem) -> Choice | None:
+    def _tuned(self, problem: Work) -> Choice | None:
         if (kept := tuning.recall((problem, self.target))) is None:
             return None
         (rows, columns, consumers, is_pingpong, cluster, is_paired), is_transposed = kept
@@ -73,14 +77,22 @@ class StepPlanner:
         return Buffers([known.get(number, 0) for number in step.buffers], frozenset(by_value))
 
 
+def _with_numbers(problem: Problem, buffers: Buffers) -> Problem:
+    if not buffers.by_value:
+        return problem
+    return problem.with_views(lambda x: replace(x, is_number=x.buffer in buffers.by_value))
+
+
 def _can_pass_by_value(schedule: Schedule, buffer: int) -> bool:
-    """Whether only epilogues read this buffer, and only as it is."""
+    """Whether it is only read as it is by epilogues, or as a quantised operand's global scale."""
     for step in schedule.steps:
         if buffer in step.buffers:
             work, own = step.work, step.buffers.index(buffer)
             if not isinstance(work, Problem):
                 return False
             plain = [x for x in work.views if not x.scales and x.block == (1, 1) and not x.offset]
+            scales = (x.scales for x in work.all_views if x.scales)
+            plain += [x.scales for x in scales if x.scales and not x.scales.offset]
             uses = [sum(x.buffer == own for x in views) for views in (plain, work.all_views)]
             if uses[0] < uses[1]:
                 return False

@@ -103,7 +103,8 @@ class Gpu(Device):
         key = ptx, launch.threads, launch.shared_bytes, launch.buffers, clusters
         if key not in self._parameters:
             self._parameters[key] = self._loaded(ptx, launch)
-        return (shared := self._parameters[key]) and GpuLauncher(shared, launch)
+        shared = self._parameters[key]
+        return None if shared is None else GpuLauncher(shared, launch)
 
     def _loaded(self, ptx: str, launch: Launch) -> Parameters | None:
         if launch.cluster_size > 1 and not self._room_for(ptx, launch):

@@ -31,6 +31,9 @@ from gemmsmith.schedule.split_k import split_k
 from gemmsmith.schedule.split_precision import split_precision
 from gemmsmith.schedule.steps import Schedule, Temporary, Work, assign_lifetimes
 
+MOST_BYTES = 64 << 20
+"""A call whose temporaries take more is scheduled again, with its products' rows in chunks."""
+
 
 def schedule(
     graph: Graph, inputs: Sequence[Layout], results: Sequence[Layout], policy: FusionPolicy
@@ -61,9 +64,20 @@ def _run_passes(
     roots, stored, targets = lower_complex(roots, stored, results)
     roots = drop_operand_casts(keep_repeats_apart(roots, PackedInputs(stored)))
     roots = _chained(roots, PackedInputs(stored), policy)
-    kernels, temporaries = _lower(policy, roots, stored, targets, first_temporary)
-    kernels = join_prologues(kernels, temporaries, first_temporary, policy.is_prologue)
-    return assign_lifetimes(kernels, temporaries, first_temporary)
+
+    def scheduled(roots: Sequence[Node]) -> Schedule:
+        kernels, temporaries = _lower(policy, roots, stored, targets, first_temporary)
+        kernels = join_prologues(kernels, temporaries, first_temporary, policy.is_prologue)
+        return assign_lifetimes(kernels, temporaries, first_temporary)
+
+    whole = scheduled(roots)
+    if policy.chunk_rows is None or whole.peak_bytes <= MOST_BYTES:
+        return whole
+    from gemmsmith.schedule.chains.rows import run_rows_in_chunks
+
+    looped = run_rows_in_chunks(roots, PackedInputs(stored), partial(_lower, policy), policy)
+    chunked = scheduled(looped) if looped != roots else whole
+    return chunked if 3 * chunked.peak_bytes < 2 * whole.peak_bytes else whole
 
 
 def _chained(roots: list[Node], packed: PackedInputs, policy: FusionPolicy) -> list[Node]:

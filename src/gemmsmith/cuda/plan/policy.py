@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from gemmsmith.backend.requests import Request
 from gemmsmith.cuda.codegen.hopper.config import SLAB_ROWS, WARP_ROWS
@@ -37,6 +37,9 @@ _CHEAP_STAGES, _HELD_IN_L2 = 4, 1 << 23
 
 _WORTH_MAPS = 1 << 27
 """In a list, a product of fewer multiply-adds takes less time than its tensor maps."""
+
+_LEAST_CHUNK_ROWS = 512
+"""Each chunk reads all of B. With fewer rows, that would take longer than multiplying."""
 
 
 def fusion_policy(target: Target, request: Request) -> FusionPolicy:
@@ -115,8 +118,17 @@ def fusion_policy(target: Target, request: Request) -> FusionPolicy:
         channel_unit=lambda x: channel_unit(x, target.architecture),
         lower_selections=lower_selections,
         has_guards=True,
+        chunk_rows=None if is_uniform or has_packed else partial(_chunk_rows, target),
         chain_tiling=lambda x: None if is_uniform else chains.chain_tiling(x, target, has_packed),
     )
+
+
+def _chunk_rows(target: Target, columns: int, most: int) -> int:
+    """The most rows for each wave of large tiles. A chunk's launches cost a part of a wave."""
+    tile, across = 2 * SLAB_ROWS, -(-columns // costs.WIDEST)
+    at_once = target.room_for(1) or 128  # only a device that has clusters is asked
+    options = range(_LEAST_CHUNK_ROWS, max(most, _LEAST_CHUNK_ROWS) + 1, tile)
+    return max(options, key=lambda rows: rows / (-(-rows // tile * across // at_once) + 0.2))
 
 
 def _suits_list(seeds: Sequence[Node], match: atoms.Match | None) -> bool:

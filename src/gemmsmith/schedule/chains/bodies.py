@@ -22,11 +22,15 @@ Read = tuple[Node, int]
 
 
 class Output(NamedTuple):
-    """An aligned product or reduction. One that `is_summed` has no axis for the rows."""
+    """An aligned product or reduction. One that `is_summed` has no axis for the rows.
+
+    One that `is_split` reduces each chunk's rows by themselves, and has a row for each chunk.
+    """
 
     value: Node
     is_summed: bool
     dtype: DType
+    is_split: bool = False
 
     @property
     def tile(self) -> Node:
@@ -72,7 +76,7 @@ class Body:
             targets[root] = target
         if self._has_guards and (labelled := Labelled.find([made[x.value] for x in self.outputs])):
             targets = labelled.without_pass(stages, targets)
-        elif early := _early([made[x] for x in self._kept()], targets):
+        elif early := self._first_stage([made[x] for x in self._kept()], targets):
             layouts = [targets.pop(x, None) for x in early]
             values = dict(zip(early, stages.store(early, layouts), strict=True))
             later = substituted(targets, values, lambda _: False)
@@ -80,6 +84,12 @@ class Body:
         if targets:
             stages.store(list(targets), list(targets.values()))
         return stages.work, stages.temporaries
+
+    def _first_stage(self, kept: Sequence[Node], targets: Mapping[Node, Layout]) -> list[Node]:
+        return _early(kept, targets)
+
+    def _product(self, x: Node, args: Sequence[Node], shape: Shape) -> Node:
+        return node(x.op, args, shape, x.dtype, x.detail)
 
     def _is_given(self, x: Node) -> bool:
         return x in self._frame.leaves or x in self._frame.firsts
@@ -118,7 +128,9 @@ class Body:
             args = [reads[read] if read else made[arg] for arg, read in pairs]
             if x.op in FIRSTS:
                 shape = (*size[:-2], args[0].shape[-2], args[1].shape[-1])
-            elif x.op == "axes":
+                made[x] = self._product(x, args, shape)
+                continue
+            if x.op == "axes":
                 shape = tuple(args[0].shape[axis] for axis in x.detail)
             else:
                 shape = tuple(map(min, x.shape, size))

@@ -67,6 +67,10 @@ class Frame:
     def axes_of_reduction(self, reduction: Node) -> Axes:
         return long_axes(reduction.shape, self._axes[reduction.args[0]])
 
+    def axes_of(self, x: Node) -> Axes:
+        """For a member or a reduction."""
+        return self._axes[x] if x in self._axes else self.axes_of_reduction(x)
+
     def reduction(self, x: Node, depth: int = 0) -> Node:
         """A reduction that keeps one value, aligned."""
         axis, along = self.reduced_axis(x), self._axes[x.args[0]]

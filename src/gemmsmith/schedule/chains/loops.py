@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from gemmsmith.graph.elementwise import convert
 from gemmsmith.graph.nodes import Shape
+from gemmsmith.graph.views import broadcast_to
 from gemmsmith.kernel.layout import Layout
 from gemmsmith.kernel.problem import Problem
 from gemmsmith.kernel.views import View
@@ -22,7 +23,9 @@ class Loop(Routine):
 
     def __init__(self, body: Body, shape: Shape, chunk: Shape, lower: Lowering) -> None:
         self._body, self._shape, self._chunk, self._lower = body, shape, chunk, lower
-        self.results = [convert(x.value, x.dtype) for x in body.outputs]
+        splits = (*shape[:-2], -(-shape[-2] // chunk[-2]), shape[-1])
+        values = (broadcast_to(x.value, splits) if x.is_split else x.value for x in body.outputs)
+        self.results = [convert(x, y.dtype) for x, y in zip(values, body.outputs, strict=True)]
 
     def kernels(
         self, sources: Sequence[Layout], targets: Sequence[Layout], first_temporary: int
@@ -48,6 +51,10 @@ class Loop(Routine):
         for corner in itertools.product(*map(range, [0] * len(shape), shape, self._chunk)):
             size = tuple(min(x, y - z) for x, y, z in zip(self._chunk, shape, corner, strict=True))
             parts = [_part(x, cut, corner, size) for x, cut in zip(places, cuts, strict=True)]
+            split = (*corner[:-2], corner[-2] // self._chunk[-2], 0), (*size[:-2], 1, size[-1])
+            for i, output in enumerate(outputs, len(sources)):
+                if output.is_split:
+                    parts[i] = _part(places[i], cuts[i], *split)
             adds = corner[-2] > 0 and any(x.is_summed for x in outputs)
             if (size, adds) not in bodies:
                 own = [replace(x, buffer=i, offset=0) for i, x in enumerate(parts)]

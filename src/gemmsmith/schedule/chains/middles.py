@@ -121,6 +121,31 @@ def find_middles(
     return middles, levels_of(order, readers.__contains__) if middles else {}
 
 
+def find_reduced(
+    roots: Sequence[Node], packed: Container[Node], final: Container[Node]
+) -> list[Middle]:
+    """The middles that reductions read, and otherwise only the `final` views of the roots."""
+    order, spoilt = in_order(roots), set[Middle]()
+    owners = _owners(order, lambda x: is_plain_product(x, packed))
+    reduces: dict[Node, set[Middle]] = defaultdict(set)
+    for x in order:
+        for place, arg in enumerate(x.args):
+            if x not in owners and (x.is_elementwise or x.op == "axes"):
+                reduces[x] |= reduces[arg]
+            middle = owners.get(arg)
+            if middle is None or (owners.get(x) is middle and x.op not in FIRSTS):
+                continue
+            if x.op == "reduce" and not place:
+                middle.reductions.append(x)
+                reduces[x].add(middle)
+            elif x.op not in VIEWS or x not in final:
+                spoilt.add(middle)
+        for middle in reduces[x]:
+            middle.reduced.add(x)
+    middles = (x for x in dict.fromkeys(owners.values()) if x.reductions and x not in spoilt)
+    return [x for x in middles if len(x.members) <= _MOST_MEMBERS]
+
+
 def levels_of(order: Sequence[Node], counts: Callable[[Node], bool]) -> dict[Node, int]:
     levels: dict[Node, int] = {}
     for x in order:

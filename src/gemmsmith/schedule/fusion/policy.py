@@ -71,5 +71,8 @@ class FusionPolicy:
     has_guards: bool = False
     """Whether a kernel whose `Problem.guard` is false returns at once."""
 
+    chunk_rows: Callable[[int, int], int] | None = None
+    """Given a product's columns and how many of its rows have room: how many a chunk takes."""
+
     chain_tiling: Callable[[ChainSizes], ChainTiling | None] = lambda _: None
     """Given two products in a row: how one kernel would tile them, or None if none can."""

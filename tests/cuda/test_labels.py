@@ -119,6 +119,12 @@ def test_a_huge_score_whose_rounding_depends_on_the_order_of_its_sum(as_on_a_gpu
     check(loss, [x, w], target)
 
 
+@pytest.mark.parametrize("scale", [1e-18, *slow(1e-30, 1e32)])
+def test_a_loss_of_an_extreme_scale(as_on_a_gpu, scale):
+    floats, target = operands(spread=16 if scale < 1 else 1)
+    check(lambda *arrays: loss(*arrays) * scale, floats, target)
+
+
 @pytest.mark.slow
 def test_a_nan_reaches_the_loss(as_on_a_gpu):
     floats, target = operands()

@@ -3,7 +3,7 @@
 That pass waits for the row's peak. The label's score is known beforehand, and is near enough for
 bfloat16's range. So the first product stores `exp(scores - reference)` at once, and each row's
 factor goes to the other operands and the results. The label's weight has another form, and is
-added by itself. If some peak is too far above its reference, the first product runs again.
+added by itself. If some row's values leave their range, the first product runs again, from peaks.
 """
 
 from __future__ import annotations
@@ -31,6 +31,9 @@ _LEAD = 20
 _REACH = 50
 """A peak may be so far above the reference. Sums and factors then stay well within range."""
 
+_LARGEST_FACTOR = 2.0**90
+"""Between this and its reciprocal, a row's factor leaves room for the operand that it scales."""
+
 _KEYS_FOR_A_ROW = 4
 """Rows that share a label are added by a product with a square matrix, which must stay small."""
 
@@ -38,6 +41,7 @@ _LINE = 64
 """Rows of weights start at multiples of so many, which suits TMA for any number of keys."""
 
 _add, _subtract, _multiply = (partial(apply, x) for x in (np.add, np.subtract, np.multiply))
+_is_up_to = partial(apply, np.less_equal)
 
 
 class _Unscaled(NamedTuple):
@@ -116,8 +120,7 @@ class Labelled:
             [known[self.first], _add(own, _LEAD), taken], [None, None, targets.get(self.take)]
         )
 
-        values = self._from_reference(reference, known)
-        is_near = apply(np.less_equal, _subtract(values.peak, reference), _REACH)
+        values, is_near = self._from_reference(reference, known)
         (is_any_far,) = states.reduce("max", apply(np.invert, is_near), 0)
         nearer, guard = where(is_near, reference, values.peak), stages.room_for(is_any_far)
         places = [
@@ -126,13 +129,17 @@ class Labelled:
             *(targets.get(x) or stages.room_for(x) for x in self.state),
         ]
         *_, nearer, _ = stages.store([*values, nearer, is_any_far], [*places, None, guard])
-        unscaled = _Unscaled(*stages.store(self._from_reference(nearer, known), places, guard))
+        values, _ = self._from_reference(nearer, known)
+        unscaled = _Unscaled(*stages.store(values, places, guard))
 
         made = {x: self._second(stages, x, unscaled) for x in self.seconds}
         rest = {x: target for x, target in targets.items() if x.op != "reduce"}
         return dict(zip(substituted(rest, made, lambda _: False), rest.values(), strict=True))
 
-    def _from_reference(self, reference: Node, known: Mapping[Node, Node]) -> _Unscaled:
+    def _from_reference(
+        self, reference: Node, known: Mapping[Node, Node]
+    ) -> tuple[_Unscaled, Node]:
+        """Also gives whether each row's values are within range."""
         scores, own = (
             convert(x, FLOAT32) for x in (self.scores, self._at_label(self.scores, known))
         )
@@ -149,14 +156,20 @@ class Labelled:
         total = where(apply(np.isfinite, peak), total, constant(1, FLOAT64))
         state = convert(peak, self.scores.dtype), total
         known = {**known, **dict(zip(self.state, state, strict=True))}
-        tile, factor = power, scale
+        tile, share = power, constant(1, FLOAT32)
         for x in (x for x in self.factors if x is not self.power):
             if _has_keys(x):
                 tile = _multiply(tile, convert(x, FLOAT32))
             else:
-                factor = _multiply(factor, convert(self._at_label(x, known), FLOAT32))
+                share = _multiply(share, convert(self._at_label(x, known), FLOAT32))
         tile = rounded(convert(tile, self.weights.dtype))
-        return _Unscaled(tile, factor, self._at_label(self.weights, known), peak, total)
+        size = apply(np.absolute, factor := _multiply(share, scale))
+        fits = apply(
+            np.logical_and, _is_up_to(1 / _LARGEST_FACTOR, size), _is_up_to(size, _LARGEST_FACTOR)
+        )
+        fits = apply(np.logical_or, fits, apply(np.equal, share, 0))
+        fits = apply(np.logical_and, fits, _is_up_to(_subtract(peak, reference), _REACH))
+        return _Unscaled(tile, factor, self._at_label(self.weights, known), peak, total), fits
 
     def _second(self, stages: Stages, y: Node, unscaled: _Unscaled) -> Node:
         (tile, factor, weight, *_), b = unscaled, y.args[1]

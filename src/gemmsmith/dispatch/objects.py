@@ -117,6 +117,8 @@ class ObjectCall(Objects):
             written = {at: traced[at] for at, x in variables.items() if x.is_written}
             if stored or written:
                 self._earlier = self._earlier or before
+        for variable in variables.values():
+            variable.check_loans()
         after = Objects(self.roots)
         if after.key != self.key or not all(holders.is_unchanged(*x) for x in before):
             tracing.never_repeat()
@@ -147,7 +149,7 @@ class ObjectCall(Objects):
         self, before: list[tuple[Table, dict[Any, Any]]], pairs: list[tuple[Any, Any]]
     ) -> dict[_Place, Any]:
         """Take the traced arrays out of the objects, and put back what was there."""
-        stand_ins = {id(array): new for array, new in pairs}
+        originals = {id(new): array for array, new in pairs}
         known = {holders.identity(table): i for i, (table, _) in enumerate(before)}
         stored = {}
         for table in Objects(self.roots).tables():
@@ -160,8 +162,10 @@ class ObjectCall(Objects):
                 tracing.never_repeat()
             earlier = before[number][1] if number < len(before) else {}
             for name, value in found.items():
-                if stand_ins.get(id(earlier.get(name))) is not value:  # as after `self.total += x`
-                    stored[number, name] = value
+                if id(value) in originals:  # as after `self.total += x`
+                    table[name] = originals[id(value)]
+                    continue
+                stored[number, name] = value
                 if name in earlier or isinstance(table, list):
                     table[name] = earlier.get(name)
                 else:

@@ -16,12 +16,16 @@ Kind = TypeVar("Kind", bound="Variable")
 
 
 class _Memory:
-    """What an array and its views would share. `writes` counts the updates made in place."""
+    """What an array and its views would share. `writes` counts the updates made in place.
+
+    `loans` has each copy that `np.asarray` gave for a view, with its bytes and `writes` then.
+    """
 
     def __init__(self, node: Node, *, writable: bool) -> None:
         self.writable = writable
         self.is_complex = node.dtype.kind == "c"
         self.writes = 0
+        self.loans: list[tuple[Any, bytes, int]] | None = None  # if it is an object's array
 
 
 class Variable:
@@ -76,7 +80,16 @@ class Variable:
         return self.dtype.itemsize
 
     def allow_writes(self) -> None:
-        self._memory.writable = True
+        self._memory.writable, self._memory.loans = True, []
+
+    def check_loans(self) -> None:
+        """A copy can stand for a view only while neither side is written."""
+        for array, contents, writes in self._memory.loans or ():
+            if writes != self._memory.writes or array.tobytes() != contents:
+                raise refusal(
+                    "a write to an object's array after np.asarray of it",
+                    "Leave that conversion out, or take a copy with np.array.",
+                )
 
     @property
     def is_written(self) -> bool:
@@ -116,7 +129,10 @@ class Variable:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if not constants.is_known(self.node) and (values := self.known_values()) is not None:
-            return np.array(values, dtype)  # of an object, as in `np.asarray(self.table)`
+            array = np.array(values, dtype)  # of an object, as in `np.asarray(self.table)`
+            if self._memory.loans is not None and not copy and array.dtype == self.dtype:
+                self._memory.loans.append((array, array.tobytes(), self._memory.writes))
+            return array
         if is_subscripting():
             way_out = "Make that array with `like=`, as in `np.eye(n, like=x)`, or pass it in."
             raise refusal("a traced value as the index or the new part of a real array", way_out)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import gemmsmith as gs
 from gemmsmith.interop.torch.compiler import decompositions
@@ -25,6 +26,15 @@ def test_an_embeddings_gradient(words, padding, by_frequency):
     args = torch.randn(2, 4, 6), tokens, words, padding, by_frequency
     operator = aten.embedding_dense_backward.default
     torch.testing.assert_close(rule_for(operator)(*args), operator(*args))
+
+
+def test_a_lone_tokens_gradient_is_traced_without_its_value():
+    operator = aten.embedding_dense_backward.default
+    rule, tensors = rule_for(operator), (torch.randn(6), torch.tensor(2))
+    graph = make_fx(lambda *x: rule(*x, 100, -1, False), tracing_mode="fake")(*tensors)
+    tensors[1].fill_(7)
+    torch.testing.assert_close(graph(*tensors), operator(*tensors, 100, -1, False))
+    assert all(node.target is not aten._local_scalar_dense.default for node in graph.graph.nodes)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])

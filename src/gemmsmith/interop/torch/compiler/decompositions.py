@@ -51,6 +51,8 @@ def _embedding_backward(
     is_known = not has_free_unbacked_symbols([count, words])
     if not (is_known and 0 < _SPARSE * hint(count) <= hint(words)):
         return dense(gradient, tokens, words, padding, by_frequency)
+    if not tokens.ndim:  # as an index, it would be read as a number
+        gradient, tokens = gradient[None], tokens[None]
     tokens = tokens.long()
     places = torch.arange(count, device=tokens.device).view(tokens.shape)
     rows = tokens.new_full([words], count).index_put([tokens], places)

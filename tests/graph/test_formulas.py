@@ -32,6 +32,7 @@ FORMULAS = {
     "matrices": lambda x, y: (np.matvec(x, y), np.vecmat(y, x)) if hasattr(np, "matvec") else x,
     "diagonals": lambda x, y: (np.linalg.trace(y, offset=1), np.linalg.diagonal(y)),
     "norms": lambda x, y: np.linalg.vector_norm(y, axis=(2, 0), ord=1, keepdims=True),
+    "no norms": lambda x, y: np.linalg.vector_norm(y[:0], axis=1),
     "sorts": lambda x, y: (np.sort(y, 1), np.sort(y > 0), np.argsort(y, None, kind="stable")),
     "masks": lambda x, y: (x[np.tri(4, dtype=bool, like=x)], y[:, MASK], y[[1, 0], ..., MASK[2]]),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import partial
@@ -103,7 +104,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
     kept = [size for i, size in enumerate(x.shape) if i not in axes]
     last = np.moveaxis(x, axes, range(len(kept), x.ndim))
-    norms = np.linalg.norm(last.reshape([*kept, -1]), ord, -1)
+    norms = np.linalg.norm(last.reshape([*kept, math.prod(last.shape[len(kept) :])]), ord, -1)
     return np.expand_dims(norms, tuple(axes)) if keepdims else norms
 
 

@@ -40,3 +40,9 @@ def test_buffers_that_change_places_are_still_written_in_place():
         step(torch.full([3], x), module)
     assert module.front is back and module.back is front
     assert (front.tolist(), back.tolist()) == ([2] * 3, [5] * 3)
+
+
+def test_a_conversion_of_an_objects_tensor_is_refused_by_name():
+    fused = gs.fuse(lambda x, state: x + np.asarray(state.rows).sum())
+    with pytest.raises(gs.FusionError, match=r"np\.asarray"):
+        fused(torch.ones(3), SimpleNamespace(rows=torch.ones(3)))

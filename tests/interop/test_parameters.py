@@ -6,6 +6,7 @@ import threading
 import weakref
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -348,3 +349,29 @@ def test_a_buffer_is_written_in_place(compiler):
     assert module.total is total and total.tolist() == [3] * 3
     with pytest.raises(gs.FusionError, match="through another view"):
         module(torch.ones(1, 3))
+
+
+def _cleared(x, state):
+    (z := x * 1)[: state.count] = 0
+    return z
+
+
+READERS = {
+    "item": lambda x, state: x * state.count.item(),
+    "bound": lambda x, state: x[: state.count],
+    "own bound": lambda x, state: state.rows[: state.count] + x[0],
+    "written bound": _cleared,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_held_number_is_never_read_stale(name):
+    read, x = READERS[name], torch.arange(1.0, 6)
+    state = SimpleNamespace(count=torch.tensor(0), rows=torch.ones(5))
+    fused = gs.fuse(read)
+    for _ in range(3):
+        state.count.add_(1)
+        torch.testing.assert_close(fused.reference(x, state), read(x, state))
+    with pytest.raises(gs.FusionError):
+        gs.fuse(lambda x, state: (state.count.add_(1), read(x, state))).reference(x, state)
+    assert state.count == 3

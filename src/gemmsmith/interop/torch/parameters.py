@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from gemmsmith.api.products import matmul
 from gemmsmith.graph import holders, purity, tracing, trees
+from gemmsmith.graph.errors import refusal
 from gemmsmith.graph.traced import Traced
 from gemmsmith.interop.torch.dtypes import numpy_dtype
 from gemmsmith.interop.torch.symbols import STAND_INS, Symbol, unwrapped, with_stand_ins, wrapped
@@ -149,7 +150,7 @@ class _Substituting(TorchFunctionMode):
         if not args or given[0] is args[0] or not isinstance(args[0], Tensor):
             return function(*given, **options)
         if name in _READ_VALUES:
-            tracing.never_repeat()
+            _notice_read(args[0])
             return function(*args)
         if isinstance(function, MethodWrapperType) and name == "__get__":
             attribute = function.__self__.__name__  # type: ignore[attr-defined]
@@ -164,8 +165,18 @@ class _Substituting(TorchFunctionMode):
 
 def _notice_bounds(value: Any) -> None:
     """A slice reads the values of its bounds, and no mode sees that while this one is at work."""
-    if type(value) is slice and any(map(torch.is_tensor, (value.start, value.stop, value.step))):
-        tracing.never_repeat()
+    for bound in (value.start, value.stop, value.step) if type(value) is slice else ():
+        if torch.is_tensor(bound):
+            _notice_read(bound)
+
+
+def _notice_read(tensor: Tensor) -> None:
+    tracing.never_repeat()
+    if (symbol := with_stand_ins(tensor)) is not tensor and symbol._traced.is_written:
+        raise refusal(
+            "a conversion to a Python number of a tensor that the function has written to",
+            "Read it before the write, or keep it as a tensor.",
+        )
 
 
 purity.trust([torch.promote_types, torch.result_type, torch.cuda.get_device_capability])

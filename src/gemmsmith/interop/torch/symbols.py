@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
@@ -154,8 +155,8 @@ class Symbol(Tensor):
             raise
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise refusal(described(operator))
+    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise refusal(described(function))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """The values are NumPy's, and the dtypes PyTorch's."""
@@ -170,6 +171,7 @@ class Symbol(Tensor):
         return wrapped(indexing.getitem(self._as_operand(), unwrapped(key)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        key = map_tree(key, _with_numbers)
         self._traced.expect_assignment(unwrapped(key), getattr(value, "_traced", value))
         _update(indexing.setitem, self, key, value)
 
@@ -180,6 +182,14 @@ class Symbol(Tensor):
         return f"<traced {self.dtype} tensor of shape {self._traced.shape}>"
 
     __format__ = object.__format__
+
+
+def _with_numbers(item: Any) -> Any:
+    """Real tensors that bound a slice are read now, while a mode can still see that."""
+    if type(item) is not slice:
+        return item
+    bounds = item.start, item.stop, item.step
+    return slice(*(operator.index(x) if torch.is_tensor(x) else x for x in bounds))
 
 
 def symbols_in(tree: Any) -> list[Symbol]:
@@ -254,7 +264,10 @@ def _update(function: Callable[..., Any], symbol: Symbol, /, *args: Any, **kwarg
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *args: wrapped(getattr(self._as_operand(), name)(*unwrapped(args)))
+    def method(self: Symbol, *args: Any, **kwargs: Any) -> Any:
+        return wrapped(getattr(self._as_operand(), name)(*unwrapped(args), **kwargs))
+
+    return method
 
 
 def _operator(method: Any, how: str) -> Callable[..., Any]:

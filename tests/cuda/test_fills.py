@@ -40,6 +40,8 @@ def test_a_matrix_of_least_values(handle, hopper, small):
     bias = np.where(distances(q, k) >= 70, 0, ml_dtypes.finfo(BF16).min).astype(BF16)
     check(handle, biased, q, k, v, bias)
     assert "second launch" in str(handle.last_operation)
+    v[:, -1] = np.nan
+    assert not np.isnan(np.asarray(gs.fuse(biased)(q, k, v, bias))[:, 128:].astype("f4")).any()
 
 
 def test_both_launches_share_one_kernel(tmp_path):

@@ -12,7 +12,7 @@ from functools import partial, reduce
 import numpy as np
 
 from gemmsmith.graph import states
-from gemmsmith.graph.dtypes import BOOL, FLOAT64, INTEGERS, DType
+from gemmsmith.graph.dtypes import BOOL, FLOAT32, FLOAT64, INTEGERS, DType, is_narrow
 from gemmsmith.graph.elementwise import apply, convert, where
 from gemmsmith.graph.nodes import Node, constant
 from gemmsmith.schedule.chains.frames import Frame
@@ -54,13 +54,17 @@ class Intervals:
             found = _of_comparison(x.op, *args)
         elif all(y.dtype in INTEGERS for y in (x, *x.args)):
             found = _of_arithmetic(x.op, *args)
-        elif x.op == "cast" and x.dtype == FLOAT64 and x.args[0].dtype != BOOL:
+        elif x.op == "cast" and _widens(x.args[0].dtype, x.dtype):
             found = args[0]
         else:
             found = None
         if x.dtype == BOOL:
             return found or (constant(False, BOOL), constant(True, BOOL))
         return found or (constant(math.nan, FLOAT64),) * 2
+
+
+def _widens(source: DType, target: DType) -> bool:
+    return source != BOOL if target == FLOAT64 else target == FLOAT32 and is_narrow(source)
 
 
 def _unless_wrapped(low: Node, high: Node, dtype: DType) -> Bounds:

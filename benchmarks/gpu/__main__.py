@@ -52,7 +52,7 @@ def graphed(call: timing.Call) -> timing.Call:
     torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = call()
-    return lambda: graph.replay() or results
+    return lambda _operands=call: graph.replay() or results  # a graph keeps no array alive
 
 
 def checked_calls(row: Row, is_wanted: Callable[[str], bool]) -> dict[str, timing.Call]:

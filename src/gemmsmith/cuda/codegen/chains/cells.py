@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -74,14 +75,16 @@ def chosen_cells(config: ChainConfig, words: Sequence[Value], ring: Ring) -> Ite
 
 @contextmanager
 def told_cells(ring: Ring) -> Iterator[Cell]:
-    """Run a consumer's body for each cell. Shuffles show ptxas that all lanes have the same."""
-    places = range(len(Cell._fields))
+    """Run a consumer's body for each cell. Shuffles show ptxas that all lanes have the same.
+
+    Only the lane that releases the message reads it, which compute-sanitizer can tell is safe.
+    """
     with ir.repeat() as leave_if:
         with ring.filled_stage() as message:
-            own = ir.lesser(warps.lane_number(), places[-1])
-            word = gpu.in_shared(message + own * _WORD).load(I32)
-        cell = Cell(*(warps.shuffled(word, "idx", place) for place in places))
-        warps.sync_warp()
+            is_first = warps.lane_number() == 0
+            load = partial(gpu.instruction, "ld.shared.b32", "$, [$]", [I32], guard=is_first)
+            words = [load(message + place * _WORD)[0] for place in range(len(Cell._fields))]
+        cell = Cell(*(warps.shuffled(word, "idx", 0) for word in words))
         ring.release_previous()
         leave_if(cell.matrix < 0)
         yield cell

@@ -1,6 +1,5 @@
 """The layers of a language model, as its own code writes them."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,22 @@ from benchmarks.row import Row
 
 
 def qkv_rope(m: int, n: int, k: int, head: int, target: float) -> Row:
-    def layer(library: Any, x: Any, gain: Any, w: Any, cos: Any, sin: Any) -> Any:
-        normalised = x / library.sqrt((x * x).mean(-1)[:, None] + 1e-5) * gain
-        heads = (normalised @ w).reshape(m, -1, head)
-        first, second = heads[..., : head // 2], heads[..., head // 2 :]
-        cos, sin = cos[:, None], sin[:, None]
-        return library.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    def written_in(library: Any) -> Any:
+        """A function that took the module as an argument would be traced at every call."""
 
-    in_numpy = partial(layer, np)
+        def layer(x: Any, gain: Any, w: Any, cos: Any, sin: Any) -> Any:
+            normalised = x / library.sqrt((x * x).mean(-1)[:, None] + 1e-5) * gain
+            heads = (normalised @ w).reshape(m, -1, head)
+            left, right = heads[..., : head // 2], heads[..., head // 2 :]
+            cos, sin = cos[:, None], sin[:, None]
+            return library.concatenate([left * cos - right * sin, right * cos + left * sin], -1)
+
+        return layer
+
+    def in_any(library: Any, *arrays: Any) -> Any:
+        return written_in(library)(*arrays)
+
+    in_numpy = written_in(np)
     tables = {"cos": normal(m, head // 2), "sin": normal(m, head // 2)}
     return Row(
         name="qkv-rope",
@@ -28,12 +35,12 @@ def qkv_rope(m: int, n: int, k: int, head: int, target: float) -> Row:
         operands={"x": normal(m, k), "gain": normal(k), "w": weights(k, n), **tables},
         constant=["gain", "w"],
         answer=in_numpy,
-        ours=gs.fuse(lambda x, gain, w, cos, sin: in_numpy(x, gain, w, cos, sin)),
+        ours=gs.fuse(in_numpy),
         peers=[
             peers.numpy(in_numpy),
-            peers.torch_eager(layer),
-            peers.torch_compile(layer),
-            peers.jax_jit(lambda jax, *arrays: layer(jax.numpy, *arrays)),
+            peers.torch_eager(in_any),
+            peers.torch_compile(in_any),
+            peers.jax_jit(lambda jax, *arrays: in_any(jax.numpy, *arrays)),
         ],
     )
 

@@ -236,11 +236,13 @@ def named(name: str, fn: Callable[..., Any]) -> Fused:
 _copy = named("copy", lambda x: x)
 
 
-def _is_proved(callable: Any) -> bool:
+def _is_proved(fn: Callable[..., Any]) -> bool:
     """PyTorch's functions are known to be pure only once its adapter has been imported."""
-    if proved([callable]) is None and (torch := sys.modules.get("torch")):
+    proof = proved([fn])
+    if proof is None and (torch := sys.modules.get("torch")):
         adapter_for(torch.Tensor)
-    return proved([callable]) is not None
+        proof = proved([fn])
+    return proof is not None
 
 
 def _refuse_inner_out(out: Any) -> None:
